@@ -1,0 +1,158 @@
+"""The values that the parts of swiftguard hand to each other. No I/O. Every size is in bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from enum import Enum
+from typing import Any
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+EXIT_NO_FIT = 123
+EXIT_OWN_ERROR = 125
+EXIT_NOT_EXECUTABLE = 126
+EXIT_NOT_FOUND = 127
+
+
+class UserError(Exception):
+    """Bad input. The message names the cause and the fix, and is shown without a traceback."""
+
+    def __init__(self, message: str, exit_code: int = EXIT_OWN_ERROR) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The knobs. Their names are those of the recipe and of `--keep`."""
+
+    batch_size: int = 1
+    grad_accum: int = 1
+    eval_batch_size: int = 1
+    max_length: int | None = None  # None: unlimited, or the model's own maximum
+    max_pixels: int | None = None  # None: the model family's default
+    checkpointing: bool = False
+    zero_stage: int = 0
+    offload: bool = False
+    expandable_segments: bool = False
+    vision_checkpointing: bool | None = None  # None: no vision tower is trained
+
+    @property
+    def window(self) -> int:
+        """Rows that one rank takes for an optimizer step."""
+        return self.batch_size * self.grad_accum
+
+    def with_batch(self, batch_size: int) -> Settings:
+        """The only way in which the micro-batch changes, so that the window cannot."""
+        grad_accum, remainder = divmod(self.window, batch_size)
+        if remainder:
+            raise ValueError(f"{batch_size} does not divide {self.window}")
+        return replace(self, batch_size=batch_size, grad_accum=grad_accum)
+
+    def changes_from(self, original: Settings) -> dict[str, tuple[Any, Any]]:
+        pairs = {knob: (getattr(original, knob), getattr(self, knob)) for knob in KNOBS}
+        return {knob: pair for knob, pair in pairs.items() if pair[0] != pair[1]}
+
+
+KNOBS = tuple(knob.name for knob in fields(Settings))
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: tuple[str, ...]
+    env: Mapping[str, str] = field(default_factory=dict)  # set on top of the inherited environment
+    cwd: str = "."
+    files: Mapping[str, str] = field(default_factory=dict)  # side files that must exist first: absolute path to text
+
+
+@dataclass(frozen=True)
+class PixelControl:
+    """How the model family caps the size of an image."""
+
+    name: str  # as the user would type it: MAX_PIXELS, MAX_NUM, --max_pixels
+    pixels_per_token: int | None
+    step: int  # a cap is a multiple of this many pixels
+    default: int | None  # the cap in pixels when nothing sets one
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a training command means, and what may be changed in it."""
+
+    command: Command
+    framework: str  # ms-swift, hf-trainer
+    settings: Settings
+    task: str = "sft"  # sft, pt, dpo, grpo, ...; script for a Trainer script
+    world_size: int = 1  # ranks, over all nodes
+    data_parallel: int = 1  # ranks that take different rows
+    on_cpu: bool = False  # the command itself asks for the CPU
+    env: Mapping[str, str] = field(default_factory=dict)  # the variables that shape the run, inherited ones too
+    versions: Mapping[str, str] = field(default_factory=dict)  # packages beside the trainer's interpreter
+    origins: Mapping[str, str] = field(default_factory=dict)  # for each knob and world_size: where its value came from
+    warnings: tuple[str, ...] = ()
+    unsearchable: str | None = None  # why it runs once as typed
+    unrehearsable: str | None = None  # why it is bisected instead
+    set_in_code: bool = False  # the script builds its TrainingArguments itself: `settings` is only a guess
+    fixed: Mapping[str, str] = field(default_factory=dict)  # knobs that must not change, each with the reason
+    batch_multiple: int = 1  # a micro-batch must be a multiple of this
+    eval_batch_multiple: int = 1
+    zero_stages: tuple[int, ...] = ()  # the stages that can work here, lower ones too
+    offload_stages: tuple[int, ...] = ()  # the stages at which offload can work
+    truncation: str = "delete"  # what befalls a row over max_length: delete, left, right, split
+    model_max_length: int | None = None
+    packing: bool = False
+    pixel_control: PixelControl | None = None
+    evaluates: bool = False
+    max_steps: int | None = None
+    order_follows_batch: bool = False  # group_by_length: another micro-batch means another order of rows
+    output_dir: str | None = None  # absolute
+    versioned_output: bool = False  # each launch opens a vN-date-time folder somewhere below output_dir
+    resume_from: str | None = None  # the checkpoint that the user typed; absolute
+    inputs: tuple[str, ...] = ()  # local files and folders that the run reads: data, model, script, configs
+    weights_size: int | None = None  # of a local model's weight files
+    trains_all_weights: bool = False
+
+    @property
+    def effective_batch(self) -> int:
+        return self.settings.window * self.data_parallel
+
+
+class Kind(str, Enum):
+    GPU_OOM = "gpu_oom"
+    HOST_OOM = "host_oom"
+    SHM_EXHAUSTED = "shm_exhausted"
+    KILLED = "killed"
+    OTHER_ERROR = "other_error"
+    NONE = "none"
+
+
+class Phase(str, Enum):
+    LOAD = "load"
+    FORWARD = "forward"
+    LOSS = "loss"
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+    EVAL = "eval"
+    SAVE = "save"
+    GENERATE = "generate"
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The first real failure of a launch. A field is None where the evidence does not say."""
+
+    kind: Kind
+    phase: Phase | None = None
+    step: int | None = None  # the last one completed
+    requested: int | None = None
+    capacity: int | None = None
+    free: int | None = None
+    reserved_unused: int | None = None  # held by the allocator, but by no tensor
+    held_by_others: int | None = None  # on the same device, by other processes
+    killed: bool = False  # ended from outside (an OOM killer, SIGKILL), not by a failed allocation
+    in_vllm: bool = False
+    in_vision: bool = False
+    message: str = ""  # the line that reported it
+    advice: str | None = None
