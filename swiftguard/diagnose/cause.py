@@ -1,0 +1,136 @@
+"""The cause among the reports in a stretch of log. Thorough and slow, so it is given only a bounded excerpt."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from swiftguard.core import Failure, Kind
+from swiftguard.diagnose.lines import LONGEST_LINE, decode, is_exception, is_harmless, rank_of, split_prefix
+from swiftguard.diagnose.patterns import lazy
+from swiftguard.diagnose.phases import Frame, is_in_vision, is_in_vllm, phase_of, read_frames
+from swiftguard.diagnose.reports import Report, is_genuine, read_report
+from swiftguard.diagnose.signatures import ANY_EXCEPTION, Weight
+from swiftguard.diagnose.sizes import with_sizes
+
+_LONGEST_MESSAGE = 300
+_LONGEST_TRACEBACK = 1500
+_WRAPPED_LINES = 10
+_ECHOES = 8
+
+_LINE = lazy(rb"[^\r\n]+")
+_HEADER = "Traceback (most recent call last)"
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+
+
+class Cause(NamedTuple):
+    failure: Failure
+    weight: Weight
+    has_traceback: bool
+
+
+def find_cause(text: bytes, start: int) -> Cause | None:
+    """The failure reported from `start` on; what comes before it is context."""
+    spans = [found.span() for found in _LINE().finditer(text)]
+    lines = [decode(text[begin : min(end, begin + LONGEST_LINE)]) for begin, end in spans]
+    heaviest: list[tuple[int, Report]] = []
+    for index, (begin, end) in enumerate(spans):
+        report = read_report(lines[index]) if end > start else None
+        if report is None or (heaviest and not _adds_to(heaviest, report)):
+            continue
+        if not is_genuine(report, text, begin, complete=True) or _was_survived(lines, index, report):
+            continue
+        if heaviest and report.signature.weight > heaviest[0][1].signature.weight:
+            heaviest.clear()
+        heaviest.append((index, report))
+    if not heaviest:
+        return None
+    # A library often prints a terse line first, and the exception with its traceback and sizes after it.
+    causes = [_describe(lines, index, report) for index, report in heaviest]
+    return max(causes, key=lambda cause: (cause.has_traceback, cause.failure.requested is not None))
+
+
+def _adds_to(heaviest: Sequence[tuple[int, Report]], report: Report) -> bool:
+    first, new = heaviest[0][1].signature, report.signature
+    echoes = first.is_memory and new.kind is first.kind and new.weight == first.weight and len(heaviest) < _ECHOES
+    return echoes or new.weight > first.weight
+
+
+def _was_survived(lines: Sequence[str], index: int, report: Report) -> bool:
+    """An ordinary exception whose traceback was logged as a warning, or raised in a finaliser."""
+    if report.signature is not ANY_EXCEPTION:
+        return False
+    for at in range(index - 1, max(-1, index - 200), -1):
+        if _HEADER in lines[at]:
+            return is_harmless(lines[at].partition(_HEADER)[0]) or (at > 0 and "Exception ignored" in lines[at - 1])
+    return False
+
+
+def _describe(lines: Sequence[str], index: int, report: Report) -> Cause:
+    signature = report.signature
+    frames = _frames(lines, index)
+    failure = Failure(
+        signature.kind,
+        phase=None if signature.elsewhere or signature.killed else phase_of(frames),
+        killed=signature.killed,
+        in_vllm=signature.in_vllm or is_in_vllm(frames) or "cumem_allocator" in report.text,
+        in_vision=is_in_vision(frames),
+        message=" ".join(report.text.split())[:_LONGEST_MESSAGE],
+    )
+    if signature.kind in (Kind.GPU_OOM, Kind.HOST_OOM):
+        failure = with_sizes(failure, " ".join([report.text, *_continuation(lines, index)]))
+    in_launcher = signature.killed or signature.weight is Weight.CONSEQUENCE
+    return Cause(failure, signature.weight, has_traceback=bool(frames) and not in_launcher)
+
+
+def _same_rank(lines: Sequence[str], index: int, direction: int) -> Iterator[str]:
+    """The lines that the same process wrote before (-1) or after (1) this one, nearest first."""
+    rank = rank_of(lines[index])
+    stop = max(-1, min(len(lines), index + direction * _LONGEST_TRACEBACK))
+    return (lines[at] for at in range(index + direction, stop, direction) if rank_of(lines[at]) in (rank, None))
+
+
+def _continuation(lines: Sequence[str], index: int) -> Iterator[str]:
+    for _, line in zip(range(_WRAPPED_LINES), _same_rank(lines, index, 1), strict=False):
+        body = split_prefix(line)[1]
+        if is_exception(body) or _HEADER in body or "out of memory" in body:
+            return
+        yield body
+
+
+def _frames(lines: Sequence[str], index: int) -> list[Frame]:
+    return read_frames(_enclosing_traceback(lines, index)) + read_frames(_own_traceback(lines, index))
+
+
+def _own_traceback(lines: Sequence[str], index: int) -> list[str]:
+    above: list[str] = []
+    has_frames = reraised = False
+    for line in _same_rank(lines, index, -1):
+        if has_frames and not reraised and is_exception(split_prefix(line)[1]):
+            break
+        above.append(line)
+        has_frames = has_frames or 'File "' in line or "│" in line
+        if _HEADER in line:
+            # DataParallel and DataLoader print the worker's traceback after their own.
+            reraised = f"Original {_HEADER}" in line
+            if not reraised:
+                return above[::-1]
+    return above[::-1]
+
+
+def _enclosing_traceback(lines: Sequence[str], index: int) -> list[str]:
+    """A chained exception's traceback starts at its `try`; the outer frames are in the one that follows."""
+    below = _same_rank(lines, index, 1)
+    if not any(phrase in line for _, line in zip(range(6), below, strict=False) for phrase in _CHAINED):
+        return []
+    outer: list[str] = []
+    for line in below:
+        if is_exception(split_prefix(line)[1]):
+            break
+        outer.append(line)
+    # Frames below the handler belong to the clean-up, such as an emergency save, and not to the failure.
+    handler = next(iter(read_frames(_own_traceback(lines, index))), None)
+    for at, line in enumerate(outer):
+        if handler and any(frame[:2] == handler[:2] for frame in read_frames([line])):
+            return outer[:at]
+    return []

@@ -1,0 +1,73 @@
+"""One line of a log, freed of what terminals, launchers and loggers wrap around it."""
+
+from __future__ import annotations
+
+from swiftguard.diagnose.patterns import lazy
+
+LONGEST_LINE = 4096
+
+_CONTROL = lazy(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00\ufeff]")
+_PREFIX = lazy(
+    r"""(?x)
+    (?:[^|]{0,120}\d%\|[^|]*\|[^\[]{0,40}\[[^\]]*\](?:\[A)?)?  # a bar leaves the cursor on its own line
+    (?:
+        \s+ | [|>:+-](?=\s)
+      | \[[^\[\]]{0,120}\](?:<std(?:out|err)>)?:?                # [rank0]:, [INFO:swift], [2025-01-27 08:15:40]
+      | \([^()]{0,80}(?:pid=|raylet)[^()]{0,60}\)                # Ray, vLLM
+      | \d{2,4}[-/]\d\d(?:[-/]\d{2,4})?[T _-]\d\d:\d\d:\d\d[.,\d]*(?:Z|[+-]\d\d:?\d\d)?(?:\ std(?:out|err)\ [FP])?
+      | \d\d:\d\d:\d\d[.,\d]*
+      | [A-Z][a-z]{2}\ +\d+\ \d\d:\d\d:\d\d\ \S+\ \S+:           # syslog
+      | [IWEF]\d{4}\ [\d:.]+\ +\d+\ \S+\]                        # glog
+      | (?:ERROR|CRITICAL|FATAL|INFO|DEBUG|WARNING)\b(?::[\w.]*:|:|\ -\ [\w.]+\ -)?
+      | [a-z_][\w.]*\ -(?=\ [A-Z]{4})                            # a logger's name, before the level
+      | (?:\d+|[a-z][\w.-]*\d):(?=\s)                            # srun --label, pdsh
+      | [\w.-]+\ +\|(?=\s)                                       # docker compose
+      | python[\w.]*\ :(?=\s)                                    # PowerShell
+    ){0,16}
+    """
+)
+_HARMLESS = lazy(r"(?i:\bwarn(?:ing)?\b|\binfo\b|\bdebug\b)|Warning:|\bW\d{3,4} |警告")
+_RANK = lazy(r"\[(?:rank|default)\d+\]|pid=\d+|^ *\d+: ")
+_EXCEPTION = r"(?:[A-Za-z_]\w{0,40}\.){0,8}(?:(?:[A-Z_]\w{0,60})?(?:Error|Exception)|OutOfResources|KeyboardInterrupt)"
+_RAISED = lazy(_EXCEPTION + r"(?:\([\w.]+\))?(?::|\s*$)|(?:\w+\.)+[A-Z]\w+: |what\(\):")
+_RAISED_LATER = lazy(r"(?<![\w.'\"`])" + _EXCEPTION + ": ")
+
+
+def decode(data: bytes) -> str:
+    try:
+        text = data.decode()
+    except UnicodeDecodeError:
+        # A cut through one character is still UTF-8; Chinese text from a Windows console is not.
+        text = min((data.decode(encoding, "replace") for encoding in ("utf-8", "gb18030")), key=_damage)
+    return _CONTROL().sub("", text)
+
+
+def _damage(text: str) -> int:
+    return text.count("\ufffd")
+
+
+def split_prefix(line: str) -> tuple[str, str]:
+    """What was put before the line, and what the program itself printed."""
+    prefix = _PREFIX().match(line)
+    end = prefix.end() if prefix else 0
+    return line[:end], line[end:].rstrip()
+
+
+def is_harmless(prefix: str) -> bool:
+    """Whether the line was logged below the level of an error."""
+    return bool(_HARMLESS().search(prefix))
+
+
+def rank_of(line: str) -> str | None:
+    found = _RANK().search(line, 0, 240)
+    return found[0] if found else None
+
+
+def is_exception(body: str) -> bool:
+    return bool(_RAISED().match(body))
+
+
+def glued_exception(body: str) -> str | None:
+    """An exception that follows other text, as when two ranks write at once."""
+    found = _RAISED_LATER().search(body) if "Error: " in body else None
+    return body[found.start() :] if found else None

@@ -1,0 +1,60 @@
+"""Whether a line reports a failure, or only mentions one."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from swiftguard.diagnose.lines import glued_exception, is_exception, is_harmless, split_prefix
+from swiftguard.diagnose.patterns import lazy
+from swiftguard.diagnose.signatures import Signature, match_printed, match_raised
+
+_SIGNATURE_SPAN = 600
+_SAMPLE_SPAN = 32 << 10
+
+_SAMPLE_OPENERS = (b"[INPUT]", b"[LABELS]", b"<|im_start|>", b"<|start_header_id|>", b"[INST]", b"\ninputs:\n", b"```")
+_SAMPLE_END = r"<\|(?:im_end|eot_id|endoftext|end)\|>|</s>|<end_of_turn>|<｜end"
+_ENDS_SAMPLE = lazy(_SAMPLE_END)
+_CLOSES_SAMPLE = lazy((_SAMPLE_END + r"|\n\[(?:INFO|WARNING)[:|]|\nlabel_ids:|\r[^\r\n]{0,80}%\|").encode())
+_SOURCE_OR_DATA = lazy(r"^(?:raise|except|print|logg|#)|['\"]: ?['\"\[]|\\n|[│┃]")
+_FRAME = lazy(rb'File "[^"\n]*", line \d')
+
+
+class Report(NamedTuple):
+    signature: Signature
+    text: str
+    raised: bool
+    glued: bool = False
+
+
+def read_report(line: str) -> Report | None:
+    """What the line reports, judged by itself."""
+    prefix, body = split_prefix(line)
+    head = body[:_SIGNATURE_SPAN]
+    if is_harmless(prefix) or _ENDS_SAMPLE().search(body):
+        return None
+    if is_exception(head):
+        return Report(match_raised(head), body, raised=True)
+    if signature := match_printed(head):
+        return Report(signature, body, raised=False)
+    exception = glued_exception(body)
+    if exception is None:
+        return None
+    lead = body[: -len(exception)]
+    if is_harmless(lead) or _SOURCE_OR_DATA().search(lead):
+        return None
+    return Report(match_raised(exception[:_SIGNATURE_SPAN]), exception, raised=True, glued=True)
+
+
+def is_genuine(report: Report, text: bytes | bytearray, start: int, *, complete: bool) -> bool:
+    """Whether the report at `start` stands in its context. `complete`: the text after it is known too."""
+    if report.glued and not _FRAME().search(text, max(0, start - 400), start + 200):
+        return False
+    before = text[max(0, start - _SAMPLE_SPAN) : start]
+    opened, opener = max((before.rfind(opener), opener) for opener in _SAMPLE_OPENERS)
+    if opened < 0 or _CLOSES_SAMPLE().search(before, opened):
+        return True
+    if opener == b"```":
+        # A fence that opens the text is a log pasted from a bug report.
+        return before.count(opener) % 2 == 0 or (complete and text.find(opener) == start - len(before) + opened == 0)
+    # A sample is written in one piece, so one that never ends was over before this report.
+    return complete and not _CLOSES_SAMPLE().search(text, start, start + _SAMPLE_SPAN)

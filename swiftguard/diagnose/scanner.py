@@ -1,0 +1,165 @@
+"""Follows a run's output as it arrives.
+
+Only progress and the alarm are kept up to date, from a few cues. The failure is worked out when it is asked for, from
+the remembered output since training last advanced: whatever came before that was survived.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from swiftguard.core import Failure, Kind, Phase
+from swiftguard.diagnose.advice import advise
+from swiftguard.diagnose.cause import Cause, find_cause
+from swiftguard.diagnose.lines import LONGEST_LINE, decode
+from swiftguard.diagnose.patterns import lazy
+from swiftguard.diagnose.progress import BAR_CUE, LOG_CUE, Progress
+from swiftguard.diagnose.reports import Report, is_genuine, read_report
+from swiftguard.diagnose.sieve import Hit, Sieve
+from swiftguard.diagnose.signatures import Weight
+from swiftguard.diagnose.transcript import Transcript
+
+_BLOCK = 128 << 10
+_LONGEST_PARTIAL = 16 << 10
+
+# Each cue costs a pass over all output. A report with none of them is still diagnosed, but raises no alarm.
+_TROUBLE_CUES = (b"emory", b"Error: ", b"bad_alloc")
+
+_CLOSING_REDRAW = lazy(rb"[^\r\n]*\| *(\d+)/(?!\1 )\d+ \[[^\]]*it/s\]\r?\n(?![\s\S]*%\|)")
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self._partial: dict[int, bytes] = {}
+        self._transcript = Transcript()
+        self._progress = Progress()
+        self._sieve = Sieve()
+        self._memory_report_at = -1
+        self._other_report_at = -1
+        self._failure: Failure | None = None
+
+    def feed(self, data: bytes, stream: int = 0) -> None:
+        """Take the next bytes of one stream, cut anywhere."""
+        self._failure = None
+        for start in range(0, len(data), _BLOCK):
+            self._feed_block(data[start : start + _BLOCK], stream)
+
+    def finish(self) -> None:
+        """Take the end of every stream."""
+        for stream in [stream for stream, partial in self._partial.items() if partial]:
+            self.feed(b"\r", stream)
+
+    @property
+    def step(self) -> int | None:
+        """The last completed training step."""
+        return self._progress.position or None
+
+    @property
+    def alarm(self) -> bool:
+        """Whether a memory failure was reported, and training has not advanced since."""
+        return self._is_current(self._memory_report_at) or any(map(self._reports_memory, self._partial.values()))
+
+    @property
+    def failure(self) -> Failure:
+        """The first real failure so far."""
+        if self._failure is None:
+            self._failure = self._diagnose()
+        return self._failure
+
+    def _feed_block(self, block: bytes, stream: int) -> None:
+        advanced_at = self._progress.advanced_at
+        text = self._partial.get(stream, b"") + block
+        cut = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
+        lines, partial = text[:cut], text[cut:]
+        if len(partial) > _LONGEST_PARTIAL:
+            # The start of the line says whether it is a warning or a sample; the overlap keeps a message whole.
+            lines, partial = text + b"\n", partial[:256] + partial[-LONGEST_LINE // 2 :]
+        self._partial[stream] = partial
+        if lines:
+            self._read_lines(lines)
+        # tqdm ends a bar only when it draws the next. Reading the same bar again later changes nothing.
+        if (cue := partial.find(BAR_CUE)) >= 0:
+            self._progress.read_bar(partial, 0, cue, self._transcript.end)
+        if self._progress.advanced_at != advanced_at:
+            self._transcript.unpin_before(self._progress.advanced_before_at)
+            for other, unfinished in self._partial.items():
+                if other != stream and self._reports_memory(unfinished):
+                    self._partial[other] = b""
+
+    def _read_lines(self, lines: bytes) -> None:
+        offset = self._transcript.end
+        self._transcript.append(lines)
+        self._sieve.earn(len(lines))
+        self._read_progress(lines, offset)
+        if not self._is_current(self._memory_report_at):
+            self._read_trouble(lines, offset)
+
+    def _read_progress(self, lines: bytes, offset: int) -> None:
+        progress, sieve = self._progress, self._sieve
+        bars = sieve.hits(lines, BAR_CUE)
+        if bars and sieve.is_sampling and progress.total is not None:
+            # A flood of evaluation bars must not hide the training bars between them.
+            training = sieve.last_hits(lines, b"/%d [" % progress.total)
+            bars += (Hit(start, lines.find(BAR_CUE, start, end), end) for start, _, end in training)
+        for start, cue, end in sorted({*bars, *sieve.hits(lines, LOG_CUE)}):
+            if lines.startswith(BAR_CUE, cue):
+                progress.read_bar(lines, start, cue, offset + start)
+            else:
+                progress.read_log_line(lines[start:end], offset + start)
+
+    def _read_trouble(self, lines: bytes, offset: int) -> None:
+        since = max(0, self._progress.advanced_at - offset)
+        spans = {(hit.start, hit.end) for cue in _TROUBLE_CUES for hit in self._sieve.hits(lines, cue, since)}
+        transcript = self._transcript
+        for start, end in sorted(spans):
+            report = read_report(decode(lines[start:end]))
+            if report is None or not self._is_news(report):
+                continue
+            if not is_genuine(report, transcript.tail, offset + start - transcript.tail_start, complete=False):
+                continue
+            transcript.pin(offset + start)
+            if report.signature.is_memory:
+                self._memory_report_at = offset + start
+                return
+            self._other_report_at = offset + start
+
+    def _is_news(self, report: Report) -> bool:
+        return report.signature.is_memory or not self._is_current(self._other_report_at)
+
+    def _is_current(self, offset: int) -> bool:
+        return offset >= self._progress.advanced_at
+
+    def _reports_memory(self, partial: bytes) -> bool:
+        if not any(cue in partial for cue in _TROUBLE_CUES):
+            return False
+        report = read_report(decode(partial[:LONGEST_LINE]))
+        if report is None or not report.signature.is_memory:
+            return False
+        return is_genuine(report, self._transcript.tail, len(self._transcript.tail), complete=False)
+
+    def _diagnose(self) -> Failure:
+        progress = self._progress
+        cause = self._find_cause()
+        if cause is None:
+            return Failure(Kind.NONE, step=self.step)
+        failure = cause.failure
+        if failure.phase is None and not cause.has_traceback:
+            failure = replace(failure, phase=progress.activity)
+        before_training = failure.phase is Phase.LOAD and not progress.certain
+        failure = replace(failure, step=None if before_training else progress.completed or None)
+        return replace(failure, advice=advise(failure))
+
+    def _find_cause(self) -> Cause | None:
+        progress = self._progress
+        text, start = self._excerpt(progress.advanced_at)
+        cause = find_cause(text, start)
+        # One advance does not prove recovery: a sibling rank can finish the step in which another failed, and a fast
+        # bar shows its last steps only when it closes.
+        ended_anyway = cause.weight is Weight.CONSEQUENCE if cause else _CLOSING_REDRAW().match(text, start)
+        if ended_anyway and progress.advanced_before_at < progress.advanced_at:
+            return find_cause(*self._excerpt(progress.advanced_before_at))
+        return cause
+
+    def _excerpt(self, since: int) -> tuple[bytes, int]:
+        text, start = self._transcript.excerpt(since)
+        return text + b"\r".join(self._partial.values()), start
