@@ -41,7 +41,7 @@ _EVAL = Sign(
     Phase.EVAL,
     r"_?evaluate|evaluation_loop|prediction_(?:loop|step)|predict|_evalscope_eval|(?:eval|validation)_step|validate",
     r"/evaluation_loop\.py",
-    r"[._]evaluate\(|\.predict\(",
+    r"\._?evaluate\(|\.predict\(",
 )
 _SAVE = Sign(
     Phase.SAVE,
