@@ -10,7 +10,7 @@ from swiftguard.diagnose.lines import LONGEST_LINE, decode, is_exception, is_har
 from swiftguard.diagnose.patterns import lazy
 from swiftguard.diagnose.phases import Frame, is_in_vision, is_in_vllm, phase_of, read_frames
 from swiftguard.diagnose.reports import Report, is_genuine, read_report
-from swiftguard.diagnose.signatures import ANY_EXCEPTION, Weight
+from swiftguard.diagnose.signatures import Weight
 from swiftguard.diagnose.sizes import with_sizes
 
 _LONGEST_MESSAGE = 300
@@ -58,7 +58,7 @@ def _adds_to(heaviest: Sequence[tuple[int, Report]], report: Report) -> bool:
 
 def _was_survived(lines: Sequence[str], index: int, report: Report) -> bool:
     """An ordinary exception whose traceback was logged as a warning, or raised in a finaliser."""
-    if report.signature is not ANY_EXCEPTION:
+    if report.signature.is_memory or not report.raised:
         return False
     for at in range(index - 1, max(-1, index - 200), -1):
         if _HEADER in lines[at]:
@@ -108,8 +108,10 @@ def _own_traceback(lines: Sequence[str], index: int) -> list[str]:
     for line in _same_rank(lines, index, -1):
         if has_frames and not reraised and is_exception(split_prefix(line)[1]):
             break
+        if not has_frames and len(above) > _WRAPPED_LINES:
+            return []
         above.append(line)
-        has_frames = has_frames or 'File "' in line or "│" in line
+        has_frames = has_frames or "File " in line or "│" in line
         if _HEADER in line:
             # DataParallel and DataLoader print the worker's traceback after their own.
             reraised = f"Original {_HEADER}" in line

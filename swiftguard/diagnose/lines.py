@@ -20,6 +20,7 @@ _PREFIX = lazy(
       | [IWEF]\d{4}\ [\d:.]+\ +\d+\ \S+\]                        # glog
       | (?:ERROR|CRITICAL|FATAL|INFO|DEBUG|WARNING)\b(?::[\w.]*:|:|\ -\ [\w.]+\ -)?
       | [a-z_][\w.]*\ -(?=\ [A-Z]{4})                            # a logger's name, before the level
+      | [\w.]+:(?:\d+\]|[\w<>]+:\d+\ -)                         # vLLM, loguru
       | (?:\d+|[a-z][\w.-]*\d):(?=\s)                            # srun --label, pdsh
       | [\w.-]+\ +\|(?=\s)                                       # docker compose
       | python[\w.]*\ :(?=\s)                                    # PowerShell

@@ -11,8 +11,10 @@ from swiftguard.diagnose.lines import split_prefix
 from swiftguard.diagnose.patterns import lazy
 
 _FRAME = lazy(r'File "([^"]*)", line \d+,? in ([\w<>.]+)|[│|] (\S*):\d+ in(?: ([\w<>]+)| *[│|])')
+_NUMBERED = lazy(r" +\d+(?: |$)")
 _WRAPPED_FRAME = lazy(r"[│|] (?:\S*:\d+ )?(?:in )?([\w<>]+) +[│|]$")
-_MARKED_SOURCE = lazy(r"[│|] (?:❱|>) +\d+ (.*)")
+_NOTEBOOK_FRAME = lazy(r"\bFile (\S+):\d+, in (?:[\w<>]+\.)*(\w+)\(")
+_MARKED_SOURCE = lazy(r"(?:[│|] [❱>?]|->) +\d+ (.*)")
 
 
 class Frame(NamedTuple):
@@ -61,9 +63,9 @@ _LOAD = Sign(
 )
 _GENERATE = Sign(
     Phase.GENERATE,
-    r"_?generate|_generate_(?:completions|single_turn)|_fast_infer|_infer\w*|_engine_infer|_?rollout|wake_up"
+    r"_?generate|_generate_(?:completions|single_turn)|_fast_infer|_infer(?:_single\w*)?|_engine_infer|_?rollout|wake_up"
     r"|_move_\w*model_to_vllm",
-    r"/transformers/generation/",
+    r"/transformers/generation/|-packages/vllm/",
     r"\.generate\(",
 )
 _BACKWARD = Sign(Phase.BACKWARD, r"_?backward|_engine_run_backward", r"/autograd/graph\.py", r"\.backward\(")
@@ -85,7 +87,9 @@ _FORWARD = Sign(Phase.FORWARD, r"\w*forward|_call_impl", r"(?!)", r"\bmodel\(")
 # These enclose forward passes, and the outermost one in a traceback wins.
 _STAGES = (_EVAL, _SAVE, _LOAD, _GENERATE, _BACKWARD, _OPTIMIZER)
 
+_TRAINING_LOOP = ("_inner_training_loop", "_run_epoch", "training_step")
 _CONSTRUCTED = lazy(r"/(?:torch/nn|transformers|deepspeed|peft|trl|vllm|swift/\w*trainers)/")
+_IN_MODEL = lazy(r"/modeling_\w+\.py|\bmodel\(")
 _FETCHING = lazy(r"/torch/utils/data/|/accelerate/data_loader\.py")
 _VISION = lazy(
     r"(?i)\bvisual\b|vision_(?:tower|model|encoder)|get_(?:image|video)_features|extract_feature|\bvpm\b"
@@ -99,10 +103,12 @@ def read_frames(lines: Iterable[str]) -> list[Frame]:
     for line in lines:
         if found := list(_FRAME().finditer(line)):
             frames += (Frame((at[1] or at[3] or "").replace("\\", "/"), at[2] or at[4] or "") for at in found)
-        elif not frames or frames[-1].source:
-            continue
-        elif marked := _MARKED_SOURCE().search(line):
+        elif cell := _NOTEBOOK_FRAME().search(line):
+            frames.append(Frame(cell[1], cell[2]))
+        elif frames and (marked := _MARKED_SOURCE().search(line)):
             frames[-1] = frames[-1]._replace(source=marked[1])
+        elif not frames or frames[-1].source or _NUMBERED().match(line):
+            continue
         elif "│" not in line:
             frames[-1] = frames[-1]._replace(source=split_prefix(line)[1])
         elif wrapped := _WRAPPED_FRAME().search(line):
@@ -112,12 +118,14 @@ def read_frames(lines: Iterable[str]) -> list[Frame]:
 
 def phase_of(frames: Sequence[Frame]) -> Phase | None:
     stepping = False
+    # What calls the training loop is the user's own code, whose names prove nothing.
+    frames = frames[next((at for at, frame in enumerate(frames) if frame.function in _TRAINING_LOOP), 0) :]
     for index, frame in enumerate(frames):
         if _FETCHING().search(frame.path):
             return None
         stepping = stepping or frame.function in ("training_step", "compute_loss", "forward")
         stage = next((sign for sign in _STAGES if sign.shows_in(frame)), None)
-        if stage is None and frame.function == "__init__" and _CONSTRUCTED().search(frame.path):
+        if frame.function == "__init__" and _CONSTRUCTED().search(frame.path):
             stage = _LOAD
         if stage is _BACKWARD and any(_is_engine_step(inner) for inner in frames[index:]):
             return Phase.OPTIMIZER
@@ -134,14 +142,16 @@ def _is_engine_step(frame: Frame) -> bool:
 def _phase_within_step(frames: Sequence[Frame]) -> Phase | None:
     if not frames:
         return None
-    if any(_LOSS.shows_in(frame) for frame in frames):
+    # A function named for the loss may itself run the model.
+    in_model = max((at for at, frame in enumerate(frames) if _IN_MODEL().search(frame.path + frame.source)), default=0)
+    if any(_LOSS.shows_in(frame) for frame in frames[in_model:]):
         return Phase.LOSS
     innermost = frames[-1]
     if "loss" in innermost.function and not _FORWARD.shows_in(innermost):
         return Phase.LOSS
     if any(_FORWARD.shows_in(frame) for frame in frames):
         return Phase.FORWARD
-    return Phase.OPTIMIZER if innermost.function == "step" and "optim" in innermost.path else None
+    return Phase.OPTIMIZER if innermost.function == "step" and re.search("optim|adam", innermost.path) else None
 
 
 def is_in_vllm(frames: Sequence[Frame]) -> bool:

@@ -13,9 +13,9 @@ BAR_CUE = b"%|"
 LOG_CUE = b"loss"
 
 _BAR = lazy(rb"%\|[^|\r\n]{0,1200}\| *(\d{1,12})/(\d{1,12}) \[([^\]\r\n]{0,400})\](\x1b?\[A)?")
-_LOGGED_STEP = lazy(
-    rb"(?:global_step(?:/max_steps)?['\"]?[:=] ?['\"]?|\b(?:[Ss]tep|[Ii]ter(?:ation)?)['\"]?[ :=\[]+['\"]?)(\d{1,12})"
-)
+_GLOBAL_STEP = lazy(rb"global_step(?:/max_steps)?['\"]?[:=] ?['\"]?(\d{1,12})")
+_ANY_STEP = lazy(rb"\b(?:[Ss]tep|[Ii]ter(?:ation)?)['\"]?[ :=\[]+['\"]?(\d{1,12})")
+_HUNDREDS_A_SECOND = lazy(rb"\d{3}\.\d+it/s")
 _TRAINING_METRICS = lazy(rb"\{['\"]loss['\"]: ")
 _LOSS_VALUE = lazy(rb"loss['\"]?[ :=]+['\"]?(?:-?\d|nan)")
 
@@ -45,6 +45,10 @@ def _kind_of_bar(label: bytes) -> Bar:
     return Bar.OTHER if name.endswith(":") else Bar.UNNAMED
 
 
+def _is_data_loop(count: int, total: int, timing: bytes) -> bool:
+    return b"examples" in timing or (count == total and bool(_HUNDREDS_A_SECOND().search(timing)))
+
+
 class Progress:
     def __init__(self) -> None:
         self.position = 0  # of the training bar, which a restart takes back to 0
@@ -65,7 +69,11 @@ class Progress:
         count, total = int(found[1]), int(found[2])
         kind = _kind_of_bar(text[max(line_start, cue - 200) : cue].rstrip(b" 0123456789"))
         if kind is Bar.TRAINING:
+            self._forget_unless_certain()
             self._named = self.certain = True
+        elif kind is Bar.UNNAMED and not self.certain and _is_data_loop(count, total, found[3]):
+            kind = Bar.OTHER
+            self._forget_unless_certain()
         elif kind is Bar.UNNAMED:
             kind = Bar.TRAINING if not found[4] and self._is_training(count, total) else Bar.EVALUATION
         self.activity = None
@@ -75,28 +83,34 @@ class Progress:
             self._move_evaluation_bar(count, total, offset)
         elif kind is Bar.LOADING and count < total:
             self.activity = Phase.LOAD
-        if kind is Bar.LOADING and not self.certain:
-            self.position = self.completed = 0
+        if kind is Bar.LOADING:
+            self._forget_unless_certain()
 
     def read_log_line(self, line: bytes, offset: int) -> None:
         if not _LOSS_VALUE().search(line):
             return
         if b"train_runtime" in line:
             self.certain = self._ended = True
-            self.advanced_before_at = self.advanced_at = offset
+            self._advance(offset)
             return
         is_metrics = bool(_TRAINING_METRICS().search(line))
         if is_metrics:
             self._adopt_running_bar()
             self.certain = True
-        logged = _LOGGED_STEP().search(line)
-        if logged and (self.total is None or b"global_step" in line):
+        # Beside a bar, a plain "step" may count micro-batches.
+        logged = _GLOBAL_STEP().search(line) or (_ANY_STEP().search(line) if self.total is None else None)
+        if logged:
             step = int(logged[1])
             self.certain = True
             if step > self.position:
                 self._complete(step, offset)
         elif is_metrics and self.total is None:
             self._advance(offset)
+
+    def _forget_unless_certain(self) -> None:
+        if not self.certain:
+            self.position = self.completed = 0
+            self.total = None
 
     def _is_training(self, count: int, total: int) -> bool:
         if self._named:

@@ -9,12 +9,16 @@ from swiftguard.diagnose.patterns import lazy
 from swiftguard.diagnose.signatures import Signature, match_printed, match_raised
 
 _SIGNATURE_SPAN = 600
-_SAMPLE_SPAN = 32 << 10
+_SAMPLE_SPANS = (512, 32 << 10)  # the short look back usually settles it
 
-_SAMPLE_OPENERS = (b"[INPUT]", b"[LABELS]", b"<|im_start|>", b"<|start_header_id|>", b"[INST]", b"\ninputs:\n", b"```")
+# How ms-swift, LLaMA-Factory and chat templates begin the training sample that they print.
+_SAMPLE_OPENERS = (
+    *(b"INPUT]", b"LABELS]", b"[-100 * ", b"\ninputs:\n", b"\nlabels:\n"),
+    *(b"<|im_start|>", b"<|start_header_id|>", b"<start_of_turn>", b"[INST]", b"```"),
+)
 _SAMPLE_END = r"<\|(?:im_end|eot_id|endoftext|end)\|>|</s>|<end_of_turn>|<｜end"
 _ENDS_SAMPLE = lazy(_SAMPLE_END)
-_CLOSES_SAMPLE = lazy((_SAMPLE_END + r"|\n\[(?:INFO|WARNING)[:|]|\nlabel_ids:|\r[^\r\n]{0,80}%\|").encode())
+_CLOSES_SAMPLE = lazy((_SAMPLE_END + r"|\[(?:INFO|WARNING)[:|]|\nlabel_ids:|%\|").encode())
 _SOURCE_OR_DATA = lazy(r"^(?:raise|except|print|logg|#)|['\"]: ?['\"\[]|\\n|[│┃]")
 _FRAME = lazy(rb'File "[^"\n]*", line \d')
 
@@ -47,14 +51,17 @@ def read_report(line: str) -> Report | None:
 
 def is_genuine(report: Report, text: bytes | bytearray, start: int, *, complete: bool) -> bool:
     """Whether the report at `start` stands in its context. `complete`: the text after it is known too."""
-    if report.glued and not _FRAME().search(text, max(0, start - 400), start + 200):
+    if report.glued and not _FRAME().search(text, max(0, start - 800), start + 200):
         return False
-    before = text[max(0, start - _SAMPLE_SPAN) : start]
-    opened, opener = max((before.rfind(opener), opener) for opener in _SAMPLE_OPENERS)
+    for span in _SAMPLE_SPANS:
+        before = text[max(0, start - span) : start]
+        opened, opener = max((before.rfind(opener), opener) for opener in _SAMPLE_OPENERS)
+        if (opened >= 0 and opener != b"```") or b"%|" in before:
+            break
     if opened < 0 or _CLOSES_SAMPLE().search(before, opened):
         return True
     if opener == b"```":
         # A fence that opens the text is a log pasted from a bug report.
         return before.count(opener) % 2 == 0 or (complete and text.find(opener) == start - len(before) + opened == 0)
     # A sample is written in one piece, so one that never ends was over before this report.
-    return complete and not _CLOSES_SAMPLE().search(text, start, start + _SAMPLE_SPAN)
+    return complete and not _CLOSES_SAMPLE().search(text, start, start + _SAMPLE_SPANS[-1])

@@ -15,7 +15,7 @@ from swiftguard.diagnose.lines import LONGEST_LINE, decode
 from swiftguard.diagnose.patterns import lazy
 from swiftguard.diagnose.progress import BAR_CUE, LOG_CUE, Progress
 from swiftguard.diagnose.reports import Report, is_genuine, read_report
-from swiftguard.diagnose.sieve import Hit, Sieve
+from swiftguard.diagnose.sieve import Sieve, last_hits
 from swiftguard.diagnose.signatures import Weight
 from swiftguard.diagnose.transcript import Transcript
 
@@ -23,7 +23,7 @@ _BLOCK = 128 << 10
 _LONGEST_PARTIAL = 16 << 10
 
 # Each cue costs a pass over all output. A report with none of them is still diagnosed, but raises no alarm.
-_TROUBLE_CUES = (b"emory", b"Error: ", b"bad_alloc")
+_TROUBLE_CUES = (b"emory", b"Error: ")
 
 _CLOSING_REDRAW = lazy(rb"[^\r\n]*\| *(\d+)/(?!\1 )\d+ \[[^\]]*it/s\]\r?\n(?![\s\S]*%\|)")
 
@@ -78,7 +78,7 @@ class Scanner:
         if lines:
             self._read_lines(lines)
         # tqdm ends a bar only when it draws the next. Reading the same bar again later changes nothing.
-        if (cue := partial.find(BAR_CUE)) >= 0:
+        if (cue := partial.rfind(BAR_CUE)) >= 0:
             self._progress.read_bar(partial, 0, cue, self._transcript.end)
         if self._progress.advanced_at != advanced_at:
             self._transcript.unpin_before(self._progress.advanced_before_at)
@@ -99,8 +99,8 @@ class Scanner:
         bars = sieve.hits(lines, BAR_CUE)
         if bars and sieve.is_sampling and progress.total is not None:
             # A flood of evaluation bars must not hide the training bars between them.
-            training = sieve.last_hits(lines, b"/%d [" % progress.total)
-            bars += (Hit(start, lines.find(BAR_CUE, start, end), end) for start, _, end in training)
+            training = last_hits(lines, b"/%d [" % progress.total)
+            bars += ((start, cue, end) for start, _, end in training if (cue := lines.find(BAR_CUE, start, end)) >= 0)
         for start, cue, end in sorted({*bars, *sieve.hits(lines, LOG_CUE)}):
             if lines.startswith(BAR_CUE, cue):
                 progress.read_bar(lines, start, cue, offset + start)
@@ -109,7 +109,7 @@ class Scanner:
 
     def _read_trouble(self, lines: bytes, offset: int) -> None:
         since = max(0, self._progress.advanced_at - offset)
-        spans = {(hit.start, hit.end) for cue in _TROUBLE_CUES for hit in self._sieve.hits(lines, cue, since)}
+        spans = {(start, end) for cue in _TROUBLE_CUES for start, _, end in self._sieve.hits(lines, cue, since)}
         transcript = self._transcript
         for start, end in sorted(spans):
             report = read_report(decode(lines[start:end]))

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+Hit = tuple[int, int, int]  # where the line starts, where the cue is, where the line ends
 
 _REACH = 2048
 _MOST_CREDIT = 4096
-_BYTES_PER_CREDIT = 16 << 10
-_STRIDE = 16 << 10
-_LAST = 4
-
-
-class Hit(NamedTuple):
-    start: int
-    cue: int
-    end: int
+_BYTES_PER_CREDIT = 64 << 10
+_STRIDE = 64 << 10
+_LAST = 3
 
 
 class Sieve:
@@ -34,37 +28,39 @@ class Sieve:
         return self._credit < 1
 
     def hits(self, text: bytes, cue: bytes, start: int = 0) -> list[Hit]:
-        found: list[Hit] = []
         # A search for one byte is many times faster than a search for several.
-        at = text.find(cue, start) if text.find(cue[-1:], start) >= 0 else -1
-        while at >= 0:
-            hit = _line_at(text, at)
-            found.append(hit)
-            if self.is_sampling:
-                at = text.find(cue, hit.end + _STRIDE)
-                if at < 0:
-                    return found + self.last_hits(text, cue, hit.end)
-            else:
-                self._credit -= 1
-                at = text.find(cue, hit.end)
+        start = text.find(cue[:1], start)
+        if start < 0 or text.find(cue[-1:], start) < 0:
+            return []
+        found = last_hits(text, cue, start)
+        if len(found) == _LAST:
+            stop = found[-1][0]
+            while (at := text.find(cue, start, stop)) >= 0:
+                found.append(_line_at(text, at))
+                start = found[-1][2]
+                if self.is_sampling:
+                    start += _STRIDE
+                else:
+                    self._credit -= 1
         return found
 
-    @staticmethod
-    def last_hits(text: bytes, cue: bytes, start: int = 0) -> list[Hit]:
-        found: list[Hit] = []
-        end = len(text)
-        while len(found) < _LAST and (at := text.rfind(cue, start, end)) >= 0:
-            found.append(_line_at(text, at))
-            end = found[-1].start
-        return found[::-1]
+
+def last_hits(text: bytes, cue: bytes, start: int = 0) -> list[Hit]:
+    found: list[Hit] = []
+    end = len(text)
+    while len(found) < _LAST and (at := text.rfind(cue, start, end)) >= 0:
+        hit = _line_at(text, at)
+        found.append(hit)
+        end = hit[0]
+    return found
 
 
 def _line_at(text: bytes, cue: int) -> Hit:
-    start = max(0, cue - _REACH)
-    start = max(start, text.rfind(b"\n", start, cue) + 1)
-    start = max(start, text.rfind(b"\r", start, cue) + 1)
-    end = min(len(text), cue + _REACH)
+    start = cue - _REACH if cue > _REACH else 0
+    start = text.rfind(b"\n", start, cue) + 1 or start
+    start = text.rfind(b"\r", start, cue) + 1 or start
+    end = cue + _REACH
     for separator in (b"\n", b"\r"):
         if (at := text.find(separator, cue, end)) >= 0:
             end = at
-    return Hit(start, cue, end)
+    return start, cue, end

@@ -46,6 +46,10 @@ _KILLED = Kind.KILLED, Weight.STOPPED
 
 # Any lead that opens no quotation.
 _LEAD = r"[^'\"`{]{0,200}?"
+# A script's own last words, as in "Training failed: ".
+_GAVE_UP = (
+    r"(?i:(?![^:]*(?:retr|skip|caught|warn))[\w ]{0,60}(?:error|fail|exception|失败|错误|异常)[\w ]{0,60}[:：] ?)"
+)
 
 SIGNATURES = (
     # Shared memory
@@ -68,7 +72,10 @@ SIGNATURES = (
     Signature(*_HOST, r"DataLoader worker .{0,30}killed by signal: Killed", killed=True, elsewhere=True),
     # Host memory: a failed allocation
     Signature(*_HOST, r"DefaultCPUAllocator: (?:can't allocate|not enough) memory"),
-    Signature(*_HOST, r"^(?:[\w.]+\.)?(?:_?Array|Arrow)?MemoryError\b|std::bad_alloc|[Cc]annot allocate memory"),
+    Signature(
+        *_HOST,
+        r"^(?:[\w.]+\.)?(?:_?Array|Arrow)?MemoryError\b|std::bad_alloc|[Cc]annot allocate memory(?! in static TLS)",
+    ),
     Signature(*_HOST, r"\b(?:m|re)alloc of size \d+ failed|paging file is too small|页面文件太小|无法分配内存"),
     Signature(*_HOST, r"terminate called after throwing an instance of '(?:std::|St9)bad_alloc", printed=True),
     Signature(*_HOST, r"memory allocation of \d+ bytes failed", printed=True),
@@ -76,14 +83,14 @@ SIGNATURES = (
     Signature(*_HOST, r"libgomp: Out of memory|LLVM ERROR: out of memory|OMP: Error #\d+: Memory alloc", printed=True),
     Signature(*_HOST, r"cannot allocate memory for thread-local data|Fatal Python error: .{0,60}emory", printed=True),
     # Device memory
-    Signature(*_GPU, r"(?:CUDA|HIP|NPU|XPU|MLU|MUSA) out of memory\. Tried to allocate", printed=True),
+    Signature(*_GPU, rf"{_GAVE_UP}?(?:CUDA|HIP|NPU|XPU|MLU|MUSA) out of memory\. Tried to allocate", printed=True),
     Signature(*_GPU, r"MPS backend out of memory \(", printed=True),
     Signature(*_GPU, r"(?:CUDA|HIP|NPU|XPU|MLU|MUSA|MPS backend) out of memory|^(?:[\w.]+\.)?OutOfMemoryError\b"),
     Signature(*_GPU, r"(?:CUDA|HIP|Cuda) [Ee]rror(?: \([^()]*\))?: out of memory(?:$| at )", printed=True),
     Signature(*_GPU, r"(?i:cuda|hip|triton|nccl).{0,120}out of memory|(?:cuda|hip)Error(?:MemoryAlloc|OutOfMemory)"),
     Signature(*_GPU, r"_STATUS_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED|CUFFT_ALLOC_FAILED|(?:CUDA_ERROR|NPU)_OUT_OF_MEM"),
     Signature(*_GPU, r"OUT_OF_DEVICE_MEMORY|Invalid buffer size: [\d.]+ Gi?B|ACL_ERROR_RT_MEMORY_ALLOC|code is 207001"),
-    Signature(*_GPU, r"No executable batch size found"),
+    Signature(*_GPU, r"No executable batch size found|Make sure you have enough GPU RAM"),
     Signature(*_GPU, r"(?:.{0,120}NCCL WARN )?(?:Cuda|CUDA|HIP) failure (?:\d+ )?'out of memory'", printed=True),
     Signature(*_GPU, r"(?:.{0,120}NCCL WARN )?Failed to CUDA (?:c|m)alloc (?:async )?\d+ bytes", printed=True),
     Signature(*_GPU, r"Error out of memory at line \d+ in file", printed=True),
@@ -116,6 +123,7 @@ SIGNATURES = (
     Signature(*_STOPPED, r"^KeyboardInterrupt|SignalException"),
     Signature(*_STOPPED, _LEAD + r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED|Terminated$", printed=True),
     # Failures with no traceback
+    Signature(*_ERROR, r"libgomp: Thread creation failed", printed=True),
     Signature(*_ERROR, r"(?:.{0,200}: +\d+ +)?(?:Segmentation fault|Illegal instruction)(?:$| +\(|  )", printed=True),
     Signature(*_STOPPED, r"(?:.{0,200}: +\d+ +)?(?:Aborted|Bus error|Floating point \w+)(?:$| +\(core)", printed=True),
     Signature(*_ERROR, r"Fatal Python error: |[\w.-]+(?:\.py|swift)(?: \w+)?: error: |\S+: can't open f", printed=True),
