@@ -5,6 +5,7 @@ from __future__ import annotations
 from swiftguard.diagnose.patterns import lazy
 
 LONGEST_LINE = 4096
+_LONGEST_LEAD = 400
 
 _CONTROL = lazy(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00\ufeff]")
 _PREFIX = lazy(
@@ -19,10 +20,10 @@ _PREFIX = lazy(
       | [A-Z][a-z]{2}\ +\d+\ \d\d:\d\d:\d\d\ \S+\ \S+:           # syslog
       | [IWEF]\d{4}\ [\d:.]+\ +\d+\ \S+\]                        # glog
       | (?:ERROR|CRITICAL|FATAL|INFO|DEBUG|WARNING)\b(?::[\w.]*:|:|\ -\ [\w.]+\ -)?
-      | [a-z_][\w.]*\ -(?=\ [A-Z]{4})                            # a logger's name, before the level
-      | [\w.]+:(?:\d+\]|[\w<>]+:\d+\ -)                         # vLLM, loguru
-      | (?:\d+|[a-z][\w.-]*\d):(?=\s)                            # srun --label, pdsh
-      | [\w.-]+\ +\|(?=\s)                                       # docker compose
+      | [a-z_][\w.]{0,80}\ -(?=\ [A-Z]{4})                            # a logger's name, before the level
+      | [\w.]{1,80}:(?:\d+\]|[\w<>]+:\d+\ -)                         # vLLM, loguru
+      | (?:\d{1,6}|[a-z][\w.-]{0,60}\d):(?=\s)                            # srun --label, pdsh
+      | [\w.-]{1,60}\ +\|(?=\s)                                       # docker compose
       | python[\w.]*\ :(?=\s)                                    # PowerShell
     ){0,16}
     """
@@ -40,7 +41,7 @@ def decode(data: bytes) -> str:
     except UnicodeDecodeError:
         # A cut through one character is still UTF-8; Chinese text from a Windows console is not.
         text = min((data.decode(encoding, "replace") for encoding in ("utf-8", "gb18030")), key=_damage)
-    return _CONTROL().sub("", text)
+    return _CONTROL().sub("", text) if "\x1b" in text or "\0" in text or "\ufeff" in text else text
 
 
 def _damage(text: str) -> int:
@@ -56,7 +57,7 @@ def split_prefix(line: str) -> tuple[str, str]:
 
 def is_harmless(prefix: str) -> bool:
     """Whether the line was logged below the level of an error."""
-    return bool(_HARMLESS().search(prefix))
+    return bool(_HARMLESS().search(prefix, 0, _LONGEST_LEAD))
 
 
 def rank_of(line: str) -> str | None:
@@ -70,5 +71,6 @@ def is_exception(body: str) -> bool:
 
 def glued_exception(body: str) -> str | None:
     """An exception that follows other text, as when two ranks write at once."""
-    found = _RAISED_LATER().search(body) if "Error: " in body else None
+    at = body.find("Error: ", 0, _LONGEST_LEAD)
+    found = _RAISED_LATER().search(body, max(0, at - 120), at + len("Error: ")) if at >= 0 else None
     return body[found.start() :] if found else None

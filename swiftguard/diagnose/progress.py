@@ -56,11 +56,14 @@ class Progress:
         self.total: int | None = None
         self.certain = False  # that the bar followed is training, and not some unnamed loop before it
         self.activity: Phase | None = None  # what an unfinished bar shows to be under way
-        self.advanced_at = 0  # offsets in the transcript
-        self.advanced_before_at = 0
+        self.advances = (0, 0, 0)  # where in the transcript the last three were, newest first
         self._named = False
         self._ended = False
         self._side_bar = (0, 0)  # count and total of the last bar that was not training
+
+    @property
+    def advanced_at(self) -> int:
+        return self.advances[0]
 
     def read_bar(self, text: bytes, line_start: int, cue: int, offset: int) -> None:
         found = _BAR().match(text, cue)
@@ -155,4 +158,4 @@ class Progress:
         self._advance(offset)
 
     def _advance(self, offset: int) -> None:
-        self.advanced_before_at, self.advanced_at = self.advanced_at, offset
+        self.advances = (offset, self.advances[0], self.advances[1])

@@ -34,7 +34,7 @@ def read_report(line: str) -> Report | None:
     """What the line reports, judged by itself."""
     prefix, body = split_prefix(line)
     head = body[:_SIGNATURE_SPAN]
-    if is_harmless(prefix) or _ENDS_SAMPLE().search(body):
+    if is_harmless(prefix) or ("<" in body and _ENDS_SAMPLE().search(body)):
         return None
     if is_exception(head):
         return Report(match_raised(head), body, raised=True)

@@ -19,13 +19,13 @@ from swiftguard.diagnose.sieve import Sieve, last_hits
 from swiftguard.diagnose.signatures import Weight
 from swiftguard.diagnose.transcript import Transcript
 
-_BLOCK = 128 << 10
+_BLOCK = 512 << 10
 _LONGEST_PARTIAL = 16 << 10
 
 # Each cue costs a pass over all output. A report with none of them is still diagnosed, but raises no alarm.
 _TROUBLE_CUES = (b"emory", b"Error: ")
 
-_CLOSING_REDRAW = lazy(rb"[^\r\n]*\| *(\d+)/(?!\1 )\d+ \[[^\]]*it/s\]\r?\n(?![\s\S]*%\|)")
+_CLOSING_REDRAW = lazy(rb"[^\r\n]*\| *(\d+)/(?!\1 )\d+ \[[^\]]*\] *\r?\n(?!(?:[^%]*%){3})")
 
 
 class Scanner:
@@ -81,7 +81,7 @@ class Scanner:
         if (cue := partial.rfind(BAR_CUE)) >= 0:
             self._progress.read_bar(partial, 0, cue, self._transcript.end)
         if self._progress.advanced_at != advanced_at:
-            self._transcript.unpin_before(self._progress.advanced_before_at)
+            self._transcript.unpin_before(self._progress.advances[-1])
             for other, unfinished in self._partial.items():
                 if other != stream and self._reports_memory(unfinished):
                     self._partial[other] = b""
@@ -150,14 +150,18 @@ class Scanner:
         return replace(failure, advice=advise(failure))
 
     def _find_cause(self) -> Cause | None:
-        progress = self._progress
-        text, start = self._excerpt(progress.advanced_at)
+        # An advance need not be a recovery: a sibling rank can finish the step in which another failed, and the
+        # training and evaluation bars show their last quick steps only as they close.
+        newest, *earlier = self._progress.advances
+        text, start = self._excerpt(newest)
         cause = find_cause(text, start)
-        # One advance does not prove recovery: a sibling rank can finish the step in which another failed, and a fast
-        # bar shows its last steps only when it closes.
-        ended_anyway = cause.weight is Weight.CONSEQUENCE if cause else _CLOSING_REDRAW().match(text, start)
-        if ended_anyway and progress.advanced_before_at < progress.advanced_at:
-            return find_cause(*self._excerpt(progress.advanced_before_at))
+        if cause and cause.weight is Weight.CONSEQUENCE and earlier[0] < newest:
+            return find_cause(*self._excerpt(earlier[0]))
+        for since in earlier:
+            if cause or not _CLOSING_REDRAW().match(text, start):
+                break
+            text, start = self._excerpt(since)
+            cause = find_cause(text, start)
         return cause
 
     def _excerpt(self, since: int) -> tuple[bytes, int]:

@@ -7,7 +7,7 @@ Hit = tuple[int, int, int]  # where the line starts, where the cue is, where the
 _REACH = 2048
 _MOST_CREDIT = 4096
 _BYTES_PER_CREDIT = 64 << 10
-_STRIDE = 64 << 10
+_STRIDE = 128 << 10
 _LAST = 3
 
 

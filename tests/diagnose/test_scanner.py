@@ -107,6 +107,15 @@ def test_a_fast_bar_that_catches_up_as_it_closes_is_no_recovery():
     assert (failure.kind, failure.step) == (Kind.GPU_OOM, 7)
 
 
+def test_two_bars_that_catch_up_as_they_close_are_no_recovery():
+    failure = fed(bar(5), bar(0, "Val: ", 9), CRASH, bar(2, "Val: ", 9), "  \n", bar(6), "\n").failure
+    assert (failure.kind, failure.step) == (Kind.GPU_OOM, 6)
+
+
+def test_a_run_that_goes_on_and_is_cut_off_has_recovered():
+    assert fed(bar(5), CRASH, bar(6), bar(7), "\n").failure.kind is Kind.NONE
+
+
 def test_a_failure_is_found_between_floods():
     steps = "".join(bar(step, total=99_999) + bar(step % 9, "Val: ", 9) for step in range(20_001))
     failure = fed(steps + CRASH + CHATTER).failure
