@@ -1,0 +1,41 @@
+"""Command ⇄ Job: what a training command means, and the same command with other settings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from importlib import import_module
+
+from swiftguard.core import Command
+from swiftguard.frameworks.installation import installed_versions
+from swiftguard.frameworks.invocation import Invocation
+from swiftguard.frameworks.reading import Reading, SwiftConfig, TrialRun
+from swiftguard.frameworks.shell import is_shell_script
+
+__all__ = ["Reading", "SwiftConfig", "TrialRun", "is_shell_script", "read"]
+
+# Modules with a `recognise` function, asked in this order. Each is imported only for a command that runs Python.
+FRAMEWORKS = ("ms_swift", "hf_trainer")
+
+
+def read(
+    command: Command, environ: Mapping[str, str], gpus: int | None, *, versions: Mapping[str, str] | None = None
+) -> Reading | None:
+    """None if the command does not train. Only a broken config file raises UserError.
+
+    `environ` is the inherited environment, and `gpus` counts the machine's GPUs before CUDA_VISIBLE_DEVICES.
+    `versions` replaces those found beside the program.
+    """
+    invocation = Invocation.split(command, environ)
+    if invocation is None:
+        return None
+
+    def find_versions() -> Mapping[str, str]:
+        if versions is not None:
+            return versions
+        return installed_versions(invocation.launcher.program, invocation.surroundings)
+
+    for name in FRAMEWORKS:
+        reading: Reading | None = import_module(f"{__name__}.{name}").recognise(invocation, find_versions, gpus)
+        if reading:
+            return reading
+    return None

@@ -1,0 +1,68 @@
+"""The user's config files, and the edited copies that stand in for them."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from swiftguard.documents import read_document
+
+
+def absolute(path: str, cwd: str) -> str:
+    return os.path.normpath(os.path.join(cwd, os.path.expanduser(path)))
+
+
+def head_of(path: str, size: int) -> bytes:
+    """Empty for anything but a readable plain file: opening a pipe would take the trainer's input."""
+    try:
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return file.read(size)
+    except OSError:
+        pass
+    return b""
+
+
+def to_text(content: dict[str, Any], suffix: str) -> str:
+    if suffix == ".json":
+        return json.dumps(content, indent=2, ensure_ascii=False, default=str) + "\n"
+    import yaml  # costs 20 ms, and most commands need no YAML
+
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+
+
+@dataclass
+class SideFiles:
+    folder: Path
+    texts: dict[str, str] = field(default_factory=dict)
+
+    def add(self, stem: str, suffix: str, content: dict[str, Any]) -> str:
+        import hashlib
+
+        text = to_text(content, suffix)
+        digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:10]
+        path = str(self.folder / f"{stem}-{digest}{suffix}")
+        self.texts[path] = text
+        return path
+
+
+@dataclass
+class ConfigFile:
+    path: str
+    content: dict[str, Any]
+    edited: bool = False
+
+    @classmethod
+    def load(cls, path: str, what: str, problems: list[str]) -> ConfigFile | None:
+        """A missing file is left for the trainer to report, with its own exit code."""
+        if not os.path.isfile(path):
+            problems.append(f"{what} {path} is not a file")
+            return None
+        return cls(path, read_document(Path(path), what))
+
+    def copy_to(self, side: SideFiles) -> str:
+        original = Path(self.path)
+        return side.add(original.stem, ".json" if original.suffix.lower() == ".json" else ".yaml", self.content)

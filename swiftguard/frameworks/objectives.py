@@ -1,0 +1,94 @@
+"""What each training objective allows: where splitting a batch changes it, and where it cannot be rehearsed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from swiftguard.core import Job
+from swiftguard.frameworks.arguments import FALSE_WORDS, Arguments
+
+_TOKEN_MEAN_TASKS = frozenset({"orpo", "cpo", "simpo"})
+
+
+def constrain(job: Job, arguments: Arguments, variables: Mapping[str, str], *, groups_per_step: bool = False) -> Job:
+    """`groups_per_step`: GRPO needs whole groups in each micro-batch over all ranks, as early versions do."""
+    fixed = dict(job.fixed)
+    losses = arguments.values("loss_type") or []
+    if reason := _why_batch_is_fixed(job.task, losses, variables):
+        fixed |= dict.fromkeys(("batch_size", "grad_accum"), reason)
+    if uses_vllm(arguments):
+        fixed.setdefault("expandable_segments", "it conflicts with vLLM's own memory pool")
+    job = replace(
+        job,
+        fixed=fixed,
+        warnings=(*job.warnings, *_weighting_warnings(job.task, losses, arguments)),
+        unsearchable=job.unsearchable or _why_unsearchable(job.task, arguments),
+        unrehearsable=job.unrehearsable or _why_unrehearsable(job.task, arguments),
+    )
+    if job.task != "grpo":
+        return job
+    group = arguments.integer("num_generations") or 8
+    eval_group = arguments.integer("num_generations_eval") or group
+    per_rank = group // math.gcd(group, job.world_size) if groups_per_step else 1
+    return replace(
+        job,
+        batch_multiple=group if "real" in losses else per_rank,
+        eval_batch_multiple=eval_group // math.gcd(eval_group, job.world_size) if job.evaluates else 1,
+    )
+
+
+def uses_vllm(arguments: Arguments) -> bool:
+    return arguments.boolean("use_vllm")
+
+
+def keep_generation_batch(arguments: Arguments, rows_before: int, rows_after: int) -> None:
+    """Rows are those of one micro-batch over all ranks."""
+    steps = arguments.integer("steps_per_generation")
+    if steps is None or rows_before == rows_after:
+        return
+    scaled, remainder = divmod(steps * rows_before, rows_after)
+    if remainder:
+        # No whole number keeps it. Stating the size makes the trainer refuse, where rounding would train otherwise.
+        arguments.remove("steps_per_generation")
+        arguments.set("generation_batch_size", steps * rows_before)
+    else:
+        arguments.set("steps_per_generation", scaled)
+
+
+def _why_batch_is_fixed(task: str, losses: list[str], variables: Mapping[str, str]) -> str | None:
+    if "infonce" in losses and variables.get("INFONCE_USE_BATCH", "true").lower() not in FALSE_WORDS:
+        return "InfoNCE takes its negatives from the micro-batch"
+    if task == "kto":
+        return "KTO estimates its KL baseline from the micro-batch"
+    if task == "grpo" and "bnpo" in losses:
+        return "the bnpo loss is normalised over each micro-batch"
+    return None
+
+
+def _weighting_warnings(task: str, losses: list[str], arguments: Arguments) -> list[str]:
+    if task in _TOKEN_MEAN_TASKS:
+        has_likelihood_term = task == "orpo" or arguments.number("cpo_alpha", 1) != 0
+    else:
+        has_likelihood_term = task == "dpo" and ("sft" in losses or arguments.number("rpo_alpha", 0) != 0)
+    if not has_likelihood_term:
+        return []
+    return [
+        f"{task} averages its likelihood term over each micro-batch: another batch size weights tokens differently."
+    ]
+
+
+def _why_unsearchable(task: str, arguments: Arguments) -> str | None:
+    if task == "ppo":
+        return "PPO runs its own training loop"
+    has_server = arguments.given("vllm_server_host", "vllm_server_base_url") or arguments.text("vllm_mode") == "server"
+    return "it uses an external rollout server" if has_server and uses_vllm(arguments) else None
+
+
+def _why_unrehearsable(task: str, arguments: Arguments) -> str | None:
+    if task == "grpo":
+        return "GRPO's batches depend on what the model generates"
+    if task == "gkd" and (arguments.number("lmbda", 0.5) > 0 or arguments.boolean("seq_kd")):
+        return "GKD's batches depend on what the model generates"
+    return None

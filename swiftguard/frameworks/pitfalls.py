@@ -1,0 +1,52 @@
+"""Warnings about mistakes that any trainer accepts in silence."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from swiftguard.frameworks.arguments import Arguments, Precedence
+from swiftguard.frameworks.invocation import SHAPING_VARIABLE
+
+# Real variables that lie within a typing slip of ours.
+_LOOKALIKES = frozenset({"MUSA_VISIBLE_DEVICES", "MACA_VISIBLE_DEVICES", "PYTORCH_XPU_ALLOC_CONF"})
+_TWO_SLIPS_FROM = 14  # letters
+
+
+def misspelt_variables(variables: Mapping[str, str], meant: Iterable[str]) -> list[str]:
+    unset = [name for name in meant if name not in variables]
+    return [
+        f"{typed} is set, but nothing reads it. Did you mean {name}?"
+        for typed in variables
+        if typed not in _LOOKALIKES and not SHAPING_VARIABLE.fullmatch(typed)
+        for name in unset
+        if _within(typed.upper(), name, 2 if len(name) >= _TWO_SLIPS_FROM else 1)
+    ]
+
+
+def overridden_flags(arguments: Arguments, names: Iterable[str]) -> list[str]:
+    warnings = []
+    if arguments.config and arguments.precedence is Precedence.FILE_ONLY and len(arguments.flags.items) > 1:
+        return ["With a JSON file as the first argument, the flags after it are not read. Move them into the file."]
+    for name in names:
+        typed = [item for item in arguments.flags.items if item.name == name]
+        in_force = " ".join(arguments.values(name) or [])
+        if typed and arguments.in_file(name) and " ".join(typed[-1].values).lower() != in_force.lower():
+            origin = arguments.origin(name, default=name)
+            warnings.append(f"{' '.join(typed[-1].words())} has no effect: {origin} overrides it with {in_force}.")
+        elif len({tuple(item.values) for item in typed}) > 1:
+            warnings.append(
+                f"--{name} is given {len(typed)} times. The last one counts: {' '.join(typed[-1].words())}."
+            )
+    return warnings
+
+
+def _within(typed: str, meant: str, slips: int) -> bool:
+    """A slip is a letter added, dropped or changed, or two letters swapped."""
+    if typed == meant:
+        return True
+    if slips == 0 or abs(len(typed) - len(meant)) > slips:
+        return False
+    while typed and meant and typed[0] == meant[0]:
+        typed, meant = typed[1:], meant[1:]
+    repairs = ((typed[1:], meant), (typed, meant[1:]), (typed[1:], meant[1:]), (typed[1::-1] + typed[2:], meant))
+    return any(_within(*repair, slips - 1) for repair in repairs)

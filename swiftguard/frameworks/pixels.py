@@ -1,0 +1,199 @@
+"""How each model family caps the size of an image under ms-swift."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from swiftguard.core import PixelControl
+from swiftguard.frameworks.arguments import whole_number
+from swiftguard.frameworks.installation import Version
+from swiftguard.frameworks.invocation import Invocation
+from swiftguard.frameworks.models import Model
+
+PIXELS, TOKENS = "MAX_PIXELS", "IMAGE_MAX_TOKEN_NUM"
+TILE = 448 * 448
+VIDEO_TOKENS_DEFAULT, VIDEO_TOKENS_LEAST = 768, 128
+TOKEN_VARIABLES_SINCE = (3, 9)
+PIXELS_CONVERTED_SINCE = (3, 10, 1)
+
+
+@dataclass(frozen=True)
+class Family:
+    title: str
+    pattern: str  # searched in a name that is lower case, with `_` for each separator
+    variable: str | None = None  # None: only the flag scales its images
+    step: int = 28 * 28  # pixels in one token or tile
+    pixels_per_token: int | None = None
+    default: int | None = None
+    qwen_utils: bool = False  # its images go through qwen-vl-utils
+    obeys_flag: bool = True
+
+
+QWEN2 = Family("Qwen2-VL", r"qwen2(_+5)?_?(vl|omni)|qvq|mimo_vl|qwen2_gme", PIXELS, 784, 784, 16384 * 784, True)
+QWEN3 = Family("Qwen3-VL", r"qwen3_?(vl|omni)|qwen3_+5(?!\d*b)", TOKENS, 1024, 1024, 16384 * 1024, True)
+OTHER = Family("this model", r"vl(?!lm)|vision|llava|omni|ocr|glm_?4(_\d)?v|pixtral|molmo|idefics|llama_?4|florence")
+FIXED_SIZE = Family(
+    "this model", r"gemma_?3(n|_vision|_(4|12|27)b)|paligemma|llava_?v?1_5|^qwen_vl|cogvlm|yi_vl", obeys_flag=False
+)
+FAMILIES = (
+    QWEN2,
+    QWEN3,
+    Family("InternVL", r"internvl(?!.*hf$)", "MAX_NUM", TILE, 784, 12 * TILE),
+    Family("MiniCPM-V", r"minicpm_?[vo]_?(v?2_6|4)|minicpm[vo]$", "MAX_SLICE_NUMS", TILE, None, 9 * TILE),
+    Family("Ovis2.5", r"ovis2_5", PIXELS, 1024, None, 1344 * 1792, obeys_flag=False),
+    Family("Ovis", r"ovis(1_6|2)", "MAX_PARTITION", TILE, None, 9 * TILE),
+    FIXED_SIZE,
+    OTHER,
+)
+_VARIABLES = tuple(dict.fromkeys(family.variable for family in FAMILIES if family.variable))
+
+
+def find_family(typed_names: Iterable[str | None], model: Model) -> Family | None:
+    """None for a model that is not known to take images."""
+    model_type = str(model.config.get("model_type", ""))
+    if model.has_vision and model_type == "gemma3":
+        return FIXED_SIZE
+    # A local config without a vision part outweighs whatever its folder is called.
+    by_name = model.short_name if model.has_vision or not model.config else ""
+    names = [re.sub(r"[-. ]", "_", name.lower()) for name in (*typed_names, model_type, by_name) if name]
+    for family in FAMILIES:
+        if any(re.search(family.pattern, name) for name in names):
+            return family
+    return OTHER if model.has_vision else None
+
+
+class Pixels:
+    """The caps that one command sets, and the control that changes them."""
+
+    def __init__(self, invocation: Invocation, family: Family | None, swift: Version, utils: Version | None) -> None:
+        self._arguments = invocation.arguments
+        self._flag = "max_pixels" if swift >= (3,) else "rescale_image"
+        self._kwargs = self._arguments.mapping("model_kwargs")
+        self._environment = invocation.variables()
+        self._variables = self._environment | {key.upper(): str(value) for key, value in self._kwargs.items()}
+        if family in (None, OTHER):
+            family = self._family_of_typed_variable() or family
+        self._family = family or OTHER
+        self._obeyed = self._obeyed_variables(swift, utils)
+        self._variable = next(filter(self._variables.get, self._obeyed), None)
+
+        caps = self._caps()
+        self.cap: int | None = min((cap for _, cap in caps), default=None)
+        self.origin: str = next((name for name, cap in caps if cap == self.cap), "the model's default")
+        self.multimodal = family is not None or bool(caps)
+        self.control = self._control() if self.multimodal else None
+        self.warnings = self._warnings(caps)
+
+    @property
+    def why_fixed(self) -> str | None:
+        if self.control:
+            return None
+        return (
+            "the model gives every image the same number of tokens" if self.multimodal else "the model takes no images"
+        )
+
+    def write(self, draft: Invocation, cap: int | None) -> None:
+        family = self._family
+        cap = cap or family.default
+        if cap is None:
+            draft.arguments.remove(self._flag)
+            return
+        name = self.control.name if self.control else f"--{self._flag}"
+        typed_flag = self._flag_cap()
+        if name.startswith("--") or (typed_flag and typed_flag < cap):
+            draft.arguments.set(self._flag, cap)
+        if name.startswith("--"):
+            return
+        values = {variable: self._count(variable, cap) for variable in (name, self._variable) if variable}
+        if family.qwen_utils or name == PIXELS:
+            values |= self._followers(name, cap)
+        in_kwargs = {key: values[key.upper()] for key in self._kwargs if key.upper() in values}
+        if in_kwargs:
+            draft.arguments.set("model_kwargs", json.dumps(self._kwargs | in_kwargs, ensure_ascii=False))
+        for variable, value in values.items():
+            if variable == name or variable not in map(str.upper, in_kwargs):
+                draft.set_variable(variable, str(value))
+
+    def _family_of_typed_variable(self) -> Family | None:
+        if self._variables.get(PIXELS):
+            return Family("this model", "", PIXELS, qwen_utils=True)
+        return QWEN3 if self._variables.get(TOKENS) else None
+
+    def _obeyed_variables(self, swift: Version, utils: Version | None) -> tuple[str, ...]:
+        """The strongest first."""
+        if self._family is QWEN3:
+            return (TOKENS, PIXELS) if swift >= PIXELS_CONVERTED_SINCE else (TOKENS,)
+        if self._family.qwen_utils and swift >= TOKEN_VARIABLES_SINCE and (utils is None or utils >= (0, 0, 14)):
+            return (TOKENS, PIXELS)
+        return (self._family.variable,) if self._family.variable else ()
+
+    def _unit(self, variable: str) -> int:
+        return 1 if variable.endswith("PIXELS") else self._family.step
+
+    def _count(self, variable: str, cap: int) -> int:
+        return max(1, cap // self._unit(variable))
+
+    def _pixels(self, variable: str) -> int | None:
+        count = whole_number(self._variables.get(variable))
+        return count * self._unit(variable) if count and count > 0 else None
+
+    def _flag_cap(self) -> int | None:
+        cap = self._arguments.integer(self._flag, minimum=None)
+        return cap if cap and cap > 0 else None
+
+    def _caps(self) -> list[tuple[str, int]]:
+        caps = []
+        if name := self._variable:
+            if cap := self._pixels(name):
+                caps.append((f"{name.lower()} in --model_kwargs" if self._in_kwargs(name) else name, cap))
+            else:
+                self._arguments.problems.append(f"{name} is {self._variables[name]!r}, which is not a whole number")
+        if self._family.obeys_flag and (cap := self._flag_cap()):
+            caps.append((self._arguments.origin(self._flag, default=""), cap))
+        return caps
+
+    def _in_kwargs(self, variable: str) -> bool:
+        return variable in map(str.upper, self._kwargs)
+
+    def _control(self) -> PixelControl | None:
+        family = self._family
+        name = PIXELS if PIXELS in self._obeyed and self._variables.get(PIXELS) else family.variable
+        if name is None and not family.obeys_flag:
+            return None
+        return PixelControl(name or f"--{self._flag}", family.pixels_per_token, family.step, family.default)
+
+    def _followers(self, name: str, cap: int) -> dict[str, int]:
+        """The minimum, which may not exceed the cap, and video's cap, which may not fall below its own minimum."""
+        step = self._family.step
+        values = {
+            variable: self._count(variable, cap)
+            for variable in ("MIN_PIXELS", "IMAGE_MIN_TOKEN_NUM")
+            if (self._pixels(variable) or 0) > cap
+        }
+        least = self._pixels("VIDEO_MIN_TOKEN_NUM") or self._pixels("VIDEO_MIN_PIXELS") or VIDEO_TOKENS_LEAST * step
+        video_cap = max(cap, least)
+        videos = {variable: self._pixels(variable) for variable in ("VIDEO_MAX_PIXELS", "VIDEO_MAX_TOKEN_NUM")}
+        if not any(videos.values()) and self._family in (QWEN2, QWEN3):
+            videos["VIDEO_MAX_PIXELS" if name == PIXELS else "VIDEO_MAX_TOKEN_NUM"] = VIDEO_TOKENS_DEFAULT * step
+        for variable, current in videos.items():
+            if current and current > video_cap:
+                values[variable] = self._count(variable, video_cap)
+        return values
+
+    def _warnings(self, caps: list[tuple[str, int]]) -> list[str]:
+        warnings = []
+        instead = f" Use {self.control.name}." if self.control else ""
+        for name in filter(self._variables.get, _VARIABLES):
+            if name in self._obeyed and name != self._variable:
+                warnings.append(f"{name} has no effect: {self._variable} overrides it.")
+            elif name in (PIXELS, TOKENS) and name not in self._obeyed:
+                warnings.append(f"{name} has no effect on {self._family.title} with these versions.{instead}")
+            elif self._environment.get(name, self._variables[name]) != self._variables[name]:
+                warnings.append(f"{name} has no effect: {name.lower()} in --model_kwargs overrides it.")
+        if not self._family.obeys_flag and self._flag_cap():
+            warnings.append(f"--{self._flag} does not set the image size of {self._family.title}.{instead}")
+        warnings += [f"{name} has no effect: {self.origin} is smaller." for name, cap in caps if cap != self.cap]
+        return warnings

@@ -1,0 +1,163 @@
+"""DeepSpeed's ZeRO: where a command configures it, and how it is changed."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from swiftguard.core import Settings
+from swiftguard.frameworks.arguments import whole_number
+from swiftguard.frameworks.files import ConfigFile, SideFiles
+from swiftguard.frameworks.invocation import Invocation
+from swiftguard.frameworks.launchers import Accelerate
+
+Presets = Mapping[str, tuple[int, bool]]  # name to stage and offload
+
+FLAG_NAMES = ("deepspeed_config_path", "deepspeed")
+
+# No optimizer and no scheduler, so that the trainer's own stay in use.
+_NEUTRAL_CONFIG = {
+    "fp16": {"enabled": "auto"},
+    "bf16": {"enabled": "auto"},
+    "gradient_clipping": "auto",
+    "gradient_accumulation_steps": "auto",
+    "train_micro_batch_size_per_gpu": "auto",
+    "train_batch_size": "auto",
+}
+
+
+@dataclass(frozen=True)
+class Zero:
+    used: bool = False
+    stage: int = 0
+    offload: bool = False
+    origin: str = "no DeepSpeed config"
+    config: dict[str, Any] | None = None  # the user's own
+    path: str | None = None
+    preset: str | None = None
+    through_accelerate: bool = False
+
+    @classmethod
+    def read(cls, invocation: Invocation, presets: Presets) -> Zero:
+        arguments, launcher = invocation.arguments, invocation.launcher
+        if typed := arguments.text(*FLAG_NAMES):
+            origin = arguments.origin(*FLAG_NAMES, default="")
+            if typed in presets:
+                return cls(True, *presets[typed], origin=f"{origin} {typed}", preset=typed)
+            if not typed.lstrip().startswith("{"):
+                return cls._from_file(invocation, typed, through_accelerate=False)
+            config = arguments.mapping(arguments.given(*FLAG_NAMES) or "")
+            if not config:
+                arguments.problems.append(f"{origin} is not a valid JSON object")
+            return cls(True, *_stage_and_offload(config), origin=origin, config=config)
+        if not isinstance(launcher, Accelerate) or launcher.mode != "DEEPSPEED":
+            return cls()
+        if (typed := launcher.setting("deepspeed_config_file") or "none") != "none":
+            return cls._from_file(invocation, typed, through_accelerate=True)
+        stage = whole_number(launcher.setting("zero_stage") or 2) or 0
+        offload = any(launcher.setting(f"offload_{part}_device") in ("cpu", "nvme") for part in _offloadable(stage))
+        return cls(True, stage, offload, "accelerate's zero_stage", through_accelerate=True)
+
+    @classmethod
+    def _from_file(cls, invocation: Invocation, typed: str, *, through_accelerate: bool) -> Zero:
+        file = ConfigFile.load(invocation.path(typed), "the DeepSpeed config", invocation.arguments.problems)
+        if file is None:
+            return cls(used=True, origin=typed)
+        origin = f"zero_optimization in {os.path.basename(typed)}"
+        return cls(True, *_stage_and_offload(file.content), origin, file.content, file.path, None, through_accelerate)
+
+    def mismatches(self, invocation: Invocation, settings: Settings, ranks: int) -> list[str]:
+        literals = dict(self.config or {})
+        if self.through_accelerate and isinstance(invocation.launcher, Accelerate):
+            name = "gradient_accumulation_steps"
+            literals.setdefault(name, invocation.launcher.setting(name))
+        return [
+            f"The DeepSpeed config sets {name} to {literals[name]}, but the arguments give {value}. Set it to auto."
+            for name, value in _batch_fields(settings, ranks).items()
+            if whole_number(literals.get(name)) not in (None, value)
+        ]
+
+    def write(self, draft: Invocation, settings: Settings, ranks: int, presets: Presets, side: SideFiles) -> None:
+        """`presets` are those that keep this run's optimizer and schedule."""
+        wanted = (settings.zero_stage, settings.offload)
+        moved = wanted != (self.stage, self.offload)
+        flag = draft.arguments.given(*FLAG_NAMES) or "deepspeed"
+        launcher = draft.launcher
+        accelerate = launcher if self.through_accelerate and isinstance(launcher, Accelerate) else None
+        if accelerate and whole_number(accelerate.setting("gradient_accumulation_steps")):
+            accelerate.set("gradient_accumulation_steps", settings.grad_accum)
+        if self.config is not None:
+            config = _with_stage(self.config, *wanted) if moved else dict(self.config)
+            for name, value in _batch_fields(settings, ranks).items():
+                if whole_number(config.get(name)) is not None:
+                    config[name] = value
+            if config != self.config and accelerate:
+                accelerate.set("deepspeed_config_file", side.add("deepspeed", ".json", config))
+            elif config != self.config:
+                draft.arguments.set(flag, side.add("deepspeed", ".json", config))
+        elif not moved:
+            return
+        elif accelerate:
+            _set_in_accelerate(accelerate, *wanted)
+        elif wanted == (0, False):
+            draft.arguments.remove(*FLAG_NAMES)
+        else:
+            preset = next((name for name, meaning in presets.items() if meaning == wanted), None)
+            draft.arguments.set(flag, preset or side.add("deepspeed", ".json", _with_stage(_NEUTRAL_CONFIG, *wanted)))
+
+
+def _batch_fields(settings: Settings, ranks: int) -> dict[str, int]:
+    return {
+        "train_micro_batch_size_per_gpu": settings.batch_size,
+        "gradient_accumulation_steps": settings.grad_accum,
+        "train_batch_size": settings.window * ranks,
+    }
+
+
+def _offloadable(stage: int) -> tuple[str, ...]:
+    return ("optimizer", "param") if stage == 3 else ("optimizer",) if stage else ()
+
+
+def _section(config: Mapping[str, Any], name: str) -> dict[str, Any]:
+    section = config.get(name)
+    return section if isinstance(section, dict) else {}
+
+
+def _offloads(zero: Mapping[str, Any], part: str) -> bool:
+    return _section(zero, f"offload_{part}").get("device") in ("cpu", "nvme")
+
+
+def _stage_and_offload(config: Mapping[str, Any]) -> tuple[int, bool]:
+    zero = _section(config, "zero_optimization")
+    stage = whole_number(zero.get("stage")) or 0
+    return stage, bool(stage and zero.get("cpu_offload")) or any(_offloads(zero, part) for part in _offloadable(stage))
+
+
+def _with_stage(original: Mapping[str, Any], stage: int, offload: bool) -> dict[str, Any]:
+    config = copy.deepcopy(dict(original))
+    zero = config["zero_optimization"] = _section(config, "zero_optimization")
+    zero["stage"] = stage
+    zero.pop("cpu_offload", None)
+    for part in _offloadable(3):
+        if not offload or part not in _offloadable(stage):
+            zero.pop(f"offload_{part}", None)
+        elif not _offloads(zero, part):
+            zero[f"offload_{part}"] = {**_section(zero, f"offload_{part}"), "device": "cpu"}
+    if stage == 3:
+        # Without it a checkpoint would hold shards only, where the typed command saved whole weights.
+        zero.setdefault("stage3_gather_16bit_weights_on_model_save", True)
+    return config
+
+
+def _set_in_accelerate(launcher: Accelerate, stage: int, offload: bool) -> None:
+    launcher.set("zero_stage", stage)
+    for part in _offloadable(3):
+        name = f"offload_{part}_device"
+        wanted = offload and part in _offloadable(stage)
+        if wanted != (launcher.setting(name) in ("cpu", "nvme")):
+            launcher.set(name, "cpu" if wanted else "none")
+    if stage == 3 and launcher.setting("zero3_save_16bit_model") is None:
+        launcher.set("zero3_save_16bit_model", "true")
