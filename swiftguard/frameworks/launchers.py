@@ -39,7 +39,9 @@ def count_devices(selection: str | None, gpus: int | None) -> int | None:
         if not (entry.isdecimal() or entry.startswith(("GPU-", "MIG-"))):
             break
         count += 1
-    return count
+    # On a machine with no GPU the command is taken at its word, since it is being explained for another.
+    by_index = "-" not in selection
+    return min(count, gpus) if gpus and by_index else count
 
 
 def read_count(value: object, origin: str, problems: list[str]) -> int:

@@ -20,7 +20,8 @@ ENV_BLOCK = "ENV"
 _LIST_FIELDS = re.compile(
     r"""(val_|cached_|cached_val_|eval_)?dataset | custom_(train|val)_dataset_path | report_to | adapters | label_names
     | (ref|reward)_adapters | (lora_)?(target_modules|modules_to_save) | external_plugins | model_(name|author)
-    | (additional_)?trainable_parameters | freeze_parameters | reward_(funcs|weights) | stop_words""",
+    | (additional_)?trainable_parameters | freeze_parameters | reward_(funcs|weights) | stop_words
+    | (galore_target|ia3_feedforward)_modules | device_max_memory | train_dataset_mix_ds""",
     re.VERBOSE,
 )
 _TEXT_FIELDS = re.compile(r".*_(dir|path|name|revision|token|id|strategy)|model|system|device_map|template")
