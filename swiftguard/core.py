@@ -156,3 +156,181 @@ class Failure:
     in_vision: bool = False
     message: str = ""  # the line that reported it
     advice: str | None = None
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What the user allows a search to do."""
+
+    train: bool = True  # False: find what fits, and stop
+    rehearse: bool = True
+    fastest: bool = False
+    memory_limit: int | None = None
+    headroom: float = 0.10
+    keep: tuple[str, ...] = ()
+    max_data_loss: float = 0.05
+    min_length: int = 512
+    min_pixels: int = 200_704
+    max_trials: int = 12
+
+
+@dataclass(frozen=True)
+class Row:
+    """The shape of one row of data, as far as memory is concerned."""
+
+    index: int
+    length: int  # tokens in its longest sequence
+    prompt: int = 0  # tokens before the first one that is trained on
+    supervised: int = 0
+    sequences: int = 1  # 2 for a preference pair
+    images: tuple[int, ...] = ()  # pixels of each image or frame, as the model sees it
+    count: int = 1  # how many rows of this shape it stands for
+    text: str = ""  # a few words by which the user can find it
+
+
+Batch = tuple[Row, ...]
+
+
+@dataclass(frozen=True)
+class Split:
+    """The training or the evaluation data, as the probe found it."""
+
+    size: int
+    worst: Mapping[int, tuple[Batch, ...]]  # for each micro-batch size, the heaviest batches that the run can meet
+    rows: tuple[Row, ...]  # one of each shape, longest first; their counts add up to `size`
+    sample: tuple[Row, ...]  # ordinary rows, in the order of the run
+    image_areas: Mapping[int, int] = field(default_factory=dict)  # pixels to number of images
+    sampled: bool = False  # only a part of the data could be seen
+    counted_above: int = 0  # rows longer than this were measured, shorter ones may be estimates
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a peak is made of."""
+
+    weights: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    activations: int = 0
+    logits: int = 0
+    runtime: int = 0  # libraries, the CUDA context, communication buffers
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the probe saw just before step 1."""
+
+    train: Split
+    eval: Split | None
+    parts: Parts  # gradients and optimizer state are estimates: they do not exist yet
+    padded: bool = True  # False: the rows of a batch are joined into one sequence
+    logits: str = "all"  # which positions get logits: all, tail (from the first trained one), supervised
+    substitutes: bool = False  # an over-long row is replaced by another, not dropped
+    pixels_per_token: int | None = None
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One batch through the model. The tuples have an entry for each device."""
+
+    batch: Batch
+    evaluation: bool
+    peaks: tuple[int, ...]
+    resident: tuple[int, ...]  # in use before the forward pass
+    logits: tuple[int, ...]  # the share of the peak that the logits and the loss took
+    seconds: float
+
+
+class Mode(str, Enum):
+    REAL = "real"
+    SHORT = "short"  # the first steps, pass or fail
+    SURVEY = "survey"  # start a rehearsal, and look at the data
+    RUNG = "rung"
+    CONFIRM = "confirm"
+    TIMING = "timing"
+
+
+SHORT_TRIAL_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the probe is to run. Rows are given in the shape that `cut` and `pixels` will give them."""
+
+    launch: Settings  # what the rehearsal must have been started with
+    batches: tuple[Batch, ...] = ()
+    eval_batches: tuple[Batch, ...] = ()
+    filler: Batch = ()  # for the other slots of an accumulation window
+    cut: int | None = None
+    keep_head: bool = False
+    pixels: int | None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    mode: Mode
+    settings: Settings
+    reason: str = ""
+    work: Work | None = None  # for the modes of a rehearsal
+    evaluate: bool = False  # a short trial runs the evaluation too
+
+
+@dataclass(frozen=True)
+class Outcome:
+    trial: Trial
+    launch: int  # counted from 1; the outcomes of one rehearsal share it
+    failure: Failure | None = None
+    exit_code: int | None = None  # None while the launch lives on, or when swiftguard ended it
+    seconds: float = 0.0
+    peak: int | None = None  # on the device with the least room
+    limit: int | None = None
+    step: int | None = None
+    resolved: Settings | None = None  # what the trainer really used
+    ranks: int | None = None
+    unprobed: str | None = None  # why the probe gave no answer
+    rejected: bool = False  # the command does not take the flags of a trial
+    checkpoint: int | None = None  # the step of this run's newest complete checkpoint
+    survey: Survey | None = None
+    measures: tuple[Measure, ...] = ()
+    step_peak: int | None = None  # of the optimizer step and the save, which no batch size changes
+    parts: Parts | None = None
+    timings: tuple[float, ...] = ()  # seconds for each timed window
+    timeline: tuple[tuple[float, int], ...] = ()  # seconds into the launch, memory in use
+
+    @property
+    def passed(self) -> bool:
+        return self.failure is None and self.unprobed is None
+
+
+@dataclass(frozen=True)
+class DataLoss:
+    """What lower data knobs cost. None: it could not be counted."""
+
+    rows: int | None = 0
+    of: int | None = None
+    fate: str | None = None  # dropped, substituted, truncated, split
+    images_scaled: int | None = 0
+    images: int | None = None
+    examples: tuple[Row, ...] = ()
+
+
+class Status(str, Enum):
+    FITS = "fits"  # a trial passed
+    FINISHED = "finished"  # the real run did
+    FAILED = "failed"  # not for want of device memory
+    NO_FIT = "no_fit"
+    OUT_OF_TRIALS = "out_of_trials"
+    CANNOT_RESUME = "cannot_resume"  # it fits, but only with a knob that the checkpoint does not survive
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    settings: Settings | None = None
+    evidence: str | None = None  # worst-case, full-run, sampled, first-steps
+    peak: int | None = None  # measured; for NO_FIT, the predicted need
+    limit: int | None = None
+    parts: Parts | None = None
+    loss: DataLoss = DataLoss()
+    failure: Failure | None = None
+    notes: tuple[str, ...] = ()

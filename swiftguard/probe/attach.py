@@ -1,0 +1,76 @@
+"""Where the probe meets transformers.Trainer. In a real run it only acts before training begins."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any, Callable
+
+from .channel import Channel
+from .patches import after_import, override_arguments, wrap
+
+
+def attach(hooks: dict[str, Any]) -> None:
+    channel = Channel(hooks["channel"])
+    checkpointing: dict[int, bool] = {}
+
+    def construct(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+        original(trainer, *args, **kwargs)
+        # ms-swift clears the argument once it has switched checkpointing on by itself.
+        checkpointing[id(trainer)] = bool(trainer.args.gradient_checkpointing)
+
+    def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.suppress(Exception):  # a report that cannot be made must not cost the run
+            channel.send("resolved", **_resolved(trainer, checkpointing.get(id(trainer), False)))
+        resume = hooks.pop("resume", None)
+        if resume is not None:  # many scripts never pass their flag on, and some look for a checkpoint themselves
+            args, kwargs = (resume, *args[1:]), {k: v for k, v in kwargs.items() if k != "resume_from_checkpoint"}
+        if "rehearse" in hooks:
+            _rehearse_before_step_one(trainer, channel, hooks, checkpointing.get(id(trainer), False))
+        result = original(trainer, *args, **kwargs)
+        if hooks.get("stop_after_training"):  # what a script does next is to save or upload the trial's model
+            raise SystemExit(0)
+        return result
+
+    def patch(module: Any) -> None:
+        with contextlib.suppress(OSError):
+            channel.send("hooked")
+        wrap(module.Trainer, "__init__", construct)
+        wrap(module.Trainer, "train", train)
+
+    if "arguments" in hooks:
+        override_arguments(hooks["arguments"])
+    after_import("transformers.trainer", patch)
+
+
+def _rehearse_before_step_one(trainer: Any, channel: Channel, hooks: dict[str, Any], checkpointing: bool) -> None:
+    handler = trainer.callback_handler
+    handler.callbacks = [
+        callback for callback in handler.callbacks if not type(callback).__module__.startswith("transformers.integrations")
+    ]
+
+    def begin(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        from .rehearsal import rehearse
+
+        original(*args, **kwargs)
+        rehearse(trainer, channel, hooks, checkpointing)
+
+    wrap(handler, "on_train_begin", begin)
+
+
+def _resolved(trainer: Any, checkpointing: bool) -> dict[str, Any]:
+    args = trainer.args
+    plugin = getattr(args, "deepspeed_plugin", None) or getattr(trainer.accelerator.state, "deepspeed_plugin", None)
+    is_ms_swift = type(trainer).__module__.startswith("swift.")
+    by_the_script = not is_ms_swift and getattr(trainer.model, "is_gradient_checkpointing", False)
+    return {
+        "settings": {
+            "batch_size": args.per_device_train_batch_size,
+            "grad_accum": args.gradient_accumulation_steps,
+            "eval_batch_size": args.per_device_eval_batch_size,
+            "checkpointing": bool(checkpointing or by_the_script),
+            "zero_stage": int(plugin.zero_stage) if plugin is not None else 0,
+        },
+        "ranks": args.world_size,
+        "output_dir": os.path.abspath(args.output_dir),
+    }

@@ -1,0 +1,122 @@
+"""Reading memory from inside the trainer. Every reading has one entry for each device of this rank."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from typing import Any
+
+import torch
+
+from . import gpu_limit
+
+
+class HostMeter:
+    """The data segment, which is what RLIMIT_DATA limits. The kernel keeps no peak of it, so a thread samples it."""
+
+    def __init__(self) -> None:
+        self.devices = [torch.device("cpu")]
+        self.limits: list[int | None] = [None]
+        self._statm = os.open("/proc/self/statm", os.O_RDONLY)
+        self._page = os.sysconf("SC_PAGE_SIZE")
+        self._peak = 0
+        self._measuring = threading.Event()
+        usual = threading.stack_size(256 << 10)  # a thread's stack counts against the limit too
+        threading.Thread(target=self._sample, daemon=True).start()
+        threading.stack_size(usual)
+
+    def _sample(self) -> None:
+        while self._measuring.wait():
+            self._peak = max(self.now()[0], self._peak)
+            time.sleep(0.001)
+
+    def now(self) -> list[int]:
+        return [int(os.pread(self._statm, 128, 0).split()[5]) * self._page]
+
+    def start(self) -> None:
+        self._peak = 0
+        self._measuring.set()
+
+    def stop(self) -> list[int]:
+        self._measuring.clear()
+        return [max(self._peak, *self.now())]
+
+    def synchronize(self) -> None:
+        pass
+
+
+class CudaMeter:
+    """What is allocated, plus what lies outside the allocator. Its cache does not count, as it is given back."""
+
+    def __init__(self, model: Any, device: Any, gpus: list[dict[str, Any]]) -> None:
+        holding = {parameter.device.index for parameter in model.parameters() if parameter.device.type == "cuda"}
+        self._indices = sorted(holding | {torch.cuda.current_device() if device.index is None else device.index})
+        self.devices = [torch.device("cuda", index) for index in self._indices]
+        watched = [gpu_limit.watched(torch, index, gpus) for index in self._indices]
+        self._free_at_start = [
+            gpu["free"] if gpu else torch.cuda.mem_get_info(index)[1] for index, gpu in zip(self._indices, watched)
+        ]
+        self.limits: list[int | None] = list(self._free_at_start)
+
+    def _with_outside(self, allocated: Any) -> list[int]:
+        readings = []
+        for index, free_at_start in zip(self._indices, self._free_at_start):
+            outside = free_at_start - torch.cuda.mem_get_info(index)[0] - torch.cuda.memory_reserved(index)
+            readings.append(allocated(index) + max(outside, gpu_limit.set_aside.get(index, 0)))
+        return readings
+
+    def now(self) -> list[int]:
+        return self._with_outside(torch.cuda.memory_allocated)
+
+    def start(self) -> None:
+        for index in self._indices:
+            torch.cuda.reset_peak_memory_stats(index)
+
+    def stop(self) -> list[int]:
+        self.synchronize()
+        return self._with_outside(torch.cuda.max_memory_allocated)
+
+    def synchronize(self) -> None:
+        for index in self._indices:
+            torch.cuda.synchronize(index)
+
+
+def meter_for(trainer: Any, gpus: list[dict[str, Any]]) -> HostMeter | CudaMeter:
+    device = trainer.args.device
+    if device.type == "cpu":
+        return HostMeter()
+    if device.type == "cuda":
+        return CudaMeter(trainer.model, device, gpus)
+    raise NotImplementedError(f"memory cannot be measured on a {device.type} device")
+
+
+def static_parts(trainer: Any, meter: HostMeter | CudaMeter) -> dict[str, int]:
+    """What stays on the fullest device between batches. State that does not exist yet is estimated."""
+    resident, device = max(zip(meter.now(), meter.devices), key=lambda pair: pair[0])
+
+    def size(tensor: Any) -> int:
+        tensor = getattr(tensor, "ds_tensor", tensor)  # ZeRO-3 keeps only a shard
+        tensor = getattr(tensor, "_local_tensor", tensor)  # so does FSDP2
+        return int(tensor.numel() * tensor.element_size()) if tensor.device == device else 0
+
+    models = [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if hasattr(model, "parameters")]
+    parameters = [parameter for model in models for parameter in model.parameters()]
+    weights = sum(map(size, parameters))
+    trained = sum(size(parameter) for parameter in trainer.model.parameters() if parameter.requires_grad)
+    stage = trainer.model_wrapped.zero_optimization_stage() if trainer.is_deepspeed_enabled else 0
+    ranks = trainer.args.world_size
+
+    optimizer = trainer.optimizer
+    for _ in range(3):  # accelerate and DeepSpeed each wrap it
+        optimizer = getattr(optimizer, "optimizer", optimizer)
+    states = [value for state in getattr(optimizer, "state", {}).values() if isinstance(state, dict) for value in state.values()]
+    state = sum(size(value) for value in states if torch.is_tensor(value))
+    if stage:  # the optimizer steps a copy of its share of the weights
+        state += sum(size(copy) for group in optimizer.param_groups for copy in group["params"])
+    return {
+        "weights": weights,
+        "gradients": trained // ranks if stage == 2 else trained,
+        "optimizer": state if states else 2 * trained // (ranks if stage in (1, 2) else 1),
+        "runtime": max(0, resident - weights - state),
+    }

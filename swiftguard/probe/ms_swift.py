@@ -1,0 +1,180 @@
+"""What ms-swift's trainers, templates and data sets do differently."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sys
+import time
+from typing import Any, Iterator
+
+import numpy as np
+
+from .trainer import BrokenData, Driver, Hints, Source
+
+_HEADER_SECONDS = 120  # for reading the sizes of all images
+_KEEP_FEWER_LOGITS = ("Seq2SeqTrainer", "DPOTrainer", "KTOTrainer")
+
+
+class SwiftSource(Source):
+    def _raw(self) -> Any:
+        """The rows before encoding, where ms-swift encodes them as they are fetched."""
+        return self.dataset.dataset if hasattr(self.dataset, "encode_func") else None
+
+    def measure(self, index: int) -> dict[str, Any] | None:
+        if self._raw() is None or getattr(self.dataset, "strict", False):
+            return super().measure(index)
+        try:  # directly, since fetching it would quietly give another row in place of a bad one
+            item = self.dataset.encode_func(self._raw()[index])
+        except MemoryError:
+            raise
+        except Exception as error:
+            if "allocate" in str(error):
+                raise BrokenData from error
+            return None
+        item = item[0] if isinstance(item, tuple) else item  # 2.x
+        return self.shape(index, item) if item else None
+
+    def text(self, index: int) -> str:
+        row = self._raw()[index] if self._raw() is not None else {}
+        return max(_texts(row), key=len, default="")[:200]
+
+    def hints(self) -> Hints:
+        if hasattr(self.dataset, "packed_length") and not self._packs_images():
+            return Hints(np.asarray(self.dataset.packed_length))
+        raw = self._raw()
+        if raw is None or not hasattr(raw, "column_names"):
+            return super().hints()
+        length_column = next((name for name in ("lengths", "length") if name in raw.column_names), None)
+        has_media = any(name in raw.column_names for name in ("images", "videos", "audios"))
+        self.substitutes = length_column is None
+        wanted = (length_column, "messages", "query", "response", "history", "rejected_response", "rejected_messages")
+        wanted += ("images", "videos", "audios")  # type: ignore[assignment]
+        columns = raw.select_columns([name for name in wanted if name in raw.column_names])
+        deadline = time.monotonic() + _HEADER_SECONDS
+        lengths, shares, features, images = [], [], [], []
+        for chunk in columns.iter(batch_size=2000):
+            for values in zip(*chunk.values()):
+                row = dict(zip(chunk, values))
+                sizes = [len(text) for text in _texts(row)]
+                shares.append(_prompt_characters(row) / (sum(sizes) or 1))
+                if length_column:
+                    length = row[length_column]
+                    lengths.append(max(length) if isinstance(length, list) else length)
+                if has_media or not length_column:
+                    in_time = time.monotonic() < deadline
+                    images.append([_area(image) if in_time else 0 for image in row.get("images") or ()])
+                    clips = [*(row.get("videos") or ()), *(row.get("audios") or ())]
+                    features.append((sum(sizes), len(images[-1]), len(clips), sum(map(_stored_size, clips))))
+        return Hints(
+            lengths=np.asarray(lengths) if length_column else None,
+            prompt_share=np.asarray(shares),
+            features=np.asarray(features, dtype=float) if features else None,
+            images=images or None,
+            complete=time.monotonic() < deadline,
+        )
+
+    def _packs_images(self) -> bool:
+        columns = getattr(getattr(self.dataset.dataset, "dataset", None), "column_names", ())
+        return "images" in columns or "videos" in columns
+
+
+def _texts(row: dict[str, Any]) -> list[str]:
+    if "messages" in row:
+        texts = [message["content"] for message in row["messages"] or ()]
+    else:
+        texts = [*(text for turn in row.get("history") or () for text in turn), row.get("query"), row.get("response")]
+    return [text for text in (*texts, row.get("rejected_response")) if isinstance(text, str)]
+
+
+def _prompt_characters(row: dict[str, Any]) -> int:
+    characters = len(row.get("query") or "")
+    for message in row.get("messages") or ():
+        if message["role"] == "assistant":
+            break
+        characters += len(message["content"] or "")
+    return characters
+
+
+def _area(image: Any) -> int:
+    """From the file's header alone. 0 for what only the template can open, such as a URL."""
+    from PIL import Image
+
+    if isinstance(image, dict):
+        image = io.BytesIO(image["bytes"]) if image.get("bytes") else image.get("path")
+    if isinstance(image, str):
+        image = os.path.join(os.environ.get("ROOT_IMAGE_DIR", ""), image)
+    try:
+        if hasattr(image, "width"):
+            return int(image.width * image.height)
+        with Image.open(image) as opened:
+            return int(opened.width * opened.height)
+    except Exception:
+        return 0
+
+
+def _stored_size(clip: Any) -> int:
+    if isinstance(clip, list):  # frames
+        return sum(map(_stored_size, clip))
+    return os.path.getsize(clip) if isinstance(clip, str) and os.path.isfile(clip) else 0
+
+
+class SwiftDriver(Driver):
+    source_type = SwiftSource
+
+    def __init__(self, trainer: Any, checkpointing: bool) -> None:
+        super().__init__(trainer, checkpointing)
+        self._template = getattr(trainer, "template", None) or trainer.data_collator.func.__self__
+        self._checkpointing = [checkpointing, getattr(trainer.args, "vit_gradient_checkpointing", None)]
+
+    def _image_processor(self) -> Any:
+        processor = getattr(self._template, "processor", None) or getattr(self._template.tokenizer, "processor", None)
+        return getattr(processor, "image_processor", None)
+
+    def is_padded(self) -> bool:
+        return not any(getattr(self._template, name, False) for name in ("padding_free", "packing", "_packing"))
+
+    def logits(self) -> str:
+        trainer = self.trainer
+        if type(trainer).__name__ not in _KEEP_FEWER_LOGITS or not hasattr(trainer, "get_use_logits_to_keep"):
+            return "all"
+        if not trainer.get_use_logits_to_keep(True):
+            return "all"
+        return "tail" if len({parameter.device for parameter in trainer.model.parameters()}) > 1 else "supervised"
+
+    def set_checkpointing(self, enabled: bool, vision: bool | None) -> None:
+        super().set_checkpointing(enabled, self._checkpointing[1] if vision is None else vision)
+
+    def _switch_checkpointing(self, enabled: bool, vision: bool | None) -> None:
+        trainer = self.trainer
+        if not hasattr(trainer, "_prepare_gradient_checkpointing"):  # before 3.5
+            super()._switch_checkpointing(enabled, vision)
+            trainer.model.enable_input_require_grads()
+            return
+        model = self._template.get_base_model(trainer.accelerator.unwrap_model(trainer.model))
+        if not enabled:
+            model.gradient_checkpointing_disable()
+            with contextlib.suppress(AttributeError):
+                model.disable_input_require_grads()
+        trainer.args.gradient_checkpointing, trainer.args.vit_gradient_checkpointing = enabled, bool(vision)
+        trainer._prepare_gradient_checkpointing(model)
+
+    @contextlib.contextmanager
+    def pixel_cap(self, pixels: int | None) -> Iterator[None]:
+        """Close to the family's own control, not the same: a cap is confirmed in a launch that starts with it."""
+        template, video = self._template, sys.modules.get("qwen_vl_utils.vision_process")
+        caps = [
+            (template, "max_pixels", pixels),
+            (template, "rescale_image", pixels),  # 2.x
+            (template, "max_num", pixels and max(1, pixels // getattr(template, "input_size", 448) ** 2)),
+            (video, "VIDEO_MAX_PIXELS", pixels),
+            (video, "VIDEO_MAX_TOKEN_NUM", pixels and pixels // (self.pixels_per_token() or 28 * 28)),
+        ]
+        with contextlib.ExitStack() as undo:
+            for owner, name, cap in caps:
+                usual = getattr(owner, name, 0)
+                if cap and hasattr(owner, name) and (usual is None or usual < 0 or usual > cap):
+                    undo.callback(setattr, owner, name, usual)
+                    setattr(owner, name, max(cap, getattr(owner, name.replace("MAX", "MIN"), 0) or 0) if owner is video else cap)
+            yield

@@ -1,0 +1,127 @@
+"""The rehearsal from the inside: survey the data, then run what the planner asks for until the supervisor ends it."""
+
+from __future__ import annotations
+
+import gc
+import time
+import traceback
+from typing import Any, NoReturn
+
+from . import shapes
+from .channel import Channel
+from .meters import meter_for, static_parts
+from .ms_swift import SwiftDriver
+from .steps import Stepper
+from .survey import Surveyor
+from .trainer import BrokenData, Driver, Source
+
+
+def rehearse(trainer: Any, channel: Channel, hooks: dict[str, Any], checkpointing: bool) -> NoReturn:
+    rehearsal = None
+    try:
+        channel.send("attached", ranks=trainer.args.world_size)
+        rehearsal = Rehearsal(trainer, channel, hooks, checkpointing)
+        channel.send("done", **rehearsal.survey())
+        while True:
+            request = channel.receive()
+            channel.send("started")
+            channel.send("done", **rehearsal.run(request))
+    except BrokenData as broken:
+        channel.send("broken_data")
+        error = broken.__cause__ or broken
+    except Exception:
+        channel.send("failed", traceback=traceback.format_exc(), stage=rehearsal and rehearsal.stepper.stage)
+        while True:  # exiting would only make the other ranks fail too, and bury the cause
+            time.sleep(60)
+    raise error
+
+
+class Rehearsal:
+    def __init__(self, trainer: Any, channel: Channel, hooks: dict[str, Any], checkpointing: bool) -> None:
+        if trainer.args.n_gpu > 1:
+            raise NotImplementedError("torch.nn.DataParallel cannot be rehearsed")
+        is_ms_swift = any(base.__module__.startswith("swift.") for base in type(trainer).__mro__)
+        self._trainer = trainer
+        self._driver = (SwiftDriver if is_ms_swift else Driver)(trainer, checkpointing)
+        self._meter = meter_for(trainer, hooks["gpus"])
+        self.stepper = Stepper(trainer, self._meter, channel.progress)
+        self._surveyor = Surveyor(self._driver, hooks["rehearse"], channel.progress)
+        self._is_warm = False
+        self._request: dict[str, Any] = {}
+        self._items: dict[tuple[int, int], Any] = {}
+
+    def survey(self) -> dict[str, Any]:
+        survey = self._surveyor.survey()
+        gc.collect()
+        return {"survey": survey, **self._state(), "step_peaks": self._meter.now()}
+
+    def run(self, request: dict[str, Any]) -> dict[str, Any]:
+        self._request, self._items = request, {}
+        self._driver.set_checkpointing(request["checkpointing"], request["vision_checkpointing"])
+        train, stepper = self._surveyor.train, self.stepper
+        if not self._is_warm:  # nothing is measured before the optimizer state exists
+            stepper.applied_window(lambda: [self._batch(train, request["filler"][:1])])
+            self._is_warm = True
+        if request["mode"] == "timing":
+            return {"timings": self._time(request["batches"], request["grad_accum"]), **self._state()}
+        confirming = request["mode"] == "confirm"
+        # Gradients are resident from the second batch on, and DeepSpeed steps inside the last one.
+        slots = request["grad_accum"] if confirming else 2 + self._trainer.is_deepspeed_enabled
+        measures = [self._train(rows, slots) for rows in request["batches"]]
+        if confirming and len(measures) < 2:
+            self._train(request["filler"], slots)
+        measures += [self._evaluate(rows) for rows in request["eval_batches"]]
+        if confirming:
+            stepper.gather_state()
+        self._items = {}
+        return {"measures": measures, **self._state()}
+
+    def _train(self, rows: list[int], slots: int) -> dict[str, Any]:
+        source, position = self._surveyor.train, min(1, slots - 1)
+        window = [rows if slot == position else self._request["filler"] for slot in range(slots)]
+        result = self.stepper.applied_window(lambda: [self._batch(source, batch) for batch in window], position)
+        return {**result, "evaluation": False, "batch": self._shapes(source, rows)}
+
+    def _evaluate(self, rows: list[int]) -> dict[str, Any]:
+        source = self._surveyor.eval
+        assert source is not None
+        self.stepper.stage = "eval"
+        result = self.stepper.evaluate(self._batch(source, rows))
+        return {**result, "evaluation": True, "batch": self._shapes(source, rows)}
+
+    def _time(self, batches: list[list[int]], slots: int) -> list[float]:
+        """The first window warms up, and is not counted."""
+        seconds = []
+        for start in range(0, len(batches), slots):
+            window = [self._batch(self._surveyor.train, rows) for rows in batches[start : start + slots]]
+            self._meter.synchronize()
+            began = time.perf_counter()
+            self.stepper.window(window, metered=False)
+            self._meter.synchronize()
+            seconds.append(time.perf_counter() - began)
+        return seconds[1:]
+
+    def _item(self, source: Source, index: int) -> Any:
+        key, request = (id(source), index), self._request
+        if key not in self._items:
+            with self._driver.pixel_cap(request["pixels"]):
+                # Under the probe's own cap, an error is not the user's.
+                item = source.dataset[index] if request["pixels"] else source.item(index)
+            self._items[key] = shapes.cut(item, request["cut"], request["keep_head"]) if request["cut"] else item
+        return self._items[key]
+
+    def _batch(self, source: Source, rows: list[int]) -> Any:
+        items = [self._item(source, index) for index in rows]
+        try:
+            return source.collate(items)
+        except Exception as error:
+            if self._request["cut"] or self._request["pixels"]:
+                raise
+            raise BrokenData from error
+
+    def _shapes(self, source: Source, rows: list[int]) -> list[dict[str, Any]]:
+        return [source.shape(index, self._item(source, index)) for index in rows]
+
+    def _state(self) -> dict[str, Any]:
+        parts = static_parts(self._trainer, self._meter)
+        return {"parts": parts, "step_peaks": self.stepper.step_peaks, "limits": self._meter.limits}

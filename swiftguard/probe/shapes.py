@@ -1,0 +1,97 @@
+"""The shape of an encoded row, and cutting one."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+_IGNORED = -100
+_IDS = ("input_ids", "_ids")  # trl names them chosen_ids and so on
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value.tolist() if hasattr(value, "tolist") else value)
+
+
+def _token_keys(item: Mapping[str, Any]) -> list[str]:
+    named = [key for key in item if key.endswith("input_ids")]
+    named = named or [key for key in ("prompt_ids", "chosen_ids", "rejected_ids") if key in item]
+    return [key for key in named if item[key] is not None and not key.startswith("decoder")]
+
+
+def is_encoded(item: Any) -> bool:
+    return isinstance(item, list) or (isinstance(item, Mapping) and bool(_token_keys(item)))
+
+
+def _sequences(item: Mapping[str, Any]) -> list[tuple[int, int, int]]:
+    """The length, prompt and supervised count of each sequence."""
+    keys = _token_keys(item)
+    shared_prompt = sum(len(item[key]) for key in keys if key.startswith("prompt_")) if len(keys) > 2 else 0
+    found = []
+    for key in keys:
+        if shared_prompt and key.startswith("prompt_"):
+            continue
+        ids, labels = _as_list(item[key]), item.get(key.replace("input_ids", "labels")) if "input_ids" in key else None
+        nested = bool(ids) and isinstance(ids[0], list)
+        labels = _as_list(labels) if hasattr(labels, "__len__") and getattr(labels, "ndim", 1) else []
+        for position, sequence in enumerate(ids if nested else [ids]):
+            own = labels[position] if nested and len(labels) == len(ids) else labels
+            length = shared_prompt + len(sequence)
+            if isinstance(own, list) and len(own) == len(sequence):
+                prompt = next((n for n, label in enumerate(own) if label != _IGNORED), 0)
+                found.append((length, prompt, len(own) - own.count(_IGNORED)))
+            else:  # a class label, or the target of an encoder-decoder
+                found.append((length + (len(own) if isinstance(own, list) and len(own) > 1 else 0), 0, length))
+    return found or [(1, 0, 0)]
+
+
+def _images(item: Mapping[str, Any], patch: int) -> list[int]:
+    own = {key: value for key, value in item.items() if value is not None and not key.startswith("rejected_")}
+    grids = [grid for key, value in own.items() if key.endswith("grid_thw") for grid in _as_list(value)]
+    if grids:
+        return [height * width * patch * patch for frames, height, width in grids for _ in range(frames)]
+    tensors = [value for key, value in own.items() if "pixel_values" in key]
+    tensors = [part for value in tensors for part in (value if isinstance(value, list) else [value])]
+    return [int(tensor.numel()) // 3 for tensor in tensors if hasattr(tensor, "numel")]
+
+
+def shape_of(index: int, item: Any, patch: int) -> dict[str, Any]:
+    if isinstance(item, list):  # a pack
+        members = [shape_of(index, member, patch) for member in item]
+        return {
+            **members[0],
+            "length": sum(member["length"] for member in members),
+            "supervised": sum(member["supervised"] for member in members),
+            "images": [area for member in members for area in member["images"]],
+        }
+    lengths, prompts, supervised = zip(*_sequences(item))
+    return {
+        "index": index,
+        "length": max(lengths),
+        "prompt": min(prompts),
+        "supervised": max(supervised),
+        "sequences": len(lengths),
+        "images": _images(item, patch),
+    }
+
+
+def cut(item: Any, length: int, keep_head: bool) -> Any:
+    """A row with images stays whole: its placeholder tokens cannot be cut."""
+    if isinstance(item, list):
+        kept: list[Any] = []
+        for member in item:
+            if length > 1:
+                kept.append(cut(member, length, keep_head))
+                length -= shape_of(0, kept[-1], 1)["length"]
+        return kept
+    if not is_encoded(item) or _images(item, 1):
+        return item
+    shorter = dict(item)
+    for key in _token_keys(item):
+        prefix, full = key[: -len(next(end for end in _IDS if key.endswith(end)))], len(item[key])
+        for name, value in item.items():
+            per_token = not isinstance(value, (str, dict)) and getattr(value, "ndim", 1) and hasattr(value, "__len__")
+            if full > length and name.startswith(prefix) and per_token and len(value) == full:
+                shorter[name] = value[:length] if keep_head else value[-length:]
+        if full > length and isinstance(item.get(prefix + "length"), int):
+            shorter[prefix + "length"] = length
+    return shorter

@@ -1,0 +1,139 @@
+"""Running batches through the trainer's own training and prediction steps, under a meter."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import time
+from typing import Any, Callable, Iterator
+
+import torch
+
+from .meters import CudaMeter, HostMeter
+
+_BYTES_PER_LOGIT = 24  # the most that a loss keeps: the logits, their float32 copy, the softmax and the gradients
+_MOST_SKIPPED_STEPS = 24  # float16 skips steps, and makes no optimizer state, until its loss scale has come down
+
+
+class Stepper:
+    def __init__(self, trainer: Any, meter: HostMeter | CudaMeter, progress: Callable[[str], None]) -> None:
+        self._trainer = trainer
+        self._meter = meter
+        self._progress = progress
+        self._model = trainer.model_wrapped
+        self._at_head: tuple[list[int], int, Any] | None = None
+        self.stage = "forward"
+        self.step_peaks = [0] * len(meter.devices)
+        head = getattr(trainer.model, "get_output_embeddings", lambda: None)()
+        self._head = head if hasattr(head, "out_features") else None
+
+    def applied_window(self, make_batches: Callable[[], list[Any]], measured: int | None = None) -> dict[str, Any]:
+        """One optimizer step that is really applied. The result is for the batch at the position `measured`."""
+        for _ in range(_MOST_SKIPPED_STEPS):
+            result = self.window(make_batches(), measured)
+            if not self._trainer.accelerator.optimizer_step_was_skipped:
+                return result
+        raise NotImplementedError("every optimizer step was skipped")
+
+    def window(self, batches: list[Any], measured: int | None = None, *, metered: bool = True) -> dict[str, Any]:
+        trainer, accelerator = self._trainer, self._trainer.accelerator
+        batches, extra = self._fetch(batches)
+        trainer.current_gradient_accumulation_steps = len(batches)
+        result: dict[str, Any] = {}
+        for position, batch in enumerate(batches):
+            self.stage = "forward"
+            self._progress(f"micro-batch {position + 1} of {len(batches)}")
+            last = position == len(batches) - 1
+            accelerator.gradient_state._set_sync_gradients(last)
+            with contextlib.ExitStack() as stack:
+                if trainer.is_deepspeed_enabled:
+                    self._model.set_gradient_accumulation_boundary(last)
+                elif not last:
+                    stack.enter_context(accelerator.no_sync(self._model))
+                if position == measured:
+                    stack.enter_context(self._measuring(result))
+                elif last and metered and trainer.is_deepspeed_enabled:  # which steps inside its backward pass
+                    stack.enter_context(self._measuring_step())
+                trainer.training_step(self._model, batch, *extra)
+        self.stage = "optimizer"
+        with self._measuring_step() if metered else contextlib.nullcontext():
+            if trainer.args.max_grad_norm and not trainer.is_deepspeed_enabled:
+                accelerator.clip_grad_norm_(self._model.parameters(), trainer.args.max_grad_norm)
+            trainer.optimizer.step()
+            self._model.zero_grad()
+        self.stage = "forward"
+        return result
+
+    def evaluate(self, batch: Any) -> dict[str, Any]:
+        trainer = self._trainer
+        self.stage = "eval"
+        self._progress("evaluating")
+        result: dict[str, Any] = {}
+        trainer.model.eval()
+        loss_only = trainer.compute_metrics is None or trainer.args.prediction_loss_only
+        with self._measuring(result):
+            trainer.prediction_step(trainer.model, batch, loss_only)
+        trainer.model.train()
+        return result
+
+    def gather_state(self) -> None:
+        """The part of a save that takes memory."""
+        trainer = self._trainer
+        self.stage = "save"
+        self._progress("gathering the state for a save")
+        gathers = trainer.is_deepspeed_enabled and self._model.zero_optimization_stage() == 3
+        with self._measuring_step():
+            if gathers and self._model.zero_gather_16bit_weights_on_model_save():
+                getattr(trainer, "_fix_zero3_gather_all_parameters", lambda: None)()  # ms-swift skips frozen weights
+                trainer.accelerator.get_state_dict(self._model)
+            elif not gathers and not getattr(trainer, "is_fsdp_enabled", False):
+                trainer.model.state_dict()
+
+    def _fetch(self, batches: list[Any]) -> tuple[list[Any], tuple[Any, ...]]:
+        """The window as the trainer holds it, and the token count that newer versions pass to every step."""
+        trainer = self._trainer
+        if not hasattr(trainer, "get_batch_samples"):
+            return batches, ()
+        device = [trainer.args.device] if len(inspect.signature(trainer.get_batch_samples).parameters) != 2 else []
+        on_device = (_to_device(batch, trainer.args.device) for batch in batches)
+        batches, count = trainer.get_batch_samples(on_device, len(batches), *device)
+        takes_count = len(inspect.signature(trainer.training_step).parameters) > 2
+        return batches, (count,) if takes_count else ()
+
+    @contextlib.contextmanager
+    def _measuring(self, result: dict[str, Any]) -> Iterator[None]:
+        self._at_head = None
+        hook = self._head.register_forward_pre_hook(self._enter_head) if self._head is not None else None
+        resident, start = self._meter.now(), time.monotonic()
+        self._meter.start()
+        yield
+        peaks = self._meter.stop()
+        if hook is not None:
+            hook.remove()
+        result.update(peaks=peaks, resident=resident, logits=self._logits(peaks), seconds=time.monotonic() - start)
+
+    @contextlib.contextmanager
+    def _measuring_step(self) -> Iterator[None]:
+        self._meter.start()
+        yield
+        self.step_peaks = list(map(max, self.step_peaks, self._meter.stop()))
+
+    def _enter_head(self, head: Any, inputs: tuple[Any, ...]) -> None:
+        if inputs and torch.is_tensor(inputs[0]):
+            positions = inputs[0].numel() // inputs[0].shape[-1]
+            self._at_head = self._meter.now(), positions * head.out_features, inputs[0].device
+
+    def _logits(self, peaks: list[int]) -> list[int]:
+        if self._at_head is None:
+            return [0] * len(peaks)
+        before, count, head_device = self._at_head
+        return [
+            max(0, min(peak - entry, count * _BYTES_PER_LOGIT)) if device == head_device else 0
+            for peak, entry, device in zip(peaks, before, self._meter.devices)
+        ]
+
+
+def _to_device(batch: Any, device: Any) -> Any:
+    from accelerate.utils import send_to_device  # type: ignore[import-not-found,unused-ignore]
+
+    return send_to_device(batch, device)

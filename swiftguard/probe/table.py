@@ -1,0 +1,133 @@
+"""The shape of every row of a data set: estimated from cheap hints, and measured where it matters."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from typing import Any, Callable, Iterable
+
+import numpy as np
+
+from .trainer import Source
+
+_CALIBRATION_ROWS = 16
+_ESTIMATE_SECONDS = 5  # for measuring the rows that are estimated to be the heaviest
+_BLIND_SECONDS = 30  # for measuring all rows, where there are no hints
+_EXACT_GROUPS = 1000  # of the longest shapes; shorter ones are merged
+_ESTIMATE_ERROR = 1.1
+
+
+class Table:
+    """Each array has one more entry than there are rows: an empty row, which pads a short last batch."""
+
+    def __init__(self, source: Source, progress: Callable[[str], None], max_length: int | None) -> None:
+        self._source = source
+        self._progress = progress
+        self.size = size = len(source)
+        self.length, self.prompt, self.supervised, self.pixels = (np.zeros(size + 1, dtype=np.int64) for _ in range(4))
+        self.sequences = np.ones(size + 1, dtype=np.int64)
+        self.prompt[size], self.sequences[size] = 1 << 40, 0
+        self.images: dict[int, list[int]] = {}
+        self.measured = np.zeros(size, dtype=bool)
+        self.usable = np.ones(size, dtype=bool)
+        self.counted_above = 0
+
+        hints = source.hints()
+        self.sampled = source.is_stream or not hints.complete
+        if hints.lengths is None and hints.features is None:
+            self.measure(np.random.RandomState(0).permutation(size), _BLIND_SECONDS)
+            self.sampled |= not self.measured.all()
+            self.usable &= self.measured
+            return
+        if hints.features is None:
+            self.length[:size] = hints.lengths
+            self.measure([int(np.argmax(hints.lengths))])
+        else:
+            self._estimate(hints, max_length)
+        guessed = np.flatnonzero(~self.measured)
+        image_tokens = self.pixels[guessed] > 0
+        share = hints.prompt_share[guessed] if hints.prompt_share is not None else 0
+        self.prompt[guessed] = self.length[guessed] * np.where(image_tokens, np.maximum(share, 0.5), share)
+        self.supervised[guessed] = self.length[guessed] - self.prompt[guessed]
+        self.sequences[guessed] = self.sequences[:size][self.measured].max()
+
+    def measure(self, indices: Iterable[int], seconds: float = float("inf")) -> None:
+        deadline = time.monotonic() + seconds
+        for index in map(int, indices):
+            if time.monotonic() > deadline:
+                return
+            if index == self.size or self.measured[index]:
+                continue
+            self._progress(f"measuring rows ({self.size:,} in all)")
+            shape = self._source.measure(index)
+            self.measured[index], self.usable[index] = True, shape is not None
+            self.images.pop(index, None)
+            if shape is not None:
+                for name in ("length", "prompt", "supervised", "sequences"):
+                    getattr(self, name)[index] = shape[name]
+                self._set_images(index, shape["images"])
+
+    def _set_images(self, index: int, areas: list[int]) -> None:
+        self.pixels[index] = sum(areas)
+        if areas:
+            self.images[index] = areas
+
+    def _estimate(self, hints: Any, max_length: int | None) -> None:
+        stored = np.array([sum(areas) for areas in hints.images])
+        columns = [stored, *hints.features.T]
+        spread = np.linspace(0, self.size - 1, _CALIBRATION_ROWS // 4).astype(int)
+        self.measure(index for column in columns if column.any() for index in np.argsort(column, kind="stable")[spread])
+        self.measure(np.linspace(0, self.size - 1, _CALIBRATION_ROWS).astype(int), _ESTIMATE_SECONDS)
+        for _ in range(2):  # the second round corrects the first one's guess of which rows are the heaviest
+            self._fit(hints)
+            possible = np.flatnonzero(self.length[: self.size] <= (max_length or np.inf) * _ESTIMATE_ERROR)
+            heaviest = [possible[np.argsort(-column[possible], kind="stable")] for column in (self.length, self.pixels)]
+            self.measure(np.stack(heaviest, axis=1).ravel(), _ESTIMATE_SECONDS / 2)
+        if hints.lengths is None and not self.measured.all():
+            guessed = self.length[: self.size][~self.measured]
+            self.usable[~self.measured] = guessed <= (max_length or np.inf) * _ESTIMATE_ERROR
+            self.counted_above = int(min(guessed.max(), max_length or np.inf) * _ESTIMATE_ERROR)
+
+    def _fit(self, hints: Any) -> None:
+        known, unknown = np.flatnonzero(self.measured & self.usable), np.flatnonzero(~self.measured)
+        if not len(known) or not len(unknown):
+            return
+        # The processor scales an image down to its cap, which the largest measured one reveals.
+        cap = max((area for index in known for area in self.images.get(index, ())), default=0)
+        capped = [[min(area, cap) for area in areas] for areas in hints.images]
+        features = np.column_stack([np.ones(self.size), hints.features, [sum(areas) for areas in capped]])
+        features /= np.maximum(features.max(axis=0), 1)
+        targets = np.column_stack([self.length[known], self.pixels[known]])
+        lengths, pixels = np.maximum(features[unknown] @ np.linalg.lstsq(features[known], targets, rcond=None)[0], 0).T
+        self.length[unknown] = np.maximum(lengths, 1) if hints.lengths is None else hints.lengths[unknown]
+        for index, total in zip(unknown.tolist(), pixels.tolist()):
+            has_clips = hints.features[index][2] > 0 and cap
+            frames = [cap] * round(total / cap) if has_clips else [area or cap for area in capped[index]]
+            self._set_images(index, frames if cap else [])
+
+    def row(self, index: int, count: int = 1) -> dict[str, Any]:
+        values = {name: int(getattr(self, name)[index]) for name in ("length", "prompt", "supervised", "sequences")}
+        return {"index": index, **values, "images": self.images.get(index, []), "count": count}
+
+    def representatives(self) -> list[dict[str, Any]]:
+        """One row for each shape, longest first. Among the short ones, the longest of similar shapes stands for all."""
+        indices = np.flatnonzero(self.usable)
+        indices = indices[np.lexsort((self.prompt[indices], -self.pixels[indices], -self.length[indices]))]
+        lengths, pixels = self.length[indices], self.pixels[indices]
+        is_long = np.cumsum(np.r_[True, (np.diff(lengths) != 0) | (np.diff(pixels) != 0)]) <= _EXACT_GROUPS
+        length_key = np.where(is_long, lengths, -np.ceil(np.log(np.maximum(lengths, 1)) * 200).astype(np.int64))
+        pixel_key = np.where(is_long, pixels, np.ceil(np.log1p(pixels) * 4).astype(np.int64))
+        _, first, counts = np.unique(length_key * (1 << 36) + pixel_key, return_index=True, return_counts=True)
+        rows = [self.row(int(indices[position]), int(count)) for position, count in sorted(zip(first, counts))]
+        for row in rows[:10]:
+            row["text"] = self._source.text(row["index"])
+        return rows
+
+    def image_areas(self) -> dict[int, int]:
+        """Rounded up to four digits, which bounds their number."""
+        areas = Counter(area for index, areas in self.images.items() if self.usable[index] for area in areas)
+        rounded: Counter[int] = Counter()
+        for area, count in areas.items():
+            unit = 10 ** max(0, len(str(area)) - 4) if len(areas) > _EXACT_GROUPS else 1
+            rounded[-(-area // unit) * unit] += count
+        return dict(rounded)

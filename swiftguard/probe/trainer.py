@@ -1,0 +1,136 @@
+"""How to get at the data and the switches of any transformers.Trainer. `ms_swift.py` refines it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import time
+from typing import Any, Iterator, NamedTuple
+
+import numpy as np
+
+from .shapes import is_encoded, shape_of
+
+_STREAM_ROWS = 2000
+_STREAM_SECONDS = 15
+
+
+class BrokenData(Exception):
+    """The user's data set or collator failed, as it would in the real run. The cause is theirs to see."""
+
+
+@contextlib.contextmanager
+def users_data() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise BrokenData from error
+
+
+class Hints(NamedTuple):
+    """What is known of every row without encoding it. Each array has an entry for each row."""
+
+    lengths: Any = None  # exact, if known
+    prompt_share: Any = None
+    features: Any = None  # else, columns from which a length can be estimated
+    images: list[list[int]] | None = None  # the pixels of each image, as stored
+    complete: bool = True
+
+
+class Source:
+    """The rows of one data set."""
+
+    substitutes = False
+
+    def __init__(self, loader: Any, patch: int) -> None:
+        loader = getattr(loader, "base_dataloader", loader)
+        self.dataset = loader.dataset
+        self._collate = loader.collate_fn
+        self.patch = patch
+        self.is_stream = not hasattr(self.dataset, "__len__") or "IterableDataset" in str(type(self.dataset).__mro__)
+        if self.is_stream:
+            deadline = time.monotonic() + _STREAM_SECONDS
+            with users_data():
+                rows = itertools.islice(self.dataset, _STREAM_ROWS)
+                self.dataset = list(itertools.takewhile(lambda _: time.monotonic() < deadline, rows))
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def item(self, index: int) -> Any:
+        with users_data():
+            return self.dataset[index]
+
+    def collate(self, items: list[Any]) -> Any:
+        return self._collate([[copy.copy(row) for row in item] if isinstance(item, list) else copy.copy(item) for item in items])
+
+    def shape(self, index: int, item: Any) -> dict[str, Any]:
+        if not is_encoded(item):  # the collator tokenises
+            with users_data():
+                item = self.collate([item])
+        return shape_of(index, item, self.patch)
+
+    def measure(self, index: int) -> dict[str, Any] | None:
+        """None for a row that the run will replace with another."""
+        return self.shape(index, self.item(index))
+
+    def text(self, index: int) -> str:
+        return ""
+
+    def hints(self) -> Hints:
+        columns = getattr(self.dataset, "column_names", None) or []
+        plain = "input_ids" in columns and not any("pixel" in name or "image" in name for name in columns)
+        if not plain or self.dataset.format["type"] == "custom":
+            return Hints()
+        import pyarrow.compute  # type: ignore[import-not-found,unused-ignore]
+
+        tables = self.dataset.select_columns(["input_ids"]).with_format("arrow").iter(batch_size=10_000)
+        lengths = [pyarrow.compute.list_value_length(table["input_ids"]).fill_null(0).to_numpy() for table in tables]
+        return Hints(np.concatenate(lengths))
+
+
+class Driver:
+    source_type = Source
+
+    def __init__(self, trainer: Any, checkpointing: bool) -> None:
+        self.trainer = trainer
+        self._checkpointing = [checkpointing or bool(getattr(trainer.model, "is_gradient_checkpointing", False)), None]
+
+    def source(self, loader: Any) -> Source:
+        return self.source_type(loader, getattr(self._image_processor(), "patch_size", None) or 14)
+
+    def _image_processor(self) -> Any:
+        return getattr(getattr(self.trainer, "processing_class", None), "image_processor", None)
+
+    def pixels_per_token(self) -> int | None:
+        processor = self._image_processor()
+        patch, merge = getattr(processor, "patch_size", None), getattr(processor, "merge_size", None)
+        return (patch * merge) ** 2 if isinstance(patch, int) and isinstance(merge, int) else None
+
+    def is_padded(self) -> bool:
+        flattens = "Flattening" in type(self.trainer.data_collator).__name__
+        return not (flattens or getattr(self.trainer.args, "padding_free", False))
+
+    def logits(self) -> str:
+        return "all"
+
+    def can_rehearse_evaluation(self) -> bool:
+        return not getattr(self.trainer.args, "predict_with_generate", False)
+
+    def set_checkpointing(self, enabled: bool, vision: bool | None) -> None:
+        if enabled != self._checkpointing[0] or self._checkpointing[1] not in (None, vision):
+            self._switch_checkpointing(enabled, vision)
+        self._checkpointing = [enabled, vision]
+
+    def _switch_checkpointing(self, enabled: bool, vision: bool | None) -> None:
+        model = self.trainer.model
+        if enabled:
+            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=self.trainer.args.gradient_checkpointing_kwargs)
+        else:
+            model.gradient_checkpointing_disable()
+
+    @contextlib.contextmanager
+    def pixel_cap(self, pixels: int | None) -> Iterator[None]:
+        """While it lasts, rows are encoded with smaller images, where that can be arranged."""
+        yield

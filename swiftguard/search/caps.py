@@ -1,0 +1,112 @@
+"""The data knobs in a rehearsal: the largest pixel cap, then the length that loses the least."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from swiftguard.core import DataLoss, Settings
+from swiftguard.search.forecast import MARGIN, Forecast, Found
+from swiftguard.search.view import startup_of
+
+_CLOSE_ENOUGH = 1.06  # a cap that was tried is kept unless the prediction now allows this many times more
+
+
+class Caps:
+    def __init__(self, forecast: Forecast, sharding: Settings) -> None:
+        self._forecast = forecast
+        self._evidence = forecast.evidence
+        self._sharding = sharding
+        self._lean = self._evidence.space.leanest(sharding)
+        self._pixel_caps = self._evidence.space.pixel_caps(self._largest_image(self._lean))
+        if self._pixel_cap_is_ignored():
+            self._pixel_caps = range(0)
+
+    def choose(self) -> Found:
+        """The sharding with the caps at which its leanest settings are predicted to fit."""
+        rung = self._forecast.next_rung(self._lean)
+        if rung is not None:
+            return rung
+        headroom = self._evidence.policy.headroom
+        budgets = [self._forecast.budget(max(headroom, MARGIN)), self._forecast.budget(MARGIN)]
+        by_pixels = (self._by_pixels(self._lean, budget) for budget in budgets)
+        # A dropped row is lost whole, so there headroom yields at once.
+        by_length = (self._by_length(budget) for budget in budgets[self._evidence.job.truncation == "delete" :])
+        capped = next(filter(None, by_pixels), None) or next(filter(None, by_length), None)
+        if capped is None:
+            return None
+        rung = self._forecast.next_rung(capped)
+        if rung is not None:
+            return rung
+        if self._forecast.view(capped).launch != startup_of(capped, self._evidence):
+            # A launch is dear: see the cap fit in this one before starting another with it.
+            unmeasured = [side for side in self._forecast.sides(capped) if not side.is_measured()]
+            if unmeasured:
+                return unmeasured[0].whole_rung()
+        return replace(self._sharding, max_pixels=capped.max_pixels, max_length=capped.max_length)
+
+    def _by_pixels(self, base: Settings, budget: float, most_rows: int | None = None) -> Settings | None:
+        def fits(capped: Settings) -> bool:
+            return self._fits(capped, budget) and (most_rows is None or loss_of(self._forecast, capped).rows == most_rows)
+
+        return self._largest(base, "max_pixels", self._pixel_caps, fits)
+
+    def _by_length(self, budget: float) -> Settings | None:
+        base = replace(self._lean, max_pixels=self._pixel_caps[0]) if self._pixel_caps else self._lean
+        row_lengths = sorted({row.length for row in self._forecast.view(base).scaled_rows()})
+        lengths: Sequence[int] = self._evidence.space.lengths(row_lengths[-1])
+        if self._evidence.job.truncation == "delete":
+            lengths = sorted({max(length, lengths[0]) for length in row_lengths[:-1]} if lengths else ())
+        capped = self._largest(base, "max_length", lengths, lambda settings: self._fits(settings, budget))
+        if capped is None:
+            return None
+        loss = loss_of(self._forecast, capped)
+        share = loss.rows / loss.of if loss.rows is not None and loss.of else 1.0
+        if share > self._evidence.policy.max_data_loss:
+            return None
+        # The pixel floor was only there to keep rows: give back what the chosen length leaves room for.
+        uncapped = replace(capped, max_pixels=self._lean.max_pixels)
+        if self._fits(uncapped, budget) and loss_of(self._forecast, uncapped).rows == loss.rows:
+            return uncapped
+        return self._by_pixels(capped, budget, loss.rows) or capped
+
+    def _largest(self, base: Settings, knob: str, values: Sequence[int], fits: Callable[[Settings], bool]) -> Settings | None:
+        def at(value: int) -> Settings:
+            return replace(base, max_pixels=value) if knob == "max_pixels" else replace(base, max_length=value)
+
+        count = bisect_left(values, True, key=lambda value: not fits(at(value)))
+        if not count:
+            return None
+        best = values[count - 1]
+        if knob == "max_pixels" or self._evidence.job.truncation != "delete":
+            tried = [getattr(outcome.trial.settings, knob) for outcome in reversed(self._evidence.valid) if outcome.passed]
+            near = (value for value in tried if value in values and best / _CLOSE_ENOUGH <= value and fits(at(value)))
+            best = next(near, best)
+        return at(best)
+
+    def _fits(self, settings: Settings, budget: float) -> bool:
+        forecast = self._forecast
+        keeps_rows = bool(forecast.ladder(settings).batches)
+        unusable = self._evidence.broken(startup_of(settings, self._evidence))
+        return keeps_rows and not unusable and not forecast.refuted(settings) and forecast.peak(settings) <= budget
+
+    def _largest_image(self, settings: Settings) -> int:
+        return max((area for row in self._forecast.view(settings).scaled_rows() for area in row.images), default=0)
+
+    def _pixel_cap_is_ignored(self) -> bool:
+        """Whether a launch with a lower cap still saw images as large as before."""
+        largest = self._largest_image(self._lean)
+        return any(
+            max(outcome.survey.train.image_areas, default=0) >= largest
+            for outcome in self._evidence.valid
+            if outcome.survey and outcome.trial.settings.max_pixels != self._lean.max_pixels
+            if (outcome.trial.settings.max_pixels or 0) * 1.5 < largest
+        )
+
+
+def loss_of(forecast: Forecast, settings: Settings) -> DataLoss:
+    """Counted on the data as the typed command sees it."""
+    typed = forecast.evidence.typed
+    uncapped = forecast.view(replace(settings, max_pixels=typed.max_pixels, max_length=typed.max_length))
+    return uncapped.under(settings).loss()

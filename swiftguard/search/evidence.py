@@ -1,0 +1,119 @@
+"""What the outcomes so far prove. Nothing here is a prediction."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from math import inf
+
+from swiftguard.core import Failure, Job, Kind, Mode, Outcome, Phase, Policy, Settings
+from swiftguard.search.space import Space
+
+# In these phases no batch is in memory.
+STATIC_PHASES = (Phase.LOAD, Phase.OPTIMIZER, Phase.SAVE)
+_REPORTED_KNOBS = ("batch_size", "grad_accum", "eval_batch_size", "checkpointing", "zero_stage")
+
+
+def launched_with(outcome: Outcome) -> Settings:
+    return outcome.trial.work.launch if outcome.trial.work else outcome.trial.settings
+
+
+def typed_settings(job: Job, outcomes: Sequence[Outcome]) -> Settings:
+    """What the typed command means: the trainer's own word where there is one, else what parsing found."""
+    return next((o.resolved for o in outcomes if o.resolved and launched_with(o) == job.settings), job.settings)
+
+
+def is_searchable(job: Job, failure: Failure | None) -> bool:
+    """Whether the device that the command trains on ran out, for a reason that a knob can cure."""
+    if failure is None or failure.held_by_others:
+        return False
+    return failure.kind is Kind.GPU_OOM or (failure.kind is Kind.HOST_OOM and job.on_cpu and not failure.killed)
+
+
+def is_fragmentation(failure: Failure) -> bool:
+    return bool(failure.requested and failure.reserved_unused and failure.reserved_unused >= failure.requested)
+
+
+def spares(candidate: Settings, failed: Settings, failure: Failure) -> bool:
+    """Whether `candidate` may need less memory than `failed` did, at the place where that ran out."""
+    if candidate.expandable_segments and not failed.expandable_segments and is_fragmentation(failure):
+        return True
+    if failure.in_vllm:
+        return False
+    if failure.phase is Phase.LOAD:
+        return candidate.zero_stage == 3 and (failed.zero_stage < 3 or candidate.offload > failed.offload)
+    # Any other stage counts, since a higher one can need more.
+    resharded = candidate.zero_stage != failed.zero_stage or candidate.offload > failed.offload
+    if failure.phase in STATIC_PHASES:
+        return resharded
+    if failure.requested and failure.capacity and failure.requested > failure.capacity:
+        resharded = False  # one tensor is larger than the device
+    less_data = (candidate.max_length or inf) < (failed.max_length or inf) or (
+        (candidate.max_pixels or inf) < (failed.max_pixels or inf)
+    )
+    lighter_evaluation = candidate.eval_batch_size < failed.eval_batch_size
+    lighter_training = (
+        candidate.batch_size < failed.batch_size
+        or candidate.checkpointing > failed.checkpointing
+        or bool(candidate.vision_checkpointing) > bool(failed.vision_checkpointing)
+    )
+    if failure.phase is Phase.EVAL:
+        return resharded or less_data or lighter_evaluation
+    return resharded or less_data or lighter_training or (failure.phase is None and lighter_evaluation)
+
+
+class Evidence:
+    def __init__(self, job: Job, policy: Policy, outcomes: Sequence[Outcome]) -> None:
+        self.job = job
+        self.policy = policy
+        self.typed = typed_settings(job, outcomes)
+        self.launches = len({outcome.launch for outcome in outcomes})
+        self.outcomes = list(outcomes)
+        for position, outcome in enumerate(outcomes):
+            if launched_with(outcome) == job.settings != self.typed:
+                work = outcome.trial.work and replace(outcome.trial.work, launch=self.typed)
+                self.outcomes[position] = replace(outcome, trial=replace(outcome.trial, settings=self.typed, work=work))
+                if outcome.resolved:
+                    break
+        self.unapplied = frozenset(knob for outcome in self.outcomes for knob in self.ignored_knobs(outcome))
+        self.space = Space(job, policy, self.unapplied)
+        self.valid = [outcome for outcome in self.outcomes if not self.ignored_knobs(outcome)]
+        self.ooms = [(o, o.failure) for o in self.valid if o.failure and is_searchable(job, o.failure)]
+        self._broken = {
+            outcome.trial.settings
+            for outcome in self.valid
+            if outcome.failure and not is_searchable(job, outcome.failure) and not outcome.rejected
+        }
+
+    @staticmethod
+    def ignored_knobs(outcome: Outcome) -> list[str]:
+        """The knobs that the trainer did not take. They make the trial void."""
+        asked, resolved = launched_with(outcome), outcome.resolved
+        return [knob for knob in _REPORTED_KNOBS if resolved and getattr(resolved, knob) != getattr(asked, knob)]
+
+    def refuted(self, settings: Settings, phases: Iterable[Phase | None] = (None, *Phase)) -> bool:
+        """Whether an OOM was seen at these settings, or at ones that need no more."""
+        return any(
+            failure.phase in phases and not spares(settings, outcome.trial.settings, failure)
+            for outcome, failure in self.ooms
+        )
+
+    def broken(self, settings: Settings) -> bool:
+        """Whether these very settings failed for another reason than memory."""
+        return settings in self._broken
+
+    def passed(self, settings: Settings, mode: Mode) -> Outcome | None:
+        found = (o for o in reversed(self.valid) if o.passed and o.trial.mode is mode and o.trial.settings == settings)
+        return None if self.refuted(settings) or self.broken(settings) else next(found, None)
+
+    @property
+    def last_oom(self) -> Failure | None:
+        return self.ooms[-1][1] if self.ooms else None
+
+    @property
+    def limit(self) -> int | None:
+        return next((outcome.limit for outcome in reversed(self.outcomes) if outcome.limit), None)
+
+    @property
+    def trials_left(self) -> int:
+        return self.policy.max_trials - self.launches

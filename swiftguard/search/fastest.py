@@ -1,0 +1,80 @@
+"""`--fastest`: of the settings that keep the same training and fit, the one with the most rows a second."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import median
+
+from swiftguard.core import Mode, Settings, Trial
+from swiftguard.search.forecast import Forecast
+from swiftguard.search.space import with_checkpointing
+
+_LEAST_GAIN = 0.03
+_TIMED_WINDOWS = 4
+
+
+def fastest(forecast: Forecast, fitting: Settings) -> Trial | Settings:
+    """`fitting` is known to fit. It is kept unless other settings are faster by more than the noise."""
+    evidence = forecast.evidence
+    budget = forecast.budget(evidence.policy.headroom)
+    timings: dict[Settings, tuple[float, ...]] = {}
+    for sharding in _shardings(forecast, fitting):
+        if not forecast.is_surveyed(sharding):
+            return forecast.survey(sharding, "a lower ZeRO stage may be faster")
+        covered = 0  # a micro-batch that fits without checkpointing cannot be faster with it
+        for variant in _variants(forecast, sharding):
+            for size in reversed(evidence.space.batch_sizes(variant, upward=True)):
+                settings = variant.with_batch(size)
+                ladder = forecast.ladder(settings)
+                if settings != fitting:
+                    if size <= covered or forecast.refuted(settings):
+                        continue
+                    rung = ladder.next_rung()
+                    if rung is not None:
+                        return rung
+                    if ladder.peak() > budget:
+                        continue
+                timed = evidence.passed(settings, Mode.TIMING)
+                if timed is None:
+                    return _timing(forecast, settings)
+                timings[settings] = timed.timings
+                covered = max(covered, size)
+    best = min(timings, key=lambda settings: sum(timings[settings]), default=fitting)
+    if fitting in timings and not _is_clearly_faster(timings[best], timings[fitting]):
+        return fitting
+    return forecast.confirm(best, "the fastest that fits")
+
+
+def _variants(forecast: Forecast, sharding: Settings) -> list[Settings]:
+    variants = dict.fromkeys([with_checkpointing(sharding, False), sharding, with_checkpointing(sharding, True)])
+    return [variant for variant in variants if forecast.evidence.space.allows(*variant.changes_from(sharding))]
+
+
+def _shardings(forecast: Forecast, fitting: Settings) -> Iterator[Settings]:
+    yield fitting
+    evidence = forecast.evidence
+    lean = evidence.space.leanest(fitting)
+    for stage in sorted(evidence.job.zero_stages, reverse=True):
+        lower = replace(fitting, zero_stage=stage)
+        if stage >= fitting.zero_stage or fitting.offload or not evidence.space.allows("zero_stage"):
+            continue
+        affordable = forecast.is_surveyed(lower) or evidence.trials_left > 1
+        roomy = forecast.peak(lean) - forecast.sharding_gain(lean, lower) <= forecast.budget(evidence.policy.headroom)
+        if affordable and roomy and not forecast.is_hopeless(lower):
+            yield lower
+
+
+def _timing(forecast: Forecast, settings: Settings) -> Trial:
+    """Every candidate is timed on the same rows, so that padding costs what it will in the run."""
+    view = forecast.view(settings)
+    rows = view.ordinary_rows(settings.window * _TIMED_WINDOWS)
+    size = settings.batch_size
+    batches = tuple(tuple(rows[start : start + size]) for start in range(0, len(rows), size))
+    return Trial(Mode.TIMING, settings, "timing", view.work(batches))
+
+
+def _is_clearly_faster(seconds: tuple[float, ...], baseline: tuple[float, ...]) -> bool:
+    gains = [1 - mine / theirs for mine, theirs in zip(seconds, baseline, strict=True)]
+    spread = median(abs(gain - median(gains)) for gain in gains)
+    return median(gains) > max(_LEAST_GAIN, 2 * spread)

@@ -1,0 +1,178 @@
+"""Predicting the peak of given settings, and choosing the rungs that make the prediction good enough."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from swiftguard.core import Batch, Mode, Outcome, Parts, Phase, Settings, Trial, Work
+from swiftguard.search import loads
+from swiftguard.search.evidence import STATIC_PHASES, Evidence, is_fragmentation
+from swiftguard.search.loads import Load, load_of
+from swiftguard.search.model import MemoryModel, Point
+from swiftguard.search.view import View
+
+_LINEAR_REACH = 4.2  # how far beyond the measured rungs the next may go
+_QUADRATIC_REACH = 2.2  # the same for length and image size, once memory is scarce
+_SMALL = Load(tokens=32, logits=32, pixels=50_176, longest=32, largest_image=50_176)  # below this, size is noise
+_NOISE = 0.004  # of the limit
+_SURPRISE = 1.15  # an OOM that was predicted to fit is taken to have needed this many times the limit
+
+
+class Ladder:
+    """The measurements that bear on one view's training or evaluation batches."""
+
+    def __init__(self, evidence: Evidence, view: View, *, evaluation: bool) -> None:
+        self._evidence = evidence
+        self._view = view
+        self._evaluation = evaluation
+        self.limit = evidence.limit or 0
+        self.batches = view.batches(evaluation)
+        self._loads = [load_of(batch, view.survey) for batch in self.batches]
+        sharded_alike = [o for o in evidence.valid if o.trial.work and _sharding(o.trial.settings) == _sharding(view.settings)]
+        self._step_peak = max((outcome.step_peak or 0 for outcome in sharded_alike), default=0)
+        self._parts = next((o.parts for o in reversed(sharded_alike) if o.parts), view.survey.parts)
+        self._alike = [o for o in sharded_alike if evaluation or _recompute(o.trial.settings) == _recompute(view.settings)]
+        self._measures = [m for o in self._alike for m in o.measures if m.evaluation == evaluation]
+        measured = [(load_of(measure.batch, view.survey), measure) for measure in self._measures]
+        self._reach = Load(*map(max, zip(_SMALL, _SMALL, *(load for load, _ in measured), strict=True)))
+        self._models = [
+            MemoryModel(
+                [Point(load, m.peaks[device], m.resident[device], m.logits[device]) for load, m in measured],
+                _NOISE * self.limit,
+            )
+            for device in range(min((len(measure.peaks) for measure in self._measures), default=0))
+        ]
+        self._resident = max((model.resident for model in self._models), default=_total(self._parts))
+        self._failed = [failed for o in sharded_alike if (failed := self._failed_loads(o))]
+        self._correction = max([1.0, *(self._shortfall(failed) for failed in self._failed)])
+
+    def refuted(self) -> bool:
+        """Whether an OOM was seen on this side, at these settings or on batches that are no heavier."""
+        phases = (Phase.EVAL,) if self._evaluation else (None, *(phase for phase in Phase if phase is not Phase.EVAL))
+        return self._evidence.refuted(self._view.settings, phases) or any(
+            all(any(load.within(mine) for mine in self._loads) for load in failed) for failed in self._failed
+        )
+
+    def peak(self) -> int:
+        if not self.batches:
+            return 0
+        floor = 0 if self._evaluation else self._step_peak
+        return max(floor, *(self._peak_of(batch) for batch in self.batches))
+
+    def is_measured(self) -> bool:
+        return all(self._measured_peak(batch) is not None for batch in self.batches)
+
+    def parts(self) -> Parts:
+        static = replace(self._parts, activations=0, logits=0)
+        dynamic = max(0, self.peak() - _total(static))
+        if not self._models or self.peak() == self._step_peak:
+            return replace(static, optimizer=static.optimizer + dynamic)  # the step's own temporary copies
+        logits = min(dynamic, round(max(model.logits(load) for model in self._models for load in self._loads)))
+        return replace(static, activations=dynamic - logits, logits=logits)
+
+    def next_rung(self) -> Trial | None:
+        """A lighter batch to run first. None once the prediction is as good as it can safely get."""
+        room = self.limit - self._resident
+        climbed = max((max(measure.peaks) for measure in self._measures), default=0) - self._resident
+        for batch, load in zip(self.batches, self._loads, strict=True):
+            if self._models and (self._is_within_reach(load) or (self._predict(load) > self.limit and climbed > room / 4)):
+                continue
+            tried = {outcome.trial.work for outcome in self._alike}
+            useful = [
+                (step, work)
+                for step, work in self._steps_towards(batch)
+                if work not in tried and self._is_within_reach(step)
+                if not self._models or (self._stretch(step) > 1.25 and self._predict(step) - self._resident < room * 0.55)
+            ]
+            if not useful and not self._models:
+                useful = [pair for pair in self._steps_towards(batch) if pair[1] not in tried][:1]
+            if useful:
+                _, work = max(useful, key=lambda pair: pair[0].tokens + pair[0].logits + 2 * pair[0].longest)
+                return Trial(Mode.RUNG, self._view.settings, "climbing", work)
+        return None
+
+    def _steps_towards(self, batch: Batch) -> Iterator[tuple[Load, Work]]:
+        """Fewer, shorter and smaller versions of `batch`, lightest first."""
+        survey, base = self._view.survey, self._view.work()
+        longest = max(batch, key=lambda row: row.length)
+        # These two decide the padding and the logits, so two rows already have the shape of the whole batch.
+        ordered = [longest, *sorted((row for row in batch if row is not longest), key=lambda row: row.prompt)]
+        ordered += [longest] * (len(batch) - len(ordered))
+        ceiling = max(longest.length, load_of(batch, survey).largest_image // loads.pixels_per_token(survey))
+        lengths = [ceiling >> shift for shift in range(ceiling.bit_length(), 0, -1) if ceiling >> shift >= 32]
+        for count in sorted({min(len(batch), 1 << power) for power in range(len(batch).bit_length() + 1)}):
+            for length in (*lengths, None):
+                work = base
+                if length is not None:
+                    pixels = length * loads.pixels_per_token(survey)
+                    work = replace(base, cut=length, keep_head=False, pixels=min(pixels, base.pixels or pixels))
+                rows = tuple(loads.cut(loads.scaled(row, work.pixels, survey), work.cut) for row in ordered[:count])
+                yield load_of(rows, survey), self._rung(work, rows)
+
+    def _rung(self, work: Work, *batches: Batch) -> Work:
+        work = replace(work, filler=work.filler[:1])
+        return replace(work, eval_batches=batches) if self._evaluation else replace(work, batches=batches)
+
+    def whole_rung(self) -> Trial:
+        return Trial(Mode.RUNG, self._view.settings, "measuring", self._rung(self._view.work(), *self.batches))
+
+    def _stretch(self, load: Load) -> float:
+        return max(load.tokens / self._reach.tokens, load.logits / self._reach.logits, load.pixels / self._reach.pixels)
+
+    def _is_within_reach(self, load: Load) -> bool:
+        scarce = self._models and self._predict(load) - self._resident > (self.limit - self._resident) / 3
+        quadratic = max(load.longest / self._reach.longest, load.largest_image / self._reach.largest_image)
+        return self._stretch(load) <= _LINEAR_REACH and quadratic <= (_QUADRATIC_REACH if scarce else _LINEAR_REACH)
+
+    def _peak_of(self, batch: Batch) -> int:
+        measured = self._measured_peak(batch)
+        return self._predict(load_of(batch, self._view.survey)) if measured is None else measured
+
+    def _measured_peak(self, batch: Batch) -> int | None:
+        wanted = load_of(batch, self._view.survey)
+        for outcome in reversed(self._alike):
+            measures = [measure for measure in outcome.measures if measure.evaluation == self._evaluation]
+            for asked, measure in zip(self._asked(outcome), measures, strict=False):
+                if load_of(asked, self._view.survey) == wanted:
+                    return max(measure.peaks)
+        return None
+
+    def _asked(self, outcome: Outcome) -> tuple[Batch, ...]:
+        work = outcome.trial.work
+        return () if work is None else work.eval_batches if self._evaluation else work.batches
+
+    def _fitted(self, load: Load) -> int:
+        return max((model.predict(load) for model in self._models), default=self._resident)
+
+    def _predict(self, load: Load) -> int:
+        return round(self._resident + (self._fitted(load) - self._resident) * self._correction)
+
+    def _failed_loads(self, outcome: Outcome) -> list[Load]:
+        """The batches of a rung that ran out on this side, if ours would have too. One of them is to blame."""
+        failure, theirs, ours = outcome.failure, outcome.trial.settings, self._view.settings
+        if failure is None or not any(outcome is failed for failed, _ in self._evidence.ooms):
+            return []
+        other_side = failure.phase in STATIC_PHASES or (failure.phase is Phase.EVAL) != self._evaluation
+        cured = ours.expandable_segments > theirs.expandable_segments and is_fragmentation(failure)
+        if other_side or cured or (not self._evaluation and _recompute(ours) > _recompute(theirs)):
+            return []
+        return [load_of(batch, self._view.survey) for batch in self._asked(outcome)]
+
+    def _shortfall(self, failed: list[Load]) -> float:
+        predicted = max(map(self._fitted, failed))
+        if predicted >= self.limit * 0.97 or predicted <= self._resident:
+            return 1.0
+        return (self.limit * _SURPRISE - self._resident) / (predicted - self._resident)
+
+
+def _sharding(settings: Settings) -> tuple[int, bool]:
+    return settings.zero_stage, settings.offload
+
+
+def _recompute(settings: Settings) -> tuple[bool, bool]:
+    return settings.checkpointing, bool(settings.vision_checkpointing)
+
+
+def _total(parts: Parts) -> int:
+    return parts.weights + parts.gradients + parts.optimizer + parts.runtime

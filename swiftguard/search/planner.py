@@ -1,0 +1,139 @@
+"""The one planner: which source of evidence to ask next, and when to stop."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from swiftguard.core import KNOBS, Job, Mode, Outcome, Policy, Settings, Status, Trial, Verdict
+from swiftguard.search.bisection import Bisection, failed_late, uncounted_loss
+from swiftguard.search.evidence import Evidence, is_searchable, launched_with
+from swiftguard.search.rehearsal import Rehearsal
+from swiftguard.search.space import Space
+
+_SURVIVE_A_CHECKPOINT = frozenset(
+    {"batch_size", "grad_accum", "eval_batch_size", "checkpointing", "vision_checkpointing", "expandable_segments"}
+)
+_MOST_RUNGS = 200
+
+
+def plan(job: Job, policy: Policy, outcomes: Sequence[Outcome]) -> Trial | Verdict:
+    """After a verdict of FITS the caller runs those settings for real, and asks again with that outcome."""
+    evidence = Evidence(job, policy, outcomes)
+    return _ending(evidence) or _within_budget(evidence, _search(evidence))
+
+
+def _ending(evidence: Evidence) -> Verdict | None:
+    if not evidence.outcomes:
+        return None
+    last = evidence.outcomes[-1]
+    settings, is_real = last.trial.settings, last.trial.mode is Mode.REAL
+    if evidence.ignored_knobs(last):
+        return None
+    if is_real and last.passed:
+        return Verdict(Status.FINISHED, settings, "full-run", last.peak, last.limit, loss=uncounted_loss(settings, evidence.typed))
+    failure = last.failure
+    if failure is None or last.rejected:
+        return None
+    if is_searchable(evidence.job, failure) and not evidence.job.unsearchable:
+        return None
+    # Settings that swiftguard chose are to blame only if nothing has shown that they work.
+    proven = any(evidence_mode is not Mode.SURVEY for evidence_mode in _modes_passed(evidence, settings))
+    trained = is_real and (proven or (last.step or 0) > _resumed_step(evidence.outcomes[:-1]))
+    from_outside = failure.killed and not settings.offload
+    if launched_with(last) == evidence.typed or trained or from_outside or failure.held_by_others or evidence.launches == 1:
+        return Verdict(Status.FAILED, settings, failure=failure)
+    return None
+
+
+def _modes_passed(evidence: Evidence, settings: Settings) -> list[Mode]:
+    return [outcome.trial.mode for outcome in evidence.valid if outcome.passed and outcome.trial.settings == settings]
+
+
+def _resumed_step(outcomes: Sequence[Outcome]) -> int:
+    return next((outcome.checkpoint for outcome in reversed(outcomes) if outcome.checkpoint), 0)
+
+
+def _search(evidence: Evidence) -> Trial | Verdict:
+    job, policy = evidence.job, evidence.policy
+    real_runs = [outcome for outcome in evidence.valid if outcome.trial.mode is Mode.REAL]
+    # What a script that builds its own arguments does before its Trainer is unknown, so it first runs as typed.
+    rehearse_first = policy.rehearse and (not job.set_in_code or not policy.train or bool(real_runs))
+    if job.unsearchable or (policy.train and not evidence.outcomes and not (rehearse_first and _can_rehearse(evidence))):
+        return Trial(Mode.REAL, job.settings, "as typed")
+    if job.set_in_code and real_runs and real_runs[0].resolved is None:
+        return Verdict(Status.FAILED, job.settings, failure=real_runs[0].failure)
+    checkpointed = [outcome for outcome in real_runs if outcome.checkpoint is not None]
+    if checkpointed or job.resume_from:
+        return _resuming(evidence, checkpointed[-1].trial.settings if checkpointed else evidence.typed, bool(checkpointed))
+    if rehearse_first and _can_rehearse(evidence) and (not real_runs or job.set_in_code) and len(real_runs) < 2:
+        return Rehearsal(evidence).plan()
+    return _bisect(evidence, evidence.space, _base(evidence, real_runs))
+
+
+def _base(evidence: Evidence, real_runs: list[Outcome]) -> Settings:
+    """The typed settings, or those that a trial or a remembered recipe had already put in their place."""
+    proven = (o.trial.settings for o in reversed(real_runs) if Mode.CONFIRM in _modes_passed(evidence, o.trial.settings))
+    return next(proven, real_runs[0].trial.settings if real_runs and real_runs[0].launch == 1 else evidence.typed)
+
+
+def _can_rehearse(evidence: Evidence) -> bool:
+    gave_up = any(outcome.unprobed or outcome.rejected for outcome in evidence.outcomes)
+    return not (evidence.job.unrehearsable or gave_up or len(evidence.outcomes) > _MOST_RUNGS)
+
+
+def _bisect(evidence: Evidence, space: Space, base: Settings) -> Trial | Verdict:
+    policy = evidence.policy
+    trials_rejected = any(outcome.rejected for outcome in evidence.outcomes)
+    if trials_rejected and not policy.train:
+        return Verdict(Status.FAILED, evidence.typed, failure=evidence.outcomes[-1].failure)
+    if policy.train and not evidence.refuted(base) and not evidence.broken(base):
+        return Trial(Mode.REAL, base, "as typed")
+    late = failed_late(evidence)
+    bisection = Bisection(evidence, space, base, Mode.REAL if policy.train and (late or trials_rejected) else Mode.SHORT)
+    found = bisection.lossless()
+    if found is None and _can_rehearse(evidence) and _data_may_help(evidence, space, base):
+        # Only the probe can count what a lower cap loses, and find the least loss.
+        step = Rehearsal(evidence).plan()
+        if not (isinstance(step, Verdict) and step.status is Status.FITS and evidence.refuted(step.settings or base)):
+            return step
+    found = found or bisection.lossy()
+    if found is None:
+        return Verdict(Status.NO_FIT, limit=evidence.limit, failure=evidence.last_oom)
+    return found if isinstance(found, Trial) else bisection.verdict(found)
+
+
+def _data_may_help(evidence: Evidence, space: Space, base: Settings) -> bool:
+    least_data = replace(space.leanest(base), max_length=1, max_pixels=1)
+    return (space.allows("max_length") or space.allows("max_pixels")) and not evidence.refuted(least_data)
+
+
+def _resuming(evidence: Evidence, base: Settings, has_trained: bool) -> Trial | Verdict:
+    """From a checkpoint, this run's or one that the user typed, only some knobs may change."""
+    surviving = _SURVIVE_A_CHECKPOINT - ({"batch_size", "grad_accum"} if evidence.job.order_follows_batch else set())
+    space = Space(evidence.job, evidence.policy, evidence.unapplied | (frozenset(KNOBS) - surviving))
+    if not has_trained:
+        evidence.space = space
+        untried = not any(outcome.trial.mode is Mode.REAL for outcome in evidence.valid)
+        rehearsing = untried and evidence.policy.rehearse and _can_rehearse(evidence)
+        return Rehearsal(evidence).plan() if rehearsing else _bisect(evidence, space, base)
+    found = Bisection(evidence, space, base, Mode.REAL).lossless()
+    if isinstance(found, Trial):
+        return found
+    searching = Evidence(evidence.job, replace(evidence.policy, train=False), evidence.outcomes)
+    step = _bisect(searching, searching.space, base)
+    return replace(step, status=Status.CANNOT_RESUME) if isinstance(step, Verdict) and step.status is Status.FITS else step
+
+
+def _within_budget(evidence: Evidence, step: Trial | Verdict) -> Trial | Verdict:
+    if isinstance(step, Verdict):
+        return step
+    last = evidence.outcomes[-1:]
+    same_launch = step.work is not None and any(o.passed and launched_with(o) == step.work.launch for o in last)
+    if same_launch or evidence.trials_left > 0 or (step.mode is Mode.REAL and evidence.trials_left == 0):
+        return step
+    untrained = not any(outcome.checkpoint for outcome in evidence.outcomes)
+    lossless = (step.settings.max_length, step.settings.max_pixels) == (evidence.typed.max_length, evidence.typed.max_pixels)
+    if evidence.policy.train and evidence.trials_left == 0 and step.mode is Mode.SHORT and untrained and lossless:
+        return replace(step, mode=Mode.REAL)  # the run that finishes is not a trial
+    return Verdict(Status.OUT_OF_TRIALS, step.settings, limit=evidence.limit, failure=evidence.last_oom)

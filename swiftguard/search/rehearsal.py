@@ -1,0 +1,166 @@
+"""The search inside a rehearsal: predict, confirm the best replacement, and only then meet the likely OOM."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from swiftguard.core import Mode, Phase, Settings, Status, Trial, Verdict
+from swiftguard.search.caps import Caps, loss_of
+from swiftguard.search.evidence import Evidence, is_fragmentation, launched_with
+from swiftguard.search.fastest import fastest
+from swiftguard.search.forecast import Forecast, Found
+
+_WORTH_A_LAUNCH = 0.05  # of the limit: the least that sharding must promise to save
+
+
+class Rehearsal:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence = evidence
+        self._space = evidence.space
+        self._typed = evidence.typed
+        self._forecast = Forecast(evidence)
+
+    def plan(self) -> Trial | Verdict:
+        found = self._lossless()
+        if found is None:
+            found = self._lossy()
+        witness = self._witness(found)
+        if isinstance(found, Trial) and not self._leaves_the_launch(found):
+            return found
+        if isinstance(found, Settings) and self._evidence.policy.fastest and not self._loses_data(found):
+            found, witness = fastest(self._forecast, found), None
+        if witness is not None:
+            return witness
+        if isinstance(found, Trial):
+            return found
+        return self._no_fit() if found is None else self._fits(found)
+
+    def _lossless(self) -> Found:
+        forecast = self._forecast
+        if self._evidence.passed(self._typed, Mode.CONFIRM):
+            return self._typed
+        shardings = self._shardings()
+        # Headroom yields to data, and to the slowness of offload.
+        for offload in (False, True):
+            for with_headroom in (True, False):
+                for sharding in shardings:
+                    if (sharding.offload > self._typed.offload) != offload:
+                        continue
+                    if not forecast.is_surveyed(sharding):
+                        headroom = self._evidence.policy.headroom if with_headroom else 0
+                        if self._may_suffice(sharding, forecast.budget(headroom)):
+                            return forecast.survey(sharding, self._why_launch(sharding))
+                        continue
+                    found = forecast.choose(sharding, with_headroom=with_headroom)
+                    if found is not None:
+                        return self._confirmed(found)
+        return None
+
+    def _lossy(self) -> Found:
+        forecast = self._forecast
+        for sharding in self._shardings_for_caps():
+            if not forecast.is_surveyed(sharding):
+                return forecast.survey(sharding, "sharding leaves more room for the data")
+            found = Caps(forecast, sharding).choose()
+            if isinstance(found, Settings):
+                capped = found
+                found = forecast.choose(capped, with_headroom=True) or forecast.choose(capped, with_headroom=False)
+            if found is not None:
+                return self._confirmed(found)
+        return None
+
+    def _confirmed(self, found: Trial | Settings) -> Trial | Settings:
+        if isinstance(found, Trial):
+            return found
+        return self._forecast.confirm(found, "as typed" if found == self._typed else "predicted to fit")
+
+    def _witness(self, found: Found) -> Trial | None:
+        """The OOM that must still be seen before `found` may be taken, or before this launch is left."""
+        if isinstance(found, Settings) and not self._loses_data(found):
+            suspect = self._typed
+            if found == suspect:
+                return None
+        else:
+            surveyed = [sharding for sharding in self._shardings() if self._forecast.is_surveyed(sharding)]
+            if not surveyed:
+                return None
+            suspect = min(map(self._space.leanest, surveyed), key=self._forecast.peak)
+            if isinstance(found, Trial) and not self._loses_data(found.settings):
+                suspect = self._typed
+        if self._forecast.refuted(suspect) or self._evidence.broken(suspect):
+            return None
+        trial = self._forecast.confirm(suspect, "predicted not to fit")
+        return trial if isinstance(trial, Trial) else None
+
+    def _shardings(self) -> list[Settings]:
+        base = self._typed
+        expandable = replace(base, expandable_segments=True)
+        if self._space.allows("expandable_segments") and not self._evidence.broken(expandable) and self._fragments():
+            base = expandable
+        return [sharding for sharding in self._space.shardings(base) if not self._forecast.is_hopeless(sharding)]
+
+    def _fragments(self) -> bool:
+        """Whether settings that were predicted to fit ran out of memory that was reserved but unused."""
+        return any(
+            is_fragmentation(failure) and (outcome.trial.reason != "predicted not to fit" or failure.phase is Phase.LOAD)
+            for outcome, failure in self._evidence.ooms
+        )
+
+    def _shardings_for_caps(self) -> list[Settings]:
+        shardings = self._shardings()
+        if len(shardings) < 2 or not self._forecast.is_surveyed(shardings[0]):
+            return [sharding for sharding in shardings if self._forecast.is_surveyed(sharding)]
+        if not (self._space.allows("max_length") or self._space.allows("max_pixels")):
+            return []
+        first, lean = shardings[0], self._space.leanest(shardings[0])
+        gains = {sharding: self._forecast.sharding_gain(lean, sharding) for sharding in shardings[1:]}
+        worthwhile = [sharding for sharding, gain in gains.items() if gain > self._forecast.limit * _WORTH_A_LAUNCH]
+        on_device = [sharding for sharding in worthwhile if not sharding.offload]
+        ordered = [first, *on_device[-1:], *worthwhile[-1:]]
+        if on_device and gains[on_device[-1]] > self._forecast.limit / 4:
+            ordered.insert(0, on_device[-1])
+        return list(dict.fromkeys(ordered))
+
+    def _may_suffice(self, sharding: Settings, budget: float) -> bool:
+        """Hopeful on purpose: a wrong yes costs a launch, a wrong no may cost data."""
+        known = self._space.leanest(self._typed)
+        if not self._forecast.is_surveyed(known) or self._forecast.is_hopeless(known):
+            return True
+        if sharding.zero_stage == known.zero_stage and sharding.offload == known.offload:
+            return True
+        gain = self._forecast.sharding_gain(known, sharding)
+        return gain > self._forecast.limit * 0.01 and self._forecast.peak(known) - gain <= budget
+
+    def _why_launch(self, sharding: Settings) -> str:
+        changes = sharding.changes_from(self._typed)
+        if not changes:
+            return "as typed"
+        return "memory is fragmented" if set(changes) == {"expandable_segments"} else "no smaller batch is enough"
+
+    def _leaves_the_launch(self, trial: Trial) -> bool:
+        last = self._evidence.outcomes[-1:]
+        return bool(last and last[0].passed and trial.work and trial.work.launch != launched_with(last[0]))
+
+    def _loses_data(self, settings: Settings) -> bool:
+        return (settings.max_length, settings.max_pixels) != (self._typed.max_length, self._typed.max_pixels)
+
+    def _fits(self, settings: Settings) -> Verdict:
+        confirmed = self._evidence.passed(settings, Mode.CONFIRM)
+        assert confirmed is not None
+        survey = self._forecast.view(settings).survey
+        sampled = survey.train.sampled or bool(survey.eval and survey.eval.sampled)
+        loss = loss_of(self._forecast, settings) if self._loses_data(settings) else self._forecast.view(settings).loss()
+        evidence = "sampled" if sampled else "worst-case"
+        parts = self._forecast.parts(settings)
+        return Verdict(Status.FITS, settings, evidence, confirmed.peak, confirmed.limit, parts, loss)
+
+    def _no_fit(self) -> Verdict:
+        verdict = Verdict(Status.NO_FIT, limit=self._evidence.limit, failure=self._evidence.last_oom)
+        everything = self._space.shardings(self._typed)
+        surveyed = [self._space.leanest(sharding) for sharding in everything if self._forecast.is_surveyed(sharding)]
+        if not surveyed:
+            return verdict
+        lean = min(surveyed, key=self._forecast.peak)
+        need = self._forecast.peak(lean)
+        # A prediction under the limit is known to be wrong, and is not passed on.
+        return replace(verdict, settings=lean, peak=need if need > self._forecast.limit else None, parts=self._forecast.parts(lean))

@@ -1,0 +1,119 @@
+"""The state folder: one folder for each run, with its journal, and what is remembered between runs."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from swiftguard.core import Job, Outcome, Policy, Settings, UserError, Verdict
+from swiftguard.store.codec import decode, encode
+from swiftguard.store.files import write_atomically
+from swiftguard.store.journal import FORMAT, Busy, Journal, Record, read_journal
+
+JOURNAL = "journal.jsonl"
+
+
+@dataclass(frozen=True)
+class RealLaunch:
+    """Written before a real run starts, so that its checkpoints can be told from any others."""
+
+    launch: int
+    settings: Settings
+    started: float
+    existing: tuple[str, ...] = ()  # what the output folder held
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a journal holds."""
+
+    folder: Path
+    job: Job
+    policy: Policy
+    started: str
+    hardware: list[Record]
+    outcomes: list[Outcome]
+    real_launches: list[RealLaunch]
+    verdict: Verdict | None  # the latest
+    recipe: Record | None  # as last written
+    exit_code: int | None  # None until the run has ended
+
+
+def run_of(folder: Path, records: list[Record]) -> Run:
+    try:
+        latest = {record["record"]: record for record in records}
+        start = latest["start"]
+        return Run(
+            folder,
+            decode(Job, start["job"]),
+            decode(Policy, start["policy"]),
+            start["date"],
+            start["hardware"],
+            [decode(Outcome, record["outcome"]) for record in records if record["record"] == "outcome"],
+            [decode(RealLaunch, record["launch"]) for record in records if record["record"] == "real"],
+            decode(Verdict, latest["verdict"]["verdict"]) if "verdict" in latest else None,
+            latest.get("verdict", {}).get("recipe"),
+            latest.get("end", {}).get("exit_code"),
+        )
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise UserError(f"{folder / JOURNAL} is not the journal of a search, or is damaged. Check the path.") from None
+
+
+def read_run(folder: Path) -> Run:
+    return run_of(folder, read_journal(folder / JOURNAL)[0])
+
+
+class StateFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def runs(self, key: str = "") -> list[Path]:
+        """Oldest first."""
+        return sorted(journal.parent for journal in self.path.glob(f"runs/*{key}*/{JOURNAL}"))
+
+    def unfinished(self, key: str) -> Journal | None:
+        """The journal of the same command, if its swiftguard died and no later one has ended."""
+        for folder in reversed(self.runs(key)):
+            try:
+                journal = Journal(folder / JOURNAL)
+            except Busy:
+                continue
+            kinds = {record["record"] for record in journal.records}
+            if "start" in kinds and "end" not in kinds:
+                return journal
+            journal.close()
+            if "end" in kinds:
+                break
+        return None
+
+    def new_journal(self, key: str) -> Journal:
+        if not self.path.exists():
+            write_atomically(self.path / ".gitignore", "*\n")
+        while True:
+            now = time.time()
+            name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}.{int(now % 1 * 1000):03}-{key}-{os.getpid()}"
+            with contextlib.suppress(Busy):  # another swiftguard was just looking whether it is unfinished
+                return Journal(self.path / "runs" / name / JOURNAL)
+
+    def remember(self, key: str, verdict: Verdict, typed: Settings, trials: list[Record]) -> None:
+        entry = {"format": FORMAT, "verdict": encode(verdict), "typed": encode(typed), "trials": trials}
+        write_atomically(self._memory(key), json.dumps(entry))
+
+    def recall(self, key: str) -> tuple[Verdict, Settings, list[Record]] | None:
+        """What cannot be read is simply measured again."""
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            entry = json.loads(self._memory(key).read_bytes())
+            if entry["format"] == FORMAT:
+                return decode(Verdict, entry["verdict"]), decode(Settings, entry["typed"]), list(entry["trials"])
+        return None
+
+    def forget(self, key: str) -> None:
+        with contextlib.suppress(OSError):
+            self._memory(key).unlink()
+
+    def _memory(self, key: str) -> Path:
+        return self.path / "remembered" / f"{key}.json"

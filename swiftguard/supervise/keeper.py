@@ -1,0 +1,220 @@
+"""The parent of a supervised command. It sees to it that no descendant outlives the supervisor.
+
+torchrun puts each rank in a session of its own, so neither a process group nor a parent-death signal reaches them all.
+The keeper is a child subreaper instead: every orphan becomes its child. It holds a socket to the supervisor, and when
+that closes, for whatever reason, it kills them all. It runs as a script, with the standard library only.
+
+Orders, one JSON list a line: the command first, then ["signal", number, *other pids], ["term"] or ["kill"].
+Reports: ["failed", errno] or ["exited", code]. The socket closes when the tree is gone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import json
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import time
+from typing import Any, NoReturn
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+_WITNESS_SECONDS = 0.15
+_KILL_SECONDS = 60  # a process that is stuck in a driver call cannot die
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _children() -> dict[int, list[int]]:
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+            children.setdefault(int(file.read().rpartition(b")")[2].split()[1]), []).append(int(name))
+    return children
+
+
+def _descendants() -> list[int]:
+    children, found = _children(), [os.getpid()]
+    for pid in found:
+        found += children.get(pid, ())
+    return found[1:]
+
+
+def _send_signal(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+class Keeper:
+    def __init__(self, link: socket.socket) -> None:
+        self._link = link
+        self._unread = b""
+        self._group = os.getpgrp()
+        self._terminated: set[int] = set()
+        self._terminating = False
+        self._command: int | None = None
+
+    def run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        os.setpgid(0, 0)  # so that a SIGKILL to the supervisor's group leaves someone to clean up
+        while b"\n" not in self._unread:
+            if not self._receive():
+                return
+        self._start_witness()
+        self._start_command(*self._next_order())
+        _release_streams()
+        woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGCHLD})
+        while self._reap() and self._obey():
+            ready = select.select([self._link, woken], [], [], 0.2 if self._terminating else None)[0]
+            if woken in ready:
+                os.read(woken, 4096)
+            if self._link in ready and not self._receive():
+                return
+
+    def kill_all(self) -> None:
+        deadline = time.monotonic() + _KILL_SECONDS
+        while time.monotonic() < deadline and (descendants := _descendants()):
+            for pid in descendants:
+                _send_signal(pid, signal.SIGKILL)
+            time.sleep(0.005)
+            self._collect()
+
+    def _start_witness(self) -> None:
+        """A process in the command's group that only tells which signals the whole group got, such as a Ctrl-C."""
+        self._testimony, writer = os.pipe()
+        self._witness = os.fork()
+        if self._witness == 0:
+            try:
+                self._join_group()
+                self._link.close()
+                _release_streams()
+                while True:
+                    os.write(writer, bytes([signal.sigwait(_PASSED_ON)]))
+            finally:
+                os._exit(0)
+        os.close(writer)
+
+    def _start_command(self, argv: list[str], env: dict[str, str], data_limit: int | None) -> None:
+        self._command = os.fork()
+        if self._command:
+            return
+        try:
+            self._join_group()
+            if data_limit is not None:
+                resource.setrlimit(resource.RLIMIT_DATA, (data_limit, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
+                signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            _execute(argv, env)
+        except OSError as error:
+            self._report("failed", error.errno)
+        finally:
+            os._exit(126)
+
+    def _join_group(self) -> None:
+        with contextlib.suppress(PermissionError):  # the group is gone if the supervisor has just died
+            os.setpgid(0, self._group)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def _obey(self) -> bool:
+        while b"\n" in self._unread:
+            order, *arguments = self._next_order()
+            if order == "kill":
+                return False
+            if order == "signal":
+                self._pass_on(*arguments)
+            self._terminating |= order == "term"
+        if self._terminating:
+            for pid in set(_children().get(os.getpid(), ())) - self._terminated - {self._witness}:
+                _send_signal(pid, signal.SIGTERM)
+                self._terminated.add(pid)
+        return True
+
+    def _pass_on(self, number: int, *others: int) -> None:
+        """Once: not if the command got it by itself, as a member of the group."""
+        heard = select.select([self._testimony], [], [], _WITNESS_SECONDS)[0]
+        descendants = _descendants()
+        reached = {pid for pid in (self._command, *others) if pid in descendants and pid is not None}
+        if heard and number in os.read(self._testimony, 1):
+            with contextlib.suppress(ProcessLookupError):
+                reached = {pid for pid in descendants if os.getpgid(pid) == self._group}
+        else:
+            for pid in reached:
+                _send_signal(pid, number)
+        if number == signal.SIGTERM:
+            self._terminated |= reached
+
+    def _reap(self) -> bool:
+        """Whether anything is left to keep."""
+        self._collect()
+        return self._command is not None or any(pid != self._witness for pid in _children().get(os.getpid(), ()))
+
+    def _collect(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._command:
+                    self._command = None
+                    self._report("exited", os.waitstatus_to_exitcode(ended[1]))
+
+    def _receive(self) -> bool:
+        try:
+            data = self._link.recv(1 << 16)
+        except OSError:
+            return False
+        self._unread += data
+        return bool(data)
+
+    def _next_order(self) -> list[Any]:
+        line, _, self._unread = self._unread.partition(b"\n")
+        return list(json.loads(line))
+
+    def _report(self, *report: object) -> None:
+        with contextlib.suppress(OSError):
+            self._link.sendall(json.dumps(report).encode() + b"\n")
+
+
+def _execute(argv: list[str], env: dict[str, str]) -> NoReturn:
+    try:
+        os.execvpe(argv[0], argv, env)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    import shutil
+
+    path = shutil.which(argv[0], path=env.get("PATH")) or argv[0]
+    with open(path, "rb") as file:
+        if b"\0" in file.read(256):
+            raise OSError(errno.ENOEXEC, "not a program")
+    # A script with no `#!` line, which a shell would run itself.
+    shell = shutil.which("bash", path=env.get("PATH")) or "/bin/sh"
+    os.execve(shell, [shell, path, *argv[1:]], env)
+
+
+def _release_streams() -> None:
+    """So that a reader sees the end of the command's output when the command's tree ends it."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for stream in (0, 1, 2):
+        os.dup2(nothing, stream)
+
+
+if __name__ == "__main__":
+    os.set_inheritable(int(sys.argv[1]), False)
+    keeper = Keeper(socket.socket(fileno=int(sys.argv[1])))
+    try:
+        keeper.run()
+    finally:
+        keeper.kill_all()
+    os._exit(0)

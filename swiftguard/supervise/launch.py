@@ -1,0 +1,209 @@
+"""One run of a command, from its start until nothing of it is left."""
+
+from __future__ import annotations
+
+import errno
+import os
+import select
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from math import inf
+
+from swiftguard.core import EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, MIB, Command, Failure, Kind, UserError
+from swiftguard.diagnose import Scanner, advise
+from swiftguard.supervise import host
+from swiftguard.supervise.devices import Monitor
+from swiftguard.supervise.output import Output, PassThrough
+from swiftguard.supervise.signals import Signals
+from swiftguard.supervise.tree import Tree
+
+HANG_SECONDS = 25  # of silence after an OOM message, or three steps' time if that is longer
+_GRACE_SECONDS = 35  # after a signal to stop: torchrun gives its ranks 30
+_LEFTOVER_SECONDS = 3  # for what is still there when the command has ended
+_DRAIN_SECONDS = 2
+
+
+def check_runnable(command: Command, environ: Mapping[str, str]) -> None:
+    program = command.argv[0]
+    if not os.path.isdir(command.cwd):
+        raise UserError(f"the folder {command.cwd} does not exist. Create it, or correct the workdir.")
+    folders = [""] if "/" in program else {**environ, **command.env}.get("PATH", os.defpath).split(os.pathsep)
+    present = [path for folder in folders if os.path.exists(path := os.path.join(command.cwd, folder, program))]
+    if "/" not in program:
+        present = [path for path in present if not os.path.isdir(path)]
+    if not any(map(shutil.which, present)):
+        raise _cannot_run(program, errno.EACCES if present else errno.ENOENT)
+
+
+def _cannot_run(program: str, number: int) -> UserError:
+    if number == errno.ENOENT:
+        return UserError(f"{program}: command not found. Check its name, its #! line and PATH.", EXIT_NOT_FOUND)
+    return UserError(f"{program}: not executable ({os.strerror(number)}). Check it, or use chmod +x.", EXIT_NOT_EXECUTABLE)
+
+
+class Launch:
+    def __init__(
+        self,
+        command: Command,
+        environ: Mapping[str, str],
+        output: Output,
+        monitor: Monitor,
+        signals: Signals,
+        *,
+        ends_hangs: bool = True,
+    ) -> None:
+        self.output = output
+        self.monitor = monitor
+        self.scanner = Scanner()
+        self.is_held_open: Callable[[], bool] = lambda: False  # what the command left running is still wanted
+        self.enforces_limit: Callable[[], bool] = lambda: True
+        self.also_signal: list[int] = []
+        self._command = command
+        self._signals = signals
+        self._ends_hangs = ends_hangs
+        self._oom_kills = host.oom_kills()
+        self._excess: Failure | None = None
+        self._hung = self._terminating = False
+        self._started = self._last_output = self._step_began = self._next_sample = time.monotonic()
+        self._alarm_since = self._kill_at = inf
+        self._step: int | None = None
+        self._step_seconds = 0.0
+        self._written = 0
+        stdin = None if isinstance(output, PassThrough) else subprocess.DEVNULL
+        env = {**environ, **command.env}
+        self.tree = Tree(command.argv, env, command.cwd, (stdin, *output.writers), monitor.data_limit)
+        output.close_writers()
+        signals.listener = self._on_signal
+        if signals.stop is not None:
+            self._on_signal(signals.stop)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def is_over(self) -> bool:
+        return self.tree.is_gone
+
+    def pump(self, timeout: float = inf) -> None:
+        """Pass on the output that is ready, and look after the launch."""
+        waiting = select.poll()
+        for descriptor in (self.tree.link.fileno(), *self.output.readers):
+            waiting.register(descriptor, select.POLLIN)
+        ready = dict(waiting.poll(1000 * max(0, min(timeout, self._next_sample - time.monotonic()))))
+        for reader in ready.keys() & self.output.readers.keys():
+            self._read(reader)
+        if self.tree.link.fileno() in ready:
+            self.tree.read_reports()
+            self._next_sample = 0
+        if self.is_over:
+            self._finish()
+        elif time.monotonic() >= self._next_sample:
+            self._look_after()
+
+    def wait(self) -> None:
+        while not self.is_over:
+            self.pump()
+
+    def kill(self) -> None:
+        if not self.is_over:
+            self.tree.order("kill")
+            self.wait()
+
+    def failure(self) -> Failure | None:
+        """Once the launch is over. None if it succeeded."""
+        if self.tree.exit_code == 0 and not self._hung and self._excess is None:
+            return None
+        failure = replace(self._excess, step=self.scanner.step) if self._excess else self.scanner.failure
+        if failure.kind is Kind.NONE:
+            killed = self.tree.exit_code in (128 + signal.SIGKILL, 256 - signal.SIGKILL)  # DeepSpeed exits with -9
+            kind = Kind.KILLED if killed else Kind.OTHER_ERROR
+            failure = replace(failure, kind=kind, killed=killed, message=f"exit code {self.tree.exit_code}")
+        if failure.kind is Kind.KILLED and host.oom_kills() > self._oom_kills:
+            failure = replace(failure, kind=Kind.HOST_OOM, message="the kernel's OOM killer ended it")
+        return self.explained(failure)
+
+    def explained(self, failure: Failure) -> Failure:
+        if failure.kind is Kind.GPU_OOM:
+            self.monitor.wait_for_release(lambda: self._signals.stop)
+            failure = self.monitor.blame_neighbour(failure)
+        return replace(failure, advice=advise(failure))
+
+    def _read(self, reader: int) -> None:
+        stream = self.output.readers[reader]
+        self.scanner.feed(self.output.read(reader), stream)
+        self._last_output = time.monotonic()
+
+    def _look_after(self) -> None:
+        now = time.monotonic()
+        self._next_sample = now + min(0.25, 0.02 + self.seconds / 100)
+        processes = self.tree.processes()
+        self.monitor.sample(processes, self.seconds)
+        if self.scanner.step != self._step:
+            self._step_seconds = max(now - self._step_began, self._step_seconds * 0.9) if self._step else 0
+            self._step, self._step_began = self.scanner.step, now
+        if self._excess is None and (excess := self.monitor.excess(processes)) and self.enforces_limit():
+            self._excess = excess
+            self.tree.order("kill")
+        elif self.tree.exit_code is not None and not self.is_held_open():
+            self._terminate(_GRACE_SECONDS if self._signals.stop else _LEFTOVER_SECONDS)
+        elif self._ends_hangs and self._hangs(now):
+            self._hung = True
+            self._terminate(_LEFTOVER_SECONDS)
+        if now >= self._kill_at and not self._is_writing():
+            self.tree.order("kill")
+
+    def _hangs(self, now: float) -> bool:
+        """A program may catch an OOM and go on. If it shows no steps, only silence says that it has not."""
+        self._alarm_since = min(self._alarm_since, now) if self.scanner.alarm else inf
+        patience = max(HANG_SECONDS, 3 * self._step_seconds)
+        is_silent = now - max(self._alarm_since, self._last_output) > patience
+        return is_silent or (self._step is not None and now - self._alarm_since > 2 * patience)
+
+    def _terminate(self, grace: float) -> None:
+        if not self._terminating:
+            self._terminating = True
+            self.tree.order("term")
+            self._kill_after(grace)
+
+    def _kill_after(self, seconds: float) -> None:
+        self._kill_at = min(self._kill_at, time.monotonic() + seconds)
+        self._written = self.tree.bytes_written()
+
+    def _is_writing(self) -> bool:
+        """A checkpoint that is being saved on the way out gets the time it needs."""
+        if self.tree.bytes_written() - self._written < 16 * MIB:
+            return False
+        self._kill_at = inf
+        self._kill_after(10)
+        return True
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGWINCH:
+            self.output.resize()
+        elif not isinstance(self.output, PassThrough):
+            if self._signals.stop is not None:  # a trial has nothing worth saving
+                self.tree.order("kill")
+        else:
+            self.tree.order("signal", number, *self.also_signal)
+            if number == signal.SIGTERM:
+                self._kill_after(_GRACE_SECONDS)
+
+    def _finish(self) -> None:
+        self._signals.listener = None
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        for reader in list(self.output.readers):
+            # A process outside the tree can hold a pipe open, so the end of the output may never come.
+            waiting = select.poll()
+            waiting.register(reader, select.POLLIN)
+            while reader in self.output.readers and waiting.poll(1000 * max(0, deadline - time.monotonic())):
+                self._read(reader)
+            if reader in self.output.readers:
+                self.output.close_reader(reader)
+        self.scanner.finish()
+        if self.tree.exec_errno is not None:
+            raise _cannot_run(self._command.argv[0], self.tree.exec_errno)

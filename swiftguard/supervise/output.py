@@ -1,0 +1,126 @@
+"""Where a launch's output goes: on to the user unchanged, or into a capture."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import select
+import tempfile
+import termios
+from collections.abc import Callable
+
+_PIPE_SIZE = 1 << 20
+
+
+class Output:
+    """The command writes to `writers`, its standard output and error. `readers` maps our ends to those streams."""
+
+    def __init__(self, targets: tuple[int, int] | None) -> None:
+        self.readers: dict[int, int] = {}
+        self.copy_to: Callable[[bytes], None] | None = None
+        self.ends_a_line = True
+        self._targets = targets
+        # Streams that share a file share a pipe, which keeps their order.
+        shared = targets is not None and _is_same_file(*targets)
+        first = self._open(1)
+        self.writers = first, first if shared else self._open(2)
+        self.resize()
+
+    def _open(self, stream: int) -> int:
+        if self._targets is not None and os.isatty(self._targets[stream - 1]):
+            reader, writer = os.openpty()
+            modes = termios.tcgetattr(writer)
+            modes[1] &= ~termios.OPOST  # the real terminal adds the carriage returns
+            termios.tcsetattr(writer, termios.TCSANOW, modes)
+        else:
+            reader, writer = os.pipe()
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
+        self.readers[reader] = stream
+        return writer
+
+    def resize(self) -> None:
+        for reader, stream in self.readers.items() if self._targets else ():
+            assert self._targets is not None
+            with contextlib.suppress(OSError):
+                size = fcntl.ioctl(self._targets[stream - 1], termios.TIOCGWINSZ, bytes(8))
+                fcntl.ioctl(reader, termios.TIOCSWINSZ, size)
+
+    def close_writers(self) -> None:
+        for writer in set(self.writers):
+            os.close(writer)
+
+    def read(self, reader: int) -> bytes:
+        try:
+            data = os.read(reader, _PIPE_SIZE)
+        except OSError:  # how a pty says that its other end has closed
+            data = b""
+        if data and self.copy_to is not None:
+            self.copy_to(data)
+        if not data or not self._deliver(self.readers[reader], data):
+            self.close_reader(reader)
+        return data
+
+    def close_reader(self, reader: int) -> None:
+        del self.readers[reader]
+        os.close(reader)
+
+    def _deliver(self, stream: int, data: bytes) -> bool:
+        raise NotImplementedError
+
+
+class PassThrough(Output):
+    def __init__(self, stdout: int = 1) -> None:
+        super().__init__((stdout, 2))
+
+    def _deliver(self, stream: int, data: bytes) -> bool:
+        assert self._targets is not None
+        if stream == 2 or self.writers[0] == self.writers[1]:
+            self.ends_a_line = data.endswith(b"\n")
+        return write_all(self._targets[stream - 1], data)
+
+
+class Capture(Output):
+    """Keeps the output in unnamed files, in case the launch turns out to be the user's to see."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+        self._files = {stream: tempfile.TemporaryFile(buffering=0) for stream in (1, 2)}  # noqa: SIM115
+
+    def _deliver(self, stream: int, data: bytes) -> bool:
+        with contextlib.suppress(OSError):  # a full disk loses the copy, not the trial
+            self._files[stream].write(data)
+        return True
+
+    def replay(self) -> None:
+        for stream, file in self._files.items():
+            file.seek(0)
+            while data := file.read(_PIPE_SIZE):
+                write_all(stream, data)
+
+    def discard(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+
+def write_all(target: int, data: bytes) -> bool:
+    """False once nobody reads, so that the command gets its SIGPIPE. A lost terminal or a full disk ends no run."""
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(target, rest) :]
+        except BlockingIOError:
+            select.select([], [target], [])
+        except BrokenPipeError:
+            return False
+        except OSError:
+            break
+    return True
+
+
+def _is_same_file(first: int, second: int) -> bool:
+    try:
+        return os.path.sameopenfile(first, second)
+    except OSError:
+        return False

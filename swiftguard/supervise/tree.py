@@ -1,0 +1,91 @@
+"""The supervisor's handle on a keeper and the processes under it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+_KEEPER = str(Path(__file__).with_name("keeper.py"))
+
+
+class Tree:
+    def __init__(
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        cwd: str,
+        streams: tuple[int | None, int, int],
+        data_limit: int | None,
+    ) -> None:
+        self.link, theirs = socket.socketpair()
+        self.exit_code: int | None = None  # as a shell gives it
+        self.exec_errno: int | None = None
+        self.is_gone = False
+        self._unread = b""
+        self._started = self._listed = time.monotonic()
+        self._known: list[psutil.Process] = []
+        with theirs:
+            theirs.set_inheritable(True)
+            # close_fds is off so that the command keeps what the user's shell opened for it, such as <(...).
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-I", "-S", _KEEPER, str(theirs.fileno())],
+                stdin=streams[0],
+                stdout=streams[1],
+                stderr=streams[2],
+                cwd=cwd,
+                close_fds=False,
+            )
+        self.order(list(argv), dict(env), data_limit)
+
+    def order(self, *order: object) -> None:
+        with contextlib.suppress(OSError):  # the tree has ended by itself
+            self.link.sendall(json.dumps(order).encode() + b"\n")
+
+    def read_reports(self) -> None:
+        try:
+            data = self.link.recv(4096)
+        except ConnectionResetError:
+            data = b""
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for report, value in map(json.loads, lines):
+            if report == "failed":
+                self.exec_errno = value
+            else:
+                self.exit_code = value if value >= 0 else 128 - value
+        if not data:
+            self._close()
+
+    def processes(self) -> list[psutil.Process]:
+        """Listing reads every process on the host, so it is done the less often the longer the launch has run."""
+        now = time.monotonic()
+        if now - self._listed > min(5.0, (now - self._started) / 10):
+            self._listed = now
+            with contextlib.suppress(psutil.Error):
+                self._known = psutil.Process(self._keeper.pid).children(recursive=True)
+        return self._known
+
+    def bytes_written(self) -> int:
+        total = 0
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error, AttributeError, NotImplementedError, ValueError):
+                total += process.io_counters().write_chars
+        return total
+
+    def _close(self) -> None:
+        self.link.close()
+        if self._keeper.wait() != os.EX_OK:  # the keeper itself was killed
+            for process in self._known:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        self.is_gone = True
+        if self.exit_code is None:
+            self.exit_code = 137
