@@ -25,7 +25,9 @@ def _quantity(text: str, units: dict[str, int]) -> float | None:
 def parse_size(text: str) -> int:
     size = _quantity(text, _SIZE_UNITS | {"": 1})
     if size is None or not MIB <= size < 1 << 60:
-        raise UserError(f"{text!r} is not a size of 1 MiB or more. Write a number and a unit, such as 24GiB or 2600MiB.")
+        raise UserError(
+            f"{text!r} is not a size of 1 MiB or more. Write a number and a unit, such as 24GiB or 2600MiB."
+        )
     return int(size)
 
 

@@ -92,7 +92,12 @@ def words(rng, count):
 
 
 def chat(rng, prompt, answer):
-    return {"messages": [{"role": "user", "content": words(rng, prompt)}, {"role": "assistant", "content": words(rng, answer)}]}
+    return {
+        "messages": [
+            {"role": "user", "content": words(rng, prompt)},
+            {"role": "assistant", "content": words(rng, answer)},
+        ]
+    }
 
 
 def short_rows(rng, count):

@@ -46,7 +46,9 @@ def attach(hooks: dict[str, Any]) -> None:
 def _rehearse_before_step_one(trainer: Any, channel: Channel, hooks: dict[str, Any], checkpointing: bool) -> None:
     handler = trainer.callback_handler
     handler.callbacks = [
-        callback for callback in handler.callbacks if not type(callback).__module__.startswith("transformers.integrations")
+        callback
+        for callback in handler.callbacks
+        if not type(callback).__module__.startswith("transformers.integrations")
     ]
 
     def begin(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:

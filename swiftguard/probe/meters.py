@@ -110,7 +110,12 @@ def static_parts(trainer: Any, meter: HostMeter | CudaMeter) -> dict[str, int]:
     optimizer = trainer.optimizer
     for _ in range(3):  # accelerate and DeepSpeed each wrap it
         optimizer = getattr(optimizer, "optimizer", optimizer)
-    states = [value for state in getattr(optimizer, "state", {}).values() if isinstance(state, dict) for value in state.values()]
+    states = [
+        value
+        for state in getattr(optimizer, "state", {}).values()
+        if isinstance(state, dict)
+        for value in state.values()
+    ]
     state = sum(size(value) for value in states if torch.is_tensor(value))
     if stage:  # the optimizer steps a copy of its share of the weights
         state += sum(size(copy) for group in optimizer.param_groups for copy in group["params"])

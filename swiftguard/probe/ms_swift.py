@@ -176,5 +176,9 @@ class SwiftDriver(Driver):
                 usual = getattr(owner, name, 0)
                 if cap and hasattr(owner, name) and (usual is None or usual < 0 or usual > cap):
                     undo.callback(setattr, owner, name, usual)
-                    setattr(owner, name, max(cap, getattr(owner, name.replace("MAX", "MIN"), 0) or 0) if owner is video else cap)
+                    setattr(
+                        owner,
+                        name,
+                        max(cap, getattr(owner, name.replace("MAX", "MIN"), 0) or 0) if owner is video else cap,
+                    )
             yield

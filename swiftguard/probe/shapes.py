@@ -92,6 +92,8 @@ def cut(item: Any, length: int, keep_head: bool) -> Any:
             per_token = not isinstance(value, (str, dict)) and getattr(value, "ndim", 1) and hasattr(value, "__len__")
             if full > length and name.startswith(prefix) and per_token and len(value) == full:
                 shorter[name] = value[:length] if keep_head else value[-length:]
+        if full > length and isinstance(shorter.get(prefix + "labels"), list):
+            shorter[prefix + "labels"] = [_IGNORED, *shorter[prefix + "labels"][1:]]  # nothing predicts the first
         if full > length and isinstance(item.get(prefix + "length"), int):
             shorter[prefix + "length"] = length
     return shorter

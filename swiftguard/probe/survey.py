@@ -29,7 +29,9 @@ class Surveyor:
         datasets = trainer.eval_dataset
         self._eval_is_partial = isinstance(datasets, dict) and len(datasets) > 1
         if datasets is not None and config["evaluates"] and driver.can_rehearse_evaluation():
-            self.eval = driver.source(trainer.get_eval_dataloader(next(iter(datasets.values())) if isinstance(datasets, dict) else None))
+            self.eval = driver.source(
+                trainer.get_eval_dataloader(next(iter(datasets.values())) if isinstance(datasets, dict) else None)
+            )
 
     def survey(self) -> dict[str, Any]:
         typed = self._trainer.args.per_device_eval_batch_size
@@ -63,7 +65,11 @@ class Surveyor:
                 sample = batches.ravel() if size == sizes[0] else sample
         if not table.usable.all():  # any row may stand in for a bad one, so the order says nothing
             worst = {}
-        sample = [int(index) for index in sample[: self._window * _SAMPLE_WINDOWS] if index < table.size and table.usable[index]]
+        sample = [
+            int(index)
+            for index in sample[: self._window * _SAMPLE_WINDOWS]
+            if index < table.size and table.usable[index]
+        ]
         return {
             "size": table.size,
             "worst": worst,
@@ -75,7 +81,9 @@ class Surveyor:
         }
 
     def _heaviest(self, table: Table, batches: Any) -> list[list[dict[str, Any]]]:
-        shortlist = batches[np.unique(np.concatenate([np.argsort(-score)[:3] for score in self._scores(table, batches)]))]
+        shortlist = batches[
+            np.unique(np.concatenate([np.argsort(-score)[:3] for score in self._scores(table, batches)]))
+        ]
         table.measure(shortlist.ravel(), _CONFIRM_SECONDS)
         chosen = shortlist[np.unique([np.argmax(score) for score in self._scores(table, shortlist)])]
         return [[table.row(int(index)) for index in batch if index < table.size] for batch in chosen]

@@ -13,7 +13,9 @@ _LAUNCHERS = re.compile(
     r"(^|/)(swift|megatron|torchrun|accelerate|deepspeed|ds)$|(^|/)swift[/.]cli[/.]"
     r"|^(torch\.distributed\.(run|launch)|accelerate\.commands|deepspeed\.launcher)"
 )
-_TRAINING = re.compile(rb"per.device.train.batch.size|TrainingArguments|HfArgumentParser|TrlParser|transformers.*Trainer|\btrl\b")
+_TRAINING = re.compile(
+    rb"per.device.train.batch.size|TrainingArguments|HfArgumentParser|TrlParser|transformers.*Trainer|\btrl\b"
+)
 _MOST_SOURCE = 1 << 20
 
 

@@ -63,7 +63,9 @@ class Source:
             return self.dataset[index]
 
     def collate(self, items: list[Any]) -> Any:
-        return self._collate([[copy.copy(row) for row in item] if isinstance(item, list) else copy.copy(item) for item in items])
+        return self._collate(
+            [[copy.copy(row) for row in item] if isinstance(item, list) else copy.copy(item) for item in items]
+        )
 
     def shape(self, index: int, item: Any) -> dict[str, Any]:
         if not is_encoded(item):  # the collator tokenises
@@ -126,7 +128,9 @@ class Driver:
     def _switch_checkpointing(self, enabled: bool, vision: bool | None) -> None:
         model = self.trainer.model
         if enabled:
-            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=self.trainer.args.gradient_checkpointing_kwargs)
+            model.gradient_checkpointing_enable(
+                gradient_checkpointing_kwargs=self.trainer.args.gradient_checkpointing_kwargs
+            )
         else:
             model.gradient_checkpointing_disable()
 

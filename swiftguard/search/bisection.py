@@ -82,7 +82,9 @@ class Bisection:
             found = self._search(chains[-1])
             if not isinstance(found, Settings):
                 return found
-        elif self._is_open(start) and (base.expandable_segments or not self._evidence.refuted(self._base, _TRAINING_PHASES)):
+        elif self._is_open(start) and (
+            base.expandable_segments or not self._evidence.refuted(self._base, _TRAINING_PHASES)
+        ):
             chains.insert(0, [start])
         for needs_headroom in (True, False):
             for chain in chains:
@@ -172,7 +174,9 @@ class Bisection:
     def _lengths(self) -> list[int]:
         if self._evidence.policy.max_data_loss < 1:
             return []  # pass or fail cannot count the rows lost, and a loss that cannot be counted exceeds the budget
-        return _thinned(self._space.lengths(self._base.max_length or self._evidence.job.model_max_length or _UNKNOWN_LENGTH))
+        return _thinned(
+            self._space.lengths(self._base.max_length or self._evidence.job.model_max_length or _UNKNOWN_LENGTH)
+        )
 
 
 def _thinned(values: range) -> list[int]:

@@ -48,7 +48,9 @@ class Caps:
 
     def _by_pixels(self, base: Settings, budget: float, most_rows: int | None = None) -> Settings | None:
         def fits(capped: Settings) -> bool:
-            return self._fits(capped, budget) and (most_rows is None or loss_of(self._forecast, capped).rows == most_rows)
+            return self._fits(capped, budget) and (
+                most_rows is None or loss_of(self._forecast, capped).rows == most_rows
+            )
 
         return self._largest(base, "max_pixels", self._pixel_caps, fits)
 
@@ -71,7 +73,9 @@ class Caps:
             return uncapped
         return self._by_pixels(capped, budget, loss.rows) or capped
 
-    def _largest(self, base: Settings, knob: str, values: Sequence[int], fits: Callable[[Settings], bool]) -> Settings | None:
+    def _largest(
+        self, base: Settings, knob: str, values: Sequence[int], fits: Callable[[Settings], bool]
+    ) -> Settings | None:
         def at(value: int) -> Settings:
             return replace(base, max_pixels=value) if knob == "max_pixels" else replace(base, max_length=value)
 
@@ -80,7 +84,9 @@ class Caps:
             return None
         best = values[count - 1]
         if knob == "max_pixels" or self._evidence.job.truncation != "delete":
-            tried = [getattr(outcome.trial.settings, knob) for outcome in reversed(self._evidence.valid) if outcome.passed]
+            tried = [
+                getattr(outcome.trial.settings, knob) for outcome in reversed(self._evidence.valid) if outcome.passed
+            ]
             near = (value for value in tried if value in values and best / _CLOSE_ENOUGH <= value and fits(at(value)))
             best = next(near, best)
         return at(best)

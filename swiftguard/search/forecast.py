@@ -49,7 +49,9 @@ class Forecast:
 
     def is_hopeless(self, sharding: Settings) -> bool:
         """Whether it failed before any batch mattered, or cannot start at all."""
-        return self.evidence.refuted(sharding, STATIC_PHASES) or self.evidence.broken(startup_of(sharding, self.evidence))
+        return self.evidence.refuted(sharding, STATIC_PHASES) or self.evidence.broken(
+            startup_of(sharding, self.evidence)
+        )
 
     def budget(self, headroom: float) -> float:
         return self.limit * (1 - headroom)
@@ -82,7 +84,9 @@ class Forecast:
 
     def _first_fitting(self, options: list[Settings], *, evaluation: bool, with_headroom: bool) -> Found:
         typed, headroom = self.evidence.typed, self.evidence.policy.headroom
-        as_typed = options[0] if (options[0].zero_stage, options[0].offload) == (typed.zero_stage, typed.offload) else None
+        as_typed = (
+            options[0] if (options[0].zero_stage, options[0].offload) == (typed.zero_stage, typed.offload) else None
+        )
         fitting: dict[Settings, int] = {}
         for settings in options:
             ladder = self.ladder(settings, evaluation)
@@ -113,6 +117,8 @@ class Forecast:
             return shares[0], shares[1], shares[2]
 
         sizes = (parts.optimizer, parts.gradients, parts.weights)
-        gain = sum(size * (1 - new / old) for size, old, new in zip(sizes, kept(settings), kept(sharding), strict=True) if old)
+        gain = sum(
+            size * (1 - new / old) for size, old, new in zip(sizes, kept(settings), kept(sharding), strict=True) if old
+        )
         leaves_ddp = settings.zero_stage == 0 and sharding.zero_stage > 0 and ranks > 1
         return round(gain) + (parts.gradients if leaves_ddp else 0)  # DDP holds a second copy of the gradients

@@ -29,10 +29,14 @@ class Ladder:
         self.limit = evidence.limit or 0
         self.batches = view.batches(evaluation)
         self._loads = [load_of(batch, view.survey) for batch in self.batches]
-        sharded_alike = [o for o in evidence.valid if o.trial.work and _sharding(o.trial.settings) == _sharding(view.settings)]
+        sharded_alike = [
+            o for o in evidence.valid if o.trial.work and _sharding(o.trial.settings) == _sharding(view.settings)
+        ]
         self._step_peak = max((outcome.step_peak or 0 for outcome in sharded_alike), default=0)
         self._parts = next((o.parts for o in reversed(sharded_alike) if o.parts), view.survey.parts)
-        self._alike = [o for o in sharded_alike if evaluation or _recompute(o.trial.settings) == _recompute(view.settings)]
+        self._alike = [
+            o for o in sharded_alike if evaluation or _recompute(o.trial.settings) == _recompute(view.settings)
+        ]
         self._measures = [m for o in self._alike for m in o.measures if m.evaluation == evaluation]
         measured = [(load_of(measure.batch, view.survey), measure) for measure in self._measures]
         self._reach = Load(*map(max, zip(_SMALL, _SMALL, *(load for load, _ in measured), strict=True)))
@@ -76,14 +80,17 @@ class Ladder:
         room = self.limit - self._resident
         climbed = max((max(measure.peaks) for measure in self._measures), default=0) - self._resident
         for batch, load in zip(self.batches, self._loads, strict=True):
-            if self._models and (self._is_within_reach(load) or (self._predict(load) > self.limit and climbed > room / 4)):
+            if self._models and (
+                self._is_within_reach(load) or (self._predict(load) > self.limit and climbed > room / 4)
+            ):
                 continue
             tried = {outcome.trial.work for outcome in self._alike}
             useful = [
                 (step, work)
                 for step, work in self._steps_towards(batch)
                 if work not in tried and self._is_within_reach(step)
-                if not self._models or (self._stretch(step) > 1.25 and self._predict(step) - self._resident < room * 0.55)
+                if not self._models
+                or (self._stretch(step) > 1.25 and self._predict(step) - self._resident < room * 0.55)
             ]
             if not useful and not self._models:
                 useful = [pair for pair in self._steps_towards(batch) if pair[1] not in tried][:1]

@@ -55,7 +55,9 @@ class _Fit(NamedTuple):
 def _fit(names: tuple[str, ...], samples: list[tuple[Load, float]]) -> _Fit | None:
     """Least squares with an intercept. None if a slope is negative or the samples cannot tell the terms apart."""
     scales = [max(getattr(load, name) for load, _ in samples) or 1 for name in names]
-    rows = [[1.0, *(getattr(load, name) / scale for name, scale in zip(names, scales, strict=True))] for load, _ in samples]
+    rows = [
+        [1.0, *(getattr(load, name) / scale for name, scale in zip(names, scales, strict=True))] for load, _ in samples
+    ]
     values = [value for _, value in samples]
     width = len(names) + 1
     # The normal equations, solved by elimination: five unknowns do not justify numpy in the user's environment.
@@ -74,6 +76,8 @@ def _fit(names: tuple[str, ...], samples: list[tuple[Load, float]]) -> _Fit | No
     solution = [equation[-1] for equation in system]
     if any(slope < 0 for slope in solution[1:]):
         return None
-    errors = (sum(a * b for a, b in zip(row, solution, strict=True)) - value for row, value in zip(rows, values, strict=True))
+    errors = (
+        sum(a * b for a, b in zip(row, solution, strict=True)) - value for row, value in zip(rows, values, strict=True)
+    )
     slopes = {name: slope / scale for name, slope, scale in zip(names, solution[1:], scales, strict=True)}
     return _Fit(slopes, max(map(abs, errors)))

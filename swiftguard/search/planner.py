@@ -31,7 +31,9 @@ def _ending(evidence: Evidence) -> Verdict | None:
     if evidence.ignored_knobs(last):
         return None
     if is_real and last.passed:
-        return Verdict(Status.FINISHED, settings, "full-run", last.peak, last.limit, loss=uncounted_loss(settings, evidence.typed))
+        return Verdict(
+            Status.FINISHED, settings, "full-run", last.peak, last.limit, loss=uncounted_loss(settings, evidence.typed)
+        )
     failure = last.failure
     if failure is None or last.rejected:
         return None
@@ -41,7 +43,13 @@ def _ending(evidence: Evidence) -> Verdict | None:
     proven = any(evidence_mode is not Mode.SURVEY for evidence_mode in _modes_passed(evidence, settings))
     trained = is_real and (proven or (last.step or 0) > _resumed_step(evidence.outcomes[:-1]))
     from_outside = failure.killed and not settings.offload
-    if launched_with(last) == evidence.typed or trained or from_outside or failure.held_by_others or evidence.launches == 1:
+    if (
+        launched_with(last) == evidence.typed
+        or trained
+        or from_outside
+        or failure.held_by_others
+        or evidence.launches == 1
+    ):
         return Verdict(Status.FAILED, settings, failure=failure)
     return None
 
@@ -59,13 +67,17 @@ def _search(evidence: Evidence) -> Trial | Verdict:
     real_runs = [outcome for outcome in evidence.valid if outcome.trial.mode is Mode.REAL]
     # What a script that builds its own arguments does before its Trainer is unknown, so it first runs as typed.
     rehearse_first = policy.rehearse and (not job.set_in_code or not policy.train or bool(real_runs))
-    if job.unsearchable or (policy.train and not evidence.outcomes and not (rehearse_first and _can_rehearse(evidence))):
+    if job.unsearchable or (
+        policy.train and not evidence.outcomes and not (rehearse_first and _can_rehearse(evidence))
+    ):
         return Trial(Mode.REAL, job.settings, "as typed")
     if job.set_in_code and real_runs and real_runs[0].resolved is None:
         return Verdict(Status.FAILED, job.settings, failure=real_runs[0].failure)
     checkpointed = [outcome for outcome in real_runs if outcome.checkpoint is not None]
     if checkpointed or job.resume_from:
-        return _resuming(evidence, checkpointed[-1].trial.settings if checkpointed else evidence.typed, bool(checkpointed))
+        return _resuming(
+            evidence, checkpointed[-1].trial.settings if checkpointed else evidence.typed, bool(checkpointed)
+        )
     if rehearse_first and _can_rehearse(evidence) and (not real_runs or job.set_in_code) and len(real_runs) < 2:
         return Rehearsal(evidence).plan()
     return _bisect(evidence, evidence.space, _base(evidence, real_runs))
@@ -73,7 +85,9 @@ def _search(evidence: Evidence) -> Trial | Verdict:
 
 def _base(evidence: Evidence, real_runs: list[Outcome]) -> Settings:
     """The typed settings, or those that a trial or a remembered recipe had already put in their place."""
-    proven = (o.trial.settings for o in reversed(real_runs) if Mode.CONFIRM in _modes_passed(evidence, o.trial.settings))
+    proven = (
+        o.trial.settings for o in reversed(real_runs) if Mode.CONFIRM in _modes_passed(evidence, o.trial.settings)
+    )
     return next(proven, real_runs[0].trial.settings if real_runs and real_runs[0].launch == 1 else evidence.typed)
 
 
@@ -90,7 +104,9 @@ def _bisect(evidence: Evidence, space: Space, base: Settings) -> Trial | Verdict
     if policy.train and not evidence.refuted(base) and not evidence.broken(base):
         return Trial(Mode.REAL, base, "as typed")
     late = failed_late(evidence)
-    bisection = Bisection(evidence, space, base, Mode.REAL if policy.train and (late or trials_rejected) else Mode.SHORT)
+    bisection = Bisection(
+        evidence, space, base, Mode.REAL if policy.train and (late or trials_rejected) else Mode.SHORT
+    )
     found = bisection.lossless()
     if found is None and _can_rehearse(evidence) and _data_may_help(evidence, space, base):
         # Only the probe can count what a lower cap loses, and find the least loss.
@@ -122,7 +138,9 @@ def _resuming(evidence: Evidence, base: Settings, has_trained: bool) -> Trial | 
         return found
     searching = Evidence(evidence.job, replace(evidence.policy, train=False), evidence.outcomes)
     step = _bisect(searching, searching.space, base)
-    return replace(step, status=Status.CANNOT_RESUME) if isinstance(step, Verdict) and step.status is Status.FITS else step
+    return (
+        replace(step, status=Status.CANNOT_RESUME) if isinstance(step, Verdict) and step.status is Status.FITS else step
+    )
 
 
 def _within_budget(evidence: Evidence, step: Trial | Verdict) -> Trial | Verdict:
@@ -133,7 +151,10 @@ def _within_budget(evidence: Evidence, step: Trial | Verdict) -> Trial | Verdict
     if same_launch or evidence.trials_left > 0 or (step.mode is Mode.REAL and evidence.trials_left == 0):
         return step
     untrained = not any(outcome.checkpoint for outcome in evidence.outcomes)
-    lossless = (step.settings.max_length, step.settings.max_pixels) == (evidence.typed.max_length, evidence.typed.max_pixels)
+    lossless = (step.settings.max_length, step.settings.max_pixels) == (
+        evidence.typed.max_length,
+        evidence.typed.max_pixels,
+    )
     if evidence.policy.train and evidence.trials_left == 0 and step.mode is Mode.SHORT and untrained and lossless:
         return replace(step, mode=Mode.REAL)  # the run that finishes is not a trial
     return Verdict(Status.OUT_OF_TRIALS, step.settings, limit=evidence.limit, failure=evidence.last_oom)

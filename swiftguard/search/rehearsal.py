@@ -102,7 +102,8 @@ class Rehearsal:
     def _fragments(self) -> bool:
         """Whether settings that were predicted to fit ran out of memory that was reserved but unused."""
         return any(
-            is_fragmentation(failure) and (outcome.trial.reason != "predicted not to fit" or failure.phase is Phase.LOAD)
+            is_fragmentation(failure)
+            and (outcome.trial.reason != "predicted not to fit" or failure.phase is Phase.LOAD)
             for outcome, failure in self._evidence.ooms
         )
 
@@ -163,4 +164,6 @@ class Rehearsal:
         lean = min(surveyed, key=self._forecast.peak)
         need = self._forecast.peak(lean)
         # A prediction under the limit is known to be wrong, and is not passed on.
-        return replace(verdict, settings=lean, peak=need if need > self._forecast.limit else None, parts=self._forecast.parts(lean))
+        return replace(
+            verdict, settings=lean, peak=need if need > self._forecast.limit else None, parts=self._forecast.parts(lean)
+        )

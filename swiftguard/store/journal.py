@@ -35,7 +35,9 @@ def read_journal(path: Path) -> tuple[list[Record], int]:
         except (ValueError, KeyError, TypeError, RecursionError):
             if number == len(lines):
                 break
-            raise UserError(f"the journal {path} is damaged at line {number}. Delete that line, or the folder.") from None
+            raise UserError(
+                f"the journal {path} is damaged at line {number}. Delete that line, or the folder."
+            ) from None
         if is_newer:
             raise UserError(f"the journal {path} has format {record['format']}. Upgrade swiftguard to read it.")
         records.append(record)

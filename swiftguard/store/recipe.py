@@ -116,7 +116,9 @@ def read_recipe(path: Path) -> Recipe:
     if type(version) is not int or version < 1:
         raise malformed("it needs the line `format: 1`")
     if version > FORMAT:
-        raise UserError(f"the recipe {path} has format {version}, and this swiftguard reads up to {FORMAT}. Upgrade it.")
+        raise UserError(
+            f"the recipe {path} has format {version}, and this swiftguard reads up to {FORMAT}. Upgrade it."
+        )
     argv = document.get("command")
     if not isinstance(argv, list) or not argv or not all(map(_is_word, argv)) or not _word(argv[0]):
         raise malformed("`command` must be a list of words, such as [swift, sft, --model, ./model]")

@@ -92,12 +92,16 @@ class GpuMonitor(Monitor):
 
     def _refresh(self) -> None:
         with contextlib.suppress(OSError):  # a GPU that has fallen off the bus is the command's to report
-            self._used = [max(0, free - gpu.memory()[1]) for gpu, free in zip(self._gpus, self._free_at_start, strict=True)]
+            self._used = [
+                max(0, free - gpu.memory()[1]) for gpu, free in zip(self._gpus, self._free_at_start, strict=True)
+            ]
 
     def _read(self, processes: Sequence[psutil.Process]) -> int | None:
         self._refresh()
         self._peaks = list(map(max, self._peaks, self._used))
-        tightest = min(self._in_use(), key=lambda device: self._limit_of(self._free_at_start[device]) - self._peaks[device])
+        tightest = min(
+            self._in_use(), key=lambda device: self._limit_of(self._free_at_start[device]) - self._peaks[device]
+        )
         self.limit = self._limit_of(self._free_at_start[tightest])
         return self._used[tightest]
 
@@ -154,7 +158,9 @@ class Machine:
             return bool(self.gpus(selection))
         return selection not in ("", "-1") and any(map(os.path.exists, _ACCELERATOR_FILES))
 
-    def monitor(self, selection: str | None, memory_limit: int | None, *, on_cpu: bool, ranks: int, is_trial: bool) -> Monitor:
+    def monitor(
+        self, selection: str | None, memory_limit: int | None, *, on_cpu: bool, ranks: int, is_trial: bool
+    ) -> Monitor:
         if on_cpu:
             given = min(filter(None, (memory_limit, host.inherited_data_limit())), default=None)
             limit = given or host.free_memory() // ranks

@@ -22,7 +22,10 @@ def _cgroup_files(*names: str) -> Iterator[list[str]]:
                 group = Path(path.lstrip("/"))
                 for folder in (group, *group.parents):
                     with contextlib.suppress(OSError):
-                        yield [Path("/sys/fs/cgroup", "memory" if controllers else "", folder, name).read_text() for name in names]
+                        yield [
+                            Path("/sys/fs/cgroup", "memory" if controllers else "", folder, name).read_text()
+                            for name in names
+                        ]
 
 
 def _counter(text: str, name: str) -> int:

@@ -42,7 +42,9 @@ def check_runnable(command: Command, environ: Mapping[str, str]) -> None:
 def _cannot_run(program: str, number: int) -> UserError:
     if number == errno.ENOENT:
         return UserError(f"{program}: command not found. Check its name, its #! line and PATH.", EXIT_NOT_FOUND)
-    return UserError(f"{program}: not executable ({os.strerror(number)}). Check it, or use chmod +x.", EXIT_NOT_EXECUTABLE)
+    return UserError(
+        f"{program}: not executable ({os.strerror(number)}). Check it, or use chmod +x.", EXIT_NOT_EXECUTABLE
+    )
 
 
 class Launch:

@@ -53,7 +53,9 @@ def visible(cards: list[list[Gpu]], selection: str | None) -> list[Gpu]:
     usable = [card[min(1, len(card) - 1)] for card in cards]
     if selection is None:
         return usable
-    by_uuid = {gpu.uuid: gpu for card in cards for gpu in card} | {card[0].uuid: gpu for card, gpu in zip(cards, usable, strict=True)}
+    by_uuid = {gpu.uuid: gpu for card in cards for gpu in card} | {
+        card[0].uuid: gpu for card, gpu in zip(cards, usable, strict=True)
+    }
     chosen: list[Gpu] = []
     for entry in map(str.strip, selection.split(",")):
         if entry.isdecimal():

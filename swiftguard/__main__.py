@@ -1,0 +1,3 @@
+from swiftguard.cli import main
+
+main()

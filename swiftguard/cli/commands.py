@@ -1,0 +1,120 @@
+"""The subcommands. Each imports what it needs when it runs, so that none pays for another."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+import swiftguard
+from swiftguard import guard
+from swiftguard.cli.options import command_of, json_option, option, request_of, search_options
+from swiftguard.core import UserError
+from swiftguard.report import wording
+from swiftguard.report.console import Console
+
+_WRAPS_A_COMMAND = {"allow_interspersed_args": False}
+_command_argument = click.argument("command", nargs=-1, type=click.UNPROCESSED)
+
+
+class _RunByDefault(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not args and not ctx.resilient_parsing:
+            raise UserError(
+                "no command was given. Type it after swiftguard, as in: swiftguard swift sft --model ... See `swiftguard --help`."
+            )
+        if args and args[0] not in (*self.commands, "--help", "-h", "--version"):
+            args = self._with_subcommand(args)
+        return super().parse_args(ctx, args)
+
+    def _with_subcommand(self, args: list[str]) -> list[str]:
+        """Options may stand before the subcommand too."""
+        with_value = {
+            name for param in run.params if isinstance(param, click.Option) and not param.is_flag for name in param.opts
+        }
+        position = 0
+        while position < len(args) and args[position].startswith("-") and args[position] != "--":
+            position += 1 + (args[position] in with_value)
+        if position < len(args) and args[position] in self.commands:
+            return [args[position], *args[:position], *args[position + 1 :]]
+        return ["run", *args]
+
+
+@click.group(
+    cls=_RunByDefault, context_settings={"help_option_names": ["-h", "--help"]}, subcommand_metavar="COMMAND..."
+)
+@click.version_option(swiftguard.__version__, message="swiftguard %(version)s")
+def cli() -> None:
+    """Type swiftguard in front of a training command that runs out of memory, and get a finished run.
+
+    \b
+        swiftguard swift sft --model ... --dataset ...
+        swiftguard --memory-limit 24GiB bash train.sh
+
+    That is short for `swiftguard run`, whose --help lists the options. Each is also a variable, SWIFTGUARD_<NAME>.
+    """
+
+
+@cli.command(context_settings=_WRAPS_A_COMMAND)
+@search_options
+@_command_argument
+def run(command: tuple[str, ...], **options: Any) -> int:
+    """Find what fits, train, and guard the run."""
+    return guard.guard(command_of(command), request_of(options, train=True), Console()).exit_code
+
+
+@cli.command(context_settings=_WRAPS_A_COMMAND)
+@search_options
+@_command_argument
+def search(command: tuple[str, ...], **options: Any) -> int:
+    """Find what fits and write the recipe, but do not train."""
+    return guard.guard(command_of(command), request_of(options, train=False), Console()).exit_code
+
+
+@cli.command(context_settings=_WRAPS_A_COMMAND)
+@json_option
+@option("--run-script", is_flag=True, help="Run a shell script, with its side effects, up to its training command.")
+@search_options
+@_command_argument
+def explain(command: tuple[str, ...], as_json: bool, run_script: bool, **options: Any) -> None:
+    """Say what a command means and what would be tried."""
+    from swiftguard.report.explanation import as_text
+
+    policy = request_of(options, train=False).policy
+    explanation = guard.explain(command_of(command), policy, Console(), run_script=run_script)
+    click.echo(json.dumps(explanation, indent=2) if as_json else as_text(explanation))
+
+
+@cli.command()
+@json_option
+@click.argument("log", type=click.File("rb"))
+def diagnose(log: Any, as_json: bool) -> None:
+    """Say what went wrong in a log (- is standard input)."""
+    from swiftguard import diagnose
+
+    try:
+        failure = diagnose.diagnose_stream(log)
+    except OSError as error:
+        raise UserError(f"cannot read the log {log.name}: {error.strerror}.") from None
+    click.echo(json.dumps(diagnose.as_json(failure), indent=2) if as_json else wording.diagnosis(failure))
+
+
+@cli.command()
+@search_options
+@click.argument("recipe_file", metavar="RECIPE", type=click.Path(path_type=Path))
+def replay(recipe_file: Path, **options: Any) -> int:
+    """Train with a recipe, guarded."""
+    from swiftguard.store.files import write_side_files
+    from swiftguard.store.recipe import read_recipe
+
+    command, console = read_recipe(recipe_file).command, Console()
+    if not os.path.isdir(command.cwd):
+        console.warn(f"the recipe's workdir {command.cwd} is not here, so it runs in this folder")
+        command = replace(command, cwd=".")
+    write_side_files(command.files)
+    request = request_of({**options, "no_rehearse": not options["fastest"]}, train=True)
+    return guard.guard(replace(command, cwd=os.path.abspath(command.cwd), files={}), request, console).exit_code

@@ -1,0 +1,135 @@
+"""The options that the subcommands share."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from swiftguard.core import KNOBS, Command, Policy, UserError
+from swiftguard.guard import Request
+from swiftguard.units import parse_percent, parse_size
+
+F = TypeVar("F", bound=Callable[..., Any])
+_ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
+_DEFAULTS = Policy()
+
+
+class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> object:
+        try:
+            return self._parse(str(value))
+        except UserError as error:
+            self.fail(str(error), param, ctx)
+
+
+class _Knob(click.Choice):  # type: ignore[type-arg,unused-ignore]
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return rv.replace(",", " ").split()
+
+
+def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
+    """Each option is also a variable."""
+    return click.option(flag, *names, envvar=f"SWIFTGUARD_{flag[2:].upper().replace('-', '_')}", **settings)
+
+
+state_dir_option = option(
+    "--state-dir",
+    metavar="DIR",
+    default=".swiftguard",
+    show_default=True,
+    help="For the journal, trial logs and remembered recipes.",
+)
+json_option = option("--json", "as_json", is_flag=True, help="Print JSON.")
+_PERCENT = _Parsed("percent", parse_percent)
+_SEARCH_OPTIONS = (
+    option(
+        "--recipe",
+        metavar="PATH",
+        type=click.Path(dir_okay=False),
+        help="Where the recipe goes.  [default: in the state folder]",
+    ),
+    state_dir_option,
+    option(
+        "--memory-limit",
+        type=_Parsed("size", parse_size),
+        help="For each device, and enforced.  [default: what is free]",
+    ),
+    option(
+        "--headroom", type=_PERCENT, default="10", show_default=True, help="Kept free above the peak of a replacement."
+    ),
+    option(
+        "--keep",
+        metavar="KNOB",
+        type=_Knob(KNOBS, case_sensitive=False),
+        multiple=True,
+        help=f"Never change this setting: {', '.join(KNOBS)}.",
+    ),
+    option(
+        "--max-data-loss",
+        type=_PERCENT,
+        default="5",
+        show_default=True,
+        help="The most rows that a lower max_length may drop or cut.",
+    ),
+    option(
+        "--min-length",
+        metavar="N",
+        type=click.IntRange(1),
+        default=_DEFAULTS.min_length,
+        show_default=True,
+        help="The floor of max_length.",
+    ),
+    option(
+        "--min-pixels",
+        metavar="N",
+        type=click.IntRange(1),
+        default=_DEFAULTS.min_pixels,
+        show_default=True,
+        help="The floor of the pixel cap.",
+    ),
+    option(
+        "--max-trials",
+        metavar="N",
+        type=click.IntRange(1),
+        default=_DEFAULTS.max_trials,
+        show_default=True,
+        help="Launches that a search may spend.",
+    ),
+    option("--fastest", is_flag=True, help="Also try a larger micro-batch, no checkpointing and a lower ZeRO stage."),
+    option("--no-rehearse", is_flag=True, help="Start the real run at once; search only if it runs out of memory."),
+)
+
+
+def search_options(function: F) -> F:
+    for decorate in reversed(_SEARCH_OPTIONS):
+        function = decorate(function)
+    return function
+
+
+def request_of(options: dict[str, Any], *, train: bool) -> Request:
+    if options["headroom"] >= 1:
+        raise UserError("--headroom must be under 100 percent, or nothing could fit.")
+    if options["fastest"] and options["no_rehearse"]:
+        raise UserError(
+            "--fastest times settings in the rehearsal, so it cannot go with --no-rehearse. Drop one of them."
+        )
+    names = ("fastest", "memory_limit", "headroom", "keep", "max_data_loss", "min_length", "min_pixels", "max_trials")
+    policy = Policy(train=train, rehearse=not options["no_rehearse"], **{name: options[name] for name in names})
+    return Request(policy, options["state_dir"], options["recipe"])
+
+
+def command_of(words: tuple[str, ...]) -> Command:
+    """Leading NAME=value words set the environment."""
+    count = next((position for position, word in enumerate(words) if not _ASSIGNMENT.match(word)), len(words))
+    if count == len(words) or not words[count]:
+        raise UserError("no command was given. Type it after the options, as in: swiftguard swift sft --model ...")
+    env = {name: value for name, _, value in (word.partition("=") for word in words[:count])}
+    return Command(words[count:], env, os.getcwd())

@@ -1,0 +1,6 @@
+"""The loop: read the command, ask the planner, launch, record, and go on until there is a verdict."""
+
+from swiftguard.guard.entry import explain, guard
+from swiftguard.guard.request import Request, Result, TimedOut
+
+__all__ = ["Request", "Result", "TimedOut", "explain", "guard"]

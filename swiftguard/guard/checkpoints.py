@@ -1,0 +1,131 @@
+"""Finding this run's newest complete checkpoint, and resuming from it without editing it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from swiftguard.core import Job
+from swiftguard.store.files import write_atomically, writing
+from swiftguard.store.logs import HEARTBEAT_SECONDS
+from swiftguard.store.runs import RealLaunch
+
+_STATE = "trainer_state.json"
+_VERSION = re.compile(r"v\d+-\d{8}-\d{6}")
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+_CLOCK_SLACK = 2  # a file's time is coarser than the clock
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+
+
+def existing(job: Job) -> tuple[str, ...]:
+    """What the output folder holds before a launch, in a form that shows later whether a checkpoint was rewritten."""
+    if job.output_dir is None:
+        return ()
+    root = Path(job.output_dir)
+    return (*map(str, _version_folders(root)), *map(_stamp, root.glob("checkpoint-*")))
+
+
+def written_by(job: Job, launch: RealLaunch, log: Path) -> list[Checkpoint]:
+    """Oldest first, complete or not. Other runs may share the output folder, and theirs are left out."""
+    try:
+        text, ended = log.read_text(errors="replace"), log.stat().st_mtime + HEARTBEAT_SECONDS
+    except OSError:
+        return []
+    if job.output_dir is None:
+        return []
+    root = Path(job.output_dir)
+    fresh = [folder for folder in _version_folders(root) if str(folder) not in launch.existing]
+    named = [folder for folder in fresh if folder.name in text]
+    # ms-swift names its folder in its first lines. Unnamed, a new folder is ours only if the log names no other.
+    unnamed = fresh if len(fresh) == 1 and not _VERSION.search(text) else []
+    found = []
+    for folder in (*(named[:1] or unnamed), root):
+        for path in folder.glob("checkpoint-*"):
+            with contextlib.suppress(OSError):
+                in_time = (
+                    folder in named or launch.started - _CLOCK_SLACK <= path.joinpath(_STATE).stat().st_mtime <= ended
+                )
+                if (match := _CHECKPOINT.fullmatch(path.name)) and in_time and _stamp(path) not in launch.existing:
+                    found.append(Checkpoint(path, int(match[1])))
+    return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+
+def is_complete(checkpoint: Checkpoint, ranks: int) -> bool:
+    """Whether it holds weights, optimizer, schedule and position, with a file for each rank and none cut short."""
+    path = checkpoint.path
+    try:
+        if json.loads(path.joinpath(_STATE).read_bytes())["global_step"] != checkpoint.step:
+            return False
+        names = {file.name for file in path.iterdir()}
+        if not all(
+            map(
+                _is_whole,
+                (file for pattern in ("*.pt", "*.pth", "*.bin", "*.safetensors") for file in path.rglob(pattern)),
+            )
+        ):
+            return False
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+    if ranks > 1 and not all(f"rng_state_{rank}.pth" in names for rank in range(ranks)):
+        return False
+    if any(name.startswith("global_step") for name in names):  # DeepSpeed
+        has_model = any(path.glob("global_step*/*model_states.pt"))
+        return "latest" in names and has_model and len(list(path.glob("global_step*/*optim_states.pt"))) >= ranks
+    has_weights = any(path.rglob("*.safetensors")) or any(path.rglob("*model*.bin")) or any(path.glob("*model_fsdp*"))
+    return has_weights and "scheduler.pt" in names and any(name.startswith("optimizer") for name in names)
+
+
+def linked_copy(checkpoint: Path, folder: Path, batch_size: int) -> Path:
+    """transformers before 5.2 takes the batch size from the checkpoint, so the copy states the new one."""
+    copy = folder / checkpoint.name
+    state = json.loads(checkpoint.joinpath(_STATE).read_bytes())
+    with writing(copy):
+        shutil.rmtree(copy, ignore_errors=True)
+        copy.mkdir(parents=True)
+        for entry in checkpoint.iterdir():
+            if entry.name != _STATE:
+                copy.joinpath(entry.name).symlink_to(entry.resolve())
+    write_atomically(copy / _STATE, json.dumps({**state, "train_batch_size": batch_size}, indent=2))
+    return copy
+
+
+def _version_folders(root: Path) -> Iterator[Path]:
+    """2.x puts the model type between the output folder and its versions."""
+    return (
+        folder for pattern in ("v*-*-*", "*/v*-*-*") for folder in root.glob(pattern) if _VERSION.fullmatch(folder.name)
+    )
+
+
+def _stamp(checkpoint: Path) -> str:
+    try:
+        return f"{checkpoint}@{checkpoint.joinpath(_STATE).stat().st_mtime_ns}"
+    except OSError:
+        return str(checkpoint)
+
+
+def _is_whole(file: Path) -> bool:
+    """After a power cut a file can be short although later ones exist. Both formats say how long they should be."""
+    size = os.path.getsize(file)
+    with file.open("rb") as opened:
+        start = opened.read(9)
+        if start.startswith(b"PK\x03\x04"):
+            return zipfile.is_zipfile(opened)
+        if file.suffix == ".safetensors" and start[8:] == b"{":
+            length = int.from_bytes(start[:8], "little")
+            tensors = json.loads(b"{" + opened.read(min(length, size) - 1)).values()
+            return bool(
+                size >= 8 + length + max((tensor.get("data_offsets", (0, 0))[1] for tensor in tensors), default=0)
+            )
+    return size > 0

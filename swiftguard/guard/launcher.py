@@ -1,0 +1,231 @@
+"""Turning a trial into a launch, and a launch into an outcome."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from swiftguard.core import SHORT_TRIAL_STEPS, Command, Job, Kind, Outcome, Policy, Settings, Trial
+from swiftguard.frameworks import Reading, TrialRun
+from swiftguard.guard import hooks
+from swiftguard.guard.channel import Channel
+from swiftguard.guard.request import TimedOut
+from swiftguard.report.console import Console
+from swiftguard.store.files import write_side_files
+from swiftguard.store.logs import LaunchLog
+from swiftguard.store.secrets import Secrets
+from swiftguard.supervise import Capture, Launch, Machine, Output, PassThrough, Signals
+
+_FLAG_REFUSED = re.compile(
+    r"unrecognized arguments|remaining_argv|not used by the HfArgumentParser|[Nn]o such option|invalid choice|error: argument|ambiguous option"
+)
+
+
+@dataclass
+class Running:
+    """A launch with its log and its channel to the probe."""
+
+    number: int
+    command: Command
+    launch: Launch
+    log: LaunchLog
+    channel: Channel
+    scratch: Path
+
+    def resolved(self, asked: Settings) -> tuple[Settings | None, dict[str, Any]]:
+        """What the trainer reported, if it has."""
+        event = next(iter(self.channel.events("resolved")), {})
+        return replace(asked, **event["settings"]) if event else None, event
+
+
+@dataclass
+class Launcher:
+    reading: Reading
+    job: Job
+    policy: Policy
+    environ: Mapping[str, str]
+    machine: Machine
+    signals: Signals
+    console: Console
+    secrets: Secrets
+    folder: Path
+    deadline: float
+    typed: Settings  # what the trainer made of the typed command
+    last_capture: Capture | None = None
+    _last: Running | None = None
+
+    def command(
+        self, settings: Settings, side_dir: Path, *, trial: TrialRun | None = None, resume: Path | None = None
+    ) -> Command:
+        job = self.job
+        rendered = self.reading.render(
+            job.settings if settings == self.typed else settings, side_dir, trial=trial, resume=resume
+        )
+        script_decides = job.set_in_code or (job.framework == "hf-trainer" and self.typed != job.settings)
+        if script_decides and settings != self.typed:
+            return hooks.with_arguments(rendered, self.environ, settings, side_dir)
+        return rendered
+
+    def log_path(self, number: int) -> Path:
+        return self.folder / f"launch-{number}.log"
+
+    def real(self, number: int, trial: Trial, resume: Path | None) -> Outcome:
+        command = self.command(trial.settings, self.folder / "files", resume=resume)
+        # A script may ignore a flag, so what its Trainer really got is checked before any step is taken.
+        is_checked = self.job.framework == "hf-trainer" and "transformers" in (
+            self.job.versions or {"transformers": ""}
+        )
+        wanted: dict[str, Any] = {"channel": True} if is_checked else {}
+        if is_checked and resume is not None:
+            wanted["resume"] = str(resume)
+        running = self._start(number, command, PassThrough(), wanted)
+        try:
+            while not running.launch.is_over:
+                self.pump(running)
+                if (
+                    is_checked
+                    and trial.settings != self.job.settings
+                    and running.resolved(trial.settings)[0] not in (None, trial.settings)
+                ):
+                    running.launch.kill()
+            if not running.launch.output.ends_a_line:
+                self.console.end_line()
+            return self.outcome(running, trial)
+        finally:
+            self.close(running)
+
+    def short(self, number: int, trial: Trial) -> Outcome:
+        running = self.start_trial(number, trial.settings, evaluate=trial.evaluate)
+        try:
+            self.wait_for_trial(running, "running the first steps", lambda: False)
+            return self.outcome(running, trial)
+        finally:
+            self.close(running)
+
+    def start_trial(
+        self, number: int, settings: Settings, *, evaluate: bool, rehearse: Mapping[str, Any] | None = None
+    ) -> Running:
+        output_dir = self.folder / f"scratch-{number}" / "output"
+        command = self.command(settings, self.folder / "files", trial=TrialRun(output_dir, SHORT_TRIAL_STEPS, evaluate))
+        wanted: dict[str, Any] = {"channel": True, **({"rehearse": rehearse} if rehearse else {})}
+        if self.job.framework == "hf-trainer":  # whatever the script sets in its code
+            arguments = {
+                "output_dir": str(output_dir),
+                "logging_dir": str(output_dir),
+                "report_to": [],
+                "push_to_hub": False,
+            }
+            arguments |= {"save_strategy": "no", "load_best_model_at_end": False}
+            wanted |= {
+                "arguments": arguments if rehearse else {**arguments, "max_steps": SHORT_TRIAL_STEPS},
+                "stop_after_training": True,
+            }
+        if self.last_capture is not None:
+            self.last_capture.discard()
+        self.last_capture = Capture()
+        return self._start(number, command, self.last_capture, wanted)
+
+    def wait_for_trial(self, running: Running, activity: str, is_done: Callable[[], object]) -> None:
+        shown = 0.0
+        while not running.launch.is_over and not is_done():
+            self.pump(running, 0.01)
+            if self.has_overrun(running):
+                running.launch.kill()
+            if time.monotonic() - shown > 0.5:
+                shown = time.monotonic()
+                self.console.progress(f"  {running.channel.progress or activity} ({running.launch.seconds:.0f} s)")
+        self.signals.raise_if_stopped()
+
+    @staticmethod
+    def has_overrun(running: Running) -> bool:
+        """A script that ignores max_steps has passed the trial all the same."""
+        return (running.launch.scanner.step or 0) > SHORT_TRIAL_STEPS + 1 and running.launch.tree.exit_code in (
+            None,
+            137,
+        )
+
+    def pump(self, running: Running, timeout: float = 1) -> None:
+        running.launch.pump(timeout)
+        running.log.touch()
+        if (
+            running.launch.is_over
+            or not running.channel.events("resolved")
+            or isinstance(running.launch.output, Capture)
+        ):
+            running.channel.listen()
+        if time.monotonic() > self.deadline:
+            raise TimedOut
+
+    def outcome(self, running: Running, trial: Trial) -> Outcome:
+        """Of a launch that is over."""
+        launch, monitor = running.launch, running.launch.monitor
+        is_trial = isinstance(launch.output, Capture)
+        failure = launch.failure()
+        if is_trial and failure and failure.kind is Kind.KILLED and self.has_overrun(running):
+            failure = None
+        running.log.close()
+        resolved, report = running.resolved(trial.work.launch if trial.work else trial.settings)
+        if report and not is_trial:
+            self.job = replace(self.job, output_dir=self.job.output_dir or report["output_dir"])
+        return Outcome(
+            trial,
+            running.number,
+            failure,
+            launch.tree.exit_code if failure or not is_trial else 0,
+            launch.seconds,
+            monitor.peak,
+            monitor.limit,
+            launch.scanner.step,
+            resolved,
+            report.get("ranks"),
+            rejected=bool(
+                is_trial and failure and failure.kind is Kind.OTHER_ERROR and self._refuses_our_flags(running)
+            ),
+            timeline=tuple(monitor.timeline),
+        )
+
+    def close(self, running: Running) -> None:
+        running.launch.kill()
+        running.log.close()
+        shutil.rmtree(running.scratch, ignore_errors=True)
+
+    def _start(self, number: int, command: Command, output: Output, wanted: dict[str, Any]) -> Running:
+        if self._last is not None:
+            self._last.launch.monitor.wait_for_release(lambda: self.signals.stop)
+        self.signals.raise_if_stopped()
+        job, scratch = self.job, self.folder / f"scratch-{number}"
+        shutil.rmtree(scratch, ignore_errors=True)
+        write_side_files(command.files, 0o600)
+        channel, marker = Channel(scratch / "channel"), scratch / "capped"
+        selection = job.env.get("CUDA_VISIBLE_DEVICES")
+        monitor = self.machine.monitor(
+            selection,
+            self.policy.memory_limit,
+            on_cpu=job.on_cpu,
+            ranks=job.world_size,
+            is_trial=isinstance(output, Capture),
+        )
+        if "channel" in wanted:
+            wanted["channel"] = str(channel.folder)
+        wanted |= hooks.gpu_limit(None if job.on_cpu else self.policy.memory_limit, marker)
+        hooked = hooks.with_hooks(command, self.environ, wanted and {**wanted, "gpus": monitor.for_probe()})
+        log = LaunchLog(self.log_path(number), self.secrets)
+        output.copy_to = log.write
+        launch = Launch(hooked, self.environ, output, monitor, self.signals)
+        launch.enforces_limit = lambda: not marker.exists()
+        self._last = Running(number, command, launch, log, channel, scratch)
+        return self._last
+
+    def _refuses_our_flags(self, running: Running) -> bool:
+        typed = {word.partition("=")[0] for word in self.job.command.argv}
+        added = [word for word in running.command.argv if word.startswith("--") and word.partition("=")[0] not in typed]
+        try:
+            complaints = filter(_FLAG_REFUSED.search, running.log.path.read_text(errors="replace").splitlines())
+        except OSError:
+            return False
+        return any(flag in line for line in complaints for flag in added)

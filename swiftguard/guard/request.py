@@ -1,0 +1,33 @@
+"""What goes into a guarded command, and what comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from swiftguard.core import Policy, Verdict
+
+
+@dataclass(frozen=True)
+class Request:
+    policy: Policy = field(default_factory=Policy)
+    state_dir: str = ".swiftguard"
+    recipe: str | None = None  # where the recipe goes; by default in the run's own folder
+    remembers: bool = True  # a recipe from an earlier run of the same command may be used
+    timeout: float | None = None  # seconds
+    keeps_output: bool = False  # the output of a trial that fails by itself stays in its log, and is not shown
+
+
+@dataclass(frozen=True)
+class Result:
+    exit_code: int
+    verdict: Verdict | None = None  # None for a command that was not searched, or was interrupted
+    folder: str | None = None  # of the run: its journal and logs
+    recipe_path: str | None = None
+    recipe: Mapping[str, Any] | None = None
+    edits: Mapping[str, str] = field(default_factory=dict)  # for each flag and variable that changed, its new text
+
+
+class TimedOut(Exception):
+    """The request's time is up. Nothing of the launch is left."""

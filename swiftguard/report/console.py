@@ -1,0 +1,49 @@
+"""swiftguard's own lines. They go to standard error, and one that cannot be written costs nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+
+import click
+
+_QUIET_SECONDS = 15  # between progress lines in a log, where they cannot be redrawn
+
+
+class Console:
+    def __init__(self) -> None:
+        self._is_terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
+        self._has_colour = self._is_terminal and not os.environ.get("NO_COLOR")
+        self._shows_progress = False
+        self._last_line = time.monotonic()
+
+    def say(self, text: str, colour: str | None = None) -> None:
+        self._last_line = time.monotonic()
+        text = "".join(char if char.isprintable() or char == "\n" else " " for char in text)
+        prefix = "swiftguard:"
+        if self._has_colour:
+            prefix, text = click.style(prefix, bold=True), click.style(text, fg=colour)
+        self._write(f"{prefix} {text}\n")
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}", "yellow")
+
+    def progress(self, text: str) -> None:
+        if self._is_terminal:
+            with contextlib.suppress(OSError):
+                self._write(f"swiftguard: {text}"[: (os.get_terminal_size(2).columns or 80) - 1])
+                self._shows_progress = True
+        elif time.monotonic() - self._last_line > _QUIET_SECONDS:
+            self.say(text)
+
+    def end_line(self) -> None:
+        """After output of the command's that stopped in mid-line."""
+        self._write("\n")
+
+    def _write(self, text: str) -> None:
+        erase, self._shows_progress = "\r\x1b[K" * self._shows_progress, False
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            sys.stderr.write(erase + text)
+            sys.stderr.flush()

@@ -1,0 +1,90 @@
+"""`swiftguard explain`: what a command means, where each value came from, and what would be tried."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from swiftguard.core import KNOBS, Job, Policy
+from swiftguard.report import wording
+from swiftguard.search import Space
+
+_KEYS = (
+    "framework",
+    "world_size",
+    "batch_size",
+    "grad_accum",
+    "effective_batch",
+    "max_length",
+    "max_pixels",
+    "checkpointing",
+    "zero_stage",
+)
+_SET_IN_CODE = ("batch_size", "grad_accum", "effective_batch", "eval_batch_size", "checkpointing", "zero_stage")
+
+
+def explain(job: Job | None, policy: Policy) -> dict[str, Any]:
+    if job is None:
+        return {
+            **dict.fromkeys(_KEYS),
+            "warnings": ["not a training command that swiftguard knows: it would run once as typed"],
+        }
+    values = {
+        "framework": job.framework,
+        "world_size": job.world_size,
+        "effective_batch": job.effective_batch,
+        **asdict(job.settings),
+    }
+    if job.set_in_code:
+        values |= dict.fromkeys(_SET_IN_CODE)
+    return {
+        **{key: values[key] for key in (*_KEYS, "eval_batch_size")},
+        "warnings": list(job.warnings),
+        "task": job.task,
+        "versions": dict(job.versions),
+        "origins": dict(job.origins),
+        "would_try": _would_try(job, policy),
+        "left_alone": {
+            knob: job.fixed.get(knob, "--keep") for knob in KNOBS if knob in job.fixed or knob in policy.keep
+        },
+    }
+
+
+def _would_try(job: Job, policy: Policy) -> list[str]:
+    if job.unsearchable:
+        return [f"nothing: it runs once as typed, since {job.unsearchable}"]
+    space, typed = Space(job, policy), job.settings
+    steps = []
+    if job.evaluates and (sizes := space.eval_batch_sizes(typed)[1:]):
+        steps.append("eval batch " + ", ".join(map(str, sizes)))
+    if space.allows("expandable_segments") and not job.on_cpu:
+        steps.append("expandable_segments, if an OOM shows fragmentation")
+    if sizes := space.batch_sizes(typed)[1:]:
+        steps.append("batch × accumulation " + ", ".join(f"{size} × {typed.window // size}" for size in sizes))
+    if len(space.chains(typed)) > 1:
+        steps.append("gradient checkpointing")
+    steps += [
+        f"ZeRO-{sharding.zero_stage}{' with offload' * sharding.offload}" for sharding in space.shardings(typed)[1:]
+    ]
+    if job.pixel_control and (caps := space.pixel_caps(typed.max_pixels or job.pixel_control.default or 1 << 40)):
+        steps.append(f"{job.pixel_control.name}, down to {wording.pixel_cap(job, caps[0])}")
+    if space.lengths(typed.max_length or 1 << 40):
+        steps.append(f"max_length, down to {policy.min_length}, losing at most {policy.max_data_loss:.0%} of the rows")
+    return steps
+
+
+def as_text(explanation: dict[str, Any]) -> str:
+    lines = []
+    if explanation["framework"]:
+        versions = ", ".join(f"{name} {version}" for name, version in explanation["versions"].items())
+        lines = [f"{explanation['framework']} {explanation['task']}" + f" ({versions})" * bool(versions), ""]
+        origins = {"effective_batch": "batch × accumulation × data-parallel ranks", **explanation["origins"]}
+        for key in (*_KEYS[1:], "eval_batch_size"):
+            lines.append(f"  {key:<17}{wording.value(explanation[key]):<10}{origins.get(key, '')}".rstrip())
+        lines += ["", "If it does not fit, swiftguard tries, in this order:"]
+        lines += [f"  {number}. {step}" for number, step in enumerate(explanation["would_try"], start=1)]
+        if explanation["left_alone"]:
+            lines += ["", "Left alone:", *(f"  {knob}: {why}" for knob, why in explanation["left_alone"].items())]
+    if explanation["warnings"]:
+        lines += ["", "Warnings:", *(f"  - {warning}" for warning in explanation["warnings"])]
+    return "\n".join(lines).lstrip("\n")

@@ -1,0 +1,130 @@
+"""Settings, failures and losses in words. The terminal and the HTML page share them."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from dataclasses import asdict
+from math import isqrt
+
+from swiftguard.core import Command, DataLoss, Failure, Job, Kind, Parts, Settings
+from swiftguard.units import format_size
+
+_KINDS = {
+    Kind.GPU_OOM: "out of GPU memory",
+    Kind.HOST_OOM: "out of host memory",
+    Kind.SHM_EXHAUSTED: "out of shared memory (/dev/shm)",
+    Kind.KILLED: "killed (SIGKILL)",
+    Kind.OTHER_ERROR: "failed, not for lack of memory",
+    Kind.NONE: "no failure found",
+}
+
+
+def value(setting: object) -> str:
+    return (
+        {True: "on", False: "off"}[setting]
+        if isinstance(setting, bool)
+        else "unset"
+        if setting is None
+        else str(setting)
+    )
+
+
+def changes(settings: Settings, typed: Settings) -> str:
+    changed = settings.changes_from(typed)
+    return ", ".join(f"{knob} {value(old)} → {value(new)}" for knob, (old, new) in changed.items()) or "as typed"
+
+
+def failure(found: Failure) -> str:
+    text = _KINDS[found.kind]
+    if found.phase:
+        text += f" in the {found.phase.value} phase"
+    if found.step:
+        text += f", after step {found.step}"
+    if found.requested:
+        text += f", asking for {format_size(found.requested)}"
+    if found.kind in (Kind.OTHER_ERROR, Kind.KILLED) or found.killed:
+        text += f" ({found.message})" * bool(found.message)
+    return text
+
+
+def peak(size: int | None, limit: int | None) -> str:
+    if size is None:
+        return "peak not measured"
+    return f"peak {format_size(size)}" + (f" of {format_size(limit)}" if limit else "")
+
+
+def parts(made_of: Parts) -> str:
+    sizes = sorted(asdict(made_of).items(), key=lambda pair: -pair[1])
+    total = sum(size for _, size in sizes)
+    return ", ".join(f"{name} {format_size(size)}" for name, size in sizes if size > total / 50)
+
+
+def pixel_cap(job: Job, pixels: int) -> str:
+    per_token = job.pixel_control and job.pixel_control.pixels_per_token
+    unit = isqrt(per_token) if per_token else 1
+    side = isqrt(pixels) // unit * unit
+    tokens = f", {pixels // per_token:,} tokens" if per_token else ""
+    return f"{pixels:,} pixels (about {side} × {side}{tokens})"
+
+
+def data_loss(job: Job, typed: Settings, settings: Settings, loss: DataLoss) -> list[str]:
+    lines = []
+    if settings.max_pixels and settings.max_pixels != typed.max_pixels:
+        count = (
+            "an uncounted number of"
+            if loss.images_scaled is None
+            else f"{loss.images_scaled:,} of {loss.images or 0:,}"
+        )
+        lines.append(f"{count} images are scaled down to {pixel_cap(job, settings.max_pixels)}")
+    if settings.max_length != typed.max_length:
+        count = "an uncounted number of" if loss.rows is None else f"{loss.rows:,} of {loss.of or 0:,}"
+        fate = {
+            "delete": "replaced by other rows" if loss.fate == "substituted" else "dropped",
+            "left": "cut, keeping their end",
+            "right": "cut, keeping their start",
+            "split": "split into pieces",
+        }.get(job.truncation, "cut")
+        strategy = f" (truncation_strategy {job.truncation})" * (job.framework == "ms-swift")
+        lines.append(f"{count} rows are over max_length {settings.max_length}, and are {fate}{strategy}")
+    return lines
+
+
+def shell_line(command: Command) -> str:
+    variables = (f"{name}={shlex.quote(text)}" for name, text in command.env.items())
+    return " ".join((*variables, shlex.join(command.argv)))
+
+
+def edits(typed: Command, chosen: Command) -> dict[str, str]:
+    """For each variable and flag that differs, what to type in its place."""
+    found = {name: f"{name}={shlex.quote(text)}" for name, text in chosen.env.items() if typed.env.get(name) != text}
+    before = _flags(typed.argv)
+    return found | {name: shlex.join(words) for name, words in _flags(chosen.argv).items() if before.get(name) != words}
+
+
+def _flags(argv: tuple[str, ...]) -> dict[str, list[str]]:
+    flags: dict[str, list[str]] = {}
+    current: list[str] = []
+    for word in argv:
+        name, equals, _ = word.partition("=")
+        if word.startswith("--") or (equals and name.isupper() and name.isidentifier()):
+            flags[name] = current = []
+        current.append(word)
+        if equals:
+            current = []
+    return flags
+
+
+def short_path(path: str | os.PathLike[str]) -> str:
+    relative = os.path.relpath(path)
+    return os.fspath(path) if relative.startswith("..") else relative
+
+
+def diagnosis(found: Failure) -> str:
+    if found.kind is Kind.NONE:
+        return "no failure found" + (f"; the last step was {found.step}" if found.step else "")
+    device = f" (the device holds {format_size(found.capacity)})" if found.capacity else ""
+    quoted = found.message if found.message not in failure(found) else ""
+    return "\n".join(
+        filter(None, (f"{found.kind.value}: {failure(found)}{device}", quoted and f"  > {quoted}", found.advice))
+    )
