@@ -1,0 +1,86 @@
+"""The subcommands that make something to hand on: a night's recipes, a page, an export."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import click
+
+from swiftguard.cli.options import option, state_dir_option
+from swiftguard.core import UserError
+from swiftguard.report import wording
+from swiftguard.report.console import Console
+from swiftguard.units import parse_duration
+
+_PATH = click.Path(path_type=Path)
+_FILE = click.Path(path_type=Path, dir_okay=False)
+
+
+@click.command()
+@option("--address", metavar="HOST:PORT", help="The Ray cluster to join.  [default: RAY_ADDRESS, or else a local one]")
+@option(
+    "--wait-for-nodes",
+    metavar="DURATION",
+    default="10m",
+    show_default=True,
+    help="How long a joined cluster may take to get a node for a target.",
+)
+@click.argument("plan", metavar="PLAN.yaml", type=_PATH)
+def nightly(plan: Path, address: str | None, wait_for_nodes: str) -> int:
+    """Search many jobs on many targets, over a Ray cluster."""
+    from swiftguard.cluster.night import run_night
+
+    try:
+        patience = parse_duration(wait_for_nodes)
+    except UserError as error:
+        raise UserError(f"--wait-for-nodes: {error}") from None
+    return run_night(plan, address or os.environ.get("RAY_ADDRESS"), patience, Console())
+
+
+@click.command()
+@state_dir_option
+@option("--output", type=_FILE, metavar="PATH", help="Where the page goes.  [default: report.html, in RUN]")
+@click.argument("run", required=False, type=_PATH)
+def report(run: Path | None, state_dir: str, output: Path | None) -> None:
+    """Write the HTML page of a search or a night.
+
+    RUN is a run's folder, a state folder, a night's output folder or its results.json. By default it is the newest
+    run in the state folder.
+    """
+    from swiftguard.report.pages import write_report
+
+    click.echo(write_report(run or Path(state_dir), output))
+
+
+@click.command()
+@option(
+    "--as",
+    "form",
+    type=click.Choice(["shell", "swift"]),
+    default="shell",
+    show_default=True,
+    help="A shell script, or the config that the recipe's ms-swift version reads.",
+)
+@option("--output", type=_FILE, metavar="PATH", help="Where it goes.  [default: standard output]")
+@click.argument("recipe_file", metavar="RECIPE", type=_PATH)
+def export(recipe_file: Path, form: str, output: Path | None) -> None:
+    """Turn a recipe into something that needs no swiftguard."""
+    from swiftguard.export import as_shell, as_swift
+    from swiftguard.store.files import write_atomically
+    from swiftguard.store.recipe import read_recipe
+
+    recipe, console = read_recipe(recipe_file), Console()
+    if output is not None and output.exists() and output.samefile(recipe_file):
+        raise UserError(f"--output {output} is the recipe itself. Choose another name.")
+    exported = as_shell(recipe) if form == "shell" else as_swift(recipe, output)
+    if output is None:
+        click.echo(exported.text.encode(errors="surrogateescape"), nl=False)
+    else:
+        write_atomically(output, exported.text, 0o777 if form == "shell" else 0o666)
+        console.say(f"wrote {wording.short_path(output)}")
+    for note in exported.notes:
+        console.say(note)
+
+
+COMMANDS = (nightly, report, export)

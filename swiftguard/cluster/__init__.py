@@ -1,0 +1,1 @@
+"""Nightly plans on Ray. Only `connection` and `scheduler` import it, and only once a plan has been checked."""

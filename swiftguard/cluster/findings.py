@@ -1,0 +1,60 @@
+"""What one search of a night is asked, and what it finds. A finding is stored by the node that made it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from swiftguard.cluster.plan import Pair
+from swiftguard.store.codec import encode
+from swiftguard.store.files import write_atomically
+
+FORMAT = 1
+FITS, DOES_NOT_FIT, ERROR, UNSCHEDULABLE, TIMED_OUT = "fits", "does_not_fit", "error", "unschedulable", "timed_out"
+CONCLUSIVE = (FITS, DOES_NOT_FIT)
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: str
+    message: str = ""
+    recipe: dict[str, Any] | None = None
+    peak: int | None = None
+    limit: int | None = None
+    versions: Mapping[str, str] = field(default_factory=dict)
+    run: str | None = None  # the folder that `swiftguard report` takes
+    log_tail: str = ""
+    seconds: float = 0.0
+    node: str | None = None
+    devices: str | None = None
+
+
+@dataclass(frozen=True)
+class Search:
+    pair: Pair
+    timeout: float
+    folder: str
+
+    @property
+    def side_folder(self) -> Path:
+        return Path(self.folder, "recipe.files")
+
+    def store(self, finding: Finding) -> None:
+        stored = {"format": FORMAT, "search": self._digest(), "finding": asdict(finding)}
+        write_atomically(Path(self.folder, "finding.json"), json.dumps(stored))
+
+    def stored(self) -> Finding | None:
+        """None too if the plan has been edited since, or the file cannot be read: it is measured again."""
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            stored = json.loads(Path(self.folder, "finding.json").read_bytes())
+            if stored["format"] == FORMAT and stored["search"] == self._digest():
+                return Finding(**stored["finding"])
+        return None
+
+    def _digest(self) -> str:
+        return hashlib.sha256(json.dumps(encode(self), sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,84 @@
+"""One night, from its plan to its exit code."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from swiftguard.cluster.connection import connected, require_ray
+from swiftguard.cluster.findings import CONCLUSIVE, FITS, UNSCHEDULABLE, Finding, Search
+from swiftguard.cluster.output import Output
+from swiftguard.cluster.plan import Plan, read_plan
+from swiftguard.guard.hooks import own_environment
+from swiftguard.report import results, wording
+from swiftguard.report.console import Console
+from swiftguard.report.pages import write_report
+
+
+def run_night(path: Path, address: str | None, patience: float, console: Console) -> int:
+    """`patience` is how long a cluster that is joined may take to get a node for a target."""
+    plan = read_plan(path)
+    require_ray()
+    with contextlib.closing(Output(plan.output)) as output:
+        night = _Night(plan, output, console)
+        night.search(None if address == "local" else address, patience)
+        return night.conclude()
+
+
+class _Night:
+    def __init__(self, plan: Plan, output: Output, console: Console) -> None:
+        self._plan, self._output, self._console = plan, output, console
+        self._entries: dict[str, dict[str, Any]] = {}
+        self._started = time.monotonic()
+
+    def search(self, address: str | None, patience: float) -> None:
+        remaining = []
+        for pair in self._plan.pairs:
+            search = self._output.search_of(pair, self._plan.timeout)
+            if finding := search.stored():
+                self._entries[pair.name] = self._output.publish(search, finding, 1)
+            else:
+                remaining.append(search)
+        if self._output.is_resumed:
+            self._console.say(f"going on with the unfinished night: {len(self._entries)} searches are done")
+        if not remaining:
+            return
+        environ = None if address else own_environment()  # a local Ray's workers have a HOME of their own
+        self._console.say(f"{len(remaining)} searches, on {f'the cluster at {address}' if address else 'a local Ray'}")
+        with connected(address):
+            from swiftguard.cluster.scheduler import Scheduler
+
+            scheduler = Scheduler(environ, patience if address else 0, self._console.warn)
+            for search, finding in scheduler.run(remaining, self._show_progress):
+                attempts = scheduler.attempts[search.pair.name] - (finding.status == UNSCHEDULABLE)
+                self._record(search, finding, max(attempts, 0))
+
+    def _record(self, search: Search, finding: Finding, attempts: int) -> None:
+        entry = self._entries[search.pair.name] = self._output.publish(search, finding, attempts)
+        detail = finding.message or f"{results.settings_of(entry)}; {wording.peak(finding.peak, finding.limit)}"
+        change = f" [{'regressed: ' * entry['regressed']}{entry['change']}]" * (entry["change"] not in (None, "new"))
+        self._console.say(
+            f"[{len(self._entries)}/{len(self._plan.pairs)}] {entry['job']} on {entry['target']}: "
+            f"{finding.status}, {detail}{change}",
+            "red" if results.needs_attention(entry) else "green" if finding.status == FITS else "yellow",
+        )
+
+    def _show_progress(self) -> None:
+        done, total = len(self._entries), len(self._plan.pairs)
+        minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
+        self._console.progress(f"{'█' * (20 * done // total):░<20} {done} of {total} searches, {minutes}:{seconds:02}")
+
+    def conclude(self) -> int:
+        entries = [self._entries[pair.name] for pair in self._plan.pairs]
+        self._output.write_results(entries)
+        page = write_report(self._output.results_path)
+        self._output.finish()
+        counts = Counter(entry["status"] for entry in entries)
+        counts["regressed"] = sum(entry["regressed"] for entry in entries)
+        is_good = not counts["regressed"] and all(entry["status"] in CONCLUSIVE for entry in entries)
+        summary = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
+        self._console.say(f"{summary}. The report is {wording.short_path(page)}", "green" if is_good else "red")
+        return 0 if is_good else 1

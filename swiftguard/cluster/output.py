@@ -1,0 +1,115 @@
+"""A plan's output folder: its journal, each night's searches, the recipes and results.json."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from swiftguard import __version__
+from swiftguard.cluster import changes
+from swiftguard.cluster.findings import CONCLUSIVE, Finding, Search
+from swiftguard.cluster.plan import Pair
+from swiftguard.core import Command, UserError
+from swiftguard.export import move_side_files
+from swiftguard.report import results
+from swiftguard.store.files import write_atomically, write_side_files
+from swiftguard.store.journal import Busy, Journal
+from swiftguard.store.recipe import write_recipe
+from swiftguard.store.runs import JOURNAL
+
+NIGHTS_KEPT = 7
+_RESUMABLE_SECONDS = 12 * 3600  # after that, what an unfinished night found is no longer tonight's
+
+
+class Output:
+    """Holds the folder's lock, and goes on with its unfinished night or begins a new one."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.results_path = folder / results.FILE_NAME
+        previous = results.read_results(self.results_path)["results"] if self.results_path.exists() else []
+        try:
+            self._journal = Journal(folder / JOURNAL)
+        except Busy:
+            raise UserError(f"another night is running in {folder}. Wait for it, or choose another `output`.") from None
+        last = self._journal.records[-1] if self._journal.records else {}
+        self.is_resumed = last.get("record") == "night" and self._is_recent(last["name"])
+        if not self.is_resumed:
+            now = datetime.now(timezone.utc)
+            self._journal.append("night", name=f"{now:%Y%m%d-%H%M%S.%f}", date=now.isoformat(timespec="seconds"))
+        self._night = self._journal.records[-1]
+        self._searches = folder / "nights" / self._night["name"]
+        # Kept with the night, since a driver may die between replacing results.json and saying that it has.
+        baseline = self._searches / "last-night.json"
+        if baseline.exists():
+            previous = results.read_results(baseline)["results"]
+        else:
+            write_atomically(baseline, json.dumps({"format": results.FORMAT, "results": previous}))
+        self._previous = {(entry["job"], entry["target"]): entry for entry in previous}
+
+    def _is_recent(self, name: str) -> bool:
+        folder = self.folder / "nights" / name
+        return folder.is_dir() and time.time() - folder.stat().st_mtime < _RESUMABLE_SECONDS
+
+    def search_of(self, pair: Pair, timeout: float) -> Search:
+        return Search(pair, timeout, str(self._searches / pair.name))
+
+    def publish(self, search: Search, finding: Finding, attempts: int) -> dict[str, Any]:
+        """The pair's entry for results.json. Only a recipe replaces a recipe."""
+        pair, recipe = search.pair, finding.recipe or {}
+        path = self.folder / "recipes" / f"{pair.name}.yaml"
+        if recipe:
+            recipe = self._write_recipe(search, recipe, path)
+        entry = {
+            "job": pair.job.name,
+            "target": pair.target.name,
+            "status": finding.status,
+            "recipe": str(path) if recipe else None,
+            "change": None,
+            "regressed": False,
+            "message": finding.message or None,
+            "last_good_recipe": str(path) if not recipe and path.exists() else None,
+            **{key: recipe.get(key) for key in ("original", "settings", "evidence", "command", "env")},
+            "rows_lost": recipe.get("data_loss", {}).get("rows"),
+            "peak_bytes": finding.peak,
+            "limit_bytes": finding.limit or pair.target.memory_limit,
+            "versions": {name: version for name, version in finding.versions.items() if name != "swiftguard"},
+            **{key: getattr(finding, key) for key in ("seconds", "node", "devices", "run", "log_tail")},
+            "attempts": attempts,
+        }
+        before = self._previous.get((pair.job.name, pair.target.name))
+        entry["change"], entry["regressed"] = changes.compare(before, entry)
+        if finding.status not in CONCLUSIVE:
+            entry["last_measured"] = changes.last_measured(before)
+        return entry
+
+    @staticmethod
+    def _write_recipe(search: Search, recipe: dict[str, Any], path: Path) -> dict[str, Any]:
+        """Its side files move with it, since a night's own folder is deleted in the end."""
+        command = Command(tuple(recipe["command"]), recipe["env"], files=recipe.get("files", {}))
+        command = move_side_files(command, search.side_folder, path.with_suffix(".files"))
+        recipe = recipe | {"command": list(command.argv), "env": dict(command.env)}
+        if command.files:
+            recipe["files"] = dict(command.files)
+        write_side_files(command.files)
+        write_recipe(path, recipe)
+        return recipe
+
+    def write_results(self, entries: Sequence[dict[str, Any]]) -> None:
+        document = {"format": results.FORMAT, "date": self._night["date"], "swiftguard": __version__}
+        write_atomically(self.results_path, json.dumps({**document, "results": entries}, indent=1) + "\n")
+
+    def finish(self) -> None:
+        self._journal.append("end", name=self._night["name"])
+        names = [record["name"] for record in self._journal.records if record["record"] == "night"]
+        for name in set(names[:-NIGHTS_KEPT]) & set(os.listdir(self._searches.parent)):
+            shutil.rmtree(self._searches.parent / name, ignore_errors=True)
+
+    def close(self) -> None:
+        self._journal.close()

@@ -1,0 +1,139 @@
+"""A recipe as something that needs no swiftguard: a shell script, or a config that ms-swift reads."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from swiftguard import frameworks
+from swiftguard.core import Command, UserError
+from swiftguard.frameworks.files import to_text
+from swiftguard.report import wording
+from swiftguard.store.files import write_side_files
+from swiftguard.store.recipe import Recipe
+from swiftguard.store.secrets import Secrets, is_secret_name
+
+
+@dataclass(frozen=True)
+class Export:
+    text: str
+    notes: tuple[str, ...] = ()  # what the user must know to run it
+
+
+def as_shell(recipe: Recipe) -> Export:
+    command, omitted = _without_secrets(recipe)
+    notes = _secrets_note(omitted)
+    lines = ["#!/bin/sh", *_comments((*_provenance(recipe), *notes)), "set -e", ""]
+    if command.cwd != ".":
+        folder = shlex.quote(os.path.abspath(command.cwd))
+        lines.append(f'cd {folder} 2>/dev/null || echo "The recipe\'s folder is not here: training in this one." >&2')
+    for name, text in command.files.items():
+        path = shlex.quote(os.path.abspath(name))
+        lines += [
+            f"if [ ! -e {path} ]; then",
+            f"    mkdir -p {shlex.quote(os.path.dirname(os.path.abspath(name)))}",
+            f"    printf %s {shlex.quote(text)} > {path}",
+            "fi",
+        ]
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in command.env.items()]
+    lines.append(f'exec {_flag_by_flag(command.argv)} "$@"')
+    return Export("\n".join(lines) + "\n", notes)
+
+
+def _flag_by_flag(argv: Iterable[str]) -> str:
+    """Quoted, with a line for each flag."""
+    return " ".join(("\\\n    " * word.startswith("--")) + shlex.quote(word) for word in argv)
+
+
+def as_swift(recipe: Recipe, output: Path | None) -> Export:
+    """Writes the side files: beside `output`, or else where the recipe has them."""
+    command, omitted = _without_secrets(recipe)
+    command = replace(command, cwd=os.path.abspath(command.cwd if os.path.isdir(command.cwd) else "."))
+    if output is not None and command.files:
+        old = Path(os.path.commonpath([os.path.dirname(os.path.abspath(name)) for name in command.files]))
+        command = move_side_files(command, old, output.absolute().with_suffix(".files"))
+    write_side_files(command.files)
+    versions = {name: str(version) for name, version in (recipe.document.get("versions") or {}).items()}
+    reading = frameworks.read(command, {"PATH": os.environ.get("PATH", "")}, None, versions=versions or None)
+    if reading is None:
+        raise UserError("the recipe's command is not one of ms-swift's. Export it with `--as shell` instead.")
+    config = reading.as_swift_config()
+    if output is not None and output.suffix.replace(".yml", ".yaml") != config.suffix:
+        raise UserError(f"this ms-swift reads only a {config.suffix} file. Name it {output.stem}{config.suffix}.")
+    text, dropped = _drop_secret_keys(config.text, config.suffix)
+    path = str(output.absolute()) if output else f"config{config.suffix}"
+    line = f"cd {shlex.quote(command.cwd)} && {wording.shell_line(Command(config.argv(path), config.env))}"
+    needed = [name for name in command.files if os.path.dirname(name) in text + line]
+    notes = (
+        f"run it with: {line}" if output else f"save it as {path} in that folder, and run it with: {line}",
+        *(f"it needs the side file {name}" for name in needed),
+        *_secrets_note([*omitted, *dropped]),
+    )
+    comments = [] if config.suffix == ".json" else _comments((*_provenance(recipe), *notes))
+    return Export("\n".join((*comments, text)), notes)
+
+
+def move_side_files(command: Command, old: Path, new: Path) -> Command:
+    """The command with its side files, and every mention of them, in another folder."""
+    places = {
+        place: str(new / os.path.relpath(place, old))
+        for name in command.files
+        for place in (name, os.path.dirname(name))  # a folder of side files can be on PYTHONPATH
+        if Path(place).is_relative_to(old) and (place == name or name.endswith(".py"))
+    }
+    if not places:
+        return command
+    pattern = re.compile("|".join(map(re.escape, sorted(places, key=len, reverse=True))))
+
+    def moved(text: str) -> str:
+        return pattern.sub(lambda match: places[match[0]], text)
+
+    return replace(
+        command,
+        argv=tuple(map(moved, command.argv)),
+        env={name: moved(value) for name, value in command.env.items()},
+        files={moved(name): moved(text) for name, text in command.files.items()},
+    )
+
+
+def _without_secrets(recipe: Recipe) -> tuple[Command, list[str]]:
+    """A recipe holds none, unless it was edited."""
+    command, omitted = Secrets(recipe.command, {}).strip(recipe.command)
+    listed = recipe.document.get("omitted_secrets")
+    return command, [*map(str, listed if isinstance(listed, list) else ()), *omitted]
+
+
+def _drop_secret_keys(text: str, suffix: str) -> tuple[str, list[str]]:
+    """The user's own config file, whose keys the export takes in, may hold a token."""
+    import yaml
+
+    content = json.loads(text) if suffix == ".json" else yaml.safe_load(text)
+    secret = [key for key, value in content.items() if is_secret_name(key) and isinstance(value, str)]
+    kept = {key: value for key, value in content.items() if key not in secret}
+    return to_text(kept, suffix) if secret else text, secret
+
+
+def _secrets_note(names: list[str]) -> tuple[str, ...]:
+    return (f"secrets were left out, and are yours to supply: {', '.join(names)}",) if names else ()
+
+
+def _provenance(recipe: Recipe) -> list[str]:
+    document = recipe.document
+    hardware, memory = document.get("hardware"), document.get("memory")
+    lines = ["Exported from a swiftguard recipe. It needs no swiftguard."]
+    if isinstance(hardware, list) and hardware and isinstance(hardware[0], dict) and isinstance(memory, dict):
+        peak = f", with a peak of {memory.get('peak_gib')} GiB" * bool(memory.get("peak_gib"))
+        lines.append(f"Measured on {len(hardware)} × {hardware[0].get('name')}{peak}, {document.get('date')}.")
+    if versions := document.get("versions"):
+        lines.append(", ".join(f"{name} {version}" for name, version in versions.items()))
+    return lines
+
+
+def _comments(lines: Iterable[str]) -> list[str]:
+    """A line break in a recipe's text must not end the comment."""
+    return ["# " + "".join(char if char.isprintable() else " " for char in line) for line in lines]

@@ -1,0 +1,21 @@
+"""The end of a log, as a terminal would have left it."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+_LINES, _CHARACTERS = 25, 2500
+
+
+def last_launch_log(run_folder: Path) -> Path | None:
+    return max(run_folder.glob("launch-*.log"), key=lambda log: (len(log.name), log.name), default=None)
+
+
+def log_tail(path: Path | None) -> str:
+    try:
+        text = path.read_bytes().decode(errors="replace") if path else ""
+    except OSError:
+        return ""
+    lines = (line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip().split("\n")[-_LINES:])
+    return re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", "\n".join(lines))[-_CHARACTERS:]

@@ -1,0 +1,160 @@
+"""What the page of one search shows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from swiftguard.core import Command, Kind, Mode, Outcome, Settings, Status, Verdict
+from swiftguard.report import charts, wording
+from swiftguard.report.excerpts import last_launch_log, log_tail
+from swiftguard.search import typed_settings
+from swiftguard.store.runs import Run
+from swiftguard.units import format_size
+
+_MODES = {Mode.REAL: "training", Mode.SHORT: "short trial", Mode.CONFIRM: "confirmation"}
+_VERDICTS = {
+    Status.FITS: ("good", "It fits"),
+    Status.FINISHED: ("good", "The training finished"),
+    Status.CANNOT_RESUME: ("warn", "It fits, but must start again"),
+    Status.NO_FIT: ("warn", "Nothing fits"),
+    Status.OUT_OF_TRIALS: ("warn", "The launches were spent before anything fitted"),
+    Status.FAILED: ("bad", "The command failed"),
+}
+
+
+def search_page(run: Run) -> dict[str, Any]:
+    job, verdict, typed = run.job, _standing_verdict(run), typed_settings(run.job, run.outcomes)
+    recipe = run.recipe if verdict else None
+    settings = verdict.settings if verdict and recipe else None
+    limit = (verdict and verdict.limit) or next((o.limit for o in reversed(run.outcomes) if o.limit), None)
+    survey = next((outcome.survey for outcome in run.outcomes if outcome.survey), None)
+    rows = survey.train.rows if survey else ()
+    cut = settings.max_length if settings and settings.max_length != typed.max_length else None
+    rungs = list(_rungs(run, settings))
+    command = Command(tuple(recipe["command"]), recipe["env"]) if recipe else job.command
+    parts = (
+        {name: size for name, size in asdict(verdict.parts).items() if size > 0} if verdict and verdict.parts else {}
+    )
+    tone, headline = _headline(run, verdict)
+    if settings and verdict and verdict.status is Status.FITS:
+        headline += " as typed" if settings == typed else f" with {_in_short(settings, typed)}"
+    return {
+        "run": run,
+        "job": job,
+        "verdict": verdict,
+        "tone": tone,
+        "headline": headline,
+        "summary": _summary(run, verdict, settings, typed),
+        "changes": settings.changes_from(typed) if settings else {},
+        "recipe": recipe,
+        "limit": limit,
+        "effective_batch": typed.window * job.data_parallel,
+        "launches": len({outcome.launch for outcome in run.outcomes} | {real.launch for real in run.real_launches}),
+        "seconds": sum(outcome.seconds for outcome in run.outcomes),
+        "losses": wording.data_loss(job, typed, settings, verdict.loss) if settings and verdict else [],
+        "by_size": charts.memory_by_size(rungs, limit, "tokens in the batch (rows × longest row)")
+        or charts.memory_by_size(list(_launches(run, settings)), limit, "micro-batch size"),
+        "over_time": charts.memory_over_time(run.outcomes, _is_oom),
+        "lengths": charts.row_lengths(rows, cut),
+        "data": survey and survey.train,
+        "parts": sorted(parts.items(), key=lambda part: -part[1]),
+        "trials": [_trial(outcome, typed) for outcome in run.outcomes],
+        "line": wording.shell_line(command),
+        "log_tail": log_tail(last_launch_log(run.folder)) if verdict is None or verdict.status is Status.FAILED else "",
+    }
+
+
+def _standing_verdict(run: Run) -> Verdict | None:
+    """A recipe that the real run has since disproved is no verdict."""
+    verdict = run.verdict
+    if verdict and verdict.status is Status.FITS:
+        real = (outcome for outcome in run.outcomes if outcome.trial.mode is Mode.REAL)
+        if any(_is_oom(outcome) and outcome.trial.settings == verdict.settings for outcome in real):
+            return None
+    return verdict
+
+
+def _headline(run: Run, verdict: Verdict | None) -> tuple[str, str]:
+    if verdict:
+        return _VERDICTS[verdict.status]
+    return "idle", "This run has not ended" if run.exit_code is None else "This run was stopped"
+
+
+def _in_short(settings: Settings, typed: Settings) -> str:
+    changed = settings.changes_from(typed)
+    words = [f"batch {settings.batch_size} × {settings.grad_accum} accumulation steps"] * ("batch_size" in changed)
+    others = (knob for knob in changed if knob not in ("batch_size", "grad_accum"))
+    return ", ".join((*words, *(f"{knob} {wording.value(changed[knob][1])}" for knob in others)))
+
+
+def _summary(run: Run, verdict: Verdict | None, settings: Settings | None, typed: Settings) -> list[str]:
+    if verdict is None:
+        if run.exit_code is None:
+            return ["It is still going, or its swiftguard died. This is what its journal holds so far."]
+        return [f"It ended with exit code {run.exit_code} before it had a verdict."]
+    if settings is not None:
+        oom = next((outcome.failure for outcome in run.outcomes if _is_oom(outcome)), None)
+        sentences = [f"As typed, it ran {wording.failure(oom)}."] if oom and settings != typed else []
+        if run.exit_code is None and run.policy.train:
+            sentences.append("The training itself has not ended.")
+        return [*sentences, *verdict.notes]
+    failure = verdict.failure
+    sentences = [f"The last trial: {wording.failure(failure)}."] if failure else []
+    if verdict.status is Status.NO_FIT and verdict.peak:
+        sentences.append(f"Losing no data, it is predicted to need {format_size(verdict.peak)} on each device.")
+    if verdict.status is Status.FAILED and failure and failure.advice:
+        sentences.append(failure.advice)
+    return [*sentences, *verdict.notes]
+
+
+def _is_oom(outcome: Outcome) -> bool:
+    return outcome.failure is not None and outcome.failure.kind in (Kind.GPU_OOM, Kind.HOST_OOM)
+
+
+def _shapes(outcome: Outcome) -> list[tuple[int, int]]:
+    """The rows and the longest row of each batch of a rung."""
+    work = outcome.trial.work
+    batches = [measure.batch for measure in outcome.measures] or (work and (work.batches or work.eval_batches)) or ()
+    return [(len(batch), max(row.length for row in batch)) for batch in batches if batch]
+
+
+def _rungs(run: Run, settings: Settings | None) -> Iterator[charts.Point]:
+    for outcome in run.outcomes:
+        is_chosen = outcome.trial.mode is Mode.CONFIRM and outcome.trial.settings == settings
+        heaviest = max((max(m.peaks) for m in outcome.measures if not m.evaluation), default=None)
+        for measure, (rows, length) in zip(outcome.measures, _shapes(outcome), strict=False):
+            peak = max(measure.peaks)
+            kind = "evaluation" if measure.evaluation else "chosen" if is_chosen and peak == heaviest else "passed"
+            yield charts.Point(rows * length, peak, f"{rows} × {length:,}", kind)
+        if _is_oom(outcome) and (shapes := _shapes(outcome)):
+            rows, length = max(shapes, key=lambda shape: shape[0] * shape[1])
+            yield charts.Point(rows * length, None, f"{rows} × {length:,}", "oom")
+
+
+def _launches(run: Run, settings: Settings | None) -> Iterator[charts.Point]:
+    for outcome in run.outcomes:
+        tried = outcome.trial.settings
+        if _is_oom(outcome) or (outcome.passed and outcome.peak):
+            kind = "oom" if _is_oom(outcome) else "chosen" if tried == settings else "passed"
+            label = f"{tried.batch_size} × {tried.max_length:,}" if tried.max_length else f"batch {tried.batch_size}"
+            yield charts.Point(tried.batch_size, outcome.peak, label, kind)
+
+
+def _trial(outcome: Outcome, typed: Settings) -> dict[str, Any]:
+    shape = max(_shapes(outcome), key=lambda shape: shape[0] * shape[1], default=None)
+    if outcome.failure:
+        tone, result = "bad", wording.failure(outcome.failure)
+    else:
+        tone, result = ("idle", f"not probed: {outcome.unprobed}") if outcome.unprobed else ("good", "passed")
+    return {
+        "launch": outcome.launch,
+        "mode": _MODES.get(outcome.trial.mode, outcome.trial.mode.value),
+        "changes": wording.changes(outcome.trial.settings, typed),
+        "shape": f"{shape[0]} × {shape[1]:,}" if shape else "",
+        "tone": tone,
+        "result": result,
+        "peak": outcome.peak if outcome.passed else None,
+        "seconds": outcome.seconds,
+    }
