@@ -25,11 +25,19 @@ class _RunByDefault(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if not args and not ctx.resilient_parsing:
             raise UserError(
-                "no command was given. Type it after swiftguard, as in: swiftguard swift sft --model ... See `swiftguard --help`."
+                "no command was given. Type it after swiftguard, as in: swiftguard swift sft --model ... "
+                "See `swiftguard --help`."
             )
         if args and args[0] not in (*self.commands, "--help", "-h", "--version"):
             args = self._with_subcommand(args)
         return super().parse_args(ctx, args)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[Any]:
+        offered = (
+            *super().shell_complete(ctx, incomplete),
+            *run.shell_complete(run.make_context("run", []), incomplete),
+        )
+        return list({item.value: item for item in offered}.values())
 
     def _with_subcommand(self, args: list[str]) -> list[str]:
         """Options may stand before the subcommand too."""

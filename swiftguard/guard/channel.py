@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,10 @@ class Channel:
         write_atomically(self.folder / f"request-{self.requests}.json", json.dumps({"format": probe.FORMAT, **request}))
 
     def listen(self) -> None:
-        for path in self.folder.glob("events-*.jsonl"):
+        for name in os.listdir(self.folder) if self.folder.is_dir() else ():
+            if not name.startswith("events-"):
+                continue
+            path = self.folder / name
             with path.open("rb") as file:
                 file.seek(self._offsets.get(path, 0))
                 whole_lines = file.read().rpartition(b"\n")[0]
@@ -43,6 +47,11 @@ class Channel:
                     self.progress = event["text"]
                 else:
                     self._events.append({**event, "source": path.name})
+
+    def take(self, kind: str) -> list[Event]:
+        taken = self.events(kind)
+        self._events = [event for event in self._events if event["event"] != kind]
+        return taken
 
     def events(self, kind: str, request: int | None = None) -> list[Event]:
         """In the order of the ranks."""

@@ -20,6 +20,7 @@ from swiftguard.store.runs import RealLaunch
 _STATE = "trainer_state.json"
 _VERSION = re.compile(r"v\d+-\d{8}-\d{6}")
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+_TENSOR_FILES = (".pt", ".pth", ".bin", ".safetensors")
 _CLOCK_SLACK = 2  # a file's time is coarser than the clock
 
 
@@ -38,7 +39,7 @@ def existing(job: Job) -> tuple[str, ...]:
 
 
 def written_by(job: Job, launch: RealLaunch, log: Path) -> list[Checkpoint]:
-    """Oldest first, complete or not. Other runs may share the output folder, and theirs are left out."""
+    """Oldest first, resumable or not. Other runs may share the output folder, and theirs are left out."""
     try:
         text, ended = log.read_text(errors="replace"), log.stat().st_mtime + HEARTBEAT_SECONDS
     except OSError:
@@ -47,16 +48,15 @@ def written_by(job: Job, launch: RealLaunch, log: Path) -> list[Checkpoint]:
         return []
     root = Path(job.output_dir)
     fresh = [folder for folder in _version_folders(root) if str(folder) not in launch.existing]
-    named = [folder for folder in fresh if folder.name in text]
+    named = sorted((folder for folder in fresh if folder.name in text), key=lambda folder: text.index(folder.name))
     # ms-swift names its folder in its first lines. Unnamed, a new folder is ours only if the log names no other.
     unnamed = fresh if len(fresh) == 1 and not _VERSION.search(text) else []
     found = []
     for folder in (*(named[:1] or unnamed), root):
         for path in folder.glob("checkpoint-*"):
             with contextlib.suppress(OSError):
-                in_time = (
-                    folder in named or launch.started - _CLOCK_SLACK <= path.joinpath(_STATE).stat().st_mtime <= ended
-                )
+                saved = path.joinpath(_STATE).stat().st_mtime
+                in_time = folder in named or launch.started - _CLOCK_SLACK <= saved <= ended
                 if (match := _CHECKPOINT.fullmatch(path.name)) and in_time and _stamp(path) not in launch.existing:
                     found.append(Checkpoint(path, int(match[1])))
     return sorted(found, key=lambda checkpoint: checkpoint.step)
@@ -69,14 +69,9 @@ def is_complete(checkpoint: Checkpoint, ranks: int) -> bool:
         if json.loads(path.joinpath(_STATE).read_bytes())["global_step"] != checkpoint.step:
             return False
         names = {file.name for file in path.iterdir()}
-        if not all(
-            map(
-                _is_whole,
-                (file for pattern in ("*.pt", "*.pth", "*.bin", "*.safetensors") for file in path.rglob(pattern)),
-            )
-        ):
+        if not all(_is_whole(file) for file in path.rglob("*") if file.suffix in _TENSOR_FILES):
             return False
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return False
     if ranks > 1 and not all(f"rng_state_{rank}.pth" in names for rank in range(ranks)):
         return False

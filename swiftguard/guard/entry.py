@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from swiftguard import frameworks
-from swiftguard.core import Command, Job, Kind, Policy, UserError
+from swiftguard.core import Command, Job, Policy, UserError
 from swiftguard.guard import hooks
+from swiftguard.guard.passing import run_once
 from swiftguard.guard.request import Request, Result
-from swiftguard.report import wording
 from swiftguard.report.console import Console
-from swiftguard.supervise import Launch, Machine, PassThrough, Signals, check_runnable
+from swiftguard.store.secrets import Secrets
+from swiftguard.supervise import Machine, Signals, check_runnable
 
 _OFFLOAD_FULL = 8  # times the 16-bit weights: their 32-bit copy, gradients and two moments
 
@@ -23,6 +22,7 @@ def guard(command: Command, request: Request, console: Console, environ: Mapping
     """Search, and train unless the policy says otherwise. Bad input raises UserError, and a timeout TimedOut."""
     environ = hooks.own_environment() if environ is None else environ
     machine = Machine()
+    console.hide = Secrets(command, environ).hide
     check_runnable(command, environ)
     reading = frameworks.read(command, environ, machine.gpu_count)
     with Signals() as signals:
@@ -40,13 +40,13 @@ def guard(command: Command, request: Request, console: Console, environ: Mapping
             raise UserError(
                 f"{command.argv[0]} is not a training command that swiftguard knows, so there is nothing to search."
             )
-        return _run_once(command, request.policy, environ, machine, signals, console)
+        _say_what_is_watched(machine, console)
+        return run_once(command, request.policy, environ, machine, signals, console)
 
 
 def explain(command: Command, policy: Policy, console: Console, *, run_script: bool = False) -> dict[str, Any]:
     from swiftguard.report import explanation
     from swiftguard.store.codec import encode
-    from swiftguard.store.secrets import Secrets
 
     environ, machine = hooks.own_environment(), Machine()
     reading = frameworks.read(command, environ, machine.gpu_count)
@@ -77,8 +77,7 @@ def _introduce(job: Job, policy: Policy, machine: Machine, console: Console) -> 
         raise UserError(
             f"this command cannot be searched: {job.unsearchable}. Run it with `swiftguard run` for a diagnosis."
         )
-    if not machine.has_nvml:
-        console.say("NVML is not available, so host memory is watched")
+    _say_what_is_watched(machine, console)
     for warning in job.warnings:
         console.warn(warning)
     if job.unsearchable:
@@ -87,32 +86,6 @@ def _introduce(job: Job, policy: Policy, machine: Machine, console: Console) -> 
         console.say(f"batch_size is left alone: {job.fixed['batch_size']}")
 
 
-def _run_once(
-    command: Command, policy: Policy, environ: Mapping[str, str], machine: Machine, signals: Signals, console: Console
-) -> Result:
-    selection = {**environ, **command.env}.get("CUDA_VISIBLE_DEVICES")
-    on_cpu = not machine.has_accelerator(selection)
-    monitor = machine.monitor(selection, policy.memory_limit, on_cpu=on_cpu, ranks=1, is_trial=False)
+def _say_what_is_watched(machine: Machine, console: Console) -> None:
     if not machine.has_nvml:
         console.say("NVML is not available, so host memory is watched")
-    with tempfile.TemporaryDirectory(prefix="swiftguard-") as folder:
-        marker = Path(folder, "capped")
-        limit = hooks.gpu_limit(None if on_cpu else policy.memory_limit, marker)
-        hooked = hooks.with_hooks(command, environ, limit and {**limit, "gpus": monitor.for_probe()})
-        launch = Launch(hooked, environ, PassThrough(), monitor, signals)
-        launch.enforces_limit = lambda: not marker.exists()
-        try:
-            launch.wait()
-        finally:
-            launch.kill()
-    if signals.stop is None:
-        tell_diagnosis(launch, console, "swiftguard does not know this command, so it was not searched.")
-    return Result(launch.tree.exit_code or 0)
-
-
-def tell_diagnosis(launch: Launch, console: Console, remark: str) -> None:
-    failure = launch.failure()
-    if failure is not None and failure.kind is not Kind.OTHER_ERROR:
-        if not launch.output.ends_a_line:
-            console.end_line()
-        console.say(f"{wording.failure(failure)}. {failure.advice} {remark}", "red")

@@ -17,6 +17,7 @@ _PROBE = Path(probe.__file__).parent
 BOOT_FOLDER = str(_PROBE / "boot")
 _BOOT_VARIABLE = "SWIFTGUARD_BOOT"  # for swiftguard.pth
 SHIM_MARK = "swiftguard-shims"
+OWN_BASH_ENV = "SWIFTGUARD_OWN_BASH_ENV"  # the user's BASH_ENV, while swiftguard's stands in its place
 _ARGUMENTS = {
     "batch_size": "per_device_train_batch_size",
     "grad_accum": "gradient_accumulation_steps",
@@ -59,13 +60,15 @@ def own_environment() -> dict[str, str]:
     if environ.pop(probe.HOOKS_VARIABLE, None) is None:
         return environ
     for name, value in list(environ.items()):
-        if name in (_BOOT_VARIABLE, "SWIFTGUARD_DECLINED") or (name.startswith("BASH_FUNC_") and SHIM_MARK in value):
+        if name in (_BOOT_VARIABLE, "SWIFTGUARD_DECLINED") or (name == "BASH_ENV" and SHIM_MARK in value):
             del environ[name]
         elif name in ("PATH", "PYTHONPATH"):
             kept = [folder for folder in value.split(os.pathsep) if folder != BOOT_FOLDER and SHIM_MARK not in folder]
             environ[name] = os.pathsep.join(kept)
             if not kept:
                 del environ[name]
+    if OWN_BASH_ENV in environ:
+        environ["BASH_ENV"] = environ.pop(OWN_BASH_ENV)
     return environ
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shutil
+import signal
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -14,15 +15,19 @@ from swiftguard.core import SHORT_TRIAL_STEPS, Command, Job, Kind, Outcome, Poli
 from swiftguard.frameworks import Reading, TrialRun
 from swiftguard.guard import hooks
 from swiftguard.guard.channel import Channel
+from swiftguard.guard.passing import tell_leftovers
 from swiftguard.guard.request import TimedOut
 from swiftguard.report.console import Console
 from swiftguard.store.files import write_side_files
 from swiftguard.store.logs import LaunchLog
 from swiftguard.store.secrets import Secrets
 from swiftguard.supervise import Capture, Launch, Machine, Output, PassThrough, Signals
+from swiftguard.supervise.devices import Monitor
 
+_KILLED = 128 + signal.SIGKILL
 _FLAG_REFUSED = re.compile(
-    r"unrecognized arguments|remaining_argv|not used by the HfArgumentParser|[Nn]o such option|invalid choice|error: argument|ambiguous option"
+    r"unrecognized arguments|remaining_argv|not used by the HfArgumentParser|[Nn]o such option|invalid choice"
+    r"|error: argument|ambiguous option"
 )
 
 
@@ -36,6 +41,7 @@ class Running:
     log: LaunchLog
     channel: Channel
     scratch: Path
+    has_probe: bool
 
     def resolved(self, asked: Settings) -> tuple[Settings | None, dict[str, Any]]:
         """What the trainer reported, if it has."""
@@ -77,9 +83,8 @@ class Launcher:
     def real(self, number: int, trial: Trial, resume: Path | None) -> Outcome:
         command = self.command(trial.settings, self.folder / "files", resume=resume)
         # A script may ignore a flag, so what its Trainer really got is checked before any step is taken.
-        is_checked = self.job.framework == "hf-trainer" and "transformers" in (
-            self.job.versions or {"transformers": ""}
-        )
+        versions = self.job.versions
+        is_checked = self.job.framework == "hf-trainer" and (not versions or "transformers" in versions)
         wanted: dict[str, Any] = {"channel": True} if is_checked else {}
         if is_checked and resume is not None:
             wanted["resume"] = str(resume)
@@ -87,14 +92,12 @@ class Launcher:
         try:
             while not running.launch.is_over:
                 self.pump(running)
-                if (
-                    is_checked
-                    and trial.settings != self.job.settings
-                    and running.resolved(trial.settings)[0] not in (None, trial.settings)
-                ):
+                resolved = running.resolved(trial.settings)[0]
+                if trial.settings != self.job.settings and resolved not in (None, trial.settings):
                     running.launch.kill()
             if not running.launch.output.ends_a_line:
                 self.console.end_line()
+            tell_leftovers(running.launch, self.console)
             return self.outcome(running, trial)
         finally:
             self.close(running)
@@ -144,19 +147,14 @@ class Launcher:
     @staticmethod
     def has_overrun(running: Running) -> bool:
         """A script that ignores max_steps has passed the trial all the same."""
-        return (running.launch.scanner.step or 0) > SHORT_TRIAL_STEPS + 1 and running.launch.tree.exit_code in (
-            None,
-            137,
-        )
+        launch = running.launch
+        return (launch.scanner.step or 0) > SHORT_TRIAL_STEPS + 1 and launch.tree.exit_code in (None, _KILLED)
 
     def pump(self, running: Running, timeout: float = 1) -> None:
         running.launch.pump(timeout)
         running.log.touch()
-        if (
-            running.launch.is_over
-            or not running.channel.events("resolved")
-            or isinstance(running.launch.output, Capture)
-        ):
+        has_more_to_say = isinstance(running.launch.output, Capture) or not running.channel.events("resolved")
+        if running.has_probe and has_more_to_say:
             running.channel.listen()
         if time.monotonic() > self.deadline:
             raise TimedOut
@@ -194,22 +192,29 @@ class Launcher:
         running.log.close()
         shutil.rmtree(running.scratch, ignore_errors=True)
 
-    def _start(self, number: int, command: Command, output: Output, wanted: dict[str, Any]) -> Running:
+    def tidy(self) -> None:
+        """The side files of a launch are copies of the user's configs, with any secret that those hold."""
+        shutil.rmtree(self.folder / "files", ignore_errors=True)
+        if self.last_capture is not None:
+            self.last_capture.discard()
+
+    def monitor(self, *, is_trial: bool) -> Monitor:
+        job, selection = self.job, self.job.env.get("CUDA_VISIBLE_DEVICES")
+        limit = self.policy.memory_limit
+        return self.machine.monitor(selection, limit, on_cpu=job.on_cpu, ranks=job.world_size, is_trial=is_trial)
+
+    def wait_for_memory(self) -> None:
         if self._last is not None:
             self._last.launch.monitor.wait_for_release(lambda: self.signals.stop)
         self.signals.raise_if_stopped()
+
+    def _start(self, number: int, command: Command, output: Output, wanted: dict[str, Any]) -> Running:
+        self.wait_for_memory()
         job, scratch = self.job, self.folder / f"scratch-{number}"
         shutil.rmtree(scratch, ignore_errors=True)
         write_side_files(command.files, 0o600)
         channel, marker = Channel(scratch / "channel"), scratch / "capped"
-        selection = job.env.get("CUDA_VISIBLE_DEVICES")
-        monitor = self.machine.monitor(
-            selection,
-            self.policy.memory_limit,
-            on_cpu=job.on_cpu,
-            ranks=job.world_size,
-            is_trial=isinstance(output, Capture),
-        )
+        monitor = self.monitor(is_trial=isinstance(output, Capture))
         if "channel" in wanted:
             wanted["channel"] = str(channel.folder)
         wanted |= hooks.gpu_limit(None if job.on_cpu else self.policy.memory_limit, marker)
@@ -218,7 +223,7 @@ class Launcher:
         output.copy_to = log.write
         launch = Launch(hooked, self.environ, output, monitor, self.signals)
         launch.enforces_limit = lambda: not marker.exists()
-        self._last = Running(number, command, launch, log, channel, scratch)
+        self._last = Running(number, command, launch, log, channel, scratch, has_probe="channel" in wanted)
         return self._last
 
     def _refuses_our_flags(self, running: Running) -> bool:

@@ -5,39 +5,34 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
-import shlex
-import sys
+import signal
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from math import inf
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-import swiftguard
-from swiftguard.core import MIB, Command, UserError
-from swiftguard.guard import hooks
+from swiftguard.core import Command, UserError
+from swiftguard.frameworks.shell import SHELLS
 from swiftguard.guard.channel import Channel, Event
-from swiftguard.guard.entry import tell_diagnosis
+from swiftguard.guard.interception import intercepted
+from swiftguard.guard.passing import tell_diagnosis, tell_leftovers
 from swiftguard.guard.request import Request, Result, TimedOut
-from swiftguard.report import wording
+from swiftguard.guard.script_text import ScriptText
 from swiftguard.report.console import Console
 from swiftguard.store.codec import encode
+from swiftguard.store.files import writing
 from swiftguard.supervise import Launch, PassThrough, Signals
 from swiftguard.supervise.devices import Monitor
 
-_SHIMMED = ("swift", "megatron", "torchrun", "accelerate", "deepspeed")
-# As bash functions these put the hooks back after `source activate` or `PYTHONPATH=.` has pushed them aside.
-_WRAPPED = (*_SHIMMED, "python", "python3", "nohup")
-_START_SECONDS = 5  # for a background job to reach its training command after the script has ended
-_ENTRY = """import sys
-sys.path[:0] = {path!r}
-from swiftguard.guard.takeover import main
-main({folder!r}, sys.argv[1:])
-"""
+# How long a background job has, once the script has ended, to reach its training command.
+_START_SECONDS = 3
+_SHELL_START_SECONDS = 60  # a shell, when nothing has trained yet: it may have an environment to activate first
+_RELAY_SECONDS = 0.02
 
 
 class Script:
@@ -46,41 +41,40 @@ class Script:
     ) -> None:
         self._command, self._request, self._environ = command, request, environ
         self._signals, self._console = signals, console
-        candidates = (Path(command.cwd, word) for word in command.argv if len(word) < 4096)
-        self._path = next((path for path in candidates if _is_script_file(path)), None)
-        self._lines_shown = 0
-        self._ended_at: float | None = None
+        self._text = ScriptText.of(command)
+        self._idle_since: float | None = None
         self._announced = False
-        self._wanted: list[psutil.Process] = []
+        self._subshells: set[psutil.Process] = set()
 
     def run(self) -> Result:
         launch, channel = self._supervise("run" if self._request.policy.train else "search")
-        results = channel.events("result")
+        started, results = channel.events("started"), channel.events("result")
+        tell_leftovers(launch, self._console)
         for result in results:
-            self._show_edits(result["edits"])
-        if not channel.events("started") and self._signals.stop is None:
+            self._text.show_edits(result["edits"], self._console)
+        if not started and self._signals.stop is None:
             tell_diagnosis(launch, self._console, "")
             self._console.say(
                 "the script reached no training command that swiftguard could take over, so nothing was searched"
             )
         # A search stops the script at its training command.
-        own = 0 if results and not self._request.policy.train else launch.tree.exit_code or 0
-        trainings = [result["exit_code"] for result in results]
-        if len(results) < len(channel.events("started")):
-            trainings.append(128 + (self._signals.stop or 9))
-        exit_code = own or next(filter(None, trainings), 0)
+        codes = [0 if results and not self._request.policy.train else launch.tree.exit_code]
+        codes += [result["exit_code"] for result in results]
+        if len(results) < len(started):
+            codes.append(128 + (self._signals.stop or signal.SIGKILL))
         last = results[-1] if results else {}
         return Result(
-            exit_code, folder=last.get("folder"), recipe_path=last.get("recipe_path"), recipe=last.get("recipe")
+            next(filter(None, codes), 0),
+            folder=last.get("folder"),
+            recipe_path=last.get("recipe_path"),
+            recipe=last.get("recipe"),
         )
 
     def explain(self) -> dict[str, Any]:
         launch, channel = self._supervise("explain")
         for result in channel.events("result"):
             if "explanation" not in result:
-                raise UserError(
-                    "the training command of the script cannot be explained; see above.", result["exit_code"]
-                )
+                raise UserError("the script's training command cannot be explained; see above.", result["exit_code"])
             return dict(result["explanation"])
         from swiftguard.report import explanation
 
@@ -88,21 +82,26 @@ class Script:
         return {**explanation.explain(None, self._request.policy), "warnings": [note]}
 
     def _supervise(self, action: str) -> tuple[Launch, Channel]:
-        self._check_text()
-        deadline = time.monotonic() + (self._request.timeout or float("inf"))
-        with tempfile.TemporaryDirectory(prefix="swiftguard-") as folder:
-            channel = Channel(Path(folder, "channel"))
+        self._text.check(self._console)
+        deadline = time.monotonic() + (self._request.timeout or inf)
+        with tempfile.TemporaryDirectory(prefix="swiftguard-") as name:
+            folder = Path(name)
+            channel = Channel(folder / "channel")
+            with writing(folder):
+                self._write_session(folder, action)
+                command = intercepted(self._command, self._environ, folder, only_reads=action == "explain")
             output = PassThrough(stdout=2 if action == "explain" else 1)  # standard output is for the explanation
-            launch = Launch(
-                self._hooked(Path(folder), action), self._environ, output, Monitor(), self._signals, ends_hangs=False
-            )
+            launch = Launch(command, self._environ, output, Monitor(), self._signals, ends_hangs=False)
             launch.is_held_open = lambda: self._has_background_training(launch, channel)
             try:
+                relayed = 0.0
                 while not launch.is_over:
                     launch.pump()
-                    self._relay(launch, channel)
-                    if action != "run" and channel.events("result"):
-                        launch.kill()
+                    if time.monotonic() - relayed > _RELAY_SECONDS:
+                        relayed = time.monotonic()
+                        self._relay(launch, channel)
+                        if action != "run" and channel.events("result"):
+                            break
                     if time.monotonic() > deadline:
                         raise TimedOut
             finally:
@@ -110,114 +109,44 @@ class Script:
             self._relay(launch, channel)
         return launch, channel
 
-    def _hooked(self, folder: Path, action: str) -> Command:
-        request = self._request
+    def _write_session(self, folder: Path, action: str) -> None:
+        """Paths are made absolute, since the script may change its folder."""
+        state_dir, recipe = self._request.state_dir, self._request.recipe
         request = replace(
-            request,
-            state_dir=os.path.abspath(request.state_dir),
-            recipe=request.recipe and os.path.abspath(request.recipe),
+            self._request, state_dir=os.path.abspath(state_dir), recipe=recipe and os.path.abspath(recipe)
         )
-        session = {"action": action, "request": encode(request), "path": self._environ.get("PATH")}
+        session = {"action": action, "request": encode(request), "path": self._environ.get("PATH"), "cwd": os.getcwd()}
         folder.joinpath("session.json").write_text(json.dumps(session))
-        entry = folder / "takeover.py"
-        # Isolated, so that what the script does to PYTHONPATH cannot break swiftguard.
-        path = [str(Path(swiftguard.__file__).parent.parent), *(os.path.abspath(entry) for entry in sys.path[1:])]
-        entry.write_text(_ENTRY.format(path=path, folder=str(folder)))
-        takeover = [sys.executable, "-I", "-S", str(entry)]
-        shims = folder / hooks.SHIM_MARK
-        shims.mkdir()
-        for name in _SHIMMED:
-            shims.joinpath(name).write_text(f'#!/bin/sh\nexec {shlex.join([*takeover, name])} "$@"\n')
-            shims.joinpath(name).chmod(0o755)
-        env = {
-            **self._command.env,
-            "PATH": os.pathsep.join((str(shims), {**self._environ, **self._command.env}.get("PATH", os.defpath))),
-        }
-        restore = f'PATH={shlex.quote(str(shims))}:"$PATH" PYTHONPATH={shlex.quote(hooks.BOOT_FOLDER)}"${{PYTHONPATH:+:$PYTHONPATH}}"'
-        for name in _WRAPPED:
-            if f"BASH_FUNC_{name}%%" not in self._environ:
-                env[f"BASH_FUNC_{name}%%"] = f'() {{ {restore} command {name} "$@"\n}}'
-        return hooks.with_hooks(replace(self._command, env=env), self._environ, {"takeover": {"command": takeover}})
 
     def _relay(self, launch: Launch, channel: Channel) -> None:
         channel.listen()
-        lines = sorted(channel.events("line"), key=lambda line: line["time"])
-        for line in lines[self._lines_shown :]:
+        for line in sorted(channel.take("line"), key=lambda line: line["time"]):
+            if not launch.output.ends_a_line:
+                self._console.end_line()
+                launch.output.ends_a_line = True
             self._console.say(line["text"], line["colour"])
-        self._lines_shown = len(lines)
-        active = self._active(channel)
+        active = _active(channel)
         launch.also_signal = [event["pid"] for event in active]
         if any(event["ignores_hangup"] for event in active):
             self._signals.ignore_hangup()
 
-    @staticmethod
-    def _active(channel: Channel) -> list[Event]:
-        ended = {result["source"] for result in channel.events("result")}
-        return [
-            event
-            for event in channel.events("started")
-            if event["source"] not in ended and psutil.pid_exists(event["pid"])
-        ]
-
     def _has_background_training(self, launch: Launch, channel: Channel) -> bool:
         if self._signals.stop is not None:
             return False
-        self._ended_at = self._ended_at or time.monotonic()
-        tree = launch.tree.processes()
-        for event in self._active(channel):
-            if not self._announced:
-                self._console.say("the script has ended, and its training goes on in the background: waiting for it")
-            self._announced, self._ended_at = True, time.monotonic()
+        left, active = launch.tree.processes(), _active(channel)
+        if active and not self._announced:
+            self._announced = True
+            self._console.say("the script has ended, and its training goes on in the background: waiting for it")
+        for event in active:
             with contextlib.suppress(psutil.Error):  # a subshell around the training may have more to run
-                self._wanted += [
-                    parent
-                    for parent in psutil.Process(event["pid"]).parents()
-                    if parent in tree and parent not in self._wanted
-                ]
-        return (
-            any(process.is_running() for process in self._wanted) or time.monotonic() - self._ended_at < _START_SECONDS
-        )
-
-    def _check_text(self) -> None:
-        if self._path is None:
-            return
-        data, name = self._path.read_bytes(), shlex.quote(wording.short_path(self._path))
-        if re.search(rb"\A[^\n]*\r\n|\\\r\n", data):
-            raise UserError(
-                f"{name} has Windows line ends (CRLF), which the shell misreads. Convert it: sed -i 's/\\r$//' {name}"
-            )
-        if data.startswith(b"\xef\xbb\xbf"):
-            problem = f"{name} begins with a byte order mark (BOM), so the shell misreads its first line. Save it as UTF-8 without one."
-            if data[3:4] not in (b"#", b"\n"):
-                raise UserError(problem)
-            self._console.warn(problem)
-
-    def _show_edits(self, edits: Mapping[str, str]) -> None:
-        if not edits:
-            return
-        where = wording.short_path(self._path) if self._path else "the script"
-        self._console.say(f"to get this without swiftguard, change {where}:")
-        for name, text in edits.items():
-            found = list(self._lines_with(name))
-            for number, line in found:
-                self._console.say(f"  line {number}: {line}  →  {text}")
-            if not found:
-                self._console.say(f"  add{'' if name.startswith('--') else ', before the command: export'} {text}")
-
-    def _lines_with(self, name: str) -> Iterator[tuple[int, str]]:
-        pattern = re.compile(
-            rf"""(?<![\w$-]){re.escape(name)}(?:[= ]+(?:\$\(+[^)]*\)+|"[^"]*"|'[^']*'|[^\s\\-][^\s\\]*))?(?![\w-])"""
-        )
-        with contextlib.suppress(OSError):
-            for number, line in enumerate(
-                self._path.read_text(errors="replace").splitlines() if self._path else (), start=1
-            ):
-                if not line.lstrip().startswith("#") and (match := pattern.search(line)):
-                    yield number, match[0]
+                self._subshells |= set(psutil.Process(event["pid"]).parents()) & set(left)
+        if active or self._idle_since is None or any(process.is_running() for process in self._subshells):
+            self._idle_since = time.monotonic()
+        is_preparing = not channel.events("started") and not SHELLS.isdisjoint(launch.tree.names())
+        return time.monotonic() - self._idle_since < (_SHELL_START_SECONDS if is_preparing else _START_SECONDS)
 
 
-def _is_script_file(path: Path) -> bool:
-    try:
-        return path.is_file() and path.stat().st_size < 16 * MIB and b"\0" not in path.read_bytes()[:1024]
-    except OSError:
-        return False
+def _active(channel: Channel) -> list[Event]:
+    ended = {result["source"] for result in channel.events("result")}
+    started = channel.events("started")
+    return [event for event in started if event["source"] not in ended and psutil.pid_exists(event["pid"])]

@@ -17,13 +17,16 @@ from typing import Any, NoReturn
 
 from swiftguard import frameworks, probe
 from swiftguard.core import EXIT_NOT_FOUND, Command, UserError
+from swiftguard.frameworks.installation import shebang
 from swiftguard.guard import entry, hooks
+from swiftguard.guard.interception import LAUNCHERS
 from swiftguard.guard.request import Request
 from swiftguard.probe.takeover import DECLINED_VARIABLE
+from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.store.codec import decode
 
-_LAUNCHERS = ("swift", "megatron", "torchrun", "accelerate", "deepspeed", "ds")
+_LAUNCHERS = (*LAUNCHERS, "ds")
 
 
 class _Relay(Console):
@@ -41,9 +44,13 @@ class _Relay(Console):
         with contextlib.suppress(OSError), self._events.open("a") as file:
             file.write(json.dumps({"format": probe.FORMAT, "event": event, "request": 0, **values}) + "\n")
 
+    def end_line(self) -> None:
+        if self._has_log:
+            super().end_line()
+
     def say(self, text: str, colour: str | None = None) -> None:
         self._last_line = time.monotonic()
-        self.send("line", text=text, colour=colour, time=self._last_line)
+        self.send("line", text=self.hide(text), colour=colour, time=self._last_line)
         if self._has_log:
             super().say(text)
 
@@ -57,6 +64,7 @@ def main(session_folder: str, argv: list[str]) -> NoReturn:
         if "LOCAL_RANK" in environ or frameworks.read(command, environ, None, versions={}) is None:
             _become(argv, environ)
     console, request = _Relay(folder), decode(Request, session["request"])
+    wording.show_paths_from(session["cwd"])
     console.send("started", pid=os.getpid(), ignores_hangup=signal.getsignal(signal.SIGHUP) is signal.SIG_IGN)
     report: dict[str, Any] = {"exit_code": 0, "edits": {}}
     try:
@@ -70,27 +78,31 @@ def main(session_folder: str, argv: list[str]) -> NoReturn:
     except UserError as error:
         console.say(f"error: {error}", "red")
         report["exit_code"] = error.exit_code
+    except KeyboardInterrupt:
+        report["exit_code"] = 128 + signal.SIGINT
     console.send("result", **report)
     while session["action"] != "run":  # the script must not go on as if it had trained
         time.sleep(60)
+    if report["exit_code"] == 128 + signal.SIGINT:  # a shell stops at Ctrl-C only if its command died of it
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
     sys.exit(report["exit_code"])
 
 
 def _as_typed(argv: list[str], environ: dict[str, str], outer_path: str | None) -> tuple[str, ...]:
     """A program's bare name, unless the script's own PATH is needed to find it: the recipe has to run without that."""
-    if (
-        len(argv) > 1
-        and os.path.basename(argv[1]) in _LAUNCHERS
-        and os.access(argv[1], os.X_OK)
-        and "python" in os.path.basename(argv[0])
-    ):
+    if len(argv) > 1 and os.path.basename(argv[1]) in _LAUNCHERS and _is_run_by(argv[1], argv[0]):
         argv = argv[1:]
     found = shutil.which(argv[0], path=environ.get("PATH")) or argv[0]
     name = os.path.basename(found)
-    return (
-        name if shutil.which(name, path=outer_path) == found == shutil.which(name, path=environ.get("PATH")) else found,
-        *argv[1:],
-    )
+    is_on_both_paths = shutil.which(name, path=outer_path) == found == shutil.which(name, path=environ.get("PATH"))
+    return name if is_on_both_paths else found, *argv[1:]
+
+
+def _is_run_by(program: str, interpreter: str) -> bool:
+    """Whether running `program` by itself starts the same Python."""
+    named = shebang(program)[:1] if os.access(program, os.X_OK) and "/" in program else []
+    return any(os.path.dirname(word) in ("", "/bin", os.path.dirname(interpreter)) for word in named)
 
 
 def _numbered(request: Request, folder: Path) -> Request:

@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 import time
+from collections.abc import Callable
 
 import click
 
@@ -14,6 +15,7 @@ _QUIET_SECONDS = 15  # between progress lines in a log, where they cannot be red
 
 class Console:
     def __init__(self) -> None:
+        self.hide: Callable[[str], str] = str  # takes the secrets out of a line
         self._is_terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
         self._has_colour = self._is_terminal and not os.environ.get("NO_COLOR")
         self._shows_progress = False
@@ -21,7 +23,7 @@ class Console:
 
     def say(self, text: str, colour: str | None = None) -> None:
         self._last_line = time.monotonic()
-        text = "".join(char if char.isprintable() or char == "\n" else " " for char in text)
+        text = "".join(char if char.isprintable() or char == "\n" else " " for char in self.hide(text))
         prefix = "swiftguard:"
         if self._has_colour:
             prefix, text = click.style(prefix, bold=True), click.style(text, fg=colour)

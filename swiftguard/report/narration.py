@@ -37,9 +37,12 @@ class Narrator:
             f"launch {number}, {_LAUNCHES.get(trial.mode, 'rehearsal')}: {wording.changes(settings, typed)}{reason}"
         )
 
-    def outcome(self, outcome: Outcome) -> None:
-        say = self._console.say
-        if outcome.unprobed:
+    def outcome(self, outcome: Outcome, typed: Settings) -> None:
+        say, trial = self._console.say, outcome.trial
+        ignored = outcome.resolved and not trial.work and outcome.resolved.changes_from(trial.settings)
+        if ignored and trial.settings not in (typed, self._job.settings):
+            say(f"  void: the trainer did not take the new {', '.join(ignored)}", "yellow")
+        elif outcome.unprobed:
             say(f"no rehearsal: {outcome.unprobed}. Searching on pass or fail instead.", "yellow")
         elif outcome.rejected:
             say("the command does not take the flags of a trial, so only real runs can be tried.", "yellow")
@@ -115,13 +118,11 @@ class Narrator:
         say(f"nothing fits{within}" + (f": {wording.failure(verdict.failure)}" if verdict.failure else ""), "red")
         if verdict.peak and verdict.settings:
             lean = wording.changes(verdict.settings, typed)
-            say(
-                f"the least memory that would fit, losing no data, is {format_size(verdict.peak)} for each device (predicted; {lean})"
-            )
+            need = format_size(verdict.peak)
+            say(f"the least memory that would fit, losing no data, is {need} for each device (predicted; {lean})")
         elif verdict.limit:
-            say(
-                f"it needs more than {format_size(verdict.limit)} for each device (measured); it never got far enough to say how much"
-            )
+            limit = format_size(verdict.limit)
+            say(f"it needs more than {limit} for each device (measured); it never got far enough to say how much")
         dominant = None
         if verdict.parts:
             dominant = max(_REMEDIES, key=lambda part: asdict(verdict.parts)[part])  # type: ignore[arg-type]
@@ -130,9 +131,8 @@ class Narrator:
             say(verdict.failure.advice or "")
         else:
             self._held_back(verdict)
-            say(
-                f"outside the search: {_REMEDIES.get(dominant or '', 'LoRA, quantisation, more or larger cards')}, or other library versions"
-            )
+            remedies = _REMEDIES.get(dominant or "", "LoRA, quantisation, more or larger cards")
+            say(f"outside the search: {remedies}, or other library versions")
         if job.versions:
             say("versions: " + ", ".join(f"{name} {version}" for name, version in job.versions.items()))
         for warning in job.warnings:
@@ -153,14 +153,10 @@ class Narrator:
         if at_rest:
             say("no batch is in memory in that phase, so batch size, length and pixels cannot help")
         elif "max_length" not in (*policy.keep, *self._job.fixed):
-            counted = (
-                ""
-                if verdict.parts
-                else "; without the probe the rows lost cannot be counted, which takes --max-data-loss 100"
-            )
-            say(
-                f"max_length may go down to --min-length {policy.min_length}, at a loss of {policy.max_data_loss:.0%} of the rows{counted}"
-            )
+            loss = f"at a loss of {policy.max_data_loss:.0%} of the rows"
+            if not verdict.parts and policy.max_data_loss < 1:
+                loss += "; without the probe the rows lost cannot be counted, which takes --max-data-loss 100"
+            say(f"max_length may go down to --min-length {policy.min_length}, {loss}")
 
 
 def _place(row: Row, job: Job) -> str:

@@ -10,6 +10,7 @@ from math import isqrt
 from swiftguard.core import Command, DataLoss, Failure, Job, Kind, Parts, Settings
 from swiftguard.units import format_size
 
+_users_folder = os.curdir
 _KINDS = {
     Kind.GPU_OOM: "out of GPU memory",
     Kind.HOST_OOM: "out of host memory",
@@ -21,13 +22,13 @@ _KINDS = {
 
 
 def value(setting: object) -> str:
-    return (
-        {True: "on", False: "off"}[setting]
-        if isinstance(setting, bool)
-        else "unset"
-        if setting is None
-        else str(setting)
-    )
+    if isinstance(setting, bool):
+        return "on" if setting else "off"
+    return "unset" if setting is None else str(setting)
+
+
+def steps(count: int) -> str:
+    return f"{count:,} step{'s' * (count != 1)}"
 
 
 def changes(settings: Settings, typed: Settings) -> str:
@@ -115,8 +116,14 @@ def _flags(argv: tuple[str, ...]) -> dict[str, list[str]]:
     return flags
 
 
+def show_paths_from(folder: str) -> None:
+    """For a process that speaks to a user who stands in another folder."""
+    global _users_folder
+    _users_folder = folder
+
+
 def short_path(path: str | os.PathLike[str]) -> str:
-    relative = os.path.relpath(path)
+    relative = os.path.relpath(path, _users_folder)
     return os.fspath(path) if relative.startswith("..") else relative
 
 

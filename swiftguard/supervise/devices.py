@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import platform
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -80,6 +80,7 @@ class GpuMonitor(Monitor):
         self._totals, self._free_at_start = zip(*(gpu.memory() for gpu in gpus), strict=True)
         self._used = [0] * len(gpus)
         self._peaks = [0] * len(gpus)
+        self._release_deadline = inf
         super().__init__(self._limit_of(min(self._free_at_start)))
 
     def _limit_of(self, free: int) -> int:
@@ -118,7 +119,7 @@ class GpuMonitor(Monitor):
         return None
 
     def wait_for_release(self, should_stop: Callable[[], object]) -> None:
-        deadline = time.monotonic() + _RELEASE_SECONDS
+        deadline = self._release_deadline = min(self._release_deadline, time.monotonic() + _RELEASE_SECONDS)
         self._refresh()
         while max(self._used) > _SLACK and time.monotonic() < deadline and not should_stop():
             time.sleep(0.05)
@@ -176,7 +177,7 @@ class Machine:
         with contextlib.suppress(OSError):
             if not on_cpu and (gpus := self.gpus(selection)):
                 return [{"name": gpu.name, "memory": gpu.memory()[0]} for gpu in gpus]
-        name = f"CPU ({platform.machine()})" if on_cpu else "an accelerator that NVML does not show"
+        name = f"CPU ({os.uname().machine})" if on_cpu else "an accelerator that NVML does not show"
         return [{"name": name, "memory": psutil.virtual_memory().total}]
 
     @staticmethod

@@ -49,6 +49,13 @@ def _descendants() -> list[int]:
     return found[1:]
 
 
+def _group_of(pid: int) -> int | None:
+    try:
+        return os.getpgid(pid)
+    except ProcessLookupError:
+        return None
+
+
 def _send_signal(pid: int, number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
@@ -145,17 +152,22 @@ class Keeper:
 
     def _pass_on(self, number: int, *others: int) -> None:
         """Once: not if the command got it by itself, as a member of the group."""
-        heard = select.select([self._testimony], [], [], _WITNESS_SECONDS)[0]
+        heard = self._group_got(number)
         descendants = _descendants()
-        reached = {pid for pid in (self._command, *others) if pid in descendants and pid is not None}
-        if heard and number in os.read(self._testimony, 1):
-            with contextlib.suppress(ProcessLookupError):
-                reached = {pid for pid in descendants if os.getpgid(pid) == self._group}
-        else:
-            for pid in reached:
-                _send_signal(pid, number)
+        reached = {pid for pid in descendants if heard and _group_of(pid) == self._group}
+        for pid in {self._command, *others}.intersection(descendants) - reached:
+            assert pid is not None
+            _send_signal(pid, number)
+            reached.add(pid)
         if number == signal.SIGTERM:
             self._terminated |= reached
+
+    def _group_got(self, number: int) -> bool:
+        """The witness also tells of signals that the supervisor ignores, which are passed over."""
+        while select.select([self._testimony], [], [], _WITNESS_SECONDS)[0] and (told := os.read(self._testimony, 1)):
+            if number in told:
+                return True
+        return False
 
     def _reap(self) -> bool:
         """Whether anything is left to keep."""

@@ -24,7 +24,9 @@ from swiftguard.supervise.tree import Tree
 HANG_SECONDS = 25  # of silence after an OOM message, or three steps' time if that is longer
 _GRACE_SECONDS = 35  # after a signal to stop: torchrun gives its ranks 30
 _LEFTOVER_SECONDS = 3  # for what is still there when the command has ended
+_WINDING_UP_SECONDS = 0.5  # before that: a `tee` or a tracker that is only flushing ends by itself
 _DRAIN_SECONDS = 2
+_DRAIN_READS = 64  # after that time: enough for what a slow reader has left in the pipe
 
 
 def check_runnable(command: Command, environ: Mapping[str, str]) -> None:
@@ -64,6 +66,7 @@ class Launch:
         self.is_held_open: Callable[[], bool] = lambda: False  # what the command left running is still wanted
         self.enforces_limit: Callable[[], bool] = lambda: True
         self.also_signal: list[int] = []
+        self.leftovers: list[str] = []  # the names of what the command left running, and was ended
         self._command = command
         self._signals = signals
         self._ends_hangs = ends_hangs
@@ -71,7 +74,7 @@ class Launch:
         self._excess: Failure | None = None
         self._hung = self._terminating = False
         self._started = self._last_output = self._step_began = self._next_sample = time.monotonic()
-        self._alarm_since = self._kill_at = inf
+        self._alarm_since = self._kill_at = self._exited_at = inf
         self._step: int | None = None
         self._step_seconds = 0.0
         self._written = 0
@@ -151,13 +154,23 @@ class Launch:
         if self._excess is None and (excess := self.monitor.excess(processes)) and self.enforces_limit():
             self._excess = excess
             self.tree.order("kill")
-        elif self.tree.exit_code is not None and not self.is_held_open():
-            self._terminate(_GRACE_SECONDS if self._signals.stop else _LEFTOVER_SECONDS)
+        elif self.tree.exit_code is not None:
+            self._end_leftovers(now)
         elif self._ends_hangs and self._hangs(now):
             self._hung = True
             self._terminate(_LEFTOVER_SECONDS)
         if now >= self._kill_at and not self._is_writing():
             self.tree.order("kill")
+
+    def _end_leftovers(self, now: float) -> None:
+        self._exited_at = min(self._exited_at, now)
+        if self._terminating or self.is_held_open():
+            return
+        if self._signals.stop is not None:
+            self._terminate(_GRACE_SECONDS)
+        elif now - self._exited_at > _WINDING_UP_SECONDS:
+            self.leftovers = self.tree.names(anew=True)
+            self._terminate(_LEFTOVER_SECONDS)
 
     def _hangs(self, now: float) -> bool:
         """A program may catch an OOM and go on. If it shows no steps, only silence says that it has not."""
@@ -193,6 +206,7 @@ class Launch:
         else:
             self.tree.order("signal", number, *self.also_signal)
             if number == signal.SIGTERM:
+                self.output.is_hurried = True
                 self._kill_after(_GRACE_SECONDS)
 
     def _finish(self) -> None:
@@ -200,10 +214,12 @@ class Launch:
         deadline = time.monotonic() + _DRAIN_SECONDS
         for reader in list(self.output.readers):
             # A process outside the tree can hold a pipe open, so the end of the output may never come.
-            waiting = select.poll()
+            waiting, drained = select.poll(), 0
             waiting.register(reader, select.POLLIN)
             while reader in self.output.readers and waiting.poll(1000 * max(0, deadline - time.monotonic())):
                 self._read(reader)
+                if time.monotonic() > deadline and (drained := drained + 1) > _DRAIN_READS:
+                    break
             if reader in self.output.readers:
                 self.output.close_reader(reader)
         self.scanner.finish()

@@ -11,6 +11,7 @@ import termios
 from collections.abc import Callable
 
 _PIPE_SIZE = 1 << 20
+_STALL_SECONDS = 2
 
 
 class Output:
@@ -20,6 +21,7 @@ class Output:
         self.readers: dict[int, int] = {}
         self.copy_to: Callable[[bytes], None] | None = None
         self.ends_a_line = True
+        self.is_hurried = False  # told to end: a reader that has stalled is no longer waited for
         self._targets = targets
         # Streams that share a file share a pipe, which keeps their order.
         shared = targets is not None and _is_same_file(*targets)
@@ -78,7 +80,7 @@ class PassThrough(Output):
         assert self._targets is not None
         if stream == 2 or self.writers[0] == self.writers[1]:
             self.ends_a_line = data.endswith(b"\n")
-        return write_all(self._targets[stream - 1], data)
+        return write_all(self._targets[stream - 1], data, lambda: self.is_hurried)
 
 
 class Capture(Output):
@@ -89,6 +91,8 @@ class Capture(Output):
         self._files = {stream: tempfile.TemporaryFile(buffering=0) for stream in (1, 2)}  # noqa: SIM115
 
     def _deliver(self, stream: int, data: bytes) -> bool:
+        if stream == 2:
+            self.ends_a_line = data.endswith(b"\n")
         with contextlib.suppress(OSError):  # a full disk loses the copy, not the trial
             self._files[stream].write(data)
         return True
@@ -104,14 +108,17 @@ class Capture(Output):
             file.close()
 
 
-def write_all(target: int, data: bytes) -> bool:
+def write_all(target: int, data: bytes, is_hurried: Callable[[], bool] = bool) -> bool:
     """False once nobody reads, so that the command gets its SIGPIPE. A lost terminal or a full disk ends no run."""
     rest = memoryview(data)
     while rest:
         try:
-            rest = rest[os.write(target, rest) :]
+            if select.select([], [target], [], _STALL_SECONDS)[1]:
+                rest = rest[os.write(target, rest[: select.PIPE_BUF] if is_hurried() else rest) :]
+            elif is_hurried():
+                return False
         except BlockingIOError:
-            select.select([], [target], [])
+            continue
         except BrokenPipeError:
             return False
         except OSError:

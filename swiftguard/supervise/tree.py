@@ -67,11 +67,26 @@ class Tree:
     def processes(self) -> list[psutil.Process]:
         """Listing reads every process on the host, so it is done the less often the longer the launch has run."""
         now = time.monotonic()
-        if now - self._listed > min(5.0, (now - self._started) / 10):
-            self._listed = now
-            with contextlib.suppress(psutil.Error):
-                self._known = psutil.Process(self._keeper.pid).children(recursive=True)
+        longest = 5.0 if self.exit_code is None else 0.5
+        if now - self._listed > min(longest, (now - self._started) / 10):
+            self._list()
         return self._known
+
+    def names(self, *, anew: bool = False) -> list[str]:
+        """Of the command's living processes."""
+        if anew:
+            self._list()
+        names = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                if process.status() != psutil.STATUS_ZOMBIE and _KEEPER not in process.cmdline():
+                    names.append(process.name())
+        return names
+
+    def _list(self) -> None:
+        self._listed = time.monotonic()
+        with contextlib.suppress(psutil.Error):
+            self._known = psutil.Process(self._keeper.pid).children(recursive=True)
 
     def bytes_written(self) -> int:
         total = 0

@@ -1,0 +1,85 @@
+"""The end of a guarded command: the closing words and the result."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from swiftguard.core import EXIT_NO_FIT, Kind, Mode, Status, Verdict
+from swiftguard.guard.checkpoints import Checkpoint
+from swiftguard.guard.history import History
+from swiftguard.guard.launcher import Launcher
+from swiftguard.guard.recipes import RecipeKeeper
+from swiftguard.guard.request import Request, Result
+from swiftguard.guard.training import Training
+from swiftguard.report import wording
+from swiftguard.report.narration import Narrator
+from swiftguard.search import is_searchable
+
+
+@dataclass(frozen=True)
+class Closing:
+    request: Request
+    launcher: Launcher
+    history: History
+    training: Training
+    recipes: RecipeKeeper
+    narrator: Narrator
+
+    def of(self, verdict: Verdict) -> Result:
+        if verdict.status is Status.FAILED:
+            return Result(self._failed(verdict), verdict, str(self.history.folder))
+        if verdict.status in (Status.NO_FIT, Status.OUT_OF_TRIALS):
+            self.narrator.no_fit(verdict, self.launcher.typed)
+            self._name("the newest checkpoint", self.training.newest_complete_checkpoint())
+            self.launcher.console.say(f"the logs are in {wording.short_path(self.history.folder)}")
+            return Result(EXIT_NO_FIT, verdict, str(self.history.folder))
+        return self._found(verdict)
+
+    def _found(self, verdict: Verdict) -> Result:
+        assert verdict.settings is not None
+        launcher, recipes = self.launcher, self.recipes
+        say, typed = launcher.console.say, launcher.typed
+        if verdict.status is Status.FINISHED:
+            effective_batch = typed.window * launcher.job.data_parallel
+            say(f"finished: {wording.changes(verdict.settings, typed)}; effective batch {effective_batch}", "green")
+            self.narrator.data_loss(verdict, typed)
+            self._name("the final checkpoint", self.training.final_checkpoint())
+        elif verdict.status is Status.CANNOT_RESUME:
+            say(
+                "stopped: a checkpoint does not survive this change, so the run cannot go on with it. "
+                "To start again, replay the recipe.",
+                "red",
+            )
+            self._name("the newest checkpoint", self.training.newest_complete_checkpoint())
+        command = launcher.secrets.strip(recipes.command(verdict.settings))[0]
+        if verdict.settings != typed:
+            say(f"to run it without swiftguard:\n  {wording.shell_line(command)}")
+        if recipes.document is not None:
+            say(f"the recipe is {wording.short_path(recipes.path)}")
+        return Result(
+            EXIT_NO_FIT if verdict.status is Status.CANNOT_RESUME else 0,
+            verdict,
+            str(self.history.folder),
+            str(recipes.path) if recipes.document else None,
+            recipes.document,
+            wording.edits(launcher.secrets.strip(launcher.job.command)[0], command),
+        )
+
+    def _failed(self, verdict: Verdict) -> int:
+        job, console, capture = self.launcher.job, self.launcher.console, self.launcher.last_capture
+        last, failure = self.history.outcomes[-1], verdict.failure
+        if last.trial.mode is not Mode.REAL and capture is not None and not self.request.keeps_output:
+            capture.replay()
+            if not capture.ends_a_line:
+                console.end_line()
+        if failure is not None and failure.kind is not Kind.OTHER_ERROR:
+            console.say(failure.advice or wording.failure(failure))
+            self._name("the newest checkpoint", self.training.newest_complete_checkpoint())
+        if job.unsearchable and is_searchable(job, failure):
+            console.say(f"not searched: {job.unsearchable}")
+        return last.exit_code or os.EX_SOFTWARE
+
+    def _name(self, which: str, checkpoint: Checkpoint | None) -> None:
+        if checkpoint is not None:
+            self.launcher.console.say(f"{which} is {wording.short_path(checkpoint.path)}")

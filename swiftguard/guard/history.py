@@ -1,0 +1,81 @@
+"""What one guarded command has done so far, kept in step with its journal."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from datetime import datetime, timezone
+
+from swiftguard.core import Job, Outcome, Policy, UserError, Verdict
+from swiftguard.report import wording
+from swiftguard.report.console import Console
+from swiftguard.store.codec import encode
+from swiftguard.store.journal import Journal, Record
+from swiftguard.store.runs import RealLaunch, StateFolder, run_of
+from swiftguard.store.secrets import Secrets
+
+
+class History:
+    def __init__(self, journal: Journal, secrets: Secrets) -> None:
+        run = run_of(journal.path.parent, journal.records)
+        self.folder = run.folder
+        self.outcomes = run.outcomes
+        self.real_launches = run.real_launches
+        self.verdict = run.verdict
+        self._journal = journal
+        self._secrets = secrets
+
+    @classmethod
+    def open(
+        cls,
+        state: StateFolder,
+        key: str,
+        job: Job,
+        policy: Policy,
+        hardware: list[Record],
+        secrets: Secrets,
+        console: Console,
+    ) -> History:
+        """That of the same command if its swiftguard died, else a new one."""
+        key += "r" if policy.train else "s"
+        if journal := state.unfinished(key):
+            torn = " Its last line was torn, and is passed over." * journal.was_torn
+            console.say(f"going on from the unfinished journal {wording.short_path(journal.path)}.{torn}")
+        else:
+            journal = state.new_journal(key)
+            stored = replace(job, command=replace(secrets.strip(job.command)[0], files={}))
+            date = datetime.now(timezone.utc).isoformat(timespec="seconds")
+            journal.append(
+                "start", job=encode(stored, secrets.hide), policy=encode(policy), hardware=hardware, date=date
+            )
+        return cls(journal, secrets)
+
+    @property
+    def next_launch(self) -> int:
+        launches = (*(outcome.launch for outcome in self.outcomes), *(real.launch for real in self.real_launches))
+        return 1 + max(launches, default=0)
+
+    @property
+    def cut_short(self) -> RealLaunch | None:
+        """The real run that was going on when swiftguard died."""
+        last = self.real_launches[-1] if self.real_launches else None
+        return last if last and all(outcome.launch < last.launch for outcome in self.outcomes) else None
+
+    def add_real_launch(self, launch: RealLaunch) -> None:
+        self._journal.append("real", launch=encode(launch))
+        self.real_launches.append(launch)
+
+    def add_outcome(self, outcome: Outcome) -> None:
+        self.outcomes.append(outcome)
+        self._journal.append("outcome", outcome=encode(outcome, self._secrets.hide))
+
+    def add_verdict(self, verdict: Verdict, recipe: Record | None = None) -> None:
+        self.verdict = verdict
+        self._journal.append("verdict", verdict=encode(verdict, self._secrets.hide), recipe=recipe)
+
+    def close(self, exit_code: int | None) -> None:
+        """With no exit code the run stays unfinished, and the same command goes on from it."""
+        if exit_code is not None:
+            with contextlib.suppress(UserError):
+                self._journal.append("end", exit_code=exit_code)
+        self._journal.close()

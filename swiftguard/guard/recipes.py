@@ -1,0 +1,83 @@
+"""Keeping what fits: the recipe for the user, and the memory of it for the next run of the same command."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from math import inf
+from pathlib import Path
+
+from swiftguard.core import Command, Settings, Status, Verdict
+from swiftguard.guard.history import History
+from swiftguard.guard.launcher import Launcher
+from swiftguard.guard.request import Request
+from swiftguard.store import recipe
+from swiftguard.store.files import write_side_files
+from swiftguard.store.journal import Record
+from swiftguard.store.runs import StateFolder
+
+_MORE_MEMORY = 1.05  # with this much more than a remembered change was made for, the search is repeated
+_LESS_MEMORY = 0.99
+
+
+class RecipeKeeper:
+    def __init__(
+        self,
+        request: Request,
+        launcher: Launcher,
+        history: History,
+        state: StateFolder,
+        key: str,
+        hardware: list[Record],
+    ) -> None:
+        self.path = Path(request.recipe).absolute() if request.recipe else history.folder / "recipe.yaml"
+        self.document: Record | None = None
+        self._remembers = request.remembers
+        self._launcher, self._history = launcher, history
+        self._state, self._key, self._hardware = state, key, hardware
+        self._earlier_trials: list[Record] = []
+
+    def recall(self) -> Verdict | None:
+        """What an earlier run of the same command found, if it still holds."""
+        recalled = self._state.recall(self._key) if self._remembers and not self._history.outcomes else None
+        if recalled is None:
+            return None
+        verdict, typed, trials = recalled
+        if not self._history.cut_short and not self._still_holds(verdict, typed):
+            return None
+        self._launcher.typed, self._earlier_trials = typed, trials
+        return replace(verdict, status=Status.FITS)
+
+    def _still_holds(self, verdict: Verdict, typed: Settings) -> bool:
+        policy, limit = self._launcher.policy, self._launcher.monitor(is_trial=False).limit
+        if verdict.evidence == "first-steps" and policy.rehearse and not self._launcher.job.unrehearsable:
+            return False
+        if not limit or not verdict.limit:
+            return True
+        if limit < verdict.limit * _LESS_MEMORY:
+            return (verdict.peak or inf) <= limit * (1 - policy.headroom)
+        return verdict.settings == typed or limit <= verdict.limit * _MORE_MEMORY
+
+    def command(self, settings: Settings) -> Command:
+        return self._launcher.command(settings, self.path.with_suffix(".files"))
+
+    def store(self, verdict: Verdict) -> None:
+        assert verdict.settings is not None
+        job, typed, command = self._launcher.job, self._launcher.typed, self.command(verdict.settings)
+        command = replace(command, env={**job.env, **command.env})
+        trials = [*self._earlier_trials, *recipe.trials_of(self._history.outcomes, typed)]
+        document = recipe.compose(job, typed, verdict, command, trials, self._hardware, self._launcher.secrets)
+        write_side_files(document.get("files", {}))
+        recipe.write_recipe(self.path, document)
+        self.document = document
+        self._history.add_verdict(verdict, document)
+        if self._remembers:
+            self._state.remember(self._key, replace(verdict, loss=replace(verdict.loss, examples=())), typed, trials)
+
+    def retract(self) -> None:
+        """The real run has shown it to be wrong."""
+        self._state.forget(self._key)
+        if self.document is not None:
+            self.document = None
+            with contextlib.suppress(OSError):
+                self.path.unlink()

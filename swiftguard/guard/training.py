@@ -1,0 +1,72 @@
+"""The real run: each launch of it goes on from the newest complete checkpoint of those before."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from swiftguard.core import Mode, Outcome, Trial
+from swiftguard.guard import checkpoints
+from swiftguard.guard.checkpoints import Checkpoint
+from swiftguard.guard.history import History
+from swiftguard.guard.launcher import Launcher
+from swiftguard.report import wording
+from swiftguard.search import is_searchable
+from swiftguard.store.runs import RealLaunch
+from swiftguard.supervise import Interrupted
+
+
+class Training:
+    def __init__(self, launcher: Launcher, history: History) -> None:
+        self._launcher = launcher
+        self._history = history
+
+    def launch(self, number: int, trial: Trial) -> Outcome:
+        launcher = self._launcher
+        resume = self._resume_point(number, trial)
+        launcher.wait_for_memory()
+        entry = RealLaunch(number, trial.settings, time.time(), checkpoints.existing(launcher.job))
+        self._history.add_real_launch(entry)
+        outcome = launcher.real(number, trial, resume)
+        if launcher.signals.stop is not None and not outcome.passed:
+            raise Interrupted(outcome.exit_code or 128 + launcher.signals.stop)
+        if is_searchable(launcher.job, outcome.failure) and (newest := self.newest_complete_checkpoint()):
+            return replace(outcome, checkpoint=newest.step)
+        return outcome
+
+    def final_checkpoint(self) -> Checkpoint | None:
+        """It may hold weights only."""
+        return next(reversed(self._checkpoints(self._history.real_launches[-1:]) or self._checkpoints()), None)
+
+    def newest_complete_checkpoint(self) -> Checkpoint | None:
+        ranks = self._launcher.job.world_size
+        return next((found for found in reversed(self._checkpoints()) if checkpoints.is_complete(found, ranks)), None)
+
+    def _checkpoints(self, launches: list[RealLaunch] | None = None) -> list[Checkpoint]:
+        job, log_path = self._launcher.job, self._launcher.log_path
+        found = [
+            checkpoint
+            for launch in launches or self._history.real_launches
+            for checkpoint in checkpoints.written_by(job, launch, log_path(launch.launch))
+        ]
+        return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+    def _resume_point(self, number: int, trial: Trial) -> Path | None:
+        job, console = self._launcher.job, self._launcher.console
+        reached = max((o.step or 0 for o in self._history.outcomes if o.trial.mode is Mode.REAL), default=0)
+        batch = trial.settings.batch_size * (job.data_parallel if job.world_size == 1 else 1)
+        copies = self._history.folder / f"resume-{number}"
+        if newest := self.newest_complete_checkpoint():
+            again = f"; {wording.steps(reached - newest.step)} will be run again" * (reached > newest.step)
+            console.say(f"resuming from step {newest.step}, {wording.short_path(newest.path)}{again}")
+            return checkpoints.linked_copy(newest.path, copies, batch)
+        if reached or self._history.cut_short:
+            start = f"from {wording.short_path(job.resume_from)}" if job.resume_from else "from the beginning"
+            lost = f", losing {wording.steps(reached)}" * bool(reached and not job.resume_from)
+            console.warn(f"this run has no complete checkpoint, so training starts again {start}{lost}")
+        if job.resume_from and trial.settings.batch_size != self._launcher.typed.batch_size:
+            with contextlib.suppress(OSError, ValueError):  # the trainer says what is wrong with it
+                return checkpoints.linked_copy(Path(job.resume_from), copies, batch)
+        return None
