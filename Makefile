@@ -31,7 +31,7 @@ gpu-check:
 bench: .venv/installed $(call trainers,swift4 vision peers)
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
-bench-rehearsal: .venv/installed $(call trainers,swift4)
+bench-rehearsal: .venv/installed $(call trainers,swift4 peers)
 	$(BIN)/python -m benchmarks.rehearsal $(ARGS)
 
 bench-overhead: .venv/installed

@@ -227,6 +227,7 @@ class Survey:
     logits: str = "all"  # which positions get logits: all, tail (from the first trained one), supervised
     substitutes: bool = False  # an over-long row is replaced by another, not dropped
     pixels_per_token: int | None = None
+    seconds: float = 0.0  # that finding the worst batches took
 
 
 @dataclass(frozen=True)

@@ -148,7 +148,7 @@ def main(folder, kind="text"):
         save_vision_model(folder / "tiny-vl")
         save_image_data(folder)
     elif kind == "large":  # optimizer state is the peak of its full fine-tune
-        save_text_model(folder / "large", hidden=1024, layers=8, vocabulary=2048)
+        save_text_model(folder / "large", hidden=1024, layers=4, vocabulary=2048)
     else:
         save_text_model(folder / "tiny")
         save_text_data(folder)

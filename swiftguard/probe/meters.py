@@ -100,7 +100,7 @@ def static_parts(trainer: Any, meter: HostMeter | CudaMeter) -> dict[str, int]:
         tensor = getattr(tensor, "_local_tensor", tensor)  # so does FSDP2
         return int(tensor.numel() * tensor.element_size()) if tensor.device == device else 0
 
-    models = [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if hasattr(model, "parameters")]
+    models = [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]
     parameters = [parameter for model in models for parameter in model.parameters()]
     weights = sum(map(size, parameters))
     trained = sum(size(parameter) for parameter in trainer.model.parameters() if parameter.requires_grad)

@@ -163,22 +163,24 @@ class SwiftDriver(Driver):
     @contextlib.contextmanager
     def pixel_cap(self, pixels: int | None) -> Iterator[None]:
         """Close to the family's own control, not the same: a cap is confirmed in a launch that starts with it."""
-        template, video = self._template, sys.modules.get("qwen_vl_utils.vision_process")
-        caps = [
-            (template, "max_pixels", pixels),
-            (template, "rescale_image", pixels),  # 2.x
-            (template, "max_num", pixels and max(1, pixels // getattr(template, "input_size", 448) ** 2)),
-            (video, "VIDEO_MAX_PIXELS", pixels),
-            (video, "VIDEO_MAX_TOKEN_NUM", pixels and pixels // (self.pixels_per_token() or 28 * 28)),
-        ]
         with contextlib.ExitStack() as undo:
-            for owner, name, cap in caps:
+            for owner, name, cap in self._controls(pixels) if pixels else ():
                 usual = getattr(owner, name, 0)
-                if cap and hasattr(owner, name) and (usual is None or usual < 0 or usual > cap):
+                if usual is None or usual < 0 or usual > cap:
                     undo.callback(setattr, owner, name, usual)
-                    setattr(
-                        owner,
-                        name,
-                        max(cap, getattr(owner, name.replace("MAX", "MIN"), 0) or 0) if owner is video else cap,
-                    )
+                    setattr(owner, name, cap)
             yield
+
+    def _controls(self, pixels: int) -> list[tuple[Any, str, int]]:
+        template, qwen = self._template, sys.modules.get("qwen_vl_utils.vision_process")
+        if qwen is None:
+            tiles = max(1, pixels // getattr(template, "input_size", 448) ** 2)
+            return [(template, "max_pixels", pixels), (template, "rescale_image", pixels), (template, "max_num", tiles)]
+        tokens = pixels // (self.pixels_per_token() or 28 * 28)
+        caps = {
+            "MAX_PIXELS": pixels,
+            "VIDEO_MAX_PIXELS": pixels,
+            "IMAGE_MAX_TOKEN_NUM": tokens,
+            "VIDEO_MAX_TOKEN_NUM": tokens,
+        }
+        return [(qwen, name, max(cap, getattr(qwen, name.replace("MAX", "MIN"), 0))) for name, cap in caps.items()]

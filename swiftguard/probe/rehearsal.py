@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import time
 import traceback
 from typing import Any, NoReturn
@@ -51,9 +50,13 @@ class Rehearsal:
         self._items: dict[tuple[int, int], Any] = {}
 
     def survey(self) -> dict[str, Any]:
+        began = time.monotonic()
         survey = self._surveyor.survey()
-        gc.collect()
-        return {"survey": survey, **self._state(), "step_peaks": self._meter.now()}
+        return {
+            "survey": {**survey, "seconds": time.monotonic() - began},
+            **self._state(),
+            "step_peaks": self._meter.now(),
+        }
 
     def run(self, request: dict[str, Any]) -> dict[str, Any]:
         self._request, self._items = request, {}
@@ -66,7 +69,8 @@ class Rehearsal:
             return {"timings": self._time(request["batches"], request["grad_accum"]), **self._state()}
         confirming = request["mode"] == "confirm"
         # Gradients are resident from the second batch on, and DeepSpeed steps inside the last one.
-        slots = request["grad_accum"] if confirming else 2 + self._trainer.is_deepspeed_enabled
+        slots = request["grad_accum"]
+        slots = slots if confirming else min(slots, 2 + self._trainer.is_deepspeed_enabled)
         measures = [self._train(rows, slots) for rows in request["batches"]]
         if confirming and len(measures) < 2:
             self._train(request["filler"], slots)

@@ -12,6 +12,10 @@ def _as_list(value: Any) -> list[Any]:
     return list(value.tolist() if hasattr(value, "tolist") else value)
 
 
+def _is_sequence(value: Any) -> bool:
+    return hasattr(value, "__len__") and not isinstance(value, (str, dict)) and getattr(value, "ndim", None) != 0
+
+
 def _token_keys(item: Mapping[str, Any]) -> list[str]:
     named = [key for key in item if key.endswith("input_ids")]
     named = named or [key for key in ("prompt_ids", "chosen_ids", "rejected_ids") if key in item]
@@ -32,7 +36,7 @@ def _sequences(item: Mapping[str, Any]) -> list[tuple[int, int, int]]:
             continue
         ids, labels = _as_list(item[key]), item.get(key.replace("input_ids", "labels")) if "input_ids" in key else None
         nested = bool(ids) and isinstance(ids[0], list)
-        labels = _as_list(labels) if hasattr(labels, "__len__") and getattr(labels, "ndim", 1) else []
+        labels = _as_list(labels) if _is_sequence(labels) else []
         for position, sequence in enumerate(ids if nested else [ids]):
             own = labels[position] if nested and len(labels) == len(ids) else labels
             length = shared_prompt + len(sequence)
@@ -89,8 +93,7 @@ def cut(item: Any, length: int, keep_head: bool) -> Any:
     for key in _token_keys(item):
         prefix, full = key[: -len(next(end for end in _IDS if key.endswith(end)))], len(item[key])
         for name, value in item.items():
-            per_token = not isinstance(value, (str, dict)) and getattr(value, "ndim", 1) and hasattr(value, "__len__")
-            if full > length and name.startswith(prefix) and per_token and len(value) == full:
+            if full > length and name.startswith(prefix) and _is_sequence(value) and len(value) == full:
                 shorter[name] = value[:length] if keep_head else value[-length:]
         if full > length and isinstance(shorter.get(prefix + "labels"), list):
             shorter[prefix + "labels"] = [_IGNORED, *shorter[prefix + "labels"][1:]]  # nothing predicts the first

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 import time
 from typing import Any, Callable, Iterator
 
@@ -94,11 +95,12 @@ class Stepper:
         trainer = self._trainer
         if not hasattr(trainer, "get_batch_samples"):
             return batches, ()
-        device = [trainer.args.device] if len(inspect.signature(trainer.get_batch_samples).parameters) != 2 else []
+        # An override may take *args, so the signature is read from transformers' own class.
+        base = sys.modules["transformers.trainer"].Trainer
+        device = [trainer.args.device] if "device" in inspect.signature(base.get_batch_samples).parameters else []
         on_device = (_to_device(batch, trainer.args.device) for batch in batches)
         batches, count = trainer.get_batch_samples(on_device, len(batches), *device)
-        takes_count = len(inspect.signature(trainer.training_step).parameters) > 2
-        return batches, (count,) if takes_count else ()
+        return batches, (count,)
 
     @contextlib.contextmanager
     def _measuring(self, result: dict[str, Any]) -> Iterator[None]:

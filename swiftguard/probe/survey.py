@@ -140,9 +140,9 @@ class Surveyor:
 
 def _epoch(loader: Any, epoch: int) -> Iterator[list[int]]:
     for holder in (loader, getattr(loader.batch_sampler, "batch_sampler", None)):
-        if hasattr(holder, "set_epoch"):
+        if holder is not None and hasattr(holder, "set_epoch"):
             holder.set_epoch(epoch)
-    return iter(loader.batch_sampler)
+    yield from loader.batch_sampler
 
 
 def _divisors(number: int) -> list[int]:

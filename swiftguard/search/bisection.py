@@ -65,15 +65,9 @@ class Bisection:
 
     def _settle(self, base: Settings) -> Found:
         """The best settings that differ from `base` in micro-batch, checkpointing and eval batch only."""
-        evaluations = [replace(base, eval_batch_size=size) for size in self._space.eval_batch_sizes(base)]
-        open_sizes = [s for s in evaluations if not self._evidence.refuted(s, [Phase.EVAL])]
-        if not open_sizes:
+        start = self._with_eval_batch(base)
+        if start is None:
             return None
-        proven = {o.trial.settings.eval_batch_size for o in self._evidence.valid if o.passed and o.trial.evaluate}
-        untried = next((n for n, s in enumerate(open_sizes) if s.eval_batch_size in proven), len(open_sizes))
-        narrowing = len(open_sizes) < len(evaluations) and (untried == len(open_sizes) or self._may_refine())
-        start = open_sizes[untried // 2 if narrowing else untried % len(open_sizes)]
-
         chains = self._space.chains(start)
         chains.append([self._leanest(start)])  # for an OOM whose phase is unknown, and may be evaluation
         batch_is_suspect = any(f.phase not in (*STATIC_PHASES, Phase.EVAL) for _, f in self._evidence.ooms)
@@ -93,6 +87,18 @@ class Bisection:
                 if found is not None:
                     return found
         return None
+
+    def _with_eval_batch(self, base: Settings) -> Settings | None:
+        """Evaluation is bisected alongside training, in the same trials."""
+        sizes = [replace(base, eval_batch_size=size) for size in self._space.eval_batch_sizes(base)]
+        open_sizes = [settings for settings in sizes if not self._evidence.refuted(settings, [Phase.EVAL])]
+        if len(open_sizes) in (0, len(sizes)):
+            return next(iter(open_sizes), None)
+        proven = {o.trial.settings.eval_batch_size for o in self._evidence.valid if o.passed and o.trial.evaluate}
+        best = next((n for n, settings in enumerate(open_sizes) if settings.eval_batch_size in proven), None)
+        if best is None:
+            return open_sizes[(len(open_sizes) - 1) // 2]
+        return open_sizes[best // 2 if self._may_refine() else best]
 
     def _search(self, chain: Sequence[Settings], *, from_the_end: bool = False, needs_headroom: bool = False) -> Found:
         """The first settings of `chain` that pass, given that memory falls along it."""
@@ -156,11 +162,11 @@ class Bisection:
         return False
 
     def _leanest(self, base: Settings) -> Settings:
-        """Checkpointing is left out where it is what broke a trial."""
-        lean = self._space.leanest(base)
-        if self._evidence.broken(lean):
-            return replace(self._space.chains(base)[0][-1], eval_batch_size=lean.eval_batch_size)
-        return lean
+        """Evaluation is left alone unless it may be to blame, and so is checkpointing where it broke a trial."""
+        suspect = any(failure.phase in (None, Phase.EVAL) for _, failure in self._evidence.ooms)
+        size = self._space.eval_batch_sizes(base)[-1 if suspect else 0]
+        plain, *checkpointed = (replace(chain[-1], eval_batch_size=size) for chain in self._space.chains(base))
+        return next((lean for lean in checkpointed if not self._evidence.broken(lean)), plain)
 
     def _fails_at_any_size(self, sharding: Settings) -> bool:
         return self._evidence.refuted(sharding, STATIC_PHASES) or self._evidence.broken(self._leanest(sharding))

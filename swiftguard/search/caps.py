@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from math import inf
 
 from swiftguard.core import DataLoss, Settings
 from swiftguard.search.forecast import MARGIN, Forecast, Found
@@ -79,17 +80,16 @@ class Caps:
         def at(value: int) -> Settings:
             return replace(base, max_pixels=value) if knob == "max_pixels" else replace(base, max_length=value)
 
-        count = bisect_left(values, True, key=lambda value: not fits(at(value)))
+        is_continuous = knob == "max_pixels" or self._evidence.job.truncation != "delete"
+        tried = [getattr(outcome.trial.settings, knob) for outcome in reversed(self._evidence.valid) if outcome.passed]
+        tried = [value for value in dict.fromkeys(tried) if is_continuous and value is not None and value in values]
+        # Images are rounded to whole patches, so a cap just under one that was too large gives the same image.
+        too_large = min((value for value in tried if not fits(at(value))), default=inf) / _CLOSE_ENOUGH
+        count = bisect_left(values, True, key=lambda value: value > max(too_large, values[0]) or not fits(at(value)))
         if not count:
             return None
         best = values[count - 1]
-        if knob == "max_pixels" or self._evidence.job.truncation != "delete":
-            tried = [
-                getattr(outcome.trial.settings, knob) for outcome in reversed(self._evidence.valid) if outcome.passed
-            ]
-            near = (value for value in tried if value in values and best / _CLOSE_ENOUGH <= value and fits(at(value)))
-            best = next(near, best)
-        return at(best)
+        return at(next((value for value in tried if best / _CLOSE_ENOUGH <= value and fits(at(value))), best))
 
     def _fits(self, settings: Settings, budget: float) -> bool:
         forecast = self._forecast

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import sqrt
 
 from swiftguard.core import Batch, Mode, Outcome, Parts, Phase, Settings, Trial, Work
 from swiftguard.search import loads
@@ -12,8 +13,9 @@ from swiftguard.search.loads import Load, load_of
 from swiftguard.search.model import MemoryModel, Point
 from swiftguard.search.view import View
 
-_LINEAR_REACH = 4.2  # how far beyond the measured rungs the next may go
-_QUADRATIC_REACH = 2.2  # the same for length and image size, once memory is scarce
+_MOST_REACH = 4.2  # how many times heavier than the measured rungs the next may be
+_LEAST_REACH = 1.6
+_HIDDEN = 0.015  # of the limit: what a rung can take from memory that was already there
 _SMALL = Load(tokens=32, logits=32, pixels=50_176, longest=32, largest_image=50_176)  # below this, size is noise
 _NOISE = 0.004  # of the limit
 _SURPRISE = 1.15  # an OOM that was predicted to fit is taken to have needed this many times the limit
@@ -35,7 +37,7 @@ class Ladder:
         self._step_peak = max((outcome.step_peak or 0 for outcome in sharded_alike), default=0)
         self._parts = next((o.parts for o in reversed(sharded_alike) if o.parts), view.survey.parts)
         self._alike = [
-            o for o in sharded_alike if evaluation or _recompute(o.trial.settings) == _recompute(view.settings)
+            o for o in sharded_alike if evaluation or self._mode(o.trial.settings) == self._mode(view.settings)
         ]
         self._measures = [m for o in self._alike for m in o.measures if m.evaluation == evaluation]
         measured = [(load_of(measure.batch, view.survey), measure) for measure in self._measures]
@@ -85,29 +87,36 @@ class Ladder:
             ):
                 continue
             tried = {outcome.trial.work for outcome in self._alike}
-            useful = [
+            steps = [
                 (step, work)
                 for step, work in self._steps_towards(batch)
-                if work not in tried and self._is_within_reach(step)
+                if work not in tried and not any(failed.within(step) for each in self._failed for failed in each)
+            ]
+            useful = [
+                (step, work)
+                for step, work in steps
+                if self._is_within_reach(step)
                 if not self._models
                 or (self._stretch(step) > 1.25 and self._predict(step) - self._resident < room * 0.55)
             ]
-            if not useful and not self._models:
-                useful = [pair for pair in self._steps_towards(batch) if pair[1] not in tried][:1]
+            if not self._models:
+                useful = useful or sorted(steps, key=lambda pair: pair[0].tokens)[:1]
             if useful:
                 _, work = max(useful, key=lambda pair: pair[0].tokens + pair[0].logits + 2 * pair[0].longest)
                 return Trial(Mode.RUNG, self._view.settings, "climbing", work)
         return None
 
     def _steps_towards(self, batch: Batch) -> Iterator[tuple[Load, Work]]:
-        """Fewer, shorter and smaller versions of `batch`, lightest first."""
+        """Fewer, shorter and smaller versions of `batch`."""
         survey, base = self._view.survey, self._view.work()
         longest = max(batch, key=lambda row: row.length)
         # These two decide the padding and the logits, so two rows already have the shape of the whole batch.
         ordered = [longest, *sorted((row for row in batch if row is not longest), key=lambda row: row.prompt)]
         ordered += [longest] * (len(batch) - len(ordered))
         ceiling = max(longest.length, load_of(batch, survey).largest_image // loads.pixels_per_token(survey))
-        lengths = [ceiling >> shift for shift in range(ceiling.bit_length(), 0, -1) if ceiling >> shift >= 32]
+        lengths = [
+            size for half in range(2 * ceiling.bit_length(), 0, -1) if (size := int(ceiling / 2 ** (half / 2))) >= 32
+        ]
         for count in sorted({min(len(batch), 1 << power) for power in range(len(batch).bit_length() + 1)}):
             for length in (*lengths, None):
                 work = base
@@ -116,6 +125,11 @@ class Ladder:
                     work = replace(base, cut=length, keep_head=False, pixels=min(pixels, base.pixels or pixels))
                 rows = tuple(loads.cut(loads.scaled(row, work.pixels, survey), work.cut) for row in ordered[:count])
                 yield load_of(rows, survey), self._rung(work, rows)
+        if longest.images:  # it cannot be cut, and its images may not shrink, so lighter rows lead up to it
+            lighter = {row.length.bit_length(): row for row in reversed(self._view.rows(self._evaluation))}
+            for row in lighter.values():
+                if row.length < longest.length:
+                    yield load_of((row,), survey), replace(self._rung(base, (row,)), filler=(row,))
 
     def _rung(self, work: Work, *batches: Batch) -> Work:
         work = replace(work, filler=work.filler[:1])
@@ -124,13 +138,21 @@ class Ladder:
     def whole_rung(self) -> Trial:
         return Trial(Mode.RUNG, self._view.settings, "measuring", self._rung(self._view.work(), *self.batches))
 
+    def _mode(self, settings: Settings) -> tuple[bool, bool, bool]:
+        """The ways, other than a lighter batch, in which a step can save memory."""
+        no_resident_gradients = settings.grad_accum == 1 and self._parts.gradients > _NOISE * self.limit
+        return settings.checkpointing, bool(settings.vision_checkpointing), no_resident_gradients
+
     def _stretch(self, load: Load) -> float:
         return max(load.tokens / self._reach.tokens, load.logits / self._reach.logits, load.pixels / self._reach.pixels)
 
     def _is_within_reach(self, load: Load) -> bool:
-        scarce = self._models and self._predict(load) - self._resident > (self.limit - self._resident) / 3
+        """Safe even if all the activations measured so far, and some that noise hides, grow with the square."""
+        activations = max((max(m.peaks) - max(m.resident) - max(m.logits) for m in self._measures), default=0)
+        room = self.limit - self._resident - max((model.logits(load) for model in self._models), default=0)
+        safe = sqrt(max(0, room) / (max(0, activations) + _HIDDEN * self.limit))
         quadratic = max(load.longest / self._reach.longest, load.largest_image / self._reach.largest_image)
-        return self._stretch(load) <= _LINEAR_REACH and quadratic <= (_QUADRATIC_REACH if scarce else _LINEAR_REACH)
+        return self._stretch(load) <= _MOST_REACH and quadratic <= min(_MOST_REACH, max(_LEAST_REACH, safe))
 
     def _peak_of(self, batch: Batch) -> int:
         measured = self._measured_peak(batch)
@@ -162,7 +184,8 @@ class Ladder:
             return []
         other_side = failure.phase in STATIC_PHASES or (failure.phase is Phase.EVAL) != self._evaluation
         cured = ours.expandable_segments > theirs.expandable_segments and is_fragmentation(failure)
-        if other_side or cured or (not self._evaluation and _recompute(ours) > _recompute(theirs)):
+        lighter = any(mine > its for mine, its in zip(self._mode(ours), self._mode(theirs), strict=True))
+        if other_side or cured or (lighter and not self._evaluation):
             return []
         return [load_of(batch, self._view.survey) for batch in self._asked(outcome)]
 
@@ -175,10 +198,6 @@ class Ladder:
 
 def _sharding(settings: Settings) -> tuple[int, bool]:
     return settings.zero_stage, settings.offload
-
-
-def _recompute(settings: Settings) -> tuple[bool, bool]:
-    return settings.checkpointing, bool(settings.vision_checkpointing)
 
 
 def _total(parts: Parts) -> int:

@@ -137,7 +137,8 @@ def _resuming(evidence: Evidence, base: Settings, has_trained: bool) -> Trial | 
     if isinstance(found, Trial):
         return found
     searching = Evidence(evidence.job, replace(evidence.policy, train=False), evidence.outcomes)
-    step = _bisect(searching, searching.space, base)
+    # A short trial would end before the step that failed, so the probe is asked where there is one.
+    step = Rehearsal(searching).plan() if _can_rehearse(evidence) else _bisect(searching, searching.space, base)
     return (
         replace(step, status=Status.CANNOT_RESUME) if isinstance(step, Verdict) and step.status is Status.FITS else step
     )

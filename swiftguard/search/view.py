@@ -75,11 +75,15 @@ class View:
         if self._length is None and self._pixels is None and size in split.worst:
             return loads.undominated(list(split.worst[size]), self.survey)
         # Dropping a row reshuffles the rest, and a cap changes which batches are the heaviest.
-        rows = self._staying(split.rows)
+        rows = self.rows(evaluation)
         return loads.upper_bound(rows, size, self.survey) if rows else ()
 
+    def rows(self, evaluation: bool) -> list[Row]:
+        split = self.split(evaluation)
+        return self._staying(split.rows) if split else []
+
     def ordinary_rows(self, count: int) -> list[Row]:
-        rows = self._staying(self.survey.train.sample) or self._staying(self.survey.train.rows)[-1:]
+        rows = self._staying(self.survey.train.sample) or self.rows(False)[-1:]
         return [rows[position % len(rows)] for position in range(count)]
 
     def work(self, batches: tuple[Batch, ...] = (), eval_batches: tuple[Batch, ...] = ()) -> Work:

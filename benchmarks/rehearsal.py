@@ -1,0 +1,166 @@
+"""How far a rehearsal can be trusted, on real ms-swift on the CPU, and how long its scan of the data takes.
+
+accuracy: every micro-batch of each workload is first trained in full with no limit, and its peak is sampled from
+outside. That is the exhaustive search. Then swiftguard runs the workload under several limits.
+scan: the time that the probe takes to find the worst batches, on a data set that ms-swift has already tokenised.
+"""
+
+import argparse
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from examples.tiny import build, rig
+from swiftguard.core import MIB, Mode
+from swiftguard.search.evidence import Evidence
+from swiftguard.search.forecast import Forecast
+from swiftguard.search.space import divisors
+from swiftguard.store.runs import StateFolder, read_run
+
+ENV = "peers"
+HEADROOM = 0.10
+SWIFTGUARD = [sys.executable, "-m", "swiftguard"]
+LIMITS = (2000, 2300, 2600, 3000, 3500, 4200)
+DEEP = "import build, pathlib; build.save_text_model(pathlib.Path('deep'), hidden=256, layers=6, vocabulary=2048)"
+WORKLOADS = {  # name: window, flags
+    "logits, one long row": (12, ["--dataset", "late.jsonl"]),
+    "logits, long prompts": (8, ["--dataset", "prompts.jsonl"]),
+    "activations, eager attention": (
+        8,
+        ["--model", "./deep", "--dataset", "spread.jsonl", "--attn_impl", "eager", "--gradient_checkpointing", "false"],
+    ),
+    "full fine-tune": (6, ["--dataset", "spread.jsonl", "--tuner_type", "full"]),
+}
+CACHE = """
+import datasets, numpy, sys
+small = datasets.load_from_disk("exported/train")
+small.select(numpy.arange(int(sys.argv[1])) % len(small)).save_to_disk(sys.argv[2])
+"""
+
+
+def prepare(folder, env):
+    rig.lay_out(folder)
+    rng = random.Random(7)
+    build.save_rows(
+        folder / "prompts.jsonl", [build.chat(rng, int(rng.paretovariate(0.8) * 10) % 450, 20) for _ in range(32)]
+    )
+    build.save_rows(
+        folder / "spread.jsonl", [build.chat(rng, 8, min(500, int(rng.lognormvariate(4, 1)))) for _ in range(24)]
+    )
+    rig.run(["python", "-c", DEEP], folder, env | {"PYTHONPATH": str(rig.BUILD.parent)}, check=True)
+
+
+def command(workload, size, output_dir):
+    window, flags = WORKLOADS[workload]
+    return ["swift", "sft", *rig.TEXT, *flags, *rig.batch(size, window // size), "--output_dir", output_dir]
+
+
+def sampled_peak(argv, folder, env):
+    """The largest data segment of the command's child, which is the trainer, read every two milliseconds."""
+    peak = 0
+    with subprocess.Popen(argv, cwd=folder, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            try:
+                for child in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split():
+                    peak = max(peak, int(Path(f"/proc/{child}/statm").read_text().split()[5]) * 4096)
+            except OSError:
+                pass
+            time.sleep(0.002)
+    assert process.returncode == 0, argv
+    return peak
+
+
+def guarded(workload, limit, folder, env):
+    state = Path(tempfile.mkdtemp(dir=folder))
+    argv = command(workload, WORKLOADS[workload][0], state / "out")
+    rig.run(
+        [*SWIFTGUARD, "--memory-limit", f"{limit}MiB", "--state-dir", state, "--keep", "checkpointing", *argv],
+        folder,
+        env,
+    )
+    return read_run(StateFolder(state).runs()[-1])
+
+
+def prediction(run):
+    """What the memory model said of the chosen settings before they were confirmed."""
+    chosen = run.verdict.settings
+    position = next(
+        n for n, o in enumerate(run.outcomes) if o.trial.mode is Mode.CONFIRM and o.trial.settings == chosen
+    )
+    return Forecast(Evidence(run.job, run.policy, run.outcomes[:position])).peak(chosen)
+
+
+def accuracy(folder, env, pool):
+    prepare(folder, env)
+    pairs = [(name, size) for name, (window, _) in WORKLOADS.items() for size in divisors(window)]
+    peaks = dict(
+        zip(pairs, pool.map(lambda p: sampled_peak(command(*p, f"out-{id(p)}"), folder, env), pairs), strict=True)
+    )
+    cases = [(name, limit) for name in WORKLOADS for limit in LIMITS]
+    print("workload | limit MiB | batch | exhaustive | real MiB | predicted | confirmed | launches", flush=True)
+    predicted, confirmed, agreed, ooms = [], [], 0, 0
+    for (name, limit), run in zip(cases, pool.map(lambda case: guarded(*case, folder, env), cases), strict=True):
+        window = WORKLOADS[name][0]
+        fitting = (n for n in divisors(window) if peaks[name, n] <= limit * MIB * (1 if n == window else 1 - HEADROOM))
+        best, chosen = next(fitting, 1), run.verdict.settings.batch_size
+        ooms += any(outcome.trial.mode is Mode.REAL and outcome.failure for outcome in run.outcomes)
+        if run.exit_code or run.verdict.evidence != "worst-case":
+            print(f"{name} | {limit} | {run.verdict.status.value}, {run.verdict.evidence}", flush=True)
+            continue
+        real = peaks[name, chosen]
+        predicted.append(prediction(run) / real - 1)
+        confirmed.append(run.verdict.peak / real - 1)
+        agreed += best == chosen
+        figures = f"{real // MIB} | {predicted[-1]:+.1%} | {confirmed[-1]:+.1%} | {run.outcomes[-1].launch - 1}"
+        print(f"{name} | {limit} | {chosen} | {best} | {figures}", flush=True)
+    print(f"{len(cases)} combinations; {ooms} real runs ran out of memory; the exhaustive batch in {agreed}")
+    for name, errors in (("predicted", predicted), ("confirmed", confirmed)):
+        sizes = list(map(abs, errors))
+        print(f"{name} peak: median error {statistics.median(sizes):.1%}, worst {max(sizes):.1%}")
+
+
+def scan(folder, env):
+    rig.lay_out(folder)
+    model = rig.TEXT[:6]
+    export = ["swift", "export", *model, "--use_hf", "true", "--dataset", "late.jsonl", "--to_cached_dataset", "true"]
+    rig.run([*export, "--output_dir", "exported"], folder, env, check=True)
+    for rows in (100_000, 1_000_000):
+        rig.run(["python", "-c", CACHE, rows, f"rows-{rows}"], folder, env, check=True)
+        argv = [
+            "swift",
+            "sft",
+            *rig.TEXT,
+            "--cached_dataset",
+            f"rows-{rows}",
+            *rig.batch(4, 4),
+            "--num_train_epochs",
+            "3",
+        ]
+        rig.run([*SWIFTGUARD, "search", "--state-dir", f"state-{rows}", *argv], folder, env, check=True)
+        survey = read_run(StateFolder(folder / f"state-{rows}").runs()[-1]).outcomes[0].survey
+        print(
+            f"{survey.train.size:,} rows, 3 epochs, {len(survey.train.worst)} batch sizes: {survey.seconds:.1f} s",
+            flush=True,
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["accuracy", "scan"])
+    parser.add_argument("--jobs", type=int, default=2, help="launches side by side, for the accuracy part")
+    options = parser.parse_args()
+    env = rig.environment(ENV)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.jobs) as pool:
+        if options.only != "scan":
+            accuracy(Path(folder), env, pool)
+        if options.only != "accuracy":
+            scan(Path(folder), env)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+import socket
+
+import psutil
+import pytest
+
+from examples.tiny import rig
+
+LIMIT = ["--memory-limit", "2600MiB", "--recipe", "r.yaml"]
+OOM = "can't allocate memory"
+
+
+def sft(data, size, accumulation, *flags):
+    return ["swift", "sft", *rig.TEXT, "--dataset", data, *rig.batch(size, accumulation), "--output_dir", "out", *flags]
+
+
+def succeeded(result):
+    assert result.returncode == 0, result.stderr[-6000:]
+    return result
+
+
+def changed(recipe):
+    return {knob: value for knob, value in recipe["settings"].items() if value != recipe["original"][knob]}
+
+
+def launches(recipe):
+    return [(trial["kind"], trial["result"]) for trial in recipe["trials"]]
+
+
+def assert_same_losses(trainer, unlimited, output_dir="out"):
+    steps = rig.logged_steps(trainer.folder / output_dir)
+    assert [step for step, _ in steps] == [step for step, _ in unlimited]
+    assert [loss for _, loss in steps] == pytest.approx([loss for _, loss in unlimited], abs=1e-3)
+
+
+def unlimited_steps(trainer, command, env=None):
+    succeeded(trainer.plain(*command, "--output_dir", "unlimited", env=env))
+    return rig.logged_steps(trainer.folder / "unlimited")
+
+
+def two_ranks():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return {"NPROC_PER_NODE": "2", "MASTER_PORT": str(listener.getsockname()[1])}
+
+
+def processes_in(folder):
+    return [process for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == str(folder)]

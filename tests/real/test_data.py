@@ -1,0 +1,96 @@
+"""The worst batches and the data knobs, on real ms-swift."""
+
+import json
+import random
+
+import pytest
+
+from examples.tiny import build, rig
+from tests.real.checks import LIMIT, changed, launches, sft, succeeded
+
+pytestmark = pytest.mark.trainer(env="swift4")
+
+
+def test_a_row_that_cannot_fit_is_dropped_and_nothing_else_changes(trainer):
+    guarded = succeeded(trainer.guarded(*LIMIT, *sft("outlier.jsonl", 4, 1)))
+    recipe = trainer.recipe()
+    assert changed(recipe) == {"max_length": 512}
+    assert recipe["data_loss"] == {"rows": 1, "of": 49}
+    assert launches(recipe) == [("rehearsal", "host_oom")]
+    assert guarded.stderr.count("1 of 49 rows") == 2, "told before training, and again at exit"
+    assert "outlier.jsonl, line 31" in guarded.stderr
+
+
+def test_with_its_length_kept_nothing_fits(trainer):
+    guarded = trainer.guarded(*LIMIT, "--keep", "max_length", *sft("outlier.jsonl", 4, 1))
+    assert guarded.returncode == 123
+    assert "dominated by logits" in guarded.stderr
+    assert "(predicted" in guarded.stderr
+    assert not (trainer.folder / "r.yaml").exists()
+    assert not (trainer.folder / "out").exists()
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_truncation_takes_the_largest_length_that_fits(trainer, side):
+    succeeded(trainer.guarded(*LIMIT, *sft("outlier.jsonl", 1, 4, "--truncation_strategy", side)))
+    recipe = trainer.recipe()
+    assert set(changed(recipe)) == {"max_length"}
+    assert recipe["data_loss_kinds"] == {"rows_truncated": 1}
+    assert 0.84 < recipe["memory"]["peak_gib"] / recipe["memory"]["limit_gib"] < 0.905
+    assert launches(recipe) == [("rehearsal", "host_oom")]
+
+
+def test_a_long_validation_row_changes_only_the_eval_batch(trainer):
+    flags = ["--val_dataset", "validation.jsonl", "--per_device_eval_batch_size", "8"]
+    succeeded(trainer.guarded(*LIMIT, *sft("short.jsonl", 8, 1, *flags)))
+    assert set(changed(trainer.recipe())) == {"eval_batch_size"}
+    assert [(trial["kind"], trial["phase"]) for trial in trainer.recipe()["trials"]] == [("rehearsal", "eval")]
+
+
+@pytest.mark.extended
+def test_a_long_prompt_beside_a_short_one_outweighs_two_long_prompts(trainer):
+    rng = random.Random(0)
+    rows = [build.chat(rng, 1300, 5), build.chat(rng, 1300, 5), build.chat(rng, 1200, 5), build.chat(rng, 5, 5)]
+    build.save_rows(trainer.folder / "prompts.jsonl", rows + build.short_rows(rng, 4))
+    succeeded(trainer.guarded(*LIMIT, *sft("prompts.jsonl", 2, 1, *rig.IN_ORDER)))
+    assert changed(trainer.recipe()) == {"batch_size": 1, "grad_accum": 2}
+    assert launches(trainer.recipe()) == [("rehearsal", "host_oom")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "evidence"),
+    [
+        pytest.param(["--lazy_tokenize", "true"], "worst-case", marks=pytest.mark.extended),
+        (["--streaming", "true", "--max_steps", "12"], "sampled"),
+    ],
+    ids=["lazy", "stream"],
+)
+def test_other_kinds_of_data_set(trainer, flags, evidence):
+    guarded = succeeded(trainer.guarded("search", *LIMIT, *rig.LATE_OOM, *flags))
+    assert launches(trainer.recipe()) == [("rehearsal", "host_oom")]
+    assert trainer.recipe()["evidence"] == evidence
+    assert ("only a sample" in guarded.stderr) == (evidence == "sampled")
+
+
+def test_checkpointing_is_switched_on_within_the_launch(trainer):
+    flags = ["--gradient_checkpointing", "false", "--attn_impl", "eager", "--keep", "max_length"]
+    rng = random.Random(0)
+    build.save_rows(trainer.folder / "prompts.jsonl", [build.chat(rng, 3000, 5), *build.short_rows(rng, 3)])
+    succeeded(trainer.guarded(*LIMIT, *flags[4:], *sft("prompts.jsonl", 1, 2, *flags[:4])))
+    assert changed(trainer.recipe()) == {"checkpointing": True}
+    assert launches(trainer.recipe()) == [("rehearsal", "host_oom")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [pytest.param("", marks=pytest.mark.extended), json.dumps(build.chat(random.Random(0), 3, 3)) + "\n{broken\n"],
+    ids=["empty", "broken row"],
+)
+def test_bad_data_gets_the_trainers_own_error_after_one_launch(trainer, text):
+    (trainer.folder / "bad.jsonl").write_text(text)
+    guarded = trainer.guarded(*LIMIT, *sft("bad.jsonl", 2, 1))
+    assert guarded.returncode == 1
+    assert "Traceback" in guarded.stderr
+    assert "launch 2" not in guarded.stderr
+    assert not (trainer.folder / "out").exists()

@@ -1,0 +1,48 @@
+"""The examples in examples/scenarios that run on the CPU, each through its own shell script."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from examples.tiny import rig
+from tests.real.checks import LIMIT, OOM, changed, launches, succeeded
+
+SCENARIOS = Path(__file__).parents[2] / "examples/scenarios"
+
+
+def run(trainer, scenario, options=LIMIT, env=None):
+    shutil.copy(SCENARIOS / scenario / "train.sh", trainer.folder)
+    return succeeded(trainer.guarded(*options, "bash", "train.sh", env=env)), trainer.recipe()
+
+
+@pytest.mark.trainer(env="vision")
+def test_large_images(trainer):
+    guarded, recipe = run(trainer, "large-images")
+    assert set(changed(recipe)) == {"max_pixels"}
+    assert recipe["env"]["MAX_PIXELS"] == str(recipe["settings"]["max_pixels"])
+    assert recipe["data_loss"] == {"rows": 0, "of": 16}
+    assert launches(recipe) == [("rehearsal", "host_oom"), ("rehearsal", "passed")]
+    assert "2 of 16 images are scaled down" in guarded.stderr
+    assert f"export MAX_PIXELS={recipe['settings']['max_pixels']}" in guarded.stderr
+    assert len(rig.logged_steps(trainer.folder / "out")) == 2
+
+
+@pytest.mark.trainer(env="swift4")
+def test_one_long_pair(trainer):
+    _, recipe = run(trainer, "one-long-pair")
+    assert changed(recipe) == {"max_length": 512}
+    assert recipe["data_loss"] == {"rows": 1, "of": 24}
+    assert launches(recipe) == [("rehearsal", "host_oom")]
+
+
+@pytest.mark.trainer(env="swift4")
+def test_spikes(trainer):
+    guarded, recipe = run(trainer, "spikes", env={"VENV": str(rig.ENVS / "swift4"), "PATH": "/usr/bin:/bin"})
+    assert set(changed(recipe)) == {"batch_size", "grad_accum", "eval_batch_size"}
+    assert (recipe["effective_batch"], recipe["data_loss"]["rows"]) == (24, 0)
+    assert launches(recipe) == [("rehearsal", "host_oom")]
+    assert [step for step, _ in rig.logged_steps(trainer.folder / "out")] == [1, 2, 3, 4, 5, 6]
+    assert (trainer.folder / "history.txt").read_text().count("\n") == 1
+    assert OOM not in (trainer.folder / "train.log").read_text()
+    assert "finished: batch_size 12 →" in guarded.stderr

@@ -1,0 +1,109 @@
+"""Plain transformers.Trainer scripts, with and without flags."""
+
+import json
+import shutil
+
+import pytest
+
+from examples.tiny import rig
+from tests.real.checks import LIMIT, changed, launches, succeeded, two_ranks
+
+pytestmark = pytest.mark.trainer(env="swift4")
+
+FLAGS = ["--model_name_or_path", "tiny", "--output_dir", "out", "--use_cpu", "true", "--report_to", "none", "--num_train_epochs", "1", "--logging_steps", "1"]
+IN_CODE = """
+from train import DataArguments, build_trainer
+from transformers import TrainingArguments
+
+args = TrainingArguments("out", per_device_train_batch_size=12, num_train_epochs=1, use_cpu=True, report_to="none")
+trainer = build_trainer(DataArguments("tiny", "late.jsonl"), args)
+trainer.train()
+trainer.save_state()
+"""
+
+
+@pytest.fixture(autouse=True)
+def script(trainer):
+    shutil.copy(rig.BUILD.with_name("train.py"), trainer.folder)
+
+
+def state(trainer):
+    return json.loads((trainer.folder / "out/trainer_state.json").read_text())
+
+
+def test_torchrun_in_a_shell_script(trainer):
+    (trainer.folder / "train.sh").write_text(
+        f"""#!/bin/bash
+set -e
+source {rig.ENVS}/swift4/bin/activate
+echo started >> history.txt
+batch=6
+torchrun --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {two_ranks()["MASTER_PORT"]} train.py \\
+    {" ".join(FLAGS)} --train_file late.jsonl --ddp_backend gloo \\
+    --per_device_train_batch_size $batch &> train.log
+"""
+    )
+    guarded = succeeded(trainer.guarded(*LIMIT, "bash", "train.sh", env={"PATH": "/usr/bin:/bin"}))
+    assert (trainer.folder / "history.txt").read_text() == "started\n"
+    assert launches(trainer.recipe()) == [("rehearsal", "host_oom")]
+    assert trainer.recipe()["effective_batch"] == 12
+    assert state(trainer)["global_step"] == 12
+    assert "line 8: --per_device_train_batch_size $batch" in guarded.stderr
+
+
+@pytest.mark.extended
+def test_a_script_that_ignores_the_resume_flag_is_resumed(trainer):
+    command = ["python", "train.py", *FLAGS, "--train_file", "late.jsonl", *rig.batch(12, 1), "--save_steps", "1"]
+    guarded = succeeded(trainer.guarded("--no-rehearse", *LIMIT, *command))
+    assert "resuming from step" in guarded.stderr
+    assert [entry["step"] for entry in state(trainer)["log_history"] if "loss" in entry] == list(range(1, 13))
+    assert guarded.stdout.count("'loss'") == 12
+
+
+def test_the_scripts_own_length_flag_is_lowered(trainer):
+    command = [
+        "python",
+        "train.py",
+        *FLAGS,
+        "--train_file",
+        "outlier.jsonl",
+        *rig.batch(1, 4),
+        "--max_seq_length",
+        "8192",
+    ]
+    succeeded(trainer.guarded("search", *LIMIT, *command))
+    recipe = trainer.recipe()
+    assert "max_length" in changed(recipe)
+    assert recipe["command"][recipe["command"].index("--max_seq_length") + 1] == str(recipe["settings"]["max_length"])
+    assert recipe["data_loss"] == {"rows": 1, "of": 49}
+
+
+def test_arguments_set_in_code(trainer):
+    (trainer.folder / "in_code.py").write_text(IN_CODE)
+    succeeded(trainer.guarded(*LIMIT, "python", "in_code.py"))
+    recipe = trainer.recipe()
+    assert (recipe["original"]["batch_size"], recipe["effective_batch"]) == (12, 12)
+    assert (state(trainer)["global_step"], state(trainer)["train_batch_size"]) == (12, recipe["settings"]["batch_size"])
+    succeeded(trainer.plain(*recipe["command"], env=recipe["env"], limit_mib=2600))
+
+
+def test_a_probe_that_fails_does_not_cost_the_run(trainer):
+    strict = """
+def fussy(self, *args, original=Trainer.training_step, **kwargs):
+    assert self.state.epoch is not None and getattr(self, "began", False), "not in my own loop"
+    return original(self, *args, **kwargs)
+
+class Began(transformers.TrainerCallback):
+    def on_step_begin(self, *args, **kwargs):
+        Trainer.began = True
+
+transformers.trainer.DEFAULT_CALLBACKS.append(Began)
+Trainer.training_step = fussy
+"""
+    path = trainer.folder / "train.py"
+    path.write_text(path.read_text().replace("@dataclass", f"import transformers\n{strict}\n@dataclass"))
+    guarded = succeeded(
+        trainer.guarded(*LIMIT, "python", "train.py", *FLAGS, "--train_file", "short.jsonl", *rig.batch(12, 1))
+    )
+    assert "no rehearsal: the probe failed (AssertionError: not in my own loop)" in guarded.stderr
+    assert state(trainer)["global_step"] == 4

@@ -1,0 +1,220 @@
+"""A simulated device and trainer for the planner. It answers trials as the supervisor and the probe would."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from swiftguard.core import (
+    GIB,
+    MIB,
+    SHORT_TRIAL_STEPS,
+    Command,
+    Failure,
+    Job,
+    Kind,
+    Measure,
+    Mode,
+    Outcome,
+    Parts,
+    Phase,
+    PixelControl,
+    Row,
+    Split,
+    Status,
+    Survey,
+    Trial,
+    Verdict,
+    Work,
+)
+from swiftguard.search import plan
+from swiftguard.search.space import divisors
+
+PER_TOKEN = 28 * 28
+QWEN = PixelControl("MAX_PIXELS", PER_TOKEN, PER_TOKEN, 16_384 * PER_TOKEN)
+RUNTIME = 500 * MIB
+
+
+def job_of(settings, *, ranks=1, **facts):
+    sharding = {"zero_stages": (0, 1, 2, 3), "offload_stages": (2, 3)} if ranks > 1 else {}
+    job = Job(Command(("swift", "sft")), "ms-swift", settings, world_size=ranks, data_parallel=ranks, **sharding)
+    return replace(job, **facts)
+
+
+@dataclass
+class World:
+    job: Job
+    lengths: list  # the text of each row, in the order of the run
+    limit: int = 24 * GIB
+    weights: int = 4 * GIB
+    trained: int = 100 * MIB
+    per_token: int = 2 * MIB
+    per_logit: int = 1 * MIB
+    per_pair: int = 0  # of tokens, for attention that is not fused
+    images: dict | None = None  # row number to pixels
+    eval_lengths: tuple = ()
+    saves_every: int | None = None
+    fragmentation: int = 0
+    has_probe: bool = True
+
+    def rows(self, settings, lengths=None, *, cut=None):
+        rows = []
+        for index, text in enumerate(self.lengths if lengths is None else lengths):
+            area = min((self.images or {}).get(index, 0), settings.max_pixels or 1 << 60) if lengths is None else 0
+            length = text + area // PER_TOKEN
+            if length > (settings.max_length or length):
+                if self.job.truncation == "delete":
+                    continue
+                length = length if area else settings.max_length
+            length = length if area else min(length, cut or length)
+            rows.append(Row(index, length, 0, length, images=(area,) * bool(area)))
+        return rows
+
+    def parts(self, settings):
+        def share(size, stage):
+            return size // self.job.world_size if settings.zero_stage >= stage else size
+
+        return Parts(
+            weights=0 if settings.offload and settings.zero_stage == 3 else share(self.weights, 3),
+            gradients=0 if settings.offload else share(self.trained, 2),
+            optimizer=0 if settings.offload else share(4 * self.trained, 1),
+            runtime=RUNTIME,
+        )
+
+    def resident(self, settings):
+        parts = self.parts(settings)
+        return parts.weights + parts.gradients + parts.optimizer + parts.runtime
+
+    def measure(self, settings, batch, evaluation=False):
+        longest = max(row.length for row in batch)
+        tokens = len(batch) * longest
+        activations = self.per_token * tokens + self.per_pair * tokens * longest
+        activations //= 8 if evaluation or settings.checkpointing else 1
+        resident, logits = self.resident(settings), self.per_logit * tokens
+        return Measure(tuple(batch), evaluation, (resident + activations + logits,), (resident,), (logits,), 0.1)
+
+    def failure(self, settings, peak, phase, step=None):
+        if peak > self.limit:
+            return Failure(Kind.GPU_OOM, phase, step)
+        if peak + self.fragmentation > self.limit and not settings.expandable_segments:
+            return Failure(Kind.GPU_OOM, phase, step, requested=MIB, reserved_unused=self.fragmentation)
+        return None
+
+    def at_rest(self, settings):
+        parts = self.parts(settings)
+        load = self.failure(settings, parts.weights + RUNTIME, Phase.LOAD)
+        return load or self.failure(settings, self.resident(settings), Phase.OPTIMIZER)
+
+    def train(self, settings, first_step=0, last_step=None, evaluate=True):
+        """The failure, if any, and the peak."""
+        peak = self.resident(settings)
+        if failure := self.at_rest(settings):
+            return failure, None
+        windows = chunks(self.rows(settings), settings.window)
+        for step, window in list(enumerate(windows))[first_step:last_step]:
+            peak = max(peak, *(self.measure(settings, batch).peaks[0] for batch in chunks(window, settings.batch_size)))
+            if failure := self.failure(settings, peak, Phase.FORWARD, step or None):
+                return failure, None
+        for batch in chunks(self.rows(settings, self.eval_lengths), settings.eval_batch_size) if evaluate else ():
+            peak = max(peak, self.measure(settings, batch, True).peaks[0])
+            if failure := self.failure(settings, peak, Phase.EVAL, len(windows[:last_step])):
+                return failure, None
+        return None, peak
+
+    def fits(self, settings):
+        return bool(self.rows(settings)) and self.train(settings)[0] is None
+
+    def split(self, rows, sizes):
+        worst = {n: (tuple(max(chunks(rows, n), key=lambda b: len(b) * max(r.length for r in b))),) for n in sizes}
+        counts = Counter((row.length, row.images) for row in rows)
+        shapes = {(row.length, row.images): replace(row, count=counts[row.length, row.images]) for row in rows}
+        areas = Counter(area for row in rows for area in row.images)
+        return Split(
+            len(rows), worst, tuple(shapes[key] for key in sorted(shapes, reverse=True)), tuple(rows[:8]), areas
+        )
+
+    def survey(self, launch, number):
+        trial = Trial(Mode.SURVEY, launch, work=Work(launch))
+        if not self.has_probe:
+            return Outcome(trial, number, unprobed="no probe")
+        if failure := self.failure(launch, self.parts(launch).weights + RUNTIME, Phase.LOAD):
+            return Outcome(trial, number, failure, 1, limit=self.limit)
+        eval_rows = self.rows(launch, self.eval_lengths)
+        evaluation = self.split(eval_rows, range(1, launch.eval_batch_size + 1)) if eval_rows else None
+        train = self.split(self.rows(launch), divisors(launch.window))
+        survey = Survey(train, evaluation, self.parts(launch), pixels_per_token=PER_TOKEN)
+        return Outcome(trial, number, limit=self.limit, survey=survey)
+
+    def rung(self, trial, number):
+        work, settings = trial.work, trial.settings
+        shaped = replace(work.launch, max_pixels=min(filter(None, (work.pixels, work.launch.max_pixels)), default=None))
+        failure, measures = self.at_rest(settings), []
+        for batches, lengths, phase in (
+            (work.batches, None, Phase.FORWARD),
+            (work.eval_batches, self.eval_lengths, Phase.EVAL),
+        ):
+            rows = {row.index: row for row in self.rows(shaped, lengths, cut=work.cut)}
+            for batch in batches:
+                measures.append(self.measure(settings, [rows[row.index] for row in batch], phase is Phase.EVAL))
+                failure = failure or self.failure(settings, measures[-1].peaks[0], phase)
+        if failure:
+            return Outcome(trial, number, failure, limit=self.limit)
+        outcome = Outcome(
+            trial, number, limit=self.limit, parts=self.parts(settings), step_peak=self.resident(settings)
+        )
+        if trial.mode is Mode.TIMING:
+            return replace(outcome, timings=(self.seconds(settings),) * 3)
+        return replace(outcome, peak=max(measure.peaks[0] for measure in measures), measures=tuple(measures))
+
+    def seconds(self, settings):
+        compute = settings.window * (1.33 if settings.checkpointing else 1)
+        return (compute + 2 * settings.grad_accum) * (1 + settings.zero_stage / 10)
+
+    def launch(self, trial, number, checkpoint):
+        real = trial.mode is Mode.REAL
+        span = (checkpoint or 0, None) if real else (0, SHORT_TRIAL_STEPS)
+        failure, peak = self.train(trial.settings, *span, evaluate=real or trial.evaluate)
+        if real and failure and self.saves_every:
+            checkpoint = max(checkpoint or 0, (failure.step or 0) // self.saves_every * self.saves_every) or None
+        checkpoint = checkpoint or None if real and failure else None
+        return Outcome(trial, number, failure, int(bool(failure)), peak=peak, limit=self.limit, checkpoint=checkpoint)
+
+
+def chunks(rows, size):
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+@dataclass
+class Search:
+    verdict: Verdict
+    proof: Verdict | None  # what the search had proved before the real run
+    outcomes: list
+
+    @property
+    def launches(self):
+        return len({outcome.launch for outcome in self.outcomes})
+
+    @property
+    def ooms(self):
+        return [outcome for outcome in self.outcomes if outcome.failure]
+
+
+def search(world, policy):
+    """The guard's loop, with the simulated world in place of launches."""
+    outcomes, live, proof = [], None, None
+    for _ in range(400):
+        step = plan(world.job, policy, outcomes)
+        if isinstance(step, Verdict):
+            if step.status is not Status.FITS or not policy.train:
+                return Search(step, proof, outcomes)
+            proof, step = step, Trial(Mode.REAL, step.settings)
+        number = outcomes[-1].launch if outcomes else 0
+        if step.work and step.work.launch == live:
+            assert step.mode is not Mode.SURVEY, "a launch was asked for a second survey"
+            outcome = world.rung(step, number)
+        elif step.work:
+            outcome = world.survey(step.work.launch, number + 1)
+        else:
+            checkpoint = max((outcome.checkpoint or 0 for outcome in outcomes), default=0)
+            outcome = world.launch(step, number + 1, checkpoint)
+        live = outcome.trial.work.launch if outcome.trial.work and outcome.passed else None
+        outcomes.append(outcome)
+    raise AssertionError("the search does not end")

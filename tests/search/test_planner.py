@@ -1,0 +1,169 @@
+"""The order of the knobs, one case at a time, on a simulated device."""
+
+from dataclasses import replace
+
+import pytest
+
+from swiftguard.core import GIB, MIB, Failure, Kind, Mode, Outcome, Phase, Policy, Settings, Status, Trial
+from swiftguard.search import plan
+from tests.search.simulation import PER_TOKEN, QWEN, World, job_of, search
+
+BOTH = pytest.mark.parametrize("rehearse", [True, False])
+LEAN = Settings(checkpointing=True)
+
+
+def changes(result, world):
+    return {knob: new for knob, (_, new) in result.verdict.settings.changes_from(world.job.settings).items()}
+
+
+def with_long_row(length, count=144, position=112):
+    return [length if row == position else 100 for row in range(count)]
+
+
+def test_a_late_oom_takes_one_rehearsal_with_the_oom_last():
+    world = World(job_of(Settings(12, 1, checkpointing=True)), with_long_row(4000))
+    result = search(world, Policy())
+    assert changes(result, world) == {"batch_size": 3, "grad_accum": 4}
+    assert result.launches == 2
+    assert result.ooms == [result.outcomes[-2]]
+    assert result.ooms[0].trial.settings == world.job.settings
+    assert result.proof.evidence == "worst-case"
+
+
+@BOTH
+def test_every_divisor_is_a_candidate(rehearse):
+    world = World(job_of(Settings(14, 1, checkpointing=True)), [1800] * 56)
+    assert search(world, Policy(rehearse=rehearse)).verdict.settings == Settings(7, 2, checkpointing=True)
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("world", "expected"),
+    [
+        (World(job_of(Settings()), [9000] * 8), {"checkpointing": True}),
+        (World(job_of(replace(LEAN, eval_batch_size=8)), [100] * 2, eval_lengths=(3000,) * 8), {"eval_batch_size": 4}),
+        (World(job_of(Settings(), ranks=4), [100] * 8, weights=40 * GIB), {"zero_stage": 3}),
+        (World(job_of(Settings(), ranks=4), [100] * 8, trained=5 * GIB), {"zero_stage": 1}),
+        (World(job_of(Settings(), ranks=2), [100] * 8, weights=60 * GIB), {"zero_stage": 3, "offload": True}),
+        (World(job_of(Settings(2, 1)), [3000] * 8, fragmentation=3 * GIB), {"expandable_segments": True}),
+    ],
+)
+def test_only_the_knob_that_helps_changes(world, expected, rehearse):
+    assert changes(search(world, Policy(rehearse=rehearse)), world) == expected
+
+
+@BOTH
+def test_a_failure_at_load_with_one_rank_stops_after_one_launch(rehearse):
+    result = search(World(job_of(Settings(8, 1)), [100] * 8, weights=40 * GIB), Policy(rehearse=rehearse))
+    assert (result.verdict.status, result.launches) == (Status.NO_FIT, 1)
+
+
+def test_an_outlier_is_dropped_and_nothing_else_changes():
+    world = World(job_of(Settings(4, 1, checkpointing=True), ranks=2), with_long_row(40_000))
+    result = search(world, Policy())
+    assert changes(result, world) == {"max_length": 512}
+    assert (result.proof.loss.rows, result.proof.loss.of, result.proof.loss.fate) == (1, 144, "dropped")
+    assert result.launches == 2, "logits are the peak, so no launch goes to ZeRO"
+    assert result.ooms[0].trial.settings == Settings(1, 4, checkpointing=True)
+
+
+def test_nothing_fits_says_how_much_would():
+    world = World(job_of(LEAN), with_long_row(40_000))
+    verdict = search(world, Policy(keep=("max_length",))).verdict
+    assert verdict.status is Status.NO_FIT
+    assert verdict.peak == pytest.approx(world.resident(LEAN) + 40_000 * 1.25 * MIB, rel=0.01)
+    assert verdict.parts.logits > verdict.parts.activations
+
+
+def test_a_loss_over_the_budget_is_refused():
+    world = World(job_of(LEAN), [100] * 9 + [40_000])
+    assert search(world, Policy()).verdict.status is Status.NO_FIT
+    assert search(world, Policy(max_data_loss=0.1)).verdict.status is Status.FINISHED
+
+
+def test_a_loss_that_cannot_be_counted_exceeds_the_budget():
+    world = World(job_of(LEAN), with_long_row(40_000, position=0), has_probe=False)
+    assert search(world, Policy()).verdict.status is Status.NO_FIT
+    assert search(world, Policy(max_data_loss=1)).verdict.loss.rows is None
+
+
+@pytest.mark.parametrize("knob", ["max_pixels", "max_length"])
+def test_a_cap_is_the_largest_that_fits_with_headroom(knob):
+    pictured = World(job_of(LEAN, pixel_control=QWEN), [100] * 40, images={7: 16_000 * PER_TOKEN}, per_pair=4000)
+    truncated = World(job_of(LEAN, truncation="right"), with_long_row(40_000), per_pair=4000)
+    world = pictured if knob == "max_pixels" else truncated
+    result = search(world, Policy())
+    assert set(changes(result, world)) == {knob}
+    assert 0.85 * world.limit < result.proof.peak <= 0.9 * world.limit
+    assert result.launches == (3 if knob == "max_pixels" else 2)
+
+
+def test_headroom_yields_to_data():
+    world = World(job_of(Settings(2, 1, checkpointing=True)), with_long_row(14_500))
+    result = search(world, Policy())
+    assert changes(result, world) == {"batch_size": 1, "grad_accum": 2}
+    assert result.proof.peak > 0.9 * world.limit
+
+
+def test_a_late_failure_resumes_with_no_short_trial():
+    world = World(job_of(Settings(12, 1, checkpointing=True)), with_long_row(4000), saves_every=4)
+    result = search(world, Policy(rehearse=False))
+    assert [outcome.trial.mode for outcome in result.outcomes] == [Mode.REAL, Mode.REAL]
+    assert result.outcomes[0].checkpoint == 8
+
+
+@pytest.mark.parametrize("facts", [{}, {"order_follows_batch": True}])
+def test_a_knob_that_a_checkpoint_does_not_survive_gives_a_recipe_and_stops(facts):
+    world = World(
+        job_of(Settings(4, 1, checkpointing=True), **facts), with_long_row(8000 if facts else 40_000), saves_every=4
+    )
+    result = search(world, Policy(rehearse=False))
+    assert result.verdict.status is Status.CANNOT_RESUME
+    assert world.fits(result.verdict.settings)
+
+
+def test_spent_trials_are_not_called_no_fit():
+    world = World(job_of(Settings(12, 1)), with_long_row(9000), saves_every=4)
+    assert search(world, Policy(rehearse=False, max_trials=1)).verdict.status is Status.OUT_OF_TRIALS
+
+
+def test_the_size_requested_rules_out_batches():
+    job = job_of(Settings(16, 1, checkpointing=True))
+    oom = Failure(Kind.GPU_OOM, Phase.LOSS, requested=120 * GIB, capacity=24 * GIB, free=4 * GIB)
+    assert (
+        plan(job, Policy(rehearse=False), [Outcome(Trial(Mode.REAL, job.settings), 1, oom, 1)]).settings.batch_size <= 2
+    )
+
+
+def test_grpo_keeps_its_divisibility():
+    job = job_of(Settings(12, 1, checkpointing=True), batch_multiple=4, unrehearsable="GRPO")
+    result = search(World(job, [3000] * 48), Policy())
+    assert {outcome.trial.settings.batch_size for outcome in result.outcomes} == {12, 4}
+
+
+def test_another_error_rules_out_one_candidate_but_ends_the_typed_command():
+    job, policy = job_of(Settings(8, 1, checkpointing=True)), Policy(rehearse=False)
+    error, typed = Failure(Kind.OTHER_ERROR), Trial(Mode.REAL, job.settings)
+    assert plan(job, policy, [Outcome(typed, 1, error, 3)]).status is Status.FAILED
+    outcomes = [Outcome(typed, 1, Failure(Kind.GPU_OOM, Phase.FORWARD), 1)]
+    outcomes.append(Outcome(plan(job, policy, outcomes), 2, error, 3))
+    assert plan(job, policy, outcomes).settings.batch_size not in (8, outcomes[1].trial.settings.batch_size)
+
+
+def test_a_knob_that_did_not_apply_voids_the_trial():
+    job, policy = job_of(Settings(8, 1)), Policy(rehearse=False)
+    outcomes = [Outcome(Trial(Mode.REAL, job.settings), 1, Failure(Kind.GPU_OOM, Phase.FORWARD), 1)]
+    trial = plan(job, policy, outcomes)
+    outcomes.append(Outcome(trial, 2, resolved=replace(trial.settings, batch_size=8)))
+    assert plan(job, policy, outcomes).settings == replace(job.settings, checkpointing=True)
+
+
+def test_fastest_looks_upward():
+    world = World(job_of(Settings(1, 8, checkpointing=True, zero_stage=2), ranks=2), [200] * 64)
+    assert search(world, Policy(fastest=True)).verdict.settings == Settings(8, 1)
+
+
+def test_fastest_keeps_the_typed_settings_within_noise():
+    world = World(job_of(Settings(4, 2)), [200] * 64)
+    world.seconds = lambda settings: 1 + settings.grad_accum / 100
+    assert search(world, Policy(fastest=True)).verdict.settings == world.job.settings
