@@ -1,0 +1,133 @@
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from swiftguard.cluster.plan import Target, read_plan
+from swiftguard.core import GIB, UserError
+
+REPOSITORY = Path(__file__).parents[2]
+PLAN = """\
+format: 1
+targets:
+  - {name: cpu, gpus: 0, memory_limit: 3GiB}
+jobs:
+  - name: lora
+    command: swift sft --model m
+"""
+BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
+    f"{name}: &{name} [{', '.join([f'*{before}'] * 9)}]\n" for before, name in zip("abcdefgh", "bcdefghi", strict=True)
+)
+
+
+def plan_of(folder, text):
+    (folder / "plan.yaml").write_text(text)
+    return read_plan(folder / "plan.yaml")
+
+
+def nightly(folder, text, *options, start="from swiftguard.cli import main; main()"):
+    (folder / "plan.yaml").write_text(text)
+    argv = [sys.executable, "-c", start, "nightly", *options, "plan.yaml"]
+    env = {**os.environ, "PYTHONPATH": str(REPOSITORY)}
+    return subprocess.run(argv, cwd=folder, env=env, capture_output=True, text=True)
+
+
+def test_defaults_and_paths_are_relative_to_the_plan(tmp_path):
+    plan = plan_of(tmp_path, PLAN + "    workdir: sub\n")
+    (pair,) = plan.pairs
+    assert (plan.output, plan.timeout) == (tmp_path / "nightly", 1800)
+    assert (pair.name, pair.target) == ("lora--cpu", Target("cpu", 0, None, 3 * GIB))
+    assert pair.job.command.cwd == str(tmp_path / "sub")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "[A=1, swift, sft, --save_strategy, no, --lr, 1.10, --system, a | b]",
+        "|\n      A=1 swift sft \\\n        --save_strategy no \\\n        --lr 1.10 --system 'a | b'\n",
+        ">\n      A=1 swift sft \\\n      --save_strategy no \\\n      --lr 1.10 --system 'a | b'\n",
+    ],
+)
+def test_a_command_keeps_its_words_as_typed(tmp_path, command):
+    found = plan_of(tmp_path, PLAN.replace("swift sft --model m", command)).pairs[0].job.command
+    assert found.argv == ("swift", "sft", "--save_strategy", "no", "--lr", "1.10", "--system", "a | b")
+    assert found.env == {"A": "1"}
+
+
+def test_jobs_share_keys_through_a_merge(tmp_path):
+    text = PLAN.replace("- name", "- &base\n    env: {USE_HF: 1}\n    name") + "  - {<<: *base, name: 4090}\n"
+    job = plan_of(tmp_path, text).pairs[1].job
+    assert (job.name, job.command.env) == ("4090", {"USE_HF": "1"})
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("memory_limit", "memory_limt", r"line 3, targets\[0\].memory_limt: unknown key .* nearest is 'memory_limit'"),
+        ("jobs:", "job:", "unknown key 'job'. The nearest is 'jobs'"),
+        ("model m\n", "model m\n  - {name: LoRA, command: x}\n", r"line 7, jobs\[1\].name: .* duplicate .* line 5"),
+        ("model m\n", "model m\n    command: x\n", "line 7: the key 'command' is given twice"),
+        ("name: lora", "name: ../../etc/x", r"line 5, jobs\[0\].name: .* inside the output folder"),
+        ("name: cpu", "name: /tmp/x", r"targets\[0\].name: .* inside the output folder"),
+        ("name: lora", f"name: {'x' * 101}", "over 100 bytes"),
+        ("3GiB", "24", r"line 3, targets\[0\].memory_limit: '24' is not a size"),
+        ("gpus: 0", "gpus: -1", "not a whole number of 0 or more"),
+        ("gpus: 0", "gpus: 0, accelerator: A100", "has none"),
+        ("format: 1", "format: 2\nnovelty: 1", "Upgrade"),
+        ("format: 1", "timeout: 1h", "`format` is missing"),
+        ("format: 1", "format: 1\ntimeout: soon", "line 2, timeout: 'soon' is not a duration"),
+        ("--model m", "--model 'm", "quote is not closed"),
+        ("--model m", "--model m | tee log", "no shell reads it"),
+        ("swift sft --model m", "A=1", "names no program"),
+        ("swift sft --model m", "[swift, {a: b}]", r"command\[1\]: it must be plain text"),
+        ("model m\n", "model m\n    env: {A-B: 1}\n", "not the name of a variable"),
+        ("format: 1\n", BOMB, "aliases"),
+    ],
+)
+def test_a_bad_plan_names_the_place(tmp_path, old, new, said):
+    with pytest.raises(UserError, match=said):
+        plan_of(tmp_path, PLAN.replace(old, new))
+
+
+def test_two_pairs_cannot_share_a_recipe(tmp_path):
+    targets = "targets: [{name: c, gpus: 0}, {name: b--c, gpus: 0}]"
+    with pytest.raises(UserError, match="would share the recipe a--b--c"):
+        plan_of(tmp_path, f"format: 1\n{targets}\njobs: [{{name: a, command: x}}, {{name: a--b, command: x}}]")
+
+
+@pytest.mark.parametrize("path", ["examples/nightly/plan.yaml", "recipes/plan.yaml"])
+def test_the_plans_that_are_shipped_are_valid(path):
+    assert read_plan(REPOSITORY / path).pairs
+
+
+def test_a_bad_plan_starts_nothing(tmp_path):
+    done = nightly(tmp_path, PLAN + "  - {name: late, comand: x}\n")
+    assert (done.returncode, done.stdout) == (125, "")
+    assert "jobs[1].comand" in done.stderr
+    assert os.listdir(tmp_path) == ["plan.yaml"]
+
+
+def test_without_ray_it_names_the_extra(tmp_path):
+    done = nightly(tmp_path, PLAN, start="import sys; sys.modules['ray'] = None; import swiftguard.__main__")
+    assert done.returncode == 125
+    assert "pip install 'swiftguard[cluster]'" in done.stderr
+
+
+def test_an_address_where_nothing_listens(tmp_path):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        done = nightly(tmp_path, PLAN, "--address", f"127.0.0.1:{reserved.getsockname()[1]}")
+    assert done.returncode == 125
+    assert "no Ray cluster answers" in done.stderr
+
+
+@pytest.mark.parametrize("word", ["--help", "true"])
+def test_other_commands_do_not_pay_for_these(word):
+    argv = [sys.executable, "-X", "importtime", "-m", "swiftguard", word]
+    lines = subprocess.run(argv, capture_output=True, text=True, check=True).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert "click" in imported
+    assert not imported & {"ray", "jinja2", "yaml"}
