@@ -28,6 +28,10 @@ test-versions: .venv/installed $(call trainers,swift4 swift3 swift2 vision)
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
+# swiftguard's dependencies in a folder, for a GPU machine that lacks them and has no network.
+build/deps:
+	$(PYTHON) -m pip install --quiet --target $@ click nvidia-ml-py psutil pyyaml
+
 bench: .venv/installed $(call trainers,swift4 vision peers)
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 

@@ -200,8 +200,7 @@ def report(name, runs):
         ratio = f"{statistics.median(ratios):.2f}" if last.finished else f"failed at {ratios[-1]:.2f}"
         held = "held" if last.effective_batch == limit[0].effective_batch else last.effective_batch or ""
         print(
-            f"| {method} | {len(own)} | {ratio} | {spread} | {last.launches} | {last.steps - kept} | {held} | {gap} |",
-            flush=True,
+            "", method, len(own), ratio, spread, last.launches, last.steps - kept, held, gap, "", sep=" | ", flush=True
         )
 
 

@@ -14,8 +14,9 @@ BUILD = Path(__file__).with_name("build.py")
 
 OFFLINE = "--use_hf true --check_model false --report_to none --dataloader_num_workers 0"
 REPEATABLE = "--torch_dtype float32 --lora_dropout 0 --logging_steps 1 --num_train_epochs 1"
-TEXT = f"--model ./tiny --model_type llama --template qwen --use_cpu true {OFFLINE} {REPEATABLE}".split()
-VISION = f"--model ./tiny-vl --model_type qwen2_vl --template qwen2_vl --attn_impl eager --use_cpu true {OFFLINE} {REPEATABLE}".split()
+ON_THE_CPU = f"--use_cpu true {OFFLINE} {REPEATABLE}"
+TEXT = f"--model ./tiny --model_type llama --template qwen {ON_THE_CPU}".split()
+VISION = f"--model ./tiny-vl --model_type qwen2_vl --template qwen2_vl --attn_impl eager {ON_THE_CPU}".split()
 IN_ORDER = ["--dataset_shuffle", "false", "--train_dataloader_shuffle", "false"]
 
 

@@ -10,7 +10,8 @@ from tests.real.checks import LIMIT, changed, launches, succeeded, two_ranks
 
 pytestmark = pytest.mark.trainer(env="swift4")
 
-FLAGS = ["--model_name_or_path", "tiny", "--output_dir", "out", "--use_cpu", "true", "--report_to", "none", "--num_train_epochs", "1", "--logging_steps", "1"]
+FLAGS = ["--model_name_or_path", "tiny", "--output_dir", "out", "--use_cpu", "true", "--report_to", "none"]
+FLAGS += ["--num_train_epochs", "1", "--logging_steps", "1"]
 IN_CODE = """
 from train import DataArguments, build_trainer
 from transformers import TrainingArguments
