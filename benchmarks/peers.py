@@ -234,10 +234,9 @@ def fastest(options, pool):
     speeds = {settings: statistics.median(samples[position :: len(grid)]) for position, settings in enumerate(grid)}
     for (size, checkpointing), speed in speeds.items():
         print(f"batch {size}, checkpointing {checkpointing}: {speed:.1f} rows/s")
-    share = speeds[chosen["batch_size"], chosen["checkpointing"]] / max(speeds.values())
-    print(
-        f"--fastest chose batch {chosen['batch_size']}, checkpointing {chosen['checkpointing']}: {share:.1%} of the best"
-    )
+    choice = chosen["batch_size"], chosen["checkpointing"]
+    share = speeds[choice] / max(speeds.values())
+    print(f"--fastest chose {choice}: {share:.1%} of the best")
 
 
 def main():
