@@ -16,6 +16,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from swiftguard.core import MIB, UserError
+from swiftguard.store.files import write_atomically
 
 _CONNECT_SECONDS = 10
 _LONGEST_TEMPORARY_FOLDER = 15  # Ray's sockets lie below it, and the path of a socket holds 107 bytes
@@ -69,6 +70,7 @@ def _private_cluster() -> Iterator[dict[str, object]]:
     with tempfile.TemporaryDirectory(prefix="swiftguard-", dir=parent, ignore_cleanup_errors=True) as home:
         # Without this file in its home, Ray asks three clouds' metadata services where it is, even with statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        write_atomically(Path(home, ".ray", "auth_token"), os.urandom(32).hex(), 0o600)  # or Ray announces its own
         variables = {
             "HOME": home,
             "PYTHONUSERBASE": site.getuserbase(),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ class Chart:
     limit: int | None = None
     marks: list[dict[str, Any]] = field(default_factory=list)
     rules: list[tuple[float, str]] = field(default_factory=list)  # upright, each with its label
+    trend: tuple[float, ...] = ()  # the two ends of a line
 
     width, height, left, right, top, bottom = WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM
 
@@ -75,7 +77,18 @@ def memory_by_size(points: Sequence[Point], limit: int | None, title: str) -> Ch
         has_room = all(abs(x - other_x) > 56 or abs(y - other_y) > 14 for other_x, other_y in labelled)
         labelled += [(x, y)] * has_room
         chart.marks.insert(0, {"x": x, "y": y, "point": point, "has_label": has_room})
+    chart.trend = _trend(chart, [point for point in points if point.kind in ("passed", "chosen")])
     return chart
+
+
+def _trend(chart: Chart, points: Sequence[Point]) -> tuple[float, ...]:
+    """A line up to the limit, if the points lie on one."""
+    sizes, peaks = [point.size for point in points], [point.peak or 0 for point in points]
+    if len(set(sizes)) < 3 or len(set(peaks)) < 3 or statistics.correlation(sizes, peaks) < 0.98:
+        return ()
+    slope, base = statistics.linear_regression(sizes, peaks)
+    end = min(chart.x_axis.top, ((chart.limit or max(peaks)) - base) / slope)
+    return (chart.x(0), chart.y(base), chart.x(end), chart.y(base + slope * end)) if base > 0 else ()
 
 
 def memory_over_time(outcomes: Sequence[Outcome], is_oom: Callable[[Outcome], bool]) -> Chart | None:

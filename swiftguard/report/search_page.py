@@ -95,7 +95,7 @@ def _summary(run: Run, verdict: Verdict | None, settings: Settings | None, typed
             return ["It is still going, or its swiftguard died. This is what its journal holds so far."]
         return [f"It ended with exit code {run.exit_code} before it had a verdict."]
     if settings is not None:
-        oom = next((outcome.failure for outcome in run.outcomes if _is_oom(outcome)), None)
+        oom = next((o.failure for o in run.outcomes if _is_oom(o) and o.trial.settings == typed), None)
         sentences = [f"As typed, it ran {wording.failure(oom)}."] if oom and settings != typed else []
         if run.exit_code is None and run.policy.train:
             sentences.append("The training itself has not ended.")
@@ -148,10 +148,11 @@ def _trial(outcome: Outcome, typed: Settings) -> dict[str, Any]:
         tone, result = "bad", wording.failure(outcome.failure)
     else:
         tone, result = ("idle", f"not probed: {outcome.unprobed}") if outcome.unprobed else ("good", "passed")
+    is_as_typed_rung = outcome.trial.mode is Mode.RUNG and outcome.trial.settings == typed  # its batch is its own
     return {
         "launch": outcome.launch,
         "mode": _MODES.get(outcome.trial.mode, outcome.trial.mode.value),
-        "changes": wording.changes(outcome.trial.settings, typed),
+        "changes": "" if is_as_typed_rung else wording.changes(outcome.trial.settings, typed),
         "shape": f"{shape[0]} × {shape[1]:,}" if shape else "",
         "tone": tone,
         "result": result,

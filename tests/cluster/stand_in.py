@@ -1,5 +1,6 @@
 """Stands in for `swift sft`. Its data set is a JSON object that says how it behaves; its memory is really allocated."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -7,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-flags = dict(zip(sys.argv[2::2], sys.argv[3::2], strict=False))
+flags = dict(itertools.pairwise(sys.argv))
 data = json.loads(Path(flags["--dataset"]).read_text())
 
 
