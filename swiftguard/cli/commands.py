@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 from dataclasses import replace
@@ -65,6 +66,7 @@ def cli() -> None:
 
     That is short for `swiftguard run`, whose --help lists the options. Each is also a variable, SWIFTGUARD_<NAME>.
     """
+    gc.freeze()  # what has been imported is never garbage, and looking through it again slows every command
 
 
 @cli.command(context_settings=_WRAPS_A_COMMAND)

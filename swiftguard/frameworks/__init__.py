@@ -4,17 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from swiftguard.core import Command
 from swiftguard.frameworks.installation import installed_versions
 from swiftguard.frameworks.invocation import Invocation
-from swiftguard.frameworks.reading import Reading, SwiftConfig, TrialRun
 from swiftguard.frameworks.shell import is_shell_script
+
+if TYPE_CHECKING:
+    from swiftguard.frameworks.reading import Reading, SwiftConfig, TrialRun
 
 __all__ = ["Reading", "SwiftConfig", "TrialRun", "is_shell_script", "read"]
 
 # Modules with a `recognise` function, asked in this order. Each is imported only for a command that runs Python.
 FRAMEWORKS = ("ms_swift", "hf_trainer")
+
+
+def __getattr__(name: str) -> object:
+    """A command that does not train never waits for `reading` to be imported."""
+    if name not in __all__:
+        raise AttributeError(name)
+    return getattr(import_module(f"{__name__}.reading"), name)
 
 
 def read(

@@ -147,6 +147,8 @@ class Arguments:
 
 
 def whole_number(value: object) -> int | None:
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
     try:
         return int(str(value))
     except ValueError:

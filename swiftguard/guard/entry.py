@@ -60,7 +60,7 @@ def explain(command: Command, policy: Policy, console: Console, *, run_script: b
         check_runnable(command, environ)
         with Signals() as signals:
             return Script(command, Request(policy), environ, signals, console).explain()
-    found = explanation.explain(reading and _on_this_machine(reading.job, machine), policy)
+    found = explanation.explain(_on_this_machine(reading.job, machine) if reading else None, policy)
     return dict(encode(found, Secrets(command, environ).hide))
 
 

@@ -38,6 +38,8 @@ class ScriptText:
             raise UserError(
                 f"{name} has Windows line ends (CRLF), which the shell misreads. Convert it: sed -i 's/\\r$//' {name}"
             )
+        if b"\r\n" in self.data:
+            console.warn(f"some lines of {name} end in CRLF, and the shell takes the CR for a part of their last word")
         if b"\r" in self.data and b"\n" not in self.data:
             raise UserError(
                 f"{name} ends its lines with CR alone, which the shell misreads. Save it with LF line ends."

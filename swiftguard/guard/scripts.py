@@ -30,7 +30,7 @@ from swiftguard.supervise import Launch, PassThrough, Signals
 from swiftguard.supervise.devices import Monitor
 
 # How long a background job has, once the script has ended, to reach its training command.
-_START_SECONDS = 3
+_START_SECONDS = 5
 _SHELL_START_SECONDS = 60  # a shell, when nothing has trained yet: it may have an environment to activate first
 _RELAY_SECONDS = 0.02
 
@@ -42,7 +42,7 @@ class Script:
         self._command, self._request, self._environ = command, request, environ
         self._signals, self._console = signals, console
         self._text = ScriptText.of(command)
-        self._idle_since: float | None = None
+        self._ended_at, self._last_wanted = inf, 0.0
         self._announced = False
         self._subshells: set[psutil.Process] = set()
 
@@ -140,10 +140,13 @@ class Script:
         for event in active:
             with contextlib.suppress(psutil.Error):  # a subshell around the training may have more to run
                 self._subshells |= set(psutil.Process(event["pid"]).parents()) & set(left)
-        if active or self._idle_since is None or any(process.is_running() for process in self._subshells):
-            self._idle_since = time.monotonic()
-        is_preparing = not channel.events("started") and not SHELLS.isdisjoint(launch.tree.names())
-        return time.monotonic() - self._idle_since < (_SHELL_START_SECONDS if is_preparing else _START_SECONDS)
+        now = time.monotonic()
+        self._ended_at = min(self._ended_at, now)
+        has_time = not channel.events("started") and now - self._ended_at < _SHELL_START_SECONDS
+        is_preparing = has_time and not SHELLS.isdisjoint(launch.tree.names())
+        if active or is_preparing or any(process.is_running() for process in self._subshells):
+            self._last_wanted = now
+        return now - max(self._ended_at, self._last_wanted) < _START_SECONDS
 
 
 def _active(channel: Channel) -> list[Event]:

@@ -30,8 +30,8 @@ class Training:
         entry = RealLaunch(number, trial.settings, time.time(), checkpoints.existing(launcher.job))
         self._history.add_real_launch(entry)
         outcome = launcher.real(number, trial, resume)
-        if launcher.signals.stop is not None and not outcome.passed:
-            raise Interrupted(outcome.exit_code or 128 + launcher.signals.stop)
+        if launcher.signals.stop is not None:  # a trainer that saves and exits with 0 has not finished either
+            raise Interrupted(0 if outcome.passed else outcome.exit_code or 128 + launcher.signals.stop)
         if is_searchable(launcher.job, outcome.failure) and (newest := self.newest_complete_checkpoint()):
             return replace(outcome, checkpoint=newest.step)
         return outcome

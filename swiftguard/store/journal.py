@@ -30,7 +30,7 @@ def read_journal(path: Path) -> tuple[list[Record], int]:
     records, size = [], 0
     for number, line in enumerate(lines, start=1):
         try:
-            record = json.loads(line) if line.strip() else {"format": FORMAT, "record": "blank"}
+            record: Record = json.loads(line) if line.strip() else {"format": FORMAT, "record": "blank"}
             is_newer = record["format"] > FORMAT
         except (ValueError, KeyError, TypeError, RecursionError):
             if number == len(lines):

@@ -47,8 +47,7 @@ class LaunchLog:
     def close(self) -> None:
         rest = b"\n[...]\n" + self._pending.partition(b"\n")[2] if self._has_gap else self._pending
         self._append(rest)
-        self._pending = b""
-        self._touched = 0
+        self._pending, self._has_gap, self._touched = b"", False, 0.0
         self.touch()
 
     def _append(self, data: bytes) -> None:

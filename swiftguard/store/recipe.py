@@ -80,7 +80,7 @@ def trials_of(outcomes: Sequence[Outcome], typed: Settings) -> list[dict[str, An
     entries = []
     for launch, group in itertools.groupby(outcomes, key=lambda outcome: outcome.launch):
         own = list(group)
-        first, last = own[0], own[-1]
+        last = own[-1]
         if last.trial.mode is Mode.REAL and last.passed and last.exit_code == 0:
             continue
         failure = last.failure
@@ -92,7 +92,7 @@ def trials_of(outcomes: Sequence[Outcome], typed: Settings) -> list[dict[str, An
             "phase": failure and failure.phase and failure.phase.value,
             "step": failure.step if failure else last.step,
             "peak_gib": to_gib(max((outcome.peak for outcome in own if outcome.peak), default=None)),
-            "rungs": len(own) - 1 if first.trial.work else None,
+            "rungs": len(own) - 1 if last.trial.work else None,
             "seconds": round(sum(outcome.seconds for outcome in own), 1),
         }
         entries.append({key: value for key, value in entry.items() if value is not None})

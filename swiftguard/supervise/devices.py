@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -40,7 +41,7 @@ class Monitor:
         used = self._read(processes)
         if used is None:
             return
-        self.peak = max(self.peak or 0, used)
+        self.peak = max(self.peak or 0, used) or None
         if self.timeline and seconds - self.timeline[-1][0] < self._seconds_a_point:
             self.timeline[-1] = self.timeline[-1][0], max(self.timeline[-1][1], used)
         else:
@@ -137,7 +138,11 @@ class GpuMonitor(Monitor):
 class Machine:
     @cached_property
     def _cards(self) -> list[list[Gpu]] | None:
-        from swiftguard.supervise import nvml  # takes 30 ms
+        try:
+            ctypes.CDLL("libnvidia-ml.so.1")
+        except OSError:
+            return None
+        from swiftguard.supervise import nvml  # takes 20 ms
 
         return nvml.find_gpus()
 

@@ -4,8 +4,9 @@ torchrun puts each rank in a session of its own, so neither a process group nor 
 The keeper is a child subreaper instead: every orphan becomes its child. It holds a socket to the supervisor, and when
 that closes, for whatever reason, it kills them all. It runs as a script, with the standard library only.
 
-Orders, one JSON list a line: the command first, then ["signal", number, *other pids], ["term"] or ["kill"].
-Reports: ["failed", errno] or ["exited", code]. The socket closes when the tree is gone.
+Orders are marshalled tuples: the command first, then ("signal", number, *other pids), ("term",) or ("kill",). Reports
+are lines: `failed ERRNO` or `exited CODE`. The socket closes when the tree is gone. Every launch waits for this file's
+imports, which is why json, socket and typing are not among them.
 """
 
 from __future__ import annotations
@@ -13,15 +14,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
-import json
+import io
+import marshal
 import os
 import resource
 import select
 import signal
-import socket
 import sys
 import time
-from typing import Any, NoReturn
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -62,9 +62,9 @@ def _send_signal(pid: int, number: int) -> None:
 
 
 class Keeper:
-    def __init__(self, link: socket.socket) -> None:
-        self._link = link
-        self._unread = b""
+    def __init__(self, link: int) -> None:
+        self._link = io.FileIO(link, "r+")
+        self._orders = io.BufferedReader(self._link, 1)  # waits for the whole of an order, and reads no further
         self._group = os.getpgrp()
         self._terminated: set[int] = set()
         self._terminating = False
@@ -74,21 +74,21 @@ class Keeper:
         signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         os.setpgid(0, 0)  # so that a SIGKILL to the supervisor's group leaves someone to clean up
-        while b"\n" not in self._unread:
-            if not self._receive():
-                return
+        argv, env, data_limit = marshal.load(self._orders)
         self._start_witness()
-        self._start_command(*self._next_order())
+        self._start_command(argv, env, data_limit)
         _release_streams()
         woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGCHLD})
-        while self._reap() and self._obey():
-            ready = select.select([self._link, woken], [], [], 0.2 if self._terminating else None)[0]
+        while self._reap():
+            if self._terminating:
+                self._terminate_children()
+            ready = select.select([self._link.fileno(), woken], [], [], 0.2 if self._terminating else None)[0]
             if woken in ready:
                 os.read(woken, 4096)
-            if self._link in ready and not self._receive():
+            if self._link.fileno() in ready and not self._obey(*marshal.load(self._orders)):
                 return
 
     def kill_all(self) -> None:
@@ -136,19 +136,16 @@ class Keeper:
             os.setpgid(0, self._group)
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
-    def _obey(self) -> bool:
-        while b"\n" in self._unread:
-            order, *arguments = self._next_order()
-            if order == "kill":
-                return False
-            if order == "signal":
-                self._pass_on(*arguments)
-            self._terminating |= order == "term"
-        if self._terminating:
-            for pid in set(_children().get(os.getpid(), ())) - self._terminated - {self._witness}:
-                _send_signal(pid, signal.SIGTERM)
-                self._terminated.add(pid)
-        return True
+    def _obey(self, order: str, *arguments: int) -> bool:
+        if order == "signal":
+            self._pass_on(*arguments)
+        self._terminating |= order == "term"
+        return order != "kill"
+
+    def _terminate_children(self) -> None:
+        for pid in set(_children().get(os.getpid(), ())) - self._terminated - {self._witness}:
+            _send_signal(pid, signal.SIGTERM)
+            self._terminated.add(pid)
 
     def _pass_on(self, number: int, *others: int) -> None:
         """Once: not if the command got it by itself, as a member of the group."""
@@ -181,24 +178,12 @@ class Keeper:
                     self._command = None
                     self._report("exited", os.waitstatus_to_exitcode(ended[1]))
 
-    def _receive(self) -> bool:
-        try:
-            data = self._link.recv(1 << 16)
-        except OSError:
-            return False
-        self._unread += data
-        return bool(data)
-
-    def _next_order(self) -> list[Any]:
-        line, _, self._unread = self._unread.partition(b"\n")
-        return list(json.loads(line))
-
-    def _report(self, *report: object) -> None:
+    def _report(self, report: str, value: int | None) -> None:
         with contextlib.suppress(OSError):
-            self._link.sendall(json.dumps(report).encode() + b"\n")
+            self._link.write(f"{report} {value or 0}\n".encode())
 
 
-def _execute(argv: list[str], env: dict[str, str]) -> NoReturn:
+def _execute(argv: list[str], env: dict[str, str]) -> None:
     try:
         os.execvpe(argv[0], argv, env)
     except OSError as error:
@@ -224,9 +209,10 @@ def _release_streams() -> None:
 
 if __name__ == "__main__":
     os.set_inheritable(int(sys.argv[1]), False)
-    keeper = Keeper(socket.socket(fileno=int(sys.argv[1])))
+    keeper = Keeper(int(sys.argv[1]))
     try:
-        keeper.run()
+        with contextlib.suppress(EOFError, ConnectionError):  # the supervisor has died
+            keeper.run()
     finally:
         keeper.kill_all()
     os._exit(0)

@@ -204,7 +204,7 @@ class Launch:
             if self._signals.stop is not None:  # a trial has nothing worth saving
                 self.tree.order("kill")
         else:
-            self.tree.order("signal", number, *self.also_signal)
+            self.tree.order("signal", int(number), *self.also_signal)
             if number == signal.SIGTERM:
                 self.output.is_hurried = True
                 self._kill_after(_GRACE_SECONDS)

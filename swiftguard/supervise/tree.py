@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import json
+import marshal
 import os
 import socket
 import subprocess
@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -44,11 +45,11 @@ class Tree:
                 cwd=cwd,
                 close_fds=False,
             )
-        self.order(list(argv), dict(env), data_limit)
+        self.order(list(map(str, argv)), {name: str(value) for name, value in env.items()}, data_limit)
 
-    def order(self, *order: object) -> None:
+    def order(self, *order: Any) -> None:
         with contextlib.suppress(OSError):  # the tree has ended by itself
-            self.link.sendall(json.dumps(order).encode() + b"\n")
+            self.link.sendall(marshal.dumps(order))
 
     def read_reports(self) -> None:
         try:
@@ -56,8 +57,9 @@ class Tree:
         except ConnectionResetError:
             data = b""
         *lines, self._unread = (self._unread + data).split(b"\n")
-        for report, value in map(json.loads, lines):
-            if report == "failed":
+        for report, number in map(bytes.split, lines):
+            value = int(number)
+            if report == b"failed":
                 self.exec_errno = value
             else:
                 self.exit_code = value if value >= 0 else 128 - value
