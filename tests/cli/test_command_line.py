@@ -1,0 +1,85 @@
+import json
+import sys
+
+import pytest
+
+import swiftguard
+from tests.fakes.machine import Card
+from tests.fakes.terminal import Terminal
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "cause"),
+    [
+        ("no-such-program", 127, "command not found"),
+        ("./notes.txt", 126, "not executable"),
+        ("./lost-interpreter", 127, "#! line"),
+        ("", 125, "no command"),
+        ("--frobnicate true", 125, "--frobnicate"),
+        ("--memory-limit lots true", 125, "not a size"),
+        ("--keep colour true", 125, "--keep"),
+        ("search true", 125, "nothing to search"),
+        ("explain bash notes.txt", 125, "--run-script"),
+        ("diagnose missing.log", 125, "missing.log"),
+        ("replay notes.txt", 125, "the recipe notes.txt"),
+        ("--state-dir notes.txt swift sft --model m", 125, "cannot write"),
+    ],
+)
+def test_bad_input_is_named(machine, line, code, cause):
+    machine.write("notes.txt", "some words\n")
+    machine.write("lost-interpreter", "#!/no/such/python\n").chmod(0o755)
+    result = machine.guard(line)
+    assert (result.returncode, result.stdout) == (code, "")
+    assert cause in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_options_end_at_the_command(machine):
+    assert machine.guard("--headroom 5 echo --help --headroom 7 search").stdout == "--help --headroom 7 search\n"
+    assert machine.guard("-- search").returncode == 127
+
+
+def test_options_are_variables_too(machine):
+    variables = {"SWIFTGUARD_NO_REHEARSE": "1", "SWIFTGUARD_STATE_DIR": "state", "SWIFTGUARD_MEMORY_LIMIT": "7GiB"}
+    assert (
+        machine.guard("--recipe r.yaml swift sft --model m", env=variables | {"SWIFTGUARD_RECIPE": "x"}).returncode == 0
+    )
+    assert (machine.recipe()["memory"]["limit_gib"], len(machine.events("launch"))) == (7, 1)
+    assert {path.name for path in machine.folder.iterdir()} == {"r.yaml", "state", "output"}
+
+
+def test_an_unknown_command_runs_once_and_is_diagnosed(machine):
+    machine.install(Card(1000))
+    result = machine.guard("python -c", "import simulated_trainer; simulated_trainer.script()")
+    assert (result.returncode, len(machine.events("launch"))) == (1, 1)
+    assert "swiftguard: out of GPU memory in the load phase" in result.stderr
+
+
+def test_version(machine):
+    assert machine.guard("--version").stdout == f"swiftguard {swiftguard.__version__}\n"
+
+
+@pytest.mark.parametrize(("variables", "has_colour"), [({}, True), ({"NO_COLOR": "1"}, False)])
+def test_colour_on_a_terminal(machine, variables, has_colour):
+    machine.env |= variables
+    terminal = Terminal(machine, "no-such-program")
+    terminal.finish()
+    assert ("\x1b[" in terminal.screen) == has_colour
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("se", "search"), ("search --mem", "--memory-limit"), ("--mem", "--memory-limit")]
+)
+def test_shell_completion(machine, typed, offered):
+    words = {"COMP_WORDS": f"swiftguard {typed}", "COMP_CWORD": str(len(typed.split()))}
+    assert machine.guard("", env={"_SWIFTGUARD_COMPLETE": "bash_complete", **words}).stdout == f"plain,{offered}\n"
+
+
+def test_explain_trains_nothing_and_imports_nothing_heavy(machine):
+    line = ["explain", "--json", "MAX_PIXEL=9", "swift", "sft", "--model", "m", "--per_device_train_batch_size", "4"]
+    result = machine.plain(sys.executable, "-X", "importtime", "-m", "swiftguard", *line)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "click" in imported
+    assert imported.isdisjoint({"torch", "ray", "jinja2"})
+    assert "MAX_PIXEL" in json.loads(result.stdout)["warnings"][0]
+    assert not list(machine.folder.iterdir())

@@ -1,0 +1,64 @@
+import pytest
+
+from swiftguard.core import MIB, Command, UserError
+from swiftguard.store.journal import Busy, Journal, read_journal
+from swiftguard.store.logs import KEPT_BYTES, LaunchLog
+from swiftguard.store.recipe import read_recipe
+from swiftguard.store.secrets import Secrets
+
+
+def test_a_journal_cut_anywhere_keeps_its_whole_records(tmp_path):
+    path = tmp_path / "journal.jsonl"
+    first, second = (b'{"format": 1, "record": "%s"}\n' % name for name in (b"first", b"second"))
+    for length in range(len(second) + 1):
+        path.write_bytes(first + second[:length])
+        journal = Journal(path)
+        journal.append("last")
+        journal.close()
+        kept = ["second"] * (length >= len(second) - 1)
+        assert [record["record"] for record in read_journal(path)[0]] == ["first", *kept, "last"]
+
+
+def test_a_journal_has_one_writer(tmp_path):
+    journal = Journal(tmp_path / "journal.jsonl")
+    with pytest.raises(Busy):
+        Journal(journal.path)
+    journal.close()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [('oops\n{"format": 1, "record": "a"}\n', "damaged at line 1"), ('{"format": 2}\n', "Upgrade")]
+)
+def test_a_journal_that_cannot_be_used_says_why(tmp_path, text, cause):
+    (tmp_path / "journal.jsonl").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        Journal(tmp_path / "journal.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("format: 2\ncommand: [a]", "format 2"),
+        ("command: [a]", "format: 1"),
+        ("format: 1\ncommand: swift sft", "list of words"),
+        ("format: 1\ncommand: [a]\nenv: [b]", "`env`"),
+        ("format: 1\ncommand: [a\nenv: {}", "line 3"),
+        ("format: 1\n" + "#" * 5 * MIB, "too large"),
+    ],
+    ids=lambda text: text[:24],
+)
+def test_a_bad_recipe_is_named(tmp_path, text, cause):
+    (tmp_path / "r.yaml").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        read_recipe(tmp_path / "r.yaml")
+
+
+def test_a_long_log_keeps_its_start_and_its_end(tmp_path):
+    log = LaunchLog(tmp_path / "log", Secrets(Command(("swift",)), {}))
+    for data in (b"first\n", *[b"filler\n" * 10_000] * 40, b"last"):
+        log.write(data)
+    log.close()
+    log.close()
+    kept = log.path.read_bytes()
+    assert (kept[:6], kept[-4:]) == (b"first\n", b"last")
+    assert len(kept) < 4 * KEPT_BYTES

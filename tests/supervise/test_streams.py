@@ -1,0 +1,89 @@
+import os
+import signal
+import sys
+
+import pytest
+
+from tests.fakes.machine import SWIFTGUARD, wait_until
+from tests.fakes.terminal import Terminal
+
+
+def test_every_byte_passes_in_and_out(machine):
+    data = bytes(range(256)) * 12_000 + "é".encode()[:1]
+    result = machine.guard("tee /dev/stderr", input=data, text=False)
+    assert (result.returncode, result.stdout, result.stderr) == (0, data, data)
+
+
+@pytest.mark.parametrize(("code", "expected"), [("raise SystemExit(42)", 42), ("import os; os.abort()", 134)])
+def test_the_exit_code_is_the_commands(machine, code, expected):
+    assert machine.guard("python -c", code).returncode == expected
+
+
+def test_streams_that_share_a_file_keep_their_order(machine):
+    code = "import os\nfor n in range(400): os.write(1 + n % 2, b'%d ' % n)"
+    result = machine.plain("sh", "-c", '"$@" 2>&1', "sh", *SWIFTGUARD, "python", "-c", code)
+    assert result.stdout.split() == list(map(str, range(400)))
+
+
+def test_the_environment_and_inherited_files_are_as_typed(machine):
+    assert sorted(machine.guard("A=1 env").stdout.split()) == sorted(machine.plain("env", "A=1").stdout.split())
+    assert machine.plain("bash", "-c", '"$@" cat <(echo held)', "bash", *SWIFTGUARD).stdout == "held\n"
+
+
+def test_a_very_long_command_arrives_whole(machine):
+    words = [letter * 100_000 for letter in "abcdefgh"]
+    assert machine.guard("echo", *words).stdout.split() == words
+
+
+def test_a_reader_that_leaves_gives_the_command_its_sigpipe(machine):
+    process = machine.start("yes")
+    process.stdout.read(10)
+    process.stdout.close()
+    assert (process.wait(60), process.stderr.read()) == (141, b"")
+
+
+def test_a_closed_standard_output_does_not_end_up_in_the_journal(machine):
+    result = machine.plain("sh", "-c", '"$@" >&-', "sh", *SWIFTGUARD, "--no-rehearse", "swift", "sft", "--model", "m")
+    assert result.returncode == 0
+    assert "'loss'" not in next(machine.folder.rglob("journal.jsonl")).read_text()
+
+
+@pytest.mark.slow
+def test_sigterm_ends_it_although_the_reader_has_stalled(machine):
+    process = machine.start("yes")
+    process.stdout.read(10)
+    process.terminate()
+    assert process.wait(30) == 143
+
+
+def test_a_terminal_stays_a_terminal(machine):
+    code = (
+        "import os, time\n"
+        "print([os.isatty(n) for n in range(3)], os.get_terminal_size().columns)\n"
+        "print(input('name? ').upper())\n"
+        "while os.get_terminal_size().columns != 70: time.sleep(0.01)\n"
+    )
+    terminal = Terminal(machine, "python -c", code)
+    terminal.wait_for("name? ")
+    terminal.type("ada\n")
+    terminal.wait_for("ADA")
+    terminal.resize(70)
+    assert terminal.finish() == 0
+    assert terminal.screen == "[True, True, True] 100\r\nname? ada\r\nADA\r\n"
+
+
+def test_what_is_left_running_is_ended_with_a_note(machine):
+    result = machine.guard("python -c", "import subprocess; subprocess.Popen(['sleep', '600'], start_new_session=True)")
+    assert result.returncode == 0
+    assert "left running" in result.stderr
+    assert "sleep" in result.stderr
+    assert not machine.processes()
+
+
+def test_sighup_stays_ignored_under_nohup(machine):
+    code = "import os, time\nopen('ready', 'w')\nwhile not os.path.exists('go'): time.sleep(0.01)"
+    process = machine.start(sys.executable, "-c", code, prepare=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
+    wait_until((machine.folder / "ready").exists)
+    os.killpg(process.pid, signal.SIGHUP)
+    machine.write("go", "")
+    assert process.wait(60) == 0
