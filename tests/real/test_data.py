@@ -94,3 +94,28 @@ def test_bad_data_gets_the_trainers_own_error_after_one_launch(trainer, text):
     assert "Traceback" in guarded.stderr
     assert "launch 2" not in guarded.stderr
     assert not (trainer.folder / "out").exists()
+
+
+# ms-swift insists on flash attention for these, which needs a GPU. sdpa takes the same joined sequences.
+WITHOUT_FLASH_ATTENTION = """
+from swift.arguments import SftArguments
+
+SftArguments._check_padding_free = lambda self: setattr(self, "padding_free", self.padding_free or self.packing)
+"""
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--packing", "true", "--max_length", "512"],
+        pytest.param(["--padding_free", "true"], marks=pytest.mark.extended),
+    ],
+    ids=["packing", "padding-free"],
+)
+def test_joined_rows(trainer, flags):
+    (trainer.folder / "no_flash.py").write_text(WITHOUT_FLASH_ATTENTION)
+    rng = random.Random(0)
+    build.save_rows(trainer.folder / "long.jsonl", [build.chat(rng, 5, rng.randint(380, 480)) for _ in range(8)])
+    succeeded(trainer.guarded("search", *LIMIT, *sft("long.jsonl", 8, 1, *flags, "--external_plugins", "no_flash.py")))
+    assert set(changed(trainer.recipe())) == {"batch_size", "grad_accum"}
+    assert launches(trainer.recipe()) == [("rehearsal", "host_oom")]
