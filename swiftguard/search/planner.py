@@ -88,7 +88,8 @@ def _base(evidence: Evidence, real_runs: list[Outcome]) -> Settings:
     proven = (
         o.trial.settings for o in reversed(real_runs) if Mode.CONFIRM in _modes_passed(evidence, o.trial.settings)
     )
-    return next(proven, real_runs[0].trial.settings if real_runs and real_runs[0].launch == 1 else evidence.typed)
+    first = evidence.outcomes[0].trial if evidence.outcomes else None
+    return next(proven, first.settings if first and first.mode is Mode.REAL else evidence.typed)
 
 
 def _can_rehearse(evidence: Evidence) -> bool:
