@@ -41,6 +41,7 @@ class LiveRehearsal:
         self._slowest = 0.0
         self._reported_until = 0.0
         config = {
+            "on_cpu": job.on_cpu,
             "evaluates": job.evaluates or job.set_in_code,
             "max_steps": job.max_steps,
             "trial_steps": min(SHORT_TRIAL_STEPS, job.max_steps or SHORT_TRIAL_STEPS),

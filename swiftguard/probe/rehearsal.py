@@ -25,20 +25,33 @@ def rehearse(trainer: Any, channel: Channel, hooks: dict[str, Any], checkpointin
             request = channel.receive()
             channel.send("started")
             channel.send("done", **rehearsal.run(request))
-    except BrokenData as broken:
-        channel.send("broken_data")
-        error = broken.__cause__ or broken
-    except Exception:
-        channel.send("failed", traceback=traceback.format_exc(), stage=rehearsal and rehearsal.stepper.stage)
-        while True:  # exiting would only make the other ranks fail too, and bury the cause
-            time.sleep(60)
+    except Exception as caught:
+        error = caught.__cause__ if isinstance(caught, BrokenData) and caught.__cause__ else caught
+        if not (isinstance(caught, BrokenData) and _meets_every_row(trainer, hooks["rehearse"])):
+            text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+            channel.send("failed", traceback=text, stage=rehearsal and rehearsal.stepper.stage)
+            while True:  # exiting would only make the other ranks fail too, and bury the cause
+                time.sleep(60)
+    channel.send("broken_data")
     raise error
+
+
+def _meets_every_row(trainer: Any, config: dict[str, Any]) -> bool:
+    """A broken row that the real run may never reach is no reason to withhold that run."""
+    args, dataset = trainer.args, trainer.train_dataset
+    if not hasattr(dataset, "__len__") or args.dataloader_drop_last:
+        return False
+    rows_a_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+    steps = config["max_steps"] if args.max_steps in (-1, config["trial_steps"]) else args.max_steps
+    return bool(steps * rows_a_step >= len(dataset) if steps else args.num_train_epochs >= 1)
 
 
 class Rehearsal:
     def __init__(self, trainer: Any, channel: Channel, hooks: dict[str, Any], checkpointing: bool) -> None:
         if trainer.args.n_gpu > 1:
             raise NotImplementedError("torch.nn.DataParallel cannot be rehearsed")
+        if (trainer.args.device.type == "cpu") != hooks["rehearse"]["on_cpu"]:
+            raise NotImplementedError(f"it trains on {trainer.args.device}, which is not the device being watched")
         is_ms_swift = any(base.__module__.startswith("swift.") for base in type(trainer).__mro__)
         self._trainer = trainer
         self._driver = (SwiftDriver if is_ms_swift else Driver)(trainer, checkpointing)
@@ -119,8 +132,9 @@ class Rehearsal:
         try:
             return source.collate(items)
         except Exception as error:
-            if self._request["cut"] or self._request["pixels"]:
-                raise
+            is_larger = len(rows) > self._trainer.args.per_device_train_batch_size
+            if self._request["cut"] or self._request["pixels"] or is_larger:
+                raise  # not a batch that the user's run would form
             raise BrokenData from error
 
     def _shapes(self, source: Source, rows: list[int]) -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ from swiftguard.search.evidence import Evidence, is_fragmentation, launched_with
 from swiftguard.search.fastest import fastest
 from swiftguard.search.forecast import Forecast, Found
 
+_EXPECTED_TO_FAIL = "predicted not to fit"
 _WORTH_A_LAUNCH = 0.05  # of the limit: the least that sharding must promise to save
 
 
@@ -89,7 +90,7 @@ class Rehearsal:
                 suspect = self._typed
         if self._forecast.refuted(suspect) or self._evidence.broken(suspect):
             return None
-        trial = self._forecast.confirm(suspect, "predicted not to fit")
+        trial = self._forecast.confirm(suspect, _EXPECTED_TO_FAIL)
         return trial if isinstance(trial, Trial) else None
 
     def _shardings(self) -> list[Settings]:
@@ -102,8 +103,7 @@ class Rehearsal:
     def _fragments(self) -> bool:
         """Whether settings that were predicted to fit ran out of memory that was reserved but unused."""
         return any(
-            is_fragmentation(failure)
-            and (outcome.trial.reason != "predicted not to fit" or failure.phase is Phase.LOAD)
+            is_fragmentation(failure) and (outcome.trial.reason != _EXPECTED_TO_FAIL or failure.phase is Phase.LOAD)
             for outcome, failure in self._evidence.ooms
         )
 

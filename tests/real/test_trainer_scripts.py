@@ -108,3 +108,24 @@ Trainer.training_step = fussy
     )
     assert "no rehearsal: the probe failed (AssertionError: not in my own loop)" in guarded.stderr
     assert state(trainer)["global_step"] == 4
+
+
+@pytest.mark.parametrize("is_reached", [True, pytest.param(False, marks=pytest.mark.extended)])
+def test_a_broken_row_ends_the_run_only_if_the_run_would_reach_it(trainer, is_reached):
+    broken = """
+class Rows(list):
+    def __getitem__(self, index):
+        if index == 47:
+            raise KeyError("row 47 has no text")
+        return super().__getitem__(index)
+
+Trainer._get_train_sampler = lambda self, *_: range(len(self.train_dataset))
+"""
+    path = trainer.folder / "train.py"
+    text = path.read_text().replace("@dataclass", f"{broken}\n@dataclass")
+    path.write_text(text.replace("train_dataset=[", "train_dataset=Rows([").replace("in encoded],", "in encoded]),"))
+    steps = [] if is_reached else ["--max_steps", "2"]
+    guarded = trainer.guarded(*LIMIT, "python", "train.py", *FLAGS, "--train_file", "short.jsonl", *steps)
+    assert guarded.returncode == int(is_reached)
+    assert "row 47 has no text" in guarded.stderr
+    assert ("launch 2" in guarded.stderr) != is_reached
