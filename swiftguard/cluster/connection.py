@@ -75,6 +75,7 @@ def _private_cluster() -> Iterator[dict[str, object]]:
             "HOME": home,
             "PYTHONUSERBASE": site.getuserbase(),
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",  # trainers would inherit 15, and time out beside any other work
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too: or 127.0.0.1 becomes the machine's own address
         }
         with _environment(variables):

@@ -49,6 +49,7 @@ class Network:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_AUTH_MODE": "disabled",
+            "RAY_worker_niceness": "0",
             "RAY_TMPDIR": self._home.name,
             "HOME": self._home.name,
             "PYTHONPATH": str(REPOSITORY),
