@@ -195,6 +195,8 @@ class Accelerate(Launcher):
         path = absolute(typed or os.path.join(home, "accelerate", "default_config.yaml"), surroundings.cwd)
         if typed or (os.path.isfile(path) and not self.options.find("cpu")):
             self.config = ConfigFile.load(path, "the accelerate config", problems)
+        if self.mode and not re.fullmatch(r"[A-Z_]+", self.mode):
+            problems.append(f"the accelerate config has the distributed_type {self.mode!r}, which accelerate refuses")
 
     @property
     def mode(self) -> str | None:

@@ -67,6 +67,9 @@ class Zero:
         if file is None:
             return cls(used=True, origin=typed)
         origin = f"zero_optimization in {os.path.basename(typed)}"
+        stage = _section(file.content, "zero_optimization").get("stage", 0)
+        if stage != "auto" and whole_number(stage) not in range(4):
+            invocation.arguments.problems.append(f"the stage of {origin} is {stage!r}, not 0, 1, 2 or 3")
         return cls(True, *_stage_and_offload(file.content), origin, file.content, file.path, None, through_accelerate)
 
     def mismatches(self, invocation: Invocation, settings: Settings, ranks: int) -> list[str]:

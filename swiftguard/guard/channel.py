@@ -21,7 +21,7 @@ class Channel:
         self.last_heard = time.monotonic()
         self.progress = ""
         self._events: list[Event] = []
-        self._offsets: dict[Path, int] = {}
+        self._offsets: dict[str, int] = {}
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
 
@@ -31,22 +31,27 @@ class Channel:
         write_atomically(self.folder / f"request-{self.requests}.json", json.dumps({"format": probe.FORMAT, **request}))
 
     def listen(self) -> None:
-        for name in os.listdir(self.folder) if self.folder.is_dir() else ():
-            if not name.startswith("events-"):
-                continue
-            path = self.folder / name
+        for path in self._grown_files():
             with path.open("rb") as file:
-                file.seek(self._offsets.get(path, 0))
+                file.seek(self._offsets.get(str(path), 0))
                 whole_lines = file.read().rpartition(b"\n")[0]
             if not whole_lines:
                 continue
-            self._offsets[path] = self._offsets.get(path, 0) + len(whole_lines) + 1
+            self._offsets[str(path)] = self._offsets.get(str(path), 0) + len(whole_lines) + 1
             self.last_heard = time.monotonic()
             for event in map(json.loads, whole_lines.split(b"\n")):
                 if event["event"] == "progress":
                     self.progress = event["text"]
                 else:
                     self._events.append({**event, "source": path.name})
+
+    def _grown_files(self) -> list[Path]:
+        try:
+            with os.scandir(self.folder) as entries:
+                sizes = {entry.path: entry.stat().st_size for entry in entries if entry.name.startswith("events-")}
+        except FileNotFoundError:  # the launch has been closed
+            return []
+        return [Path(path) for path, size in sizes.items() if size > self._offsets.get(path, 0)]
 
     def take(self, kind: str) -> list[Event]:
         taken = self.events(kind)

@@ -67,6 +67,9 @@ class Guard:
         except TimedOut:
             exit_code = EXIT_OWN_ERROR
             raise
+        except UserError as error:  # after a full disk it can go on, but not with a command that cannot be run
+            exit_code = None if error.exit_code == EXIT_OWN_ERROR else error.exit_code
+            raise
         finally:
             self._end_rehearsal()
             self._launcher.tidy()

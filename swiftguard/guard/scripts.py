@@ -54,9 +54,8 @@ class Script:
             self._text.show_edits(result["edits"], self._console)
         if not started and self._signals.stop is None:
             tell_diagnosis(launch, self._console, "")
-            self._console.say(
-                "the script reached no training command that swiftguard could take over, so nothing was searched"
-            )
+            missed = "nothing was searched" + " or limited" * bool(self._request.policy.memory_limit)
+            self._console.say(f"the script reached no training command that swiftguard could take over, so {missed}")
         # A search stops the script at its training command.
         codes = [0 if results and not self._request.policy.train else launch.tree.exit_code]
         codes += [result["exit_code"] for result in results]
@@ -126,6 +125,7 @@ class Script:
                 launch.output.ends_a_line = True
             self._console.say(line["text"], line["colour"])
         active = _active(channel)
+        launch.is_watched = not channel.events("started")
         launch.also_signal = [event["pid"] for event in active]
         if any(event["ignores_hangup"] for event in active):
             self._signals.ignore_hangup()

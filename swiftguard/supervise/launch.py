@@ -66,6 +66,7 @@ class Launch:
         self.is_held_open: Callable[[], bool] = lambda: False  # what the command left running is still wanted
         self.enforces_limit: Callable[[], bool] = lambda: True
         self.also_signal: list[int] = []
+        self.is_watched = True  # False: another swiftguard inside it scans the output and samples the memory
         self.leftovers: list[str] = []  # the names of what the command left running, and was ended
         self._command = command
         self._signals = signals
@@ -140,13 +141,15 @@ class Launch:
 
     def _read(self, reader: int) -> None:
         stream = self.output.readers[reader]
-        self.scanner.feed(self.output.read(reader), stream)
+        data = self.output.read(reader)
+        if self.is_watched:
+            self.scanner.feed(data, stream)
         self._last_output = time.monotonic()
 
     def _look_after(self) -> None:
         now = time.monotonic()
         self._next_sample = now + min(0.25, 0.02 + self.seconds / 100)
-        processes = self.tree.processes()
+        processes = self.tree.processes() if self.is_watched else []
         self.monitor.sample(processes, self.seconds)
         if self.scanner.step != self._step:
             self._step_seconds = max(now - self._step_began, self._step_seconds * 0.9) if self._step else 0

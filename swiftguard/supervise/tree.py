@@ -5,17 +5,28 @@ from __future__ import annotations
 import contextlib
 import marshal
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
+
+
+@contextlib.contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """The keeper inherits this, so that a Ctrl-C cannot end it while its interpreter starts."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 class Tree:
@@ -34,7 +45,7 @@ class Tree:
         self._unread = b""
         self._started = self._listed = time.monotonic()
         self._known: list[psutil.Process] = []
-        with theirs:
+        with theirs, _signals_blocked():
             theirs.set_inheritable(True)
             # close_fds is off so that the command keeps what the user's shell opened for it, such as <(...).
             self._keeper = subprocess.Popen(

@@ -75,6 +75,13 @@ def test_shell_completion(machine, typed, offered):
     assert machine.guard("", env={"_SWIFTGUARD_COMPLETE": "bash_complete", **words}).stdout == f"plain,{offered}\n"
 
 
+@pytest.mark.parametrize(("stage", "read", "warned"), [("3.0", 3, False), ('"n/a"', 0, True)])
+def test_a_zero_stage_is_never_misread_silently(machine, stage, read, warned):
+    machine.write("zero.json", f'{{"zero_optimization": {{"stage": {stage}}}}}')
+    explanation = json.loads(machine.guard("explain --json swift sft --model m --deepspeed zero.json").stdout)
+    assert (explanation["zero_stage"], "not 0, 1, 2 or 3" in str(explanation["warnings"])) == (read, warned)
+
+
 def test_explain_trains_nothing_and_imports_nothing_heavy(machine):
     line = ["explain", "--json", "MAX_PIXEL=9", "swift", "sft", "--model", "m", "--per_device_train_batch_size", "4"]
     result = machine.plain(sys.executable, "-X", "importtime", "-m", "swiftguard", *line)
