@@ -43,7 +43,7 @@ def night(searches: int, slots: int, sleep: float) -> tuple[float, float]:
         lay_out(folder, searches, sleep)
         started = time.monotonic()
         argv = [sys.executable, "-m", "swiftguard", "nightly", str(folder / "plan.yaml")]
-        with subprocess.Popen(argv, env=env, stderr=log) as driver:
+        with subprocess.Popen(argv, env=env, stdout=log, stderr=log) as driver:
             while driver.poll() is None:
                 with contextlib.suppress(OSError, TypeError):
                     peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{driver.pid}/status").read_text())[1])

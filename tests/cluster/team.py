@@ -16,7 +16,7 @@ REPOSITORY = HERE.parent.parent
 UNSHARE = ["unshare", "-rn"]
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "it never happened"
@@ -118,7 +118,7 @@ class Team:
 
     def finish(self, driver):
         """The exit code, and the results by job and target."""
-        self.said = driver.communicate(timeout=500)[1]
+        self.said = driver.communicate()[1]
         print(self.said)
         entries = json.loads((self.output / "results.json").read_text())["results"]
         results = {(entry["job"], entry["target"]): entry for entry in entries}

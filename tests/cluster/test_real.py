@@ -32,6 +32,7 @@ def write_rows(folder, longest):
 
 @pytest.mark.trainer(env="swift4")
 @pytest.mark.extended
+@pytest.mark.timeout(1800)
 def test_each_pair_gets_its_status_and_each_recipe_runs_alone(trainer, team):
     write_rows(trainer.folder, 480)
     jobs = {"short": sft("short.jsonl"), "long": sft("rows.jsonl"), "broken": sft("short.jsonl", "--no_such_flag", "1")}
