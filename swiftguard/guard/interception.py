@@ -19,7 +19,7 @@ from swiftguard.core import Command
 from swiftguard.guard import hooks
 
 LAUNCHERS = ("swift", "megatron", "torchrun", "accelerate", "deepspeed")
-_PYTHONS = ("python", "python3")
+_PYTHONS = ("python", "python3", *(f"python3.{minor}" for minor in range(8, 16)))
 
 _ENTRY = """import sys
 sys.path[:0] = {path!r}

@@ -45,12 +45,14 @@ def test_it_goes_on_from_the_newest_checkpoint(machine, command):
     assert f"the final checkpoint is {final}" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_half_written_checkpoint_is_passed_over(machine):
     machine.workload(steps=12, heavy_step=10, torn_checkpoint=8)
     assert machine.guard(f"{GUARD} {SWIFT}").returncode == 0
     assert machine.trained_steps() == steps((1, 9), (5, 12))
 
 
+@pytest.mark.slow
 def test_weights_alone_mean_a_new_start(machine):
     result = machine.guard(f"{GUARD} {SWIFT} --save_only_model true")
     assert machine.trained_steps() == steps((1, 9), (1, 12))
@@ -58,6 +60,7 @@ def test_weights_alone_mean_a_new_start(machine):
 
 
 @pytest.mark.parametrize("command", [SWIFT, SCRIPT], ids=["swift", "script"])
+@pytest.mark.slow
 def test_checkpoints_of_another_run_are_never_used(machine, command):
     machine.plain(*command.split(), env={"SIMULATED_WORKLOAD": '{"steps": 11}'})
     machine.forget_events()
@@ -66,6 +69,7 @@ def test_checkpoints_of_another_run_are_never_used(machine, command):
     assert machine.trained_steps() == steps((1, 6), (5, 12))
 
 
+@pytest.mark.slow
 def test_a_typed_checkpoint_is_resumed_with_the_new_batch(machine):
     machine.plain(*SCRIPT.split())
     machine.forget_events()
@@ -82,9 +86,10 @@ def test_it_stops_with_a_recipe_when_only_another_knob_would_help(machine):
     assert result.returncode == 123, result.stderr
     assert "a checkpoint does not survive this change" in result.stderr
     assert machine.trained_steps() == steps((1, 9))
-    assert machine.guard("replay r.yaml").returncode in (0, 123)
+    assert machine.recipe()["settings"]["max_pixels"] < 4_000_000
 
 
+@pytest.mark.slow
 def test_after_its_own_death_it_repeats_no_trial_and_resumes(machine):
     machine.install(Card(4000))
     machine.workload(steps=12, fault="pause", fault_step=7)
@@ -127,6 +132,7 @@ def test_two_swiftguards_in_one_folder_keep_to_their_own(machine):
     assert len(list(machine.folder.rglob("journal.jsonl"))) == 2
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_loses_nothing(machine):
     def fill_the_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (journal.stat().st_size + 20,) * 2)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 
 import pytest
 
@@ -17,6 +18,7 @@ SHAPES = {
     "absolute path": f"$VENV/bin/swift {SFT}",
     "absolute path, exported PYTHONPATH": f"export PYTHONPATH=.; $VENV/bin/python train.py {FLAGS}",
     "PYTHONPATH prefix": f"{ACTIVATE}; PYTHONPATH=. python train.py {FLAGS}",
+    "versioned python": f"{ACTIVATE}; PYTHONPATH=. python3.{sys.version_info.minor} train.py {FLAGS}",
     "PYTHONPATH unset": f"{ACTIVATE}; unset PYTHONPATH; python3 -u train.py {FLAGS}",
     "isolated python": f"{ACTIVATE}; python -I train.py {FLAGS}",
     "exec": f"{ACTIVATE}; export PYTHONPATH=.; exec swift {SFT}",
@@ -56,6 +58,7 @@ def test_the_training_command_is_taken_over(machine, shape):
 
 
 @pytest.mark.parametrize("start", ["sh train.sh", "./train.sh", "bash -c '. ./train.sh'"])
+@pytest.mark.slow
 def test_ways_to_start_a_script(machine, start):
     result = run(
         machine, f"#!/bin/sh\necho preparing\nswift {SFT}\ntouch after\n", f"explain --json --run-script {start}"
@@ -81,6 +84,7 @@ def test_a_script_with_hidden_output_is_rescued_and_runs_once(machine):
     assert machine.guard("replay r.yaml").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_script_that_never_trains_behaves_as_it_would_have(machine):
     machine.write("helper.py", "import sys\nprint('TrainingArguments', sys.argv[1:], sys.stdin.read())\n")
     machine.env["BASH_ENV"] = str(machine.write("own.sh", "GREETING=hello\n"))
@@ -97,6 +101,7 @@ def test_a_script_that_never_trains_behaves_as_it_would_have(machine):
     assert "reached no training command" in note
 
 
+@pytest.mark.slow
 def test_two_trainings_get_a_recipe_each(machine):
     result = run(machine, f"swift {SFT}\nswift pt --model m --gradient_accumulation_steps 5\n")
     assert result.returncode == 0
@@ -104,6 +109,7 @@ def test_two_trainings_get_a_recipe_each(machine):
 
 
 @pytest.mark.parametrize(("ending", "code"), [("", 3), ("wait $!; exit $(($? + 1))", 4)])
+@pytest.mark.slow
 def test_a_background_training_is_waited_for(machine, ending, code):
     machine.workload(fault="error", step_seconds=0.3)
     result = run(machine, f"nohup swift {SFT} > log 2>&1 &\n{ending}\n")
@@ -161,6 +167,7 @@ def test_what_a_script_leaves_running_is_ended_with_a_note(machine):
     assert not machine.processes()
 
 
+@pytest.mark.slow
 def test_a_search_stops_the_script_at_its_training(machine):
     result = run(machine, f"swift {SFT}\ntouch after\n", "search --recipe r.yaml bash train.sh")
     assert (result.returncode, machine.recipe()["evidence"], machine.trained_steps()) == (0, "first-steps", [])

@@ -70,6 +70,7 @@ def test_each_knob_is_reached_where_only_it_helps(machine, workload, command, kn
     assert ("the data changes" in result.stderr) == bool(knobs & {"max_pixels", "max_length"})
 
 
+@pytest.mark.slow
 def test_an_oom_at_load_on_two_ranks_ends_at_zero_3(machine):
     machine.install(Card(), Card())
     machine.workload(weights=10_000)
@@ -79,6 +80,7 @@ def test_an_oom_at_load_on_two_ranks_ends_at_zero_3(machine):
     assert len(machine.events("launch")) == 3
 
 
+@pytest.mark.slow
 def test_rows_that_cannot_be_counted_are_not_given_up(machine):
     machine.workload(row=8000)
     result = machine.guard(f"{GUARD} --keep zero_stage {SFT} --max_length 8192")
@@ -95,6 +97,7 @@ def test_a_kept_knob_never_changes(machine):
     assert changes(machine.recipe()) == {"checkpointing": True}
 
 
+@pytest.mark.slow
 def test_spent_trials_are_not_called_no_fit(machine):
     machine.install(Card(2600))
     result = machine.guard(f"search --no-rehearse --max-trials 2 {TOO_BIG}")
@@ -103,6 +106,7 @@ def test_spent_trials_are_not_called_no_fit(machine):
     assert "nothing fits" not in result.stderr
 
 
+@pytest.mark.slow
 def test_search_trains_nothing_and_replay_trains_once(machine):
     machine.install(Card(5800))
     result = machine.guard(f"search --recipe r.yaml {TOO_BIG}")
@@ -131,6 +135,7 @@ def test_a_rank_that_hangs_after_its_oom_is_ended(machine):
 
 
 @pytest.mark.parametrize(("fault", "code", "words"), [("sigkill", 137, "SIGKILL"), ("shm", 1, "/dev/shm")])
+@pytest.mark.slow
 def test_other_memory_is_named_and_not_searched(machine, fault, code, words):
     machine.workload(fault=fault)
     result = machine.guard(f"{GUARD} {SFT} --per_device_train_batch_size 4")

@@ -8,6 +8,7 @@ SECRETS = ("made-up-variable", "made-up-flag", "made-up-prefix", "made-up-login"
 
 
 @pytest.mark.parametrize("fault", [None, "error"])
+@pytest.mark.slow
 def test_no_secret_is_stored_or_said(machine, fault):
     machine.install(Card(2200))
     machine.workload(fault=fault, fault_step=5)

@@ -42,6 +42,7 @@ def test_unified_memory_is_the_hosts(machine):
     assert json.loads(result.stdout) == [[psutil.virtual_memory().total // MIB]]
 
 
+@pytest.mark.slow
 def test_without_nvml_it_says_so_once_and_enforces_the_limit_on_the_host(machine):
     machine.remove_driver()
     machine.workload(weights=100, row=100)
@@ -58,7 +59,8 @@ def test_the_recipes_peak_is_what_nvml_read_on_the_selected_device(machine):
     assert machine.recipe()["memory"] == {"peak_gib": 3.5, "limit_gib": 7.0}
 
 
-@pytest.mark.parametrize("pid_offset", [0, pytest.param(5_000_000, id="container", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("pid_offset", [0, 5_000_000], ids=["host", "container"])
+@pytest.mark.slow
 def test_the_memory_limit_is_enforced_on_a_gpu(machine, pid_offset):
     machine.install(Card(pid_offset=pid_offset))
     machine.workload(waits_to_be_seen=True)

@@ -58,11 +58,12 @@ def test_a_command_in_a_group_of_its_own_still_gets_ctrl_c(machine):
     assert "once" in terminal.screen
 
 
-@pytest.mark.parametrize("mode", ["--no-rehearse", pytest.param("search", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mode", ["--no-rehearse", "search"])
 @pytest.mark.parametrize(
     ("send", "number"),
     [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT), (os.kill, signal.SIGKILL), (os.killpg, signal.SIGKILL)],
 )
+@pytest.mark.slow
 def test_no_rank_is_left_and_nothing_is_retried(machine, mode, send, number):
     machine.install(Card(), Card())
     machine.workload(fault="pause")
