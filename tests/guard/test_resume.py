@@ -82,7 +82,7 @@ def test_a_typed_checkpoint_is_resumed_with_the_new_batch(machine):
 @pytest.mark.slow
 def test_it_stops_with_a_recipe_when_only_another_knob_would_help(machine):
     machine.workload(steps=12, heavy_step=10, row=0, image=1000)
-    result = machine.guard(f"{GUARD} MAX_PIXELS=4000000 swift sft --model Qwen2.5-VL-7B-Instruct --save_steps 4")
+    result = machine.guard(f"{GUARD} --keep offload MAX_PIXELS=4000000 swift sft --model Qwen2.5-VL-7B --save_steps 4")
     assert result.returncode == 123, result.stderr
     assert "a checkpoint does not survive this change" in result.stderr
     assert machine.trained_steps() == steps((1, 9))
