@@ -110,17 +110,14 @@ class Guard:
 
     def _run(self, trial: Trial) -> None:
         launcher = self._launcher
-        if trial.work is not None:
-            # What the trainer made of the typed command is launched by that command.
-            launch = launcher.job.settings if trial.work.launch == launcher.typed else trial.work.launch
-            if self._rehearsal is not None and self._rehearsal.settings in (launch, trial.work.launch):
-                self._record(self._rehearsal.run(trial))
-                return
+        if trial.work is not None and self._rehearsal is not None and self._rehearsal.settings == trial.work.launch:
+            self._record(self._rehearsal.run(trial))
+            return
         self._end_rehearsal()
         number = self._history.next_launch
         self._narrator.launching(number, trial, launcher.typed)
         if trial.work is not None:  # the planner asks for its rung again once it has seen this launch's survey
-            self._rehearsal = LiveRehearsal(launcher, number, replace(trial, work=replace(trial.work, launch=launch)))
+            self._rehearsal = LiveRehearsal(launcher, number, trial)
             for outcome in self._rehearsal.survey():
                 self._record(outcome)
         elif trial.mode is Mode.SHORT:
@@ -149,6 +146,8 @@ class Guard:
         launcher, job, outcomes = self._launcher, self._launcher.job, self._history.outcomes
         if launcher.typed == job.settings:
             launcher.typed = typed_settings(job, outcomes)
+            if self._rehearsal is not None and self._rehearsal.settings == job.settings:
+                self._rehearsal.settings = launcher.typed
         ranks = next((outcome.ranks for outcome in reversed(outcomes) if outcome.ranks), job.world_size)
         if ranks != job.world_size:
             parallel = max(1, job.data_parallel * ranks // job.world_size)
