@@ -70,6 +70,7 @@ def _private_cluster() -> Iterator[dict[str, object]]:
     with tempfile.TemporaryDirectory(prefix="swiftguard-", dir=parent, ignore_cleanup_errors=True) as home:
         # Without this file in its home, Ray asks three clouds' metadata services where it is, even with statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        Path(home, ".ray").mkdir(0o700)
         write_atomically(Path(home, ".ray", "auth_token"), os.urandom(32).hex(), 0o600)  # or Ray announces its own
         variables = {
             "HOME": home,
