@@ -108,7 +108,6 @@ class Job:
     max_steps: int | None = None
     order_follows_batch: bool = False  # group_by_length: another micro-batch means another order of rows
     output_dir: str | None = None  # absolute
-    versioned_output: bool = False  # each launch opens a vN-date-time folder somewhere below output_dir
     resume_from: str | None = None  # the checkpoint that the user typed; absolute
     inputs: tuple[str, ...] = ()  # local files and folders that the run reads: data, model, script, configs
     weights_size: int | None = None  # of a local model's weight files
@@ -334,4 +333,3 @@ class Verdict:
     parts: Parts | None = None
     loss: DataLoss = DataLoss()
     failure: Failure | None = None
-    notes: tuple[str, ...] = ()

@@ -191,13 +191,12 @@ class SwiftReading(Reading):
             origins=origins,
             warnings=tuple(self._own_warnings()),
             unsearchable="it trains in Ray workers" if arguments.boolean("use_ray") else None,
-            unrehearsable="sequence parallelism spreads each row over ranks" if self._ranks_per_row > 1 else None,
+            unrehearsable=self._why_unrehearsable(),
             fixed={"max_pixels": reason} if (reason := self._pixels.why_fixed) else {},
             truncation=_TRUNCATION.get(truncation, truncation),
             pixel_control=self._pixels.control,
             evaluates=self._evaluates_during_training(),
             output_dir=self._invocation.path(arguments.text("output_dir") or self._default_output_dir()),
-            versioned_output=arguments.boolean("add_output_dir_suffix" if self._is_2 else "add_version", default=True),
             trains_all_weights=self._trains_all_weights,
         )
 
@@ -299,6 +298,11 @@ class SwiftReading(Reading):
         draft.arguments.set("max_length", length or -1)
         if length and (self._arguments.integer("packing_length") or 0) > length:
             draft.arguments.set("packing_length", length)
+
+    def _why_unrehearsable(self) -> str | None:
+        if self._arguments.given("resume_from_checkpoint") and (self._is_2 or not self._arguments.given("model")):
+            return "it takes its model from the checkpoint, which a trial does not load"
+        return "sequence parallelism spreads each row over ranks" if self._ranks_per_row > 1 else None
 
     def _write_pixels(self, draft: Invocation, cap: int | None) -> None:
         self._pixels.write(draft, cap)

@@ -335,6 +335,8 @@ class Reading(ABC):
     def _write_trial(self, draft: Invocation, trial: TrialRun) -> None:
         arguments = draft.arguments
         steps = min(trial.steps, self.job.max_steps or trial.steps)
+        if arguments.boolean("load_best_model_at_end") and not arguments.given("metric_for_best_model"):
+            arguments.set("metric_for_best_model", "loss")  # the flag implied it, and early stopping insists on it
         arguments.remove(*_NOT_IN_A_TRIAL)
         arguments.set("output_dir", str(trial.output_dir))
         for name in _OUTPUT_FLAGS:

@@ -39,6 +39,7 @@ class LiveRehearsal:
         self.settings = trial.work.launch
         self._survey = Trial(Mode.SURVEY, self.settings, trial.reason, Work(self.settings))
         self._slowest = 0.0
+        self._has_confirmed = False
         self._reported_until = 0.0
         config = {
             "on_cpu": job.on_cpu,
@@ -112,6 +113,7 @@ class LiveRehearsal:
             running, "rehearsing", lambda: len(answers()) >= ranks or channel.events("failed") or stalls()
         )
         if len(answers()) >= ranks:
+            self._has_confirmed |= trial.mode is Mode.CONFIRM
             return self._timed(self._merge(trial, answers()))
         if self.is_over:  # nothing is trusted after an OOM, and no other death says anything about the real run
             outcome = launcher.outcome(running, trial)
@@ -134,7 +136,11 @@ class LiveRehearsal:
         if not on_the_device or report["request"] == 0:  # a survey takes memory that the real run does not
             return None
         in_step = failure.phase if failure.phase in (Phase.LOSS, Phase.BACKWARD, Phase.OPTIMIZER) else Phase.FORWARD
-        return self._running.launch.explained(replace(failure, phase=_STAGES.get(report["stage"], in_step), step=None))
+        failure = self._running.launch.explained(
+            replace(failure, phase=_STAGES.get(report["stage"], in_step), step=None)
+        )
+        # Beside a neighbour, settings that were confirmed within the free memory are still good.
+        return replace(failure, held_by_others=None) if self._has_confirmed else failure
 
     def _merge(self, trial: Trial, answers: list[Event]) -> Outcome:
         """Devices may differ in what is free, so each reading is shifted to say how much room it left."""

@@ -54,8 +54,7 @@ def _rehearse_before_step_one(trainer: Any, channel: Channel, hooks: dict[str, A
     def begin(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         from .rehearsal import rehearse
 
-        original(*args, **kwargs)
-        rehearse(trainer, channel, hooks, checkpointing)
+        rehearse(trainer, channel, hooks, checkpointing, lambda: original(*args, **kwargs))
 
     wrap(handler, "on_train_begin", begin)
 

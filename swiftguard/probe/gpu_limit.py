@@ -15,7 +15,8 @@ set_aside: dict[int, int] = {}  # for each capped device, the part of the limit 
 
 def own_devices(torch: Any) -> range:
     """Touching another rank's device would leave a CUDA context on it."""
-    rank, ranks = int(os.environ.get("LOCAL_RANK", "0")), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    rank = int(os.environ.get("LOCAL_RANK", "0"))
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)  # torchrun's, DeepSpeed's
     count = torch.cuda.device_count()
     return range(max(0, rank) % count, count, ranks)
 

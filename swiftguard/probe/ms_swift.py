@@ -7,7 +7,7 @@ import io
 import os
 import sys
 import time
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import numpy as np
 
@@ -40,12 +40,12 @@ class SwiftSource(Source):
         row = self._raw()[index] if self._raw() is not None else {}
         return max(_texts(row), key=len, default="")[:200]
 
-    def hints(self) -> Hints:
+    def hints(self, progress: Callable[[str], None]) -> Hints:
         if hasattr(self.dataset, "packed_length") and not self._packs_images():
             return Hints(np.asarray(self.dataset.packed_length))
         raw = self._raw()
         if raw is None or not hasattr(raw, "column_names"):
-            return super().hints()
+            return super().hints(progress)
         length_column = next((name for name in ("lengths", "length") if name in raw.column_names), None)
         has_media = any(name in raw.column_names for name in ("images", "videos", "audios"))
         self.substitutes = length_column is None
@@ -56,6 +56,7 @@ class SwiftSource(Source):
         lengths, shares, features, images = [], [], [], []
         for chunk in columns.iter(batch_size=2000):
             for values in zip(*chunk.values()):
+                progress("reading the sizes of the rows")
                 row = dict(zip(chunk, values))
                 sizes = [len(text) for text in _texts(row)]
                 shares.append(_prompt_characters(row) / (sum(sizes) or 1))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import traceback
-from typing import Any, NoReturn
+from typing import Any, Callable, NoReturn
 
 from . import shapes
 from .channel import Channel
@@ -15,10 +15,13 @@ from .survey import Surveyor
 from .trainer import BrokenData, Driver, Source
 
 
-def rehearse(trainer: Any, channel: Channel, hooks: dict[str, Any], checkpointing: bool) -> NoReturn:
+def rehearse(
+    trainer: Any, channel: Channel, hooks: dict[str, Any], checkpointing: bool, begin: Callable[[], None]
+) -> NoReturn:
     rehearsal = None
     try:
         channel.send("attached", ranks=trainer.args.world_size)
+        begin()  # the user's callbacks: one that objects to a trial's arguments may well accept the real run's
         rehearsal = Rehearsal(trainer, channel, hooks, checkpointing)
         channel.send("done", **rehearsal.survey())
         while True:

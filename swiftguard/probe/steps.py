@@ -123,7 +123,7 @@ class Stepper:
     def _enter_head(self, head: Any, inputs: tuple[Any, ...]) -> None:
         if inputs and torch.is_tensor(inputs[0]):
             positions = inputs[0].numel() // inputs[0].shape[-1]
-            self._at_head = self._meter.now(), positions * head.out_features, inputs[0].device
+            self._at_head = self._meter.now(), positions * head.out_features, head.weight.device
 
     def _logits(self, peaks: list[int]) -> list[int]:
         if self._at_head is None:

@@ -32,7 +32,7 @@ class Table:
         self.usable = np.ones(size, dtype=bool)
         self.counted_above = 0
 
-        hints = source.hints()
+        hints = source.hints(progress)
         self.sampled = source.is_stream or not hints.complete
         if hints.lengths is None and hints.features is None:
             self.measure(np.random.RandomState(0).permutation(size), _BLIND_SECONDS)

@@ -6,9 +6,10 @@ import contextlib
 import copy
 import itertools
 import time
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple
 
 import numpy as np
+import torch
 
 from .shapes import is_encoded, shape_of
 
@@ -38,6 +39,22 @@ class Hints(NamedTuple):
     complete: bool = True
 
 
+def _sample_of(stream: Any) -> list[Any]:
+    """As many rows on every rank, since the planner names them by number."""
+    rows, deadline = [], None
+    with users_data():
+        for row in itertools.islice(stream, _STREAM_ROWS):
+            rows.append(row)
+            deadline = deadline or time.monotonic() + _STREAM_SECONDS  # the first row may wait for a shuffle buffer
+            if time.monotonic() > deadline:
+                break
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return rows
+    counts = [0] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(counts, len(rows))
+    return rows[: min(counts)]
+
+
 class Source:
     """The rows of one data set."""
 
@@ -50,10 +67,7 @@ class Source:
         self.patch = patch
         self.is_stream = not hasattr(self.dataset, "__len__") or "IterableDataset" in str(type(self.dataset).__mro__)
         if self.is_stream:
-            deadline = time.monotonic() + _STREAM_SECONDS
-            with users_data():
-                rows = itertools.islice(self.dataset, _STREAM_ROWS)
-                self.dataset = list(itertools.takewhile(lambda _: time.monotonic() < deadline, rows))
+            self.dataset = _sample_of(self.dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -80,7 +94,7 @@ class Source:
     def text(self, index: int) -> str:
         return ""
 
-    def hints(self) -> Hints:
+    def hints(self, progress: Callable[[str], None]) -> Hints:
         columns = getattr(self.dataset, "column_names", None) or []
         plain = "input_ids" in columns and not any("pixel" in name or "image" in name for name in columns)
         if not plain or self.dataset.format["type"] == "custom":
@@ -128,9 +142,14 @@ class Driver:
     def _switch_checkpointing(self, enabled: bool, vision: bool | None) -> None:
         model = self.trainer.model
         if enabled:
-            model.gradient_checkpointing_enable(
-                gradient_checkpointing_kwargs=self.trainer.args.gradient_checkpointing_kwargs
+            # DDP that was set up without checkpointing looks for unused weights, which the reentrant kind breaks.
+            safe = (
+                {"use_reentrant": False}
+                if getattr(self.trainer.model_wrapped, "find_unused_parameters", False)
+                else None
             )
+            options = self.trainer.args.gradient_checkpointing_kwargs or safe
+            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
         else:
             model.gradient_checkpointing_disable()
 

@@ -99,14 +99,14 @@ def _summary(run: Run, verdict: Verdict | None, settings: Settings | None, typed
         sentences = [f"As typed, it ran {wording.failure(oom)}."] if oom and settings != typed else []
         if run.exit_code is None and run.policy.train:
             sentences.append("The training itself has not ended.")
-        return [*sentences, *verdict.notes]
+        return sentences
     failure = verdict.failure
     sentences = [f"The last trial: {wording.failure(failure)}."] if failure else []
     if verdict.status is Status.NO_FIT and verdict.peak:
         sentences.append(f"Losing no data, it is predicted to need {format_size(verdict.peak)} on each device.")
     if verdict.status is Status.FAILED and failure and failure.advice:
         sentences.append(failure.advice)
-    return [*sentences, *verdict.notes]
+    return sentences
 
 
 def _is_oom(outcome: Outcome) -> bool:

@@ -209,6 +209,7 @@ def failed_late(evidence: Evidence) -> bool:
         (failure.step or 0) >= SHORT_TRIAL_STEPS
         or failure.phase is Phase.SAVE
         or outcome.checkpoint is not None
+        or evidence.job.resume_from is not None
         or outcome.trial.settings in short_passes
         for outcome, failure in evidence.ooms
         if outcome.trial.mode is Mode.REAL

@@ -41,7 +41,9 @@ def spares(candidate: Settings, failed: Settings, failure: Failure) -> bool:
     if failure.in_vllm:
         return False
     if failure.phase is Phase.LOAD:
-        return candidate.zero_stage == 3 and (failed.zero_stage < 3 or candidate.offload > failed.offload)
+        # Under ZeRO, loading includes the optimizer's copy of the weights, which offload moves.
+        offloads = failed.zero_stage > 0 and candidate.offload > failed.offload
+        return offloads or (candidate.zero_stage == 3 and failed.zero_stage < 3)
     # Any other stage counts, since a higher one can need more.
     resharded = candidate.zero_stage != failed.zero_stage or candidate.offload > failed.offload
     if failure.phase in STATIC_PHASES:

@@ -39,6 +39,10 @@ class Forecast:
     def peak(self, settings: Settings) -> int:
         return max(side.peak() for side in self.sides(settings))
 
+    def need(self, settings: Settings) -> int:
+        """The peak by the measurements alone, whatever has run out since."""
+        return max(side.need() for side in self.sides(settings))
+
     def parts(self, settings: Settings) -> Parts:
         return max(self.sides(settings), key=Ladder.peak).parts()
 
@@ -95,7 +99,8 @@ class Forecast:
             rung = ladder.next_rung()
             if rung is not None:
                 return rung
-            if ladder.peak() <= self.budget(0 if ladder.is_measured() else MARGIN):
+            # What was seen to pass fits, even where the reading says otherwise.
+            if ladder.is_measured() or ladder.peak() <= self.budget(MARGIN):
                 # Headroom is asked of what swiftguard chose, not of what the user typed.
                 if settings == as_typed or ladder.peak() <= self.budget(headroom):
                     return settings

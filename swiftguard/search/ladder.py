@@ -66,6 +66,9 @@ class Ladder:
         floor = 0 if self._evaluation else self._step_peak
         return max(floor, *(self._peak_of(batch) for batch in self.batches))
 
+    def need(self) -> int:
+        return max(map(self._fitted, self._loads), default=0)
+
     def is_measured(self) -> bool:
         return all(self._measured_peak(batch) is not None for batch in self.batches)
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from swiftguard.core import Mode, Phase, Settings, Status, Trial, Verdict
+from swiftguard.core import Mode, Settings, Status, Trial, Verdict
 from swiftguard.search.caps import Caps, loss_of
 from swiftguard.search.evidence import Evidence, is_fragmentation, launched_with
 from swiftguard.search.fastest import fastest
 from swiftguard.search.forecast import Forecast, Found
 
-_EXPECTED_TO_FAIL = "predicted not to fit"
 _WORTH_A_LAUNCH = 0.05  # of the limit: the least that sharding must promise to save
 
 
@@ -90,7 +89,7 @@ class Rehearsal:
                 suspect = self._typed
         if self._forecast.refuted(suspect) or self._evidence.broken(suspect):
             return None
-        trial = self._forecast.confirm(suspect, _EXPECTED_TO_FAIL)
+        trial = self._forecast.confirm(suspect, "predicted not to fit")
         return trial if isinstance(trial, Trial) else None
 
     def _shardings(self) -> list[Settings]:
@@ -101,10 +100,11 @@ class Rehearsal:
         return [sharding for sharding in self._space.shardings(base) if not self._forecast.is_hopeless(sharding)]
 
     def _fragments(self) -> bool:
-        """Whether settings that were predicted to fit ran out of memory that was reserved but unused."""
+        """Whether settings that need no more than the limit ran out of memory that was reserved but unused."""
+        forecast = self._forecast
+        failed = (outcome.trial.settings for outcome, failure in self._evidence.ooms if is_fragmentation(failure))
         return any(
-            is_fragmentation(failure) and (outcome.trial.reason != _EXPECTED_TO_FAIL or failure.phase is Phase.LOAD)
-            for outcome, failure in self._evidence.ooms
+            not forecast.is_surveyed(settings) or forecast.need(settings) <= forecast.limit for settings in failed
         )
 
     def _shardings_for_caps(self) -> list[Settings]:

@@ -170,9 +170,15 @@ def test_a_trial_leaves_no_trace(work):
     command = reading.render(reading.job.settings, work.side, trial=TrialRun(Path("/trial"), 2, evaluate=True))
     expected = {"report_to": "none", "push_to_hub": "false", "save_strategy": "no", "max_steps": "1"}
     expected |= {"eval_strategy": "steps", "eval_steps": "1", "gradient_accumulation_steps": "16"}
+    expected |= {"metric_for_best_model": "loss"}
     assert {name: value_of(command, f"--{name}") for name in expected} == expected
     assert not [word for word in command.argv if "mine" in word or word in ("swanlab", "--load_best_model_at_end")]
     assert command.env["WANDB_MODE"] == "disabled"
+
+
+def test_a_model_that_only_the_checkpoint_names_is_not_rehearsed(work):
+    assert "checkpoint" in work.read("swift sft --resume_from_checkpoint old").job.unrehearsable
+    assert "checkpoint" not in (work.read("swift sft --model m --resume_from_checkpoint old").job.unrehearsable or "")
 
 
 def test_resuming_restores_the_whole_state(work):

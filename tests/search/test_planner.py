@@ -167,3 +167,28 @@ def test_fastest_keeps_the_typed_settings_within_noise():
     world = World(job_of(Settings(4, 2)), [200] * 64)
     world.seconds = lambda settings: 1 + settings.grad_accum / 100
     assert search(world, Policy(fastest=True)).verdict.settings == world.job.settings
+
+
+def test_settings_that_passed_are_kept_even_if_they_read_over_the_limit():
+    world = World(job_of(Settings(2, 1, checkpointing=True)), with_long_row(15_200))
+    measure = world.rung
+
+    def with_a_high_reading(trial, number):
+        outcome = measure(trial, number)
+        high = [replace(m, peaks=(m.peaks[0] + GIB,), resident=(m.resident[0] + GIB,)) for m in outcome.measures]
+        return replace(outcome, measures=tuple(high))
+
+    world.rung = with_a_high_reading
+    assert changes(search(world, Policy()), world) == {"batch_size": 1, "grad_accum": 2}
+
+
+def test_fragmentation_is_cured_before_data_is_lost():
+    world = World(job_of(LEAN), with_long_row(15_460), fragmentation=500 * MIB)
+    assert changes(search(world, Policy()), world) == {"expandable_segments": True}
+
+
+def test_offload_is_tried_when_deepspeed_runs_out_as_it_starts():
+    job = job_of(Settings(zero_stage=2), ranks=2)
+    outcomes = [Outcome(Trial(Mode.REAL, job.settings), 1, Failure(Kind.GPU_OOM, Phase.LOAD), 1)]
+    trial = plan(job, Policy(rehearse=False, keep=("zero_stage",)), outcomes)
+    assert trial.settings == Settings(zero_stage=2, offload=True)
