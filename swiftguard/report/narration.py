@@ -14,6 +14,7 @@ from swiftguard.report.console import Console
 from swiftguard.units import format_size
 
 _LAUNCHES = {Mode.REAL: "training", Mode.SHORT: "short trial"}
+_DRIFT = 0.04  # real runs have needed up to 3% more than their rehearsal
 _ROWS_NAMED = 5
 _REMEDIES = {
     "weights": "quantisation (QLoRA), a smaller model, more cards with ZeRO-3",
@@ -86,12 +87,11 @@ class Narrator:
             self._console.say(f"the peak is made of {wording.parts(verdict.parts)}")
         if verdict.evidence == "sampled":
             self._console.warn("only a sample of the data could be seen, so a heavier batch may still come")
-        if (
-            verdict.settings != typed
-            and verdict.peak
-            and verdict.peak > (verdict.limit or 1 << 62) * (1 - self._policy.headroom)
-        ):
+        room = 1 - verdict.peak / verdict.limit if verdict.peak and verdict.limit else 1
+        if verdict.settings != typed and room < self._policy.headroom:
             self._console.warn(f"this leaves less than the {self._policy.headroom:.0%} headroom asked for")
+        elif verdict.evidence != "full-run" and room < _DRIFT:
+            self._console.warn("this only just fits, and a long run can need a little more: save checkpoints often")
         self.data_loss(verdict, typed)
 
     def data_loss(self, verdict: Verdict, typed: Settings) -> None:

@@ -1,0 +1,18 @@
+import pytest
+
+from swiftguard.core import GIB, Policy, Settings, Status, Verdict
+from swiftguard.report.console import Console
+from swiftguard.report.narration import Narrator
+from tests.search.simulation import job_of
+
+
+@pytest.mark.parametrize(
+    ("settings", "peak_gib", "warning"),
+    [(Settings(2, 1), 99, "only just fits"), (Settings(2, 1), 93, None), (Settings(1, 2), 93, "10% headroom")],
+)
+def test_a_tight_fit_is_said(capsys, settings, peak_gib, warning):
+    typed = Settings(2, 1)
+    verdict = Verdict(Status.FITS, settings, "worst-case", peak_gib * GIB, 100 * GIB)
+    Narrator(Console(), job_of(typed), Policy()).fits(verdict, typed)
+    said = capsys.readouterr().err
+    assert warning in said if warning else "warning" not in said
