@@ -16,7 +16,7 @@ def test_without_a_rehearsal_it_finishes_and_the_recipe_stands_alone(trainer):
     guarded = succeeded(trainer.guarded("--no-rehearse", *LIMIT, *rig.LATE_OOM))
     recipe = trainer.recipe()
     assert OOM in guarded.stderr
-    assert "9 steps are lost" in guarded.stderr
+    assert "losing 9 steps" in guarded.stderr
     assert recipe["trials"][0] | {"kind": "real", "changes": {}, "step": 9} == recipe["trials"][0]
     assert recipe["settings"]["batch_size"] * recipe["settings"]["grad_accum"] == recipe["effective_batch"] == 12
     assert dict(rig.logged_steps(trainer.folder / "out")) == pytest.approx(dict(unlimited), abs=1e-3)
