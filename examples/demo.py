@@ -18,8 +18,9 @@ def main():
 
     print(f"\n1. Alone, in {LIMIT_MIB} MiB:\n$ {shlex.join(rig.LATE_OOM)}", flush=True)
     alone = rig.run(rig.LATE_OOM, folder, env, LIMIT_MIB)
-    print("...", *alone.stderr.strip().splitlines()[-2:], f"exit code {alone.returncode}", sep="\n")
-    if "can't allocate memory" not in alone.stderr:
+    errors = [line for line in alone.stderr.splitlines() if "can't allocate memory" in line]
+    print("...", *errors, alone.stderr.strip().splitlines()[-1], f"exit code {alone.returncode}", sep="\n")
+    if not errors:
         sys.exit("The demo expected this command to run out of memory.")
 
     options = ["--memory-limit", f"{LIMIT_MIB}MiB", "--recipe", "recipe.yaml"]
