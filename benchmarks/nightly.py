@@ -1,6 +1,6 @@
 """What a night costs beyond its trainers: a real local Ray with declared GPUs, and a stand-in trainer that sleeps.
 
-python -m benchmarks.nightly [--only throughput|memory] [--sleep 12] [--searches N] [--slots 16]
+python -m benchmarks.nightly [--only throughput|memory] [--sleep 20] [--searches N] [--slots 16]
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ def night(searches: int, slots: int, sleep: float) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=["throughput", "memory"])
-    parser.add_argument("--sleep", type=float, default=12, help="seconds a trainer sleeps in the throughput half")
+    parser.add_argument("--sleep", type=float, default=20, help="seconds a trainer sleeps in the throughput half")
     parser.add_argument("--searches", type=int, help="default: 200 for throughput, 2000 for memory")
     parser.add_argument("--slots", type=int, default=16)
     options = parser.parse_args()
