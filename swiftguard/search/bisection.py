@@ -7,15 +7,13 @@ from dataclasses import replace
 
 from swiftguard.core import SHORT_TRIAL_STEPS, DataLoss, Mode, Phase, Settings, Status, Trial, Verdict
 from swiftguard.search.evidence import STATIC_PHASES, Evidence, is_fragmentation
-from swiftguard.search.space import Space
+from swiftguard.search.space import Found, Space
 
 _DATA_STEP = 2**0.25  # neighbouring caps differ by a fifth, which five trials resolve over a 64-fold range
 _SPARE_TRIALS = 5  # with fewer left, ZeRO-1 and ZeRO-2 offload yield to the next stage up
 _UNKNOWN_PIXELS = 16_384 * 28 * 28
 _UNKNOWN_LENGTH = 32_768
 _TRAINING_PHASES = (Phase.FORWARD, Phase.LOSS, Phase.BACKWARD)
-
-Found = Trial | Settings | None
 
 
 class Bisection:

@@ -8,7 +8,8 @@ from dataclasses import replace
 from math import inf
 
 from swiftguard.core import DataLoss, Settings
-from swiftguard.search.forecast import MARGIN, Forecast, Found
+from swiftguard.search.forecast import MARGIN, Forecast
+from swiftguard.search.space import Found
 from swiftguard.search.view import startup_of
 
 _CLOSE_ENOUGH = 1.06  # a cap that was tried is kept unless the prediction now allows this many times more

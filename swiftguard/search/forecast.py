@@ -7,10 +7,10 @@ from dataclasses import replace
 from swiftguard.core import Mode, Parts, Settings, Trial, Work
 from swiftguard.search.evidence import STATIC_PHASES, Evidence
 from swiftguard.search.ladder import Ladder
+from swiftguard.search.space import Found
 from swiftguard.search.view import View, nearest_view, startup_of
 
 MARGIN = 0.02  # of the limit: a prediction closer to it than this is not relied on
-Found = Trial | Settings | None
 
 
 class Forecast:

@@ -8,7 +8,8 @@ from swiftguard.core import Mode, Settings, Status, Trial, Verdict
 from swiftguard.search.caps import Caps, loss_of
 from swiftguard.search.evidence import Evidence, is_fragmentation, launched_with
 from swiftguard.search.fastest import fastest
-from swiftguard.search.forecast import Forecast, Found
+from swiftguard.search.forecast import Forecast
+from swiftguard.search.space import Found
 
 _WORTH_A_LAUNCH = 0.05  # of the limit: the least that sharding must promise to save
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from math import isqrt
 
-from swiftguard.core import Job, Policy, Settings
+from swiftguard.core import Job, Policy, Settings, Trial
+
+Found = Trial | Settings | None  # the trial to run next, the settings that were settled on, or nothing
 
 
 def divisors(number: int) -> list[int]:
