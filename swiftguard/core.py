@@ -44,6 +44,16 @@ class Settings:
         """Rows that one rank takes for an optimizer step."""
         return self.batch_size * self.grad_accum
 
+    @property
+    def zero(self) -> tuple[int, bool]:
+        """Where weights, gradients and optimizer state are kept."""
+        return self.zero_stage, self.offload
+
+    @property
+    def caps(self) -> tuple[int | None, int | None]:
+        """The knobs that change the data."""
+        return self.max_length, self.max_pixels
+
     def with_batch(self, batch_size: int) -> Settings:
         """The only way in which the micro-batch changes, so that the window cannot."""
         grad_accum, remainder = divmod(self.window, batch_size)

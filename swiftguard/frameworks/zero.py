@@ -85,7 +85,7 @@ class Zero:
 
     def write(self, draft: Invocation, settings: Settings, ranks: int, presets: Presets, side: SideFiles) -> None:
         """`presets` are those that keep this run's optimizer and schedule."""
-        wanted = (settings.zero_stage, settings.offload)
+        wanted = settings.zero
         moved = wanted != (self.stage, self.offload)
         flag = draft.arguments.given(*FLAG_NAMES) or "deepspeed"
         launcher = draft.launcher

@@ -30,7 +30,7 @@ class Bisection:
     def lossless(self) -> Found:
         shardings = self._space.shardings(self._base)
         for sharding, following in zip(shardings, [*shardings[1:], None], strict=True):
-            outdone = following is not None and (sharding.zero_stage, sharding.offload) in ((1, False), (2, True))
+            outdone = following is not None and sharding.zero in ((1, False), (2, True))
             found = self._settle(sharding)
             short_of_trials = self._evidence.trials_left < _SPARE_TRIALS and sharding != self._base
             if found is not None and not (isinstance(found, Trial) and outdone and short_of_trials):
@@ -69,7 +69,7 @@ class Bisection:
         chains = self._space.chains(start)
         chains.append([self._leanest(start)])  # for an OOM whose phase is unknown, and may be evaluation
         batch_is_suspect = any(f.phase not in (*STATIC_PHASES, Phase.EVAL) for _, f in self._evidence.ooms)
-        resharded = (base.zero_stage, base.offload) != (self._base.zero_stage, self._base.offload)
+        resharded = base.zero != self._base.zero
         if resharded and batch_is_suspect and self._mode is Mode.SHORT:
             found = self._search(chains[-1])
             if not isinstance(found, Settings):

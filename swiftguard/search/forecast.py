@@ -88,9 +88,7 @@ class Forecast:
 
     def _first_fitting(self, options: list[Settings], *, evaluation: bool, with_headroom: bool) -> Found:
         typed, headroom = self.evidence.typed, self.evidence.policy.headroom
-        as_typed = (
-            options[0] if (options[0].zero_stage, options[0].offload) == (typed.zero_stage, typed.offload) else None
-        )
+        as_typed = options[0] if options[0].zero == typed.zero else None
         fitting: dict[Settings, int] = {}
         for settings in options:
             ladder = self.ladder(settings, evaluation)

@@ -31,9 +31,7 @@ class Ladder:
         self.limit = evidence.limit or 0
         self.batches = view.batches(evaluation)
         self._loads = [load_of(batch, view.survey) for batch in self.batches]
-        sharded_alike = [
-            o for o in evidence.valid if o.trial.work and _sharding(o.trial.settings) == _sharding(view.settings)
-        ]
+        sharded_alike = [o for o in evidence.valid if o.trial.work and o.trial.settings.zero == view.settings.zero]
         self._step_peak = max((outcome.step_peak or 0 for outcome in sharded_alike), default=0)
         self._parts = next((o.parts for o in reversed(sharded_alike) if o.parts), view.survey.parts)
         self._alike = [
@@ -197,10 +195,6 @@ class Ladder:
         if predicted >= self.limit * 0.97 or predicted <= self._resident:
             return 1.0
         return (self.limit * _SURPRISE - self._resident) / (predicted - self._resident)
-
-
-def _sharding(settings: Settings) -> tuple[int, bool]:
-    return settings.zero_stage, settings.offload
 
 
 def _total(parts: Parts) -> int:

@@ -153,10 +153,7 @@ def _within_budget(evidence: Evidence, step: Trial | Verdict) -> Trial | Verdict
     if same_launch or evidence.trials_left > 0 or (step.mode is Mode.REAL and evidence.trials_left == 0):
         return step
     untrained = not any(outcome.checkpoint for outcome in evidence.outcomes)
-    lossless = (step.settings.max_length, step.settings.max_pixels) == (
-        evidence.typed.max_length,
-        evidence.typed.max_pixels,
-    )
+    lossless = step.settings.caps == evidence.typed.caps
     if evidence.policy.train and evidence.trials_left == 0 and step.mode is Mode.SHORT and untrained and lossless:
         return replace(step, mode=Mode.REAL)  # the run that finishes is not a trial
     return Verdict(Status.OUT_OF_TRIALS, step.settings, limit=evidence.limit, failure=evidence.last_oom)

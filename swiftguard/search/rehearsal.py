@@ -128,7 +128,7 @@ class Rehearsal:
         known = self._space.leanest(self._typed)
         if not self._forecast.is_surveyed(known) or self._forecast.is_hopeless(known):
             return True
-        if sharding.zero_stage == known.zero_stage and sharding.offload == known.offload:
+        if sharding.zero == known.zero:
             return True
         gain = self._forecast.sharding_gain(known, sharding)
         return gain > self._forecast.limit * 0.01 and self._forecast.peak(known) - gain <= budget
@@ -144,7 +144,7 @@ class Rehearsal:
         return bool(last and last[0].passed and trial.work and trial.work.launch != launched_with(last[0]))
 
     def _loses_data(self, settings: Settings) -> bool:
-        return (settings.max_length, settings.max_pixels) != (self._typed.max_length, self._typed.max_pixels)
+        return settings.caps != self._typed.caps
 
     def _fits(self, settings: Settings) -> Verdict:
         confirmed = self._evidence.passed(settings, Mode.CONFIRM)
