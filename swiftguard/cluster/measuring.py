@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import shutil
-import socket
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from swiftguard import frameworks
 from swiftguard.cluster.findings import DOES_NOT_FIT, ERROR, FITS, TIMED_OUT, Finding, Search
-from swiftguard.core import MIB, Command, Policy, Status, UserError
-from swiftguard.frameworks.files import head_of
-from swiftguard.guard import Request, Result, TimedOut, guard
+from swiftguard.core import Policy, Status, UserError
+from swiftguard.guard import Placement, Request, Result, TimedOut, guard
+from swiftguard.guard.placement import DEVICES, OWNED
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.report.excerpts import last_launch_log, log_tail
@@ -25,10 +22,6 @@ from swiftguard.store.files import write_side_files, writing
 from swiftguard.store.logs import LaunchLog
 from swiftguard.store.runs import StateFolder, read_run
 from swiftguard.store.secrets import Secrets
-
-DEVICES = "CUDA_VISIBLE_DEVICES"
-_DEVICE_ORDER = "CUDA_DEVICE_ORDER"
-_OWNED = (DEVICES, _DEVICE_ORDER)
 
 
 class Stopped(Exception):
@@ -96,15 +89,6 @@ def _output_into(log: LaunchLog) -> Iterator[None]:
 
 def _search(search: Search, environ: Mapping[str, str], console: Console) -> Result:
     job, target = search.pair.job, search.pair.target
-    # Read apart from this node's devices, so that the command's own effective batch is the same on every target.
-    reading = frameworks.read(job.command, {k: v for k, v in environ.items() if k not in _OWNED}, None)
-    if reading is None:
-        command = _script_on_target(search, environ)
-    else:
-        command = reading.retarget(
-            gpus=target.gpus, port=_free_port(), effective_batch=job.effective_batch, side_dir=search.side_folder
-        )
-        write_side_files(command.files, 0o600)
     request = Request(
         Policy(train=False, memory_limit=target.memory_limit),
         state_dir=search.folder,
@@ -112,31 +96,9 @@ def _search(search: Search, environ: Mapping[str, str], console: Console) -> Res
         remembers=False,
         timeout=search.timeout,
         keeps_output=True,
+        placement=Placement(environ[DEVICES], target.gpus, job.effective_batch, str(search.side_folder)),
     )
-    return guard(command, request, console, {**environ, _DEVICE_ORDER: "PCI_BUS_ID"})  # Ray counts as NVML does
-
-
-def _script_on_target(search: Search, environ: Mapping[str, str]) -> Command:
-    """A script is never rewritten: it is told the target through its environment, and its recipe is checked."""
-    command, gpus = search.pair.job.command, search.pair.target.gpus
-    if frameworks.is_shell_script(command.argv, command.cwd, {**environ, **command.env}):
-        files = (head_of(os.path.join(command.cwd, word), MIB).decode(errors="replace") for word in command.argv)
-        texts = (*command.argv, *(text for text in files if "\0" not in text))
-        if any(re.search(rf"(?m)^[^#\n]*\b{DEVICES}=(?![\"']?\$\{{?{DEVICES}|(\"\"|'')?\s)", text) for text in texts):
-            raise UserError(
-                f"the script sets {DEVICES}, so it could take a GPU that is reserved for another search. "
-                "Remove that, or put its training command in the plan."
-            )
-    env = {name: value for name, value in command.env.items() if name not in _OWNED}
-    if gpus > 1 or "NPROC_PER_NODE" in env:
-        env["NPROC_PER_NODE"] = str(max(gpus, 1))
-    return replace(command, env={**env, "MASTER_PORT": str(_free_port())})
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    return guard(job.command, request, console, environ)
 
 
 def _conclude(search: Search, result: Result) -> Finding:
@@ -144,12 +106,13 @@ def _conclude(search: Search, result: Result) -> Finding:
     if verdict is None:
         if result.folder and result.exit_code > 128:
             raise Stopped
-        return Finding(ERROR, f"the script ended with exit code {result.exit_code}, and nothing was searched")
+        ended = f"the script ended with exit code {result.exit_code}, and nothing was searched"
+        return Finding(ERROR, result.error or ended)
     if verdict.status is Status.FITS and result.recipe:
         recipe = dict(result.recipe)
         _check_held(search, recipe["world_size"], recipe["effective_batch"])
         # Ray's device numbers mean nothing elsewhere; that a CPU target sees none does.
-        recipe["env"] = {name: text for name, text in recipe["env"].items() if name not in _OWNED or not text}
+        recipe["env"] = {name: text for name, text in recipe["env"].items() if name not in OWNED or not text}
         return Finding(FITS, "", recipe, verdict.peak, verdict.limit, recipe["versions"])
     cause = wording.failure(verdict.failure) if verdict.failure else "no trial passed"
     if verdict.status is Status.NO_FIT:
@@ -165,5 +128,5 @@ def _check_held(search: Search, ranks: int, effective_batch: int) -> None:
         raise UserError(
             f"it ran {ranks} rank(s) with an effective batch of {effective_batch}, but the plan asks for {wanted}"
             + f" with {job.effective_batch}" * bool(job.effective_batch)
-            + ". A script is not rewritten: put its training command in the plan."
+            + ". Let the trainer take its batch size and ranks from the command line."
         )

@@ -1,6 +1,6 @@
 """The loop: read the command, ask the planner, launch, record, and go on until there is a verdict."""
 
 from swiftguard.guard.entry import explain, guard
-from swiftguard.guard.request import Request, Result, TimedOut
+from swiftguard.guard.request import Placement, Request, Result, TimedOut
 
-__all__ = ["Request", "Result", "TimedOut", "explain", "guard"]
+__all__ = ["Placement", "Request", "Result", "TimedOut", "explain", "guard"]

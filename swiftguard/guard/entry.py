@@ -23,6 +23,10 @@ def guard(command: Command, request: Request, console: Console, environ: Mapping
     environ = hooks.own_environment() if environ is None else environ
     machine = Machine()
     console.hide = Secrets(command, environ).hide
+    if request.placement is not None:
+        from swiftguard.guard.placement import placed
+
+        command, environ = placed(command, environ, request.placement)
     check_runnable(command, environ)
     reading = frameworks.read(command, environ, machine.gpu_count)
     with Signals() as signals:

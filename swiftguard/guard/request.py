@@ -10,6 +10,16 @@ from swiftguard.core import Policy, Verdict
 
 
 @dataclass(frozen=True)
+class Placement:
+    """Where a command is to run, in place of where it says."""
+
+    devices: str  # as CUDA_VISIBLE_DEVICES
+    gpus: int
+    effective_batch: int | None  # None: the command's own
+    side_dir: str  # for the copies of its config files
+
+
+@dataclass(frozen=True)
 class Request:
     policy: Policy = field(default_factory=Policy)
     state_dir: str = ".swiftguard"
@@ -17,6 +27,7 @@ class Request:
     remembers: bool = True  # a recipe from an earlier run of the same command may be used
     timeout: float | None = None  # seconds
     keeps_output: bool = False  # the output of a trial that fails by itself stays in its log, and is not shown
+    placement: Placement | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,7 @@ class Result:
     recipe_path: str | None = None
     recipe: Mapping[str, Any] | None = None
     edits: Mapping[str, str] = field(default_factory=dict)  # for each flag and variable that changed, its new text
+    error: str | None = None  # why the training command of a shell script was refused
 
 
 class TimedOut(Exception):

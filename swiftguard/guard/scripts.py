@@ -67,6 +67,7 @@ class Script:
             folder=last.get("folder"),
             recipe_path=last.get("recipe_path"),
             recipe=last.get("recipe"),
+            error=last.get("error"),
         )
 
     def explain(self) -> dict[str, Any]:

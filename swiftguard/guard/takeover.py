@@ -77,7 +77,7 @@ def main(session_folder: str, argv: list[str]) -> NoReturn:
             report = {key: getattr(result, key) for key in ("exit_code", "edits", "folder", "recipe_path", "recipe")}
     except UserError as error:
         console.say(f"error: {error}", "red")
-        report["exit_code"] = error.exit_code
+        report |= {"exit_code": error.exit_code, "error": console.hide(str(error))}
     except KeyboardInterrupt:
         report["exit_code"] = 128 + signal.SIGINT
     console.send("result", **report)

@@ -108,15 +108,20 @@ def test_it_stays_on_loopback_and_a_killed_driver_leaves_nothing(team, network):
         assert network.attempts_to_leave() == 0
 
 
-def test_a_script_is_searched_unless_it_picks_its_own_gpus(team):
+def test_the_training_command_of_a_script_is_moved_onto_the_target(team):
     line = " ".join(team.job("data", row_mib=200)["command"])
-    (team.folder / "train.sh").write_text(f"echo preparing\n{line}\n")
-    (team.folder / "greedy.sh").write_text(f"CUDA_VISIBLE_DEVICES=0,1 {line}\n")
-    team.plan([{"name": name, "command": f"bash {name}.sh"} for name in ("train", "greedy")], [CPU])
+    (team.folder / "plain.sh").write_text(f"echo preparing\n{line}\n")
+    (team.folder / "greedy.sh").write_text(f"export NPROC_PER_NODE=2\nCUDA_VISIBLE_DEVICES=0,1 {line}\n")
+    (team.folder / "broken.sh").write_text(f"{line} --deepspeed torn.json\n")
+    (team.folder / "torn.json").write_text("{")
+    team.plan([{"name": name, "command": f"bash {name}.sh"} for name in ("plain", "greedy", "broken")], [CPU])
 
     _, results = team.night()
 
-    recipe = yaml.safe_load((team.output / "recipes/train--cpu.yaml").read_text())
-    assert (recipe["settings"]["batch_size"], recipe["effective_batch"]) == (4, 8)
-    assert results["greedy", "cpu"]["status"] == "error"
-    assert "sets CUDA_VISIBLE_DEVICES" in results["greedy", "cpu"]["message"]
+    for name, effective_batch in (("plain", 8), ("greedy", 16)):
+        recipe = yaml.safe_load((team.output / f"recipes/{name}--cpu.yaml").read_text())
+        assert (recipe["settings"]["batch_size"], recipe["world_size"]) == (4, 1)
+        assert recipe["effective_batch"] == effective_batch
+    assert {start["env"]["CUDA_VISIBLE_DEVICES"] for start in team.events("start")} == {""}
+    assert results["broken", "cpu"]["status"] == "error"
+    assert "torn.json" in results["broken", "cpu"]["message"]
