@@ -7,7 +7,7 @@ import shutil
 import signal
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +64,7 @@ class Launcher:
     typed: Settings  # what the trainer made of the typed command
     last_capture: Capture | None = None
     _last: Running | None = None
+    _born: int = field(default_factory=time.time_ns)
 
     def command(
         self, settings: Settings, side_dir: Path, *, trial: TrialRun | None = None, resume: Path | None = None
@@ -88,6 +89,8 @@ class Launcher:
         wanted: dict[str, Any] = {"channel": True} if is_checked else {}
         if is_checked and resume is not None:
             wanted["resume"] = str(resume)
+        if (ledger := self._ledger(trial.settings)).exists():
+            wanted["tokenised"] = str(ledger)
         running = self._start(number, command, PassThrough(), wanted)
         try:
             while not running.launch.is_over:
@@ -128,6 +131,8 @@ class Launcher:
                 "arguments": arguments if rehearse else {**arguments, "max_steps": SHORT_TRIAL_STEPS},
                 "stop_after_training": True,
             }
+        else:
+            wanted["tokenised"] = str(self._ledger(settings))
         if self.last_capture is not None:
             self.last_capture.discard()
         self.last_capture = Capture()
@@ -195,6 +200,8 @@ class Launcher:
     def tidy(self) -> None:
         """The side files of a launch are copies of the user's configs, with any secret that those hold."""
         shutil.rmtree(self.folder / "files", ignore_errors=True)
+        for ledger in self.folder.glob("tokenised-*"):
+            ledger.unlink(missing_ok=True)
         if self.last_capture is not None:
             self.last_capture.discard()
 
@@ -207,6 +214,10 @@ class Launcher:
         if self._last is not None:
             self._last.launch.monitor.wait_for_release(lambda: self.signals.stop)
         self.signals.raise_if_stopped()
+
+    def _ledger(self, settings: Settings) -> Path:
+        """Where trials note the data that they tokenised. Other caps give other data, and so may a later day."""
+        return self.folder / f"tokenised-{self._born}-{settings.max_length}-{settings.max_pixels}.jsonl"
 
     def _start(self, number: int, command: Command, output: Output, wanted: dict[str, Any]) -> Running:
         self.wait_for_memory()

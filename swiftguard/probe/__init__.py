@@ -25,6 +25,10 @@ def activate() -> None:
         from .gpu_limit import enforce
 
         enforce(hooks)
+    if "tokenised" in hooks:
+        from .tokenised import share
+
+        share(hooks["tokenised"])
     if "channel" in hooks:
         from .attach import attach
 
