@@ -46,6 +46,7 @@ class LiveRehearsal:
             "evaluates": job.evaluates or job.set_in_code,
             "max_steps": job.max_steps,
             "trial_steps": min(SHORT_TRIAL_STEPS, job.max_steps or SHORT_TRIAL_STEPS),
+            "min_length": launcher.policy.min_length,
             "max_length": self.settings.max_length or job.model_max_length,
         }
         self._running = launcher.start_trial(number, self.settings, evaluate=not launcher.policy.train, rehearse=config)

@@ -14,6 +14,9 @@ import numpy as np
 from .trainer import BrokenData, Driver, Hints, Source
 
 _HEADER_SECONDS = 120  # for reading the sizes of all images
+_TEXT_COLUMNS = ("messages", "query", "response", "history", "rejected_response")
+_NESTED_COLUMNS = ("rejected_messages", "system", "tools", "objects")  # the template makes text of these too
+_MEDIA_COLUMNS = ("images", "videos", "audios")
 _KEEP_FEWER_LOGITS = ("Seq2SeqTrainer", "DPOTrainer", "KTOTrainer")
 
 
@@ -47,10 +50,9 @@ class SwiftSource(Source):
         if raw is None or not hasattr(raw, "column_names"):
             return super().hints(progress)
         length_column = next((name for name in ("lengths", "length") if name in raw.column_names), None)
-        has_media = any(name in raw.column_names for name in ("images", "videos", "audios"))
+        has_media = any(name in raw.column_names for name in _MEDIA_COLUMNS)
         self.substitutes = length_column is None
-        wanted = (length_column, "messages", "query", "response", "history", "rejected_response", "rejected_messages")
-        wanted += ("images", "videos", "audios")  # type: ignore[assignment]
+        wanted = (length_column, *_TEXT_COLUMNS, *_NESTED_COLUMNS, *_MEDIA_COLUMNS)
         columns = raw.select_columns([name for name in wanted if name in raw.column_names])
         deadline = time.monotonic() + _HEADER_SECONDS
         lengths, shares, features, images = [], [], [], []
@@ -58,8 +60,7 @@ class SwiftSource(Source):
             for values in zip(*chunk.values()):
                 progress("reading the sizes of the rows")
                 row = dict(zip(chunk, values))
-                sizes = [len(text) for text in _texts(row)]
-                shares.append(_prompt_characters(row) / (sum(sizes) or 1))
+                shares.append(_prompt_characters(row) / (sum(map(len, _texts(row))) or 1))
                 if length_column:
                     length = row[length_column]
                     lengths.append(max(length) if isinstance(length, list) else length)
@@ -67,7 +68,7 @@ class SwiftSource(Source):
                     in_time = time.monotonic() < deadline
                     images.append([_area(image) if in_time else 0 for image in row.get("images") or ()])
                     clips = [*(row.get("videos") or ()), *(row.get("audios") or ())]
-                    features.append((sum(sizes), len(images[-1]), len(clips), sum(map(_stored_size, clips))))
+                    features.append((_text_bytes(row), len(images[-1]), len(clips), sum(map(_stored_size, clips))))
         return Hints(
             lengths=np.asarray(lengths) if length_column else None,
             prompt_share=np.asarray(shares),
@@ -87,6 +88,12 @@ def _texts(row: dict[str, Any]) -> list[str]:
     else:
         texts = [*(text for turn in row.get("history") or () for text in turn), row.get("query"), row.get("response")]
     return [text for text in (*texts, row.get("rejected_response")) if isinstance(text, str)]
+
+
+def _text_bytes(row: dict[str, Any]) -> int:
+    """Across scripts, tokens follow bytes more closely than characters."""
+    nested = [str(row[name]) for name in _NESTED_COLUMNS if row.get(name)]
+    return sum(len(text.encode(errors="replace")) for text in (*_texts(row), *nested))
 
 
 def _prompt_characters(row: dict[str, Any]) -> int:

@@ -51,7 +51,7 @@ class Surveyor:
     def _split(self, source: Source, sizes: list[int], order: Callable[[int], Any]) -> dict[str, Any]:
         if not len(source):
             raise NotImplementedError("the data set is empty")
-        table = Table(source, self._progress, self._config["max_length"])
+        table = Table(source, self._progress, self._config["min_length"], self._config["max_length"])
         if not table.usable.any():
             source.item(0)  # raises the trainer's own error, if it has one
             raise NotImplementedError("no row could be encoded")

@@ -20,7 +20,10 @@ _ESTIMATE_ERROR = 1.1
 class Table:
     """Each array has one more entry than there are rows: an empty row, which pads a short last batch."""
 
-    def __init__(self, source: Source, progress: Callable[[str], None], max_length: int | None) -> None:
+    def __init__(
+        self, source: Source, progress: Callable[[str], None], min_length: int, max_length: int | None
+    ) -> None:
+        """`min_length` is the lowest that the search may set `max_length` to."""
         self._source = source
         self._progress = progress
         self.size = size = len(source)
@@ -43,7 +46,7 @@ class Table:
             self.length[:size] = hints.lengths
             self.measure([int(np.argmax(hints.lengths))])
         else:
-            self._estimate(hints, max_length)
+            self._estimate(hints, min_length, max_length)
         guessed = np.flatnonzero(~self.measured)
         image_tokens = self.pixels[guessed] > 0
         share = hints.prompt_share[guessed] if hints.prompt_share is not None else 0
@@ -72,7 +75,7 @@ class Table:
         if areas:
             self.images[index] = areas
 
-    def _estimate(self, hints: Any, max_length: int | None) -> None:
+    def _estimate(self, hints: Any, min_length: int, max_length: int | None) -> None:
         stored = np.array([sum(areas) for areas in hints.images])
         columns = [stored, *hints.features.T]
         spread = np.linspace(0, self.size - 1, _CALIBRATION_ROWS // 4).astype(int)
@@ -80,13 +83,24 @@ class Table:
         self.measure(np.linspace(0, self.size - 1, _CALIBRATION_ROWS).astype(int), _ESTIMATE_SECONDS)
         for _ in range(2):  # the second round corrects the first one's guess of which rows are the heaviest
             self._fit(hints)
-            possible = np.flatnonzero(self.length[: self.size] <= (max_length or np.inf) * _ESTIMATE_ERROR)
+            may_stay = self.length[: self.size] <= (max_length or np.inf) * _ESTIMATE_ERROR
+            possible = np.flatnonzero(may_stay & ~self._surely_light(hints, min_length))
             heaviest = [possible[np.argsort(-column[possible], kind="stable")] for column in (self.length, self.pixels)]
             self.measure(np.stack(heaviest, axis=1).ravel(), _ESTIMATE_SECONDS / 2)
         if hints.lengths is None and not self.measured.all():
             guessed = self.length[: self.size][~self.measured]
             self.usable[~self.measured] = guessed <= (max_length or np.inf) * _ESTIMATE_ERROR
             self.counted_above = int(min(guessed.max(), max_length or np.inf) * _ESTIMATE_ERROR)
+
+    def _surely_light(self, hints: Any, min_length: int) -> Any:
+        """Rows that no `max_length` can cut and that are not the heaviest, even if each byte of text is a token."""
+        known = np.flatnonzero(self.measured & self.usable)
+        text_bytes, _, clips, _ = hints.features.T
+        length = self.length[: self.size] * _ESTIMATE_ERROR + text_bytes
+        pixels = self.pixels[: self.size] * _ESTIMATE_ERROR
+        is_sized = np.array([all(areas) for areas in hints.images]) & (clips == 0)
+        is_short = length < min(min_length, self.length[known].max(initial=0))
+        return is_sized & is_short & (pixels <= self.pixels[known].max(initial=0))
 
     def _fit(self, hints: Any) -> None:
         known, unknown = np.flatnonzero(self.measured & self.usable), np.flatnonzero(~self.measured)

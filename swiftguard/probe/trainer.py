@@ -34,7 +34,7 @@ class Hints(NamedTuple):
 
     lengths: Any = None  # exact, if known
     prompt_share: Any = None
-    features: Any = None  # else, columns from which a length can be estimated
+    features: Any = None  # else, to estimate from: bytes of text, images, clips, bytes of clips
     images: list[list[int]] | None = None  # the pixels of each image, as stored
     complete: bool = True
 
