@@ -12,38 +12,69 @@ from swiftguard.search.space import with_checkpointing
 
 _LEAST_GAIN = 0.03
 _TIMED_WINDOWS = 4
+_CLOSE = 1.15  # settings that take no more than this many times the best are timed again
+_MOST_RIVALS = 3
+_ROUNDS = 3
+
+Timings = dict[Settings, tuple[float, ...]]  # seconds for each window
 
 
 def fastest(forecast: Forecast, fitting: Settings) -> Trial | Settings:
     """`fitting` is known to fit. It is kept unless other settings are faster by more than the noise."""
-    evidence = forecast.evidence
-    budget = forecast.budget(evidence.policy.headroom)
-    timings: dict[Settings, tuple[float, ...]] = {}
+    timings: Timings = {}
     for sharding in _shardings(forecast, fitting):
         if not forecast.is_surveyed(sharding):
             return forecast.survey(sharding, "a lower ZeRO stage may be faster")
-        covered = 0  # a micro-batch that fits without checkpointing cannot be faster with it
-        for variant in _variants(forecast, sharding):
-            for size in reversed(evidence.space.batch_sizes(variant, upward=True)):
-                settings = variant.with_batch(size)
-                ladder = forecast.ladder(settings)
-                if settings != fitting:
-                    if size <= covered or forecast.refuted(settings):
-                        continue
-                    rung = ladder.next_rung()
-                    if rung is not None:
-                        return rung
-                    if ladder.peak() > budget:
-                        continue
-                timed = evidence.passed(settings, Mode.TIMING)
-                if timed is None:
-                    return _timing(forecast, settings)
-                timings[settings] = timed.timings
-                covered = max(covered, size)
+        first = _first_round(forecast, sharding, fitting)
+        timed = first if isinstance(first, Trial) else _run_off(forecast, first, fitting)
+        if isinstance(timed, Trial):
+            return timed
+        timings |= timed
     best = min(timings, key=lambda settings: sum(timings[settings]), default=fitting)
     if fitting in timings and not _is_clearly_faster(timings[best], timings[fitting]):
         return fitting
     return forecast.confirm(best, "the fastest that fits")
+
+
+def _first_round(forecast: Forecast, sharding: Settings, fitting: Settings) -> Trial | Timings:
+    evidence = forecast.evidence
+    timings: Timings = {}
+    covered = 0  # a micro-batch that fits without checkpointing cannot be faster with it
+    for variant in _variants(forecast, sharding):
+        for size in reversed(evidence.space.batch_sizes(variant, upward=True)):
+            settings = variant.with_batch(size)
+            if settings != fitting:
+                if size <= covered or forecast.refuted(settings) or evidence.broken(settings):
+                    continue
+                ladder = forecast.ladder(settings)
+                rung = ladder.next_rung()
+                if rung is not None:
+                    return rung
+                if ladder.peak() > forecast.budget(evidence.policy.headroom):
+                    continue
+            rounds = _rounds(forecast, settings)
+            if not rounds:
+                return _timing(forecast, settings)
+            timings[settings] = rounds[0]
+            covered = max(covered, size)
+    return timings
+
+
+def _run_off(forecast: Forecast, first: Timings, fitting: Settings) -> Trial | Timings:
+    """Close rivals take turns. Other work on the machine only ever adds time, so each window's least time counts."""
+    ranked = sorted(first, key=lambda settings: sum(first[settings]))
+    close = [settings for settings in ranked if sum(first[settings]) <= sum(first[ranked[0]]) * _CLOSE]
+    rivals = [settings for place, settings in enumerate(close) if place < _MOST_RIVALS or settings == fitting]
+    if len(rivals) > 1:
+        due = min(rivals, key=lambda settings: len(_rounds(forecast, settings)))
+        if len(_rounds(forecast, due)) < _ROUNDS:
+            return _timing(forecast, due)
+    return {settings: tuple(map(min, zip(*_rounds(forecast, settings), strict=True))) for settings in first}
+
+
+def _rounds(forecast: Forecast, settings: Settings) -> list[tuple[float, ...]]:
+    timed = (o for o in forecast.evidence.valid if o.passed and o.trial.mode is Mode.TIMING)
+    return [outcome.timings for outcome in timed if outcome.trial.settings == settings]
 
 
 def _variants(forecast: Forecast, sharding: Settings) -> list[Settings]:

@@ -169,6 +169,23 @@ def test_fastest_keeps_the_typed_settings_within_noise():
     assert search(world, Policy(fastest=True)).verdict.settings == world.job.settings
 
 
+def test_fastest_is_not_misled_by_one_disturbed_timing():
+    world = World(job_of(Settings(1, 8)), [200] * 64)
+    disturbances = [1.2]
+    usual = {1: 2.0, 2: 1.5, 4: 1.1, 8: 1.0}
+
+    def seconds(settings):
+        is_disturbed = settings.batch_size == 8 and disturbances
+        return usual[settings.batch_size] * (disturbances.pop() if is_disturbed else 1)
+
+    world.seconds = seconds
+    result = search(world, Policy(fastest=True))
+    assert result.verdict.settings == Settings(8, 1)
+    timed = [outcome.trial.settings.batch_size for outcome in result.outcomes if outcome.trial.mode is Mode.TIMING]
+    assert timed == [1, 2, 4, 8, 4, 8, 4, 8]
+    assert result.launches == 2
+
+
 def test_settings_that_passed_are_kept_even_if_they_read_over_the_limit():
     world = World(job_of(Settings(2, 1, checkpointing=True)), with_long_row(15_200))
     measure = world.rung
