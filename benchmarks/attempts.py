@@ -1,0 +1,156 @@
+"""The workloads of `peers.py`, and each way of getting one to its end: real ms-swift on the CPU, under RLIMIT_DATA."""
+
+import json
+import random
+import re
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from examples.tiny import build, rig
+
+SWIFTGUARD = [sys.executable, "-m", "swiftguard"]
+WINDOW = 12
+STEPS = 120
+OOM = "can't allocate memory"
+
+
+@dataclass(frozen=True)
+class Workload:
+    data: str
+    right: tuple = (WINDOW, 1, 1)  # batch, accumulation, eval batch
+    typed: tuple = (WINDOW, 1, 1)
+    validation: str = ""
+    right_env: dict = field(default_factory=dict)
+    env: str = "peers"
+    limit_mib: int = 2600
+    steps: int = STEPS
+
+    @property
+    def window(self):
+        return self.typed[0] * self.typed[1]
+
+    def command(self, settings, *more):
+        size, accumulation, eval_size = settings
+        model = rig.VISION if self.env == "vision" else rig.TEXT
+        evaluation = ["--val_dataset", self.validation, "--per_device_eval_batch_size", eval_size]
+        data = ["--dataset", self.data, *rig.IN_ORDER, *evaluation * bool(self.validation)]
+        return ["swift", "sft", *model, *data, *rig.batch(size, accumulation), "--output_dir", "out", *more]
+
+    def prepare(self, folder):
+        rig.lay_out(folder, "vision" if self.env == "vision" else "text")
+        count = self.steps * self.window
+        if self.env == "vision":
+            pictured = [json.loads(line) for line in (folder / "images.jsonl").read_text().splitlines()]
+            small = [row for row in pictured if "small" in row["images"][0]]
+            rows = (pictured + small * self.steps)[:count]
+        elif self.data == "plain.jsonl":
+            rows = build.short_rows(random.Random(0), count)
+        else:
+            rows = build.with_long_row(count, count * int(re.search(r"\d+", self.data)[0]) // 100, 480)
+        build.save_rows(folder / self.data, rows)
+
+
+WORKLOADS = {
+    "late OOM": Workload("long-row-at-80.jsonl", right=(3, 4, 1)),
+    "OOM at step 1": Workload("long-row-at-0.jsonl", right=(3, 4, 1)),
+    "OOM in evaluation": Workload("plain.jsonl", (WINDOW, 1, 2), (WINDOW, 1, 8), "validation.jsonl"),
+    "large images": Workload(
+        "many-images.jsonl",
+        (1, 8, 1),
+        (1, 8, 1),
+        right_env={"MAX_PIXELS": "1219904"},
+        env="vision",
+        limit_mib=3200,
+        steps=130,
+    ),
+    "fits": Workload("plain.jsonl"),
+}
+
+
+@dataclass
+class Run:
+    seconds: float
+    finished: bool
+    launches: int
+    wasted: int  # steps that were taken, and are not part of a finished run
+    effective_batch: int | None
+    losses: list
+    training_seconds: float | None = None  # of the last launch, by the trainer's own clock
+
+
+class Attempt:
+    """One method on one workload, in a folder of its own."""
+
+    def __init__(self, workload, folder):
+        self.workload, self.folder = workload, Path(folder)
+        self.env = rig.environment(workload.env)
+        self.launches, self.seconds = 0, 0.0
+        workload.prepare(self.folder)
+
+    def launch(self, argv, env=None, limited=True):
+        began = time.monotonic()
+        result = rig.run(argv, self.folder, self.env | (env or {}), self.workload.limit_mib * limited)
+        self.seconds += time.monotonic() - began
+        self.launches += len(re.findall(r"swiftguard: launch \d", result.stderr)) or 1
+        return result
+
+    def ended(self, result):
+        steps, finished = rig.logged_steps(self.folder / "out"), result.returncode == 0
+        restart = max((position for position, (step, _) in enumerate(steps) if step == 1), default=0)
+        losses = [loss for _, loss in steps[restart:] if finished]
+        effective = round(self.workload.window * self.workload.steps / len(losses)) if finished else None
+        runtime = reported(result, "train_runtime")
+        return Run(self.seconds, finished, self.launches, len(steps) - len(losses), effective, losses, runtime)
+
+    def direct(self):
+        return self.ended(self.launch(self.workload.command(self.workload.right), self.workload.right_env))
+
+    def guarded(self, *options):
+        limit = ["--memory-limit", f"{self.workload.limit_mib}MiB"]
+        return self.launch([*SWIFTGUARD, *options, *limit, *self.workload.command(self.workload.typed)], limited=False)
+
+    def swiftguard(self):
+        return self.ended(self.guarded())
+
+    def no_rehearsal(self):
+        return self.ended(self.guarded("--no-rehearse"))
+
+    def remembered(self):
+        self.guarded("search")
+        self.launches, self.seconds = 0, 0.0
+        return self.swiftguard()
+
+    def auto_find(self):
+        return self.ended(self.launch(self.workload.command(self.workload.typed, "--auto_find_batch_size", "true")))
+
+    def halving(self):
+        """A person who reads the traceback: the eval batch if it names evaluation, the pixels once the batch is 1."""
+        (size, accumulation, eval_size), pixels = self.workload.typed, 12_845_056
+        env = {}
+        while OOM in (result := self.launch(self.workload.command((size, accumulation, eval_size)), env)).stderr:
+            if "evaluation_loop" in result.stderr:
+                eval_size //= 2
+            elif size > 1:
+                size, accumulation = size // 2, accumulation * 2
+            else:
+                pixels //= 2
+                env = {"MAX_PIXELS": str(pixels)}
+        return self.ended(result)
+
+    def lightning(self):
+        workload, script = self.workload, Path(__file__).with_name("lightning_tuner.py")
+        size, _, eval_size = workload.typed
+        result = self.launch(["python", script, workload.data, workload.validation, size, eval_size])
+        if result.returncode and OOM not in result.stderr:
+            raise RuntimeError(result.stderr[-2000:])
+        tuning, _, training = result.stdout.partition("tuned")
+        sizes, finished = re.findall(r"step at batch (\d+)", training), result.returncode == 0
+        wasted = tuning.count("step at batch") + len(sizes) * (not finished)
+        return Run(self.seconds, finished, 1, wasted, int(sizes[-1]) if sizes else None, [])
+
+
+def reported(result, metric):
+    found = re.findall(rf"'{metric}': '?([\d.]+)", result.stdout)
+    return float(found[-1]) if found else None
