@@ -14,6 +14,7 @@ from .trainer import Driver, Source
 _MOST_REPLAYED = 20_000_000  # rows for one batch size; beyond that, the planner builds an upper bound
 _CONFIRM_SECONDS = 3  # for measuring the rows of shortlisted batches, for each batch size
 _SAMPLE_WINDOWS = 4
+_CANDIDATE_WINDOWS = 500
 
 
 class Surveyor:
@@ -65,16 +66,13 @@ class Surveyor:
                 sample = batches.ravel() if size == sizes[0] else sample
         if not table.usable.all():  # any row may stand in for a bad one, so the order says nothing
             worst = {}
-        sample = [
-            int(index)
-            for index in sample[: self._window * _SAMPLE_WINDOWS]
-            if index < table.size and table.usable[index]
-        ]
+        sample = sample[: self._window * _CANDIDATE_WINDOWS]
+        sample = sample[np.isin(sample, usable)]
         return {
             "size": table.size,
             "worst": worst,
             "rows": table.representatives(),
-            "sample": [table.row(index) for index in sample],
+            "sample": [table.row(int(index)) for index in _typical_windows(sample, table.length, self._window)],
             "image_areas": table.image_areas(),
             "sampled": bool(table.sampled),
             "counted_above": table.counted_above,
@@ -136,6 +134,18 @@ class Surveyor:
             padded = (batch if len(batch) == size else (batch + padding)[:size] for batch in batches)
             epochs.append(np.fromiter(itertools.chain.from_iterable(padded), dtype=np.int64))
         return np.concatenate(epochs).reshape(-1, size)
+
+
+def _typical_windows(order: Any, lengths: Any, window: int) -> Any:
+    """The rows of the few windows whose tokens, padding included, are nearest the run's mean at every micro-batch."""
+    windows = order[: len(order) // window * window].reshape(-1, window)
+    if len(windows) <= _SAMPLE_WINDOWS:
+        return order
+    tokens = np.column_stack(
+        [lengths[windows].reshape(len(windows), -1, size).max(axis=2).sum(axis=1) for size in _divisors(window)]
+    )
+    distance = np.abs(tokens / np.maximum(tokens.mean(axis=0), 1) - 1).max(axis=1)
+    return windows[np.sort(np.argsort(distance, kind="stable")[:_SAMPLE_WINDOWS])].ravel()
 
 
 def _epoch(loader: Any, epoch: int) -> Iterator[list[int]]:
