@@ -12,7 +12,7 @@ from examples.tiny import build, rig
 
 SWIFTGUARD = [sys.executable, "-m", "swiftguard"]
 WINDOW = 12
-STEPS = 120
+STEPS = 160  # which take at least five times as long as a start-up
 OOM = "can't allocate memory"
 
 
@@ -63,7 +63,7 @@ WORKLOADS = {
         right_env={"MAX_PIXELS": "1219904"},
         env="vision",
         limit_mib=3200,
-        steps=130,
+        steps=210,
     ),
     "fits": Workload("plain.jsonl"),
 }
@@ -78,6 +78,7 @@ class Run:
     effective_batch: int | None
     losses: list
     training_seconds: float | None = None  # of the last launch, by the trainer's own clock
+    start_up: float | None = None  # seconds before training began, in a direct launch
 
 
 class Attempt:
@@ -105,7 +106,11 @@ class Attempt:
         return Run(self.seconds, finished, self.launches, len(steps) - len(losses), effective, losses, runtime)
 
     def direct(self):
-        return self.ended(self.launch(self.workload.command(self.workload.right), self.workload.right_env))
+        began = time.time()
+        run = self.ended(self.launch(self.workload.command(self.workload.right), self.workload.right_env))
+        for state in self.folder.glob("out/*/checkpoint-*/trainer_state.json"):  # written as training ends
+            run.start_up = state.stat().st_mtime - began - run.training_seconds
+        return run
 
     def guarded(self, *options):
         limit = ["--memory-limit", f"{self.workload.limit_mib}MiB"]

@@ -4,19 +4,15 @@ The limit is the right settings, launched directly. `--fastest` is held against 
 """
 
 import argparse
-import json
 import sys
-import tempfile
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 
-import yaml
-
-from benchmarks.attempts import WINDOW, WORKLOADS, Attempt, Run, Workload, reported
-from swiftguard.search.space import divisors
+from benchmarks import fastest
+from benchmarks.attempts import WORKLOADS, Attempt, Run
+from benchmarks.results import Results, print_table
 
 LIMIT = "right settings, directly"
 METHODS = {
@@ -29,27 +25,7 @@ METHODS = {
     "Lightning Tuner": Attempt.lightning,
 }
 REPEATED = tuple(METHODS)[:3]
-ROOMY = Workload("plain.jsonl", typed=(1, WINDOW, 1), limit_mib=8000)
-GRID = [(size, checkpointing) for checkpointing in (False, True) for size in divisors(WINDOW)]
 COLUMNS = ("method", "runs", "time ÷ limit", "spread", "launches", "steps wasted", "effective batch", "gap in loss")
-
-
-class Results:
-    """Measurements by name. With a file, a benchmark that was stopped goes on where it was."""
-
-    def __init__(self, path):
-        self._path, self._lock = path, threading.Lock()
-        self._values = dict(map(json.loads, path.read_text().splitlines())) if path and path.exists() else {}
-
-    def get(self, name, measure, *arguments):
-        if name not in self._values:
-            with tempfile.TemporaryDirectory() as folder:
-                self._values[name] = value = measure(folder, *arguments)
-            print(f"{name}: {value.get('seconds', value)}", file=sys.stderr, flush=True)
-            if self._path:
-                with self._lock, self._path.open("a") as file:
-                    print(json.dumps([name, value]), file=file)
-        return self._values[name]
 
 
 def applies(workload, method):
@@ -85,14 +61,9 @@ def report(name, runs):
     if not all(run.finished for run in limit):
         sys.exit(f"{name}: the right settings did not finish on this machine, so there is no limit")
     seconds = median(run.seconds for run in limit)
-    start_up = median(run.seconds - run.training_seconds for run in limit)
-    print(f"\n### {name}: the limit is {seconds:.0f} s, of which {start_up:.0f} s are start-up and exit\n")
-    for cells in (
-        COLUMNS,
-        ["---"] * len(COLUMNS),
-        *(row(method, own, seconds, limit[0]) for method, own in runs.items()),
-    ):
-        print(f"| {' | '.join(map(str, cells))} |")
+    start_up, training = median(run.start_up for run in limit), median(run.training_seconds for run in limit)
+    print(f"\n### {name}\n\nThe limit is {seconds:.0f} s: {start_up:.0f} s to start, {training:.0f} s of training.\n")
+    print_table(COLUMNS, [row(method, own, seconds, limit[0]) for method, own in runs.items()])
 
 
 def row(method, runs, seconds, reference):
@@ -114,36 +85,6 @@ def row(method, runs, seconds, reference):
     )
 
 
-def speed_of(folder, size, checkpointing):
-    more = ["--gradient_checkpointing", checkpointing, "--max_steps", 25, "--save_strategy", "no"]
-    result = Attempt(ROOMY, folder).launch(ROOMY.command((size, WINDOW // size, 1), *more))
-    return {"rows a second": reported(result, "train_samples_per_second")}
-
-
-def choice_of_fastest(folder):
-    Attempt(ROOMY, folder).guarded("search", "--fastest", "--recipe", "r.yaml")
-    settings = yaml.safe_load(Path(folder, "r.yaml").read_text())["settings"]
-    return {knob: settings[knob] for knob in ("batch_size", "checkpointing")}
-
-
-def fastest(options, pool, results):
-    repeats = range(options.repeats)
-    choices = [pool.submit(results.get, f"--fastest, {repeat}", choice_of_fastest) for repeat in repeats]
-    samples = {
-        (settings, repeat): pool.submit(results.get, f"speed, {settings}, {repeat}", speed_of, *settings)
-        for repeat in repeats
-        for settings in GRID
-    }
-    speeds = {settings: [samples[settings, n].result()["rows a second"] for n in repeats] for settings in GRID}
-    best = max(map(median, speeds.values()))
-    chosen = [tuple(choice.result().values()) for choice in choices]
-    print("\n### --fastest\n\n| batch | checkpointing | rows a second | spread | of the best | times chosen |")
-    print("|---" * 6 + "|")
-    for settings, own in speeds.items():
-        cells = (*settings, f"{median(own):.1f}", f"{min(own):.1f}–{max(own):.1f}", f"{median(own) / best:.1%}")
-        print(f"| {' | '.join(map(str, cells))} | {chosen.count(settings)} |")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["compare", "fastest"])
@@ -158,7 +99,7 @@ def main():
         if options.only != "fastest":
             compare(options, pool, results)
         if options.only != "compare":
-            fastest(options, pool, results)
+            fastest.compare(options.repeats, pool, results)
 
 
 if __name__ == "__main__":
