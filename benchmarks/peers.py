@@ -25,7 +25,17 @@ METHODS = {
     "Lightning Tuner": Attempt.lightning,
 }
 REPEATED = tuple(METHODS)[:3]
-COLUMNS = ("method", "runs", "time ÷ limit", "spread", "launches", "steps wasted", "effective batch", "gap in loss")
+COLUMNS = (
+    "method",
+    "runs",
+    "time ÷ limit",
+    "spread",
+    "overhead",
+    "launches",
+    "steps wasted",
+    "effective batch",
+    "gap in loss",
+)
 
 
 def applies(workload, method):
@@ -67,7 +77,8 @@ def report(name, runs):
 
 
 def row(method, runs, seconds, reference):
-    """Apart from the time, each cell is the worst of the runs."""
+    """Times are medians, and counts the worst of the runs. Overhead is all but the training that was kept."""
+    overheads = [run.seconds - run.training_seconds for run in runs if run.finished and run.training_seconds]
     ratios = [run.seconds / seconds for run in runs]
     failures = sum(not run.finished for run in runs)
     batches = {run.effective_batch for run in runs} - {None, reference.effective_batch}
@@ -78,6 +89,7 @@ def row(method, runs, seconds, reference):
         f"{len(runs)}, {failures} failed" if failures else len(runs),
         f"{median(ratios):.2f}",
         f"{min(ratios):.2f}–{max(ratios):.2f}" if len(runs) > 1 else "",
+        f"{median(overheads):.1f} s" if overheads else "",
         max(run.launches for run in runs),
         max(run.wasted for run in runs),
         f"{reference.effective_batch} → {min(batches)}" if batches else "held" * (failures < len(runs)),
