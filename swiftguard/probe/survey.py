@@ -137,15 +137,21 @@ class Surveyor:
 
 
 def _typical_windows(order: Any, lengths: Any, window: int) -> Any:
-    """The rows of the few windows whose tokens, padding included, are nearest the run's mean at every micro-batch."""
+    """The rows of a few windows that together have the run's mean tokens, padding included, at every micro-batch."""
     windows = order[: len(order) // window * window].reshape(-1, window)
     if len(windows) <= _SAMPLE_WINDOWS:
         return order
     tokens = np.column_stack(
         [lengths[windows].reshape(len(windows), -1, size).max(axis=2).sum(axis=1) for size in _divisors(window)]
     )
-    distance = np.abs(tokens / np.maximum(tokens.mean(axis=0), 1) - 1).max(axis=1)
-    return windows[np.sort(np.argsort(distance, kind="stable")[:_SAMPLE_WINDOWS])].ravel()
+    excess = tokens / np.maximum(tokens.mean(axis=0), 1) - 1
+    warm_up, *timed = np.argsort(np.abs(excess).max(axis=1), kind="stable")[:_SAMPLE_WINDOWS]
+    for slot in [*range(len(timed))] * 3:  # each in turn gives way to the window that best offsets the others
+        others = timed[:slot] + timed[slot + 1 :]
+        distance = np.abs(excess + excess[others].sum(axis=0)).max(axis=1)
+        distance[others] = np.inf
+        timed[slot] = np.argmin(distance)
+    return windows[[warm_up, *timed]].ravel()
 
 
 def _epoch(loader: Any, epoch: int) -> Iterator[list[int]]:

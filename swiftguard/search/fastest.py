@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import ceil
 from statistics import median
 
 from swiftguard.core import Mode, Settings, Trial
@@ -12,9 +13,10 @@ from swiftguard.search.space import with_checkpointing
 
 _LEAST_GAIN = 0.03
 _TIMED_WINDOWS = 4
-_CLOSE = 1.15  # settings that take no more than this many times the best are timed again
-_MOST_RIVALS = 3
-_ROUNDS = 3
+_CLOSE = 1.3  # settings that take no more than this many times the best are timed again
+_MOST_RIVALS = 4
+_MOST_ROUNDS = 8
+_ENOUGH_SECONDS = 10  # of timed windows; a shorter timing is noisy, and cheap to repeat
 
 Timings = dict[Settings, tuple[float, ...]]  # seconds for each window
 
@@ -67,7 +69,8 @@ def _run_off(forecast: Forecast, first: Timings, fitting: Settings) -> Trial | T
     rivals = [settings for place, settings in enumerate(close) if place < _MOST_RIVALS or settings == fitting]
     if len(rivals) > 1:
         due = min(rivals, key=lambda settings: len(_rounds(forecast, settings)))
-        if len(_rounds(forecast, due)) < _ROUNDS:
+        wanted = min(_MOST_ROUNDS, max(2, ceil(_ENOUGH_SECONDS / sum(first[ranked[0]]))))
+        if len(_rounds(forecast, due)) < wanted:
             return _timing(forecast, due)
     return {settings: tuple(map(min, zip(*_rounds(forecast, settings), strict=True))) for settings in first}
 

@@ -94,7 +94,8 @@ def _base(evidence: Evidence, real_runs: list[Outcome]) -> Settings:
 
 def _can_rehearse(evidence: Evidence) -> bool:
     gave_up = any(outcome.unprobed or outcome.rejected for outcome in evidence.outcomes)
-    return not (evidence.job.unrehearsable or gave_up or len(evidence.outcomes) > _MOST_RUNGS)
+    rungs = sum(outcome.trial.mode is not Mode.TIMING for outcome in evidence.outcomes)  # timings have their own bound
+    return not (evidence.job.unrehearsable or gave_up or rungs > _MOST_RUNGS)
 
 
 def _bisect(evidence: Evidence, space: Space, base: Settings) -> Trial | Verdict:

@@ -182,8 +182,17 @@ def test_fastest_is_not_misled_by_one_disturbed_timing():
     result = search(world, Policy(fastest=True))
     assert result.verdict.settings == Settings(8, 1)
     timed = [outcome.trial.settings.batch_size for outcome in result.outcomes if outcome.trial.mode is Mode.TIMING]
-    assert timed == [1, 2, 4, 8, 4, 8, 4, 8]
+    assert timed == [1, 2, 4, 8, *[4, 8] * 3]
     assert result.launches == 2
+
+
+def test_timings_do_not_count_against_the_most_rungs(monkeypatch):
+    monkeypatch.setattr("swiftguard.search.planner._MOST_RUNGS", 20)
+    world = World(job_of(Settings(1, 8)), [200] * 64)
+    world.seconds = lambda settings: 0.1 if settings.batch_size == 8 else 0.11
+    result = search(world, Policy(fastest=True, train=False))
+    assert len(result.outcomes) > 30
+    assert (result.verdict.settings, result.verdict.evidence) == (Settings(8, 1), "worst-case")
 
 
 def test_settings_that_passed_are_kept_even_if_they_read_over_the_limit():
