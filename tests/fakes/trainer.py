@@ -155,10 +155,19 @@ class Run:
                 time.sleep(3600)
             sys.exit(1)
 
+    def meet(self):
+        """As real ranks do. Or one of them could fail, and end the launch, before rank 0 has noted it."""
+        if meeting := os.environ.get("SIMULATED_MEETING"):
+            if self.rank == 0:
+                open(meeting, "w").close()
+            while not os.path.exists(meeting):
+                time.sleep(0.005)
+
     def train(self):
         flags, load = self.flags, self.load
         if self.rank == 0:
             note("launch", flags=flags, trial=self.is_trial, pixels=os.environ.get("MAX_PIXELS"))
+        self.meet()
         self.open_output()
         weights, gradients, optimizer = self.static_sizes()
         self.hold("load", weights)
@@ -253,6 +262,7 @@ def start_ranks(count, argv, env):
     alive = set()
     for rank in range(count):
         ranked = {**os.environ, **env, "RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
+        ranked["SIMULATED_MEETING"] = f"{STATE}/meeting-{os.getpid()}"
         alive.add(os.posix_spawn(sys.executable, [sys.executable, *argv], ranked, setsid=True))
 
     def stop(number, _=None):

@@ -102,6 +102,7 @@ Template.encode = encode
 """
 
 
+@pytest.mark.extended
 @pytest.mark.trainer(env="swift4")
 def test_of_lazy_data_only_the_rows_that_may_be_heavy_are_encoded(trainer):
     rng = random.Random(0)
