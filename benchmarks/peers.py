@@ -7,6 +7,7 @@ import argparse
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from itertools import cycle
 from pathlib import Path
 from statistics import median
 
@@ -73,13 +74,14 @@ def report(name, runs):
     seconds = median(run.seconds for run in limit)
     start_up, training = median(run.start_up for run in limit), median(run.training_seconds for run in limit)
     print(f"\n### {name}\n\nThe limit is {seconds:.0f} s: {start_up:.0f} s to start, {training:.0f} s of training.\n")
-    print_table(COLUMNS, [row(method, own, seconds, limit[0]) for method, own in runs.items()])
+    print_table(COLUMNS, [row(method, own, limit) for method, own in runs.items()])
 
 
-def row(method, runs, seconds, reference):
+def row(method, runs, limit):
     """Times are medians, and counts the worst of the runs. Overhead is all but the training that was kept."""
     overheads = [run.seconds - run.training_seconds for run in runs if run.finished and run.training_seconds]
-    ratios = [run.seconds / seconds for run in runs]
+    # Each against the limit of its own round, since a machine's speed drifts.
+    ratios, reference = [run.seconds / its.seconds for run, its in zip(runs, cycle(limit))], limit[0]
     failures = sum(not run.finished for run in runs)
     batches = {run.effective_batch for run in runs} - {None, reference.effective_batch}
     comparable = [run.losses for run in runs if len(run.losses) == len(reference.losses)]
