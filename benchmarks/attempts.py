@@ -12,7 +12,7 @@ from examples.tiny import build, rig
 
 SWIFTGUARD = [sys.executable, "-m", "swiftguard"]
 WINDOW = 12
-STEPS = 160  # which take at least five times as long as a start-up
+STEPS = 160  # which take about five times as long as a start-up
 OOM = "can't allocate memory"
 
 
@@ -26,6 +26,7 @@ class Workload:
     env: str = "peers"
     limit_mib: int = 2600
     steps: int = STEPS
+    long_row_at: int | None = None  # percent of the run
 
     @property
     def window(self):
@@ -45,16 +46,16 @@ class Workload:
             pictured = [json.loads(line) for line in (folder / "images.jsonl").read_text().splitlines()]
             small = [row for row in pictured if "small" in row["images"][0]]
             rows = (pictured + small * self.steps)[:count]
-        elif self.data == "plain.jsonl":
+        elif self.long_row_at is None:
             rows = build.short_rows(random.Random(0), count)
         else:
-            rows = build.with_long_row(count, count * int(re.search(r"\d+", self.data)[0]) // 100, 480)
+            rows = build.with_long_row(count, count * self.long_row_at // 100, 480)
         build.save_rows(folder / self.data, rows)
 
 
 WORKLOADS = {
-    "late OOM": Workload("long-row-at-80.jsonl", right=(3, 4, 1)),
-    "OOM at step 1": Workload("long-row-at-0.jsonl", right=(3, 4, 1)),
+    "late OOM": Workload("long-row-at-80.jsonl", right=(3, 4, 1), long_row_at=80),
+    "OOM at step 1": Workload("long-row-at-0.jsonl", right=(3, 4, 1), long_row_at=0),
     "OOM in evaluation": Workload("plain.jsonl", (WINDOW, 1, 2), (WINDOW, 1, 8), "validation.jsonl"),
     "large images": Workload(
         "many-images.jsonl",

@@ -182,5 +182,4 @@ def _with_proof(finished: Verdict, proof: Verdict | None) -> Verdict:
         return finished
     if proof.settings == finished.settings and proof.evidence == "worst-case":
         return replace(proof, status=Status.FINISHED)
-    changed = finished.settings.changes_from(proof.settings)
-    return finished if "max_length" in changed or "max_pixels" in changed else replace(finished, loss=proof.loss)
+    return replace(finished, loss=proof.loss) if finished.settings.caps == proof.settings.caps else finished
