@@ -5,12 +5,13 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from math import inf
 
 from swiftguard.core import DataLoss, Settings
 from swiftguard.search.forecast import MARGIN, Forecast
 from swiftguard.search.space import Found
-from swiftguard.search.view import startup_of
+from swiftguard.search.view import View, startup_of
 
 _CLOSE_ENOUGH = 1.06  # a cap that was tried is kept unless the prediction now allows this many times more
 
@@ -21,6 +22,7 @@ class Caps:
         self._evidence = forecast.evidence
         self._sharding = sharding
         self._lean = self._evidence.space.leanest(sharding)
+        self._budgets = [forecast.budget(max(self._evidence.policy.headroom, MARGIN)), forecast.budget(MARGIN)]
         self._pixel_caps = self._evidence.space.pixel_caps(self._largest_image(self._lean))
         if self._pixel_cap_is_ignored():
             self._pixel_caps = range(0)
@@ -30,12 +32,7 @@ class Caps:
         rung = self._forecast.next_rung(self._lean)
         if rung is not None:
             return rung
-        headroom = self._evidence.policy.headroom
-        budgets = [self._forecast.budget(max(headroom, MARGIN)), self._forecast.budget(MARGIN)]
-        by_pixels = (self._by_pixels(self._lean, budget) for budget in budgets)
-        # A dropped row is lost whole, so there headroom yields at once.
-        by_length = (self._by_length(budget) for budget in budgets[self._evidence.job.truncation == "delete" :])
-        capped = next(filter(None, by_pixels), None) or next(filter(None, by_length), None)
+        capped = self._capped()
         if capped is None:
             return None
         rung = self._forecast.next_rung(capped)
@@ -48,13 +45,31 @@ class Caps:
                 return unmeasured[0].whole_rung()
         return replace(self._sharding, max_pixels=capped.max_pixels, max_length=capped.max_length)
 
-    def _by_pixels(self, base: Settings, budget: float, most_rows: int | None = None) -> Settings | None:
-        def fits(capped: Settings) -> bool:
-            return self._fits(capped, budget) and (
-                most_rows is None or loss_of(self._forecast, capped).rows == most_rows
-            )
+    def _capped(self) -> Settings | None:
+        by_pixels = (self._by_pixels(budget) for budget in self._budgets)
+        # A dropped row is lost whole, so there headroom yields at once.
+        by_length = (self._by_length(budget) for budget in self._budgets[self._evidence.job.truncation == "delete" :])
+        return self._held() or next(filter(None, by_pixels), None) or next(filter(None, by_length), None)
 
-        return self._largest(base, "max_pixels", self._pixel_caps, fits)
+    def _held(self) -> Settings | None:
+        """The caps that the last trial launch was started for, unless it shows that they need clearly more memory.
+
+        No two launches read quite the same, and choosing again by each one's readings would cost launch after launch.
+        """
+        evidence = self._evidence
+        last = next((outcome for outcome in reversed(evidence.valid) if outcome.survey), None)
+        if last is None or last.trial.settings.caps == evidence.typed.caps or self._pixel_cap_is_ignored():
+            return None
+        earlier = Forecast(evidence.before(last.launch))
+        capped = Caps(earlier, self._sharding)._capped() if earlier.is_surveyed(self._lean) else None
+        if capped is None or startup_of(capped, evidence) != last.trial.settings:
+            return None
+        with_headroom, at_most = self._budgets
+        tolerated = max(with_headroom, earlier.peak(capped)) + self._forecast.limit * MARGIN
+        return capped if self._fits(capped, min(tolerated, at_most)) else None
+
+    def _by_pixels(self, budget: float) -> Settings | None:
+        return self._largest(self._lean, "max_pixels", self._pixel_caps, lambda capped: self._fits(capped, budget))
 
     def _by_length(self, budget: float) -> Settings | None:
         base = replace(self._lean, max_pixels=self._pixel_caps[0]) if self._pixel_caps else self._lean
@@ -69,11 +84,30 @@ class Caps:
         share = loss.rows / loss.of if loss.rows is not None and loss.of else 1.0
         if share > self._evidence.policy.max_data_loss:
             return None
-        # The pixel floor was only there to keep rows: give back what the chosen length leaves room for.
-        uncapped = replace(capped, max_pixels=self._lean.max_pixels)
-        if self._fits(uncapped, budget) and loss_of(self._forecast, uncapped).rows == loss.rows:
-            return uncapped
-        return self._by_pixels(capped, budget, loss.rows) or capped
+        return self._with_pixels_back(capped, budget, loss.rows) if self._pixel_caps else capped
+
+    def _with_pixels_back(self, floored: Settings, budget: float, rows_lost: int | None) -> Settings:
+        """The pixel floor was only there to keep rows: the largest cap that fits and loses no more of them."""
+
+        def lengthened(settings: Settings) -> Settings:
+            """Larger images make longer rows, so under `delete` the length follows the longest that stays."""
+            if self._evidence.job.truncation != "delete" or rows_lost is None:
+                return settings
+            rows = sorted(_as_typed(self._forecast, settings).scaled_rows(), key=lambda row: -row.length)
+            counted = zip(rows, accumulate(row.count for row in rows), strict=True)
+            longest = next((row.length for row, count in counted if count > rows_lost), 0)
+            return replace(settings, max_length=max(longest, settings.max_length or 0))
+
+        def fits(settings: Settings, within: float) -> bool:
+            settings = lengthened(settings)
+            return self._fits(settings, within) and loss_of(self._forecast, settings).rows == rows_lost
+
+        uncapped = replace(floored, max_pixels=self._lean.max_pixels)
+        if fits(uncapped, budget):
+            return lengthened(uncapped)
+        with_headroom = max(self._budgets[0], self._forecast.peak(floored))
+        best = self._largest(floored, "max_pixels", self._pixel_caps, lambda capped: fits(capped, with_headroom))
+        return floored if best is None else lengthened(best)
 
     def _largest(
         self, base: Settings, knob: str, values: Sequence[int], fits: Callable[[Settings], bool]
@@ -113,7 +147,10 @@ class Caps:
 
 
 def loss_of(forecast: Forecast, settings: Settings) -> DataLoss:
-    """Counted on the data as the typed command sees it."""
+    return _as_typed(forecast, settings).loss()
+
+
+def _as_typed(forecast: Forecast, settings: Settings) -> View:
+    """What the caps of `settings` make of the data as the typed command sees it."""
     typed = forecast.evidence.typed
-    uncapped = forecast.view(replace(settings, max_pixels=typed.max_pixels, max_length=typed.max_length))
-    return uncapped.under(settings).loss()
+    return forecast.view(replace(settings, max_pixels=typed.max_pixels, max_length=typed.max_length)).under(settings)

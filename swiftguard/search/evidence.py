@@ -70,7 +70,8 @@ class Evidence:
         self.policy = policy
         self.typed = typed_settings(job, outcomes)
         self.launches = len({outcome.launch for outcome in outcomes})
-        self.outcomes = list(outcomes)
+        self.recorded = outcomes
+        self.outcomes = list(outcomes)  # with the typed settings as the trainer resolved them
         for position, outcome in enumerate(outcomes):
             if launched_with(outcome) == job.settings != self.typed:
                 work = outcome.trial.work and replace(outcome.trial.work, launch=self.typed)
@@ -86,6 +87,9 @@ class Evidence:
             for outcome in self.valid
             if outcome.failure and not is_searchable(job, outcome.failure) and not outcome.rejected
         }
+
+    def before(self, launch: int) -> Evidence:
+        return Evidence(self.job, self.policy, [outcome for outcome in self.recorded if outcome.launch < launch])
 
     @staticmethod
     def ignored_knobs(outcome: Outcome) -> list[str]:

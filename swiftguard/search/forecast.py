@@ -110,18 +110,20 @@ class Forecast:
 
     def sharding_gain(self, settings: Settings, sharding: Settings) -> int:
         """The most that going from the sharding of `settings` to another can save. Negative when going down."""
-        parts, ranks = self.ladder(settings).parts(), self.evidence.job.data_parallel
+        leaves_ddp = settings.zero_stage == 0 and sharding.zero_stage > 0 and self.evidence.job.data_parallel > 1
+        second_copy = self.ladder(settings).parts().gradients if leaves_ddp else 0  # which DDP holds
+        return self.model_state(settings, settings) - self.model_state(settings, sharding) + second_copy
+
+    def model_state(self, surveyed: Settings, sharding: Settings) -> int:
+        """The optimizer state, gradients and weights that one device would keep under `sharding`."""
+        parts, ranks = self.ladder(surveyed).parts(), self.evidence.job.data_parallel
 
         def kept(of: Settings) -> tuple[float, float, float]:
-            """The shares of optimizer state, gradients and weights that one device keeps."""
             shares = [1 / ranks if of.zero_stage >= stage else 1.0 for stage in (1, 2, 3)]
             if of.offload:
                 shares = [0.0, 0.0, 0.0 if of.zero_stage == 3 else 1.0]
             return shares[0], shares[1], shares[2]
 
         sizes = (parts.optimizer, parts.gradients, parts.weights)
-        gain = sum(
-            size * (1 - new / old) for size, old, new in zip(sizes, kept(settings), kept(sharding), strict=True) if old
-        )
-        leaves_ddp = settings.zero_stage == 0 and sharding.zero_stage > 0 and ranks > 1
-        return round(gain) + (parts.gradients if leaves_ddp else 0)  # DDP holds a second copy of the gradients
+        shares = zip(sizes, kept(surveyed), kept(sharding), strict=True)
+        return round(sum(size * new / old if old else size for size, old, new in shares))

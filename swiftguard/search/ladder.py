@@ -15,10 +15,12 @@ from swiftguard.search.view import View
 
 _MOST_REACH = 4.2  # how many times heavier than the measured rungs the next may be
 _LEAST_REACH = 1.6
+_CLIMB = 0.55  # of the free memory: the most that a rung may be expected to take
 _HIDDEN = 0.015  # of the limit: what a rung can take from memory that was already there
 _SMALL = Load(tokens=32, logits=32, pixels=50_176, longest=32, largest_image=50_176)  # below this, size is noise
 _NOISE = 0.004  # of the limit
 _SURPRISE = 1.15  # an OOM that was predicted to fit is taken to have needed this many times the limit
+_NEAR_MISS = 0.03  # of the limit: one that was predicted to come this close is taken to have been as far over
 
 
 class Ladder:
@@ -49,7 +51,9 @@ class Ladder:
         ]
         self._resident = max((model.resident for model in self._models), default=_total(self._parts))
         self._failed = [failed for o in sharded_alike if (failed := self._failed_loads(o))]
-        self._correction = max([1.0, *(self._shortfall(failed) for failed in self._failed)])
+        self._highest = max((self._fitted(load) for load, _ in measured), default=self._resident)
+        underrated = (max(map(self._fitted, failed)) for failed in self._failed)
+        self._surprises = [fitted for fitted in underrated if self._resident < fitted < self.limit]
 
     def refuted(self) -> bool:
         """Whether an OOM was seen on this side, at these settings or on batches that are no heavier."""
@@ -98,7 +102,7 @@ class Ladder:
                 for step, work in steps
                 if self._is_within_reach(step)
                 if not self._models
-                or (self._stretch(step) > 1.25 and self._predict(step) - self._resident < room * 0.55)
+                or (self._stretch(step) > 1.25 and self._predict(step) - self._resident < room * _CLIMB)
             ]
             if not self._models:
                 useful = useful or sorted(steps, key=lambda pair: pair[0].tokens)[:1]
@@ -151,7 +155,7 @@ class Ladder:
         """Safe even if all the activations measured so far, and some that noise hides, grow with the square."""
         activations = max((max(m.peaks) - max(m.resident) - max(m.logits) for m in self._measures), default=0)
         room = self.limit - self._resident - max((model.logits(load) for model in self._models), default=0)
-        safe = sqrt(max(0, room) / (max(0, activations) + _HIDDEN * self.limit))
+        safe = sqrt(max(0, room) * _CLIMB / (max(0, activations) + _HIDDEN * self.limit))
         quadratic = max(load.longest / self._reach.longest, load.largest_image / self._reach.largest_image)
         return self._stretch(load) <= _MOST_REACH and quadratic <= min(_MOST_REACH, max(_LEAST_REACH, safe))
 
@@ -176,7 +180,14 @@ class Ladder:
         return max((model.predict(load) for model in self._models), default=self._resident)
 
     def _predict(self, load: Load) -> int:
-        return round(self._resident + (self._fitted(load) - self._resident) * self._correction)
+        fitted = self._fitted(load)
+        return max([fitted, *(self._steepened(fitted, surprise) for surprise in self._surprises)])
+
+    def _steepened(self, fitted: int, surprise: int) -> int:
+        """The fit gave `surprise` for batches that ran out. If they were heavier than all rungs, those still hold."""
+        sound = self._highest if surprise > self._highest else self._resident
+        needed = self.limit * (_SURPRISE if surprise < self.limit * (1 - _NEAR_MISS) else 1 + _NEAR_MISS)
+        return round(sound + (fitted - sound) * (needed - sound) / (surprise - sound))
 
     def _failed_loads(self, outcome: Outcome) -> list[Load]:
         """The batches of a rung that ran out on this side, if ours would have too. One of them is to blame."""
@@ -189,12 +200,6 @@ class Ladder:
         if other_side or cured or (lighter and not self._evaluation):
             return []
         return [load_of(batch, self._view.survey) for batch in self._asked(outcome)]
-
-    def _shortfall(self, failed: list[Load]) -> float:
-        predicted = max(map(self._fitted, failed))
-        if predicted >= self.limit * 0.97 or predicted <= self._resident:
-            return 1.0
-        return (self.limit * _SURPRISE - self._resident) / (predicted - self._resident)
 
 
 def _total(parts: Parts) -> int:

@@ -138,7 +138,7 @@ def _resuming(evidence: Evidence, base: Settings, has_trained: bool) -> Trial | 
     found = Bisection(evidence, space, base, Mode.REAL).lossless()
     if isinstance(found, Trial):
         return found
-    searching = Evidence(evidence.job, replace(evidence.policy, train=False), evidence.outcomes)
+    searching = Evidence(evidence.job, replace(evidence.policy, train=False), evidence.recorded)
     # A short trial would end before the step that failed, so the probe is asked where there is one.
     step = Rehearsal(searching).plan() if _can_rehearse(evidence) else _bisect(searching, searching.space, base)
     return (

@@ -126,10 +126,13 @@ class Rehearsal:
     def _may_suffice(self, sharding: Settings, budget: float) -> bool:
         """Hopeful on purpose: a wrong yes costs a launch, a wrong no may cost data."""
         known = self._space.leanest(self._typed)
-        if not self._forecast.is_surveyed(known) or self._forecast.is_hopeless(known):
+        if not self._forecast.is_surveyed(known) or sharding.zero == known.zero:
             return True
-        if sharding.zero == known.zero:
-            return True
+        if self._forecast.is_hopeless(known):
+            # The optimizer's state is only an estimate, so it may rule out any stage but the highest.
+            stages = [other.zero_stage for other in self._space.shardings(known) if other.offload == sharding.offload]
+            may_fit = self._forecast.model_state(known, sharding) <= self._forecast.limit
+            return may_fit or sharding.zero_stage == max(stages)
         gain = self._forecast.sharding_gain(known, sharding)
         return gain > self._forecast.limit * 0.01 and self._forecast.peak(known) - gain <= budget
 

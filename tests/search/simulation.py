@@ -54,6 +54,8 @@ class World:
     saves_every: int | None = None
     fragmentation: int = 0
     has_probe: bool = True
+    hidden: int = 0  # memory that reads as resident, and that a batch uses up before it takes more
+    drift: tuple = (0,)  # what each launch in turn reads above the true peak
 
     def rows(self, settings, lengths=None, *, cut=None):
         rows = []
@@ -89,7 +91,8 @@ class World:
         activations = self.per_token * tokens + self.per_pair * tokens * longest
         activations //= 8 if evaluation or settings.checkpointing else 1
         resident, logits = self.resident(settings), self.per_logit * tokens
-        return Measure(tuple(batch), evaluation, (resident + activations + logits,), (resident,), (logits,), 0.1)
+        taken = max(0, activations + logits - self.hidden)
+        return Measure(tuple(batch), evaluation, (resident + taken,), (resident,), (min(logits, taken),), 0.1)
 
     def failure(self, settings, peak, phase, step=None):
         if peak > self.limit:
@@ -162,6 +165,8 @@ class World:
         )
         if trial.mode is Mode.TIMING:
             return replace(outcome, timings=(self.seconds(settings),) * 3)
+        drift = self.drift[(number - 1) % len(self.drift)]
+        measures = [replace(measure, peaks=(measure.peaks[0] + drift,)) for measure in measures]
         return replace(outcome, peak=max(measure.peaks[0] for measure in measures), measures=tuple(measures))
 
     def seconds(self, settings):

@@ -1,5 +1,6 @@
 """The order of the knobs, one case at a time, on a simulated device."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -98,6 +99,74 @@ def test_a_cap_is_the_largest_that_fits_with_headroom(knob):
     assert result.launches == (3 if knob == "max_pixels" else 2)
 
 
+def crowded(knob, **facts):
+    """The weights take most of the device, so a little memory is worth much data."""
+    pictured = World(job_of(LEAN, pixel_control=QWEN), [100] * 40, images={7: 16_000 * PER_TOKEN})
+    packed = World(job_of(LEAN, truncation="right", packing=True), with_long_row(40_000))
+    return replace(pictured if knob == "max_pixels" else packed, **{"weights": 19 * GIB, **facts})
+
+
+@pytest.mark.parametrize("knob", ["max_pixels", "max_length"])
+@pytest.mark.parametrize("drift_mib", [-1000, -450, -100, 100, 450])
+def test_a_cap_stays_when_its_own_launch_reads_a_little_differently(knob, drift_mib):
+    steady = search(crowded(knob), Policy())
+    drifting = search(crowded(knob, drift=(0, drift_mib * MIB)), Policy())
+    assert drifting.verdict.settings == steady.verdict.settings != LEAN
+    assert drifting.launches == steady.launches == 3
+
+
+def test_a_cap_without_headroom_stays_when_the_floor_then_seems_to_have_it():
+    steady = search(crowded("max_pixels", weights=20_900 * MIB), Policy())
+    drifting = search(crowded("max_pixels", weights=20_900 * MIB, drift=(0, -450 * MIB)), Policy())
+    assert steady.proof.peak > 0.9 * steady.proof.limit
+    assert (drifting.verdict.settings, drifting.launches) == (steady.verdict.settings, 3)
+
+
+@pytest.mark.parametrize("knob", ["max_pixels", "max_length"])
+def test_a_cap_goes_down_when_its_own_launch_reads_much_higher(knob):
+    world = crowded(knob, drift=(0, *[700 * MIB] * 11))
+    result = search(world, Policy())
+    assert getattr(result.verdict.settings, knob) < getattr(search(crowded(knob), Policy()).verdict.settings, knob)
+    assert result.proof.peak <= 0.92 * world.limit
+
+
+@pytest.mark.parametrize("hidden_share", [0.02, 0.03, 0.1])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_cap_is_the_largest_even_if_light_rungs_show_no_growth(seed, hidden_share):
+    rng = random.Random(seed)
+    world = crowded("max_pixels", per_token=0, per_logit=0, per_pair=rng.randint(5000, 40_000))
+    world = replace(world, weights=rng.randint(15_000, 20_000) * MIB, hidden=int(hidden_share * world.limit))
+    result = search(world, Policy())
+    larger = replace(LEAN, max_pixels=int(result.verdict.settings.max_pixels * 1.15))
+    assert not replace(world, limit=0.9 * world.limit).fits(larger)
+    if hidden_share < 0.1:  # beyond that a rung may run out, which costs a launch
+        assert result.launches == 3
+
+
+def test_an_oom_just_under_the_prediction_is_not_crept_away_from():
+    world = crowded("max_pixels", weights=21_200 * MIB, per_pair=4000, drift=(-600 * MIB,))
+    result = search(world, Policy())
+    assert result.verdict.status is Status.FINISHED
+    assert result.launches <= 4
+
+
+@pytest.mark.parametrize(("tokens", "is_capped"), [(3000, False), (16_000, True)])
+def test_dropping_a_long_row_leaves_the_images_all_the_room(tokens, is_capped):
+    job = job_of(LEAN, pixel_control=QWEN)
+    world = World(job, with_long_row(60_000), images={7: tokens * PER_TOKEN}, per_pair=400)
+    proof = search(world, Policy()).proof
+    assert (proof.loss.rows, proof.loss.images_scaled) == (1, is_capped)
+    assert len(world.rows(proof.settings)) == len(world.lengths) - 1
+    assert not is_capped or 0.85 * world.limit < proof.peak <= 0.9 * world.limit
+
+
+def test_no_launch_goes_to_a_stage_whose_model_state_alone_is_too_large():
+    world = World(job_of(LEAN, ranks=8), [100] * 16, weights=16 * GIB, trained=16 * GIB)
+    result = search(world, Policy())
+    assert changes(result, world) == {"zero_stage": 3}
+    assert result.launches == 3
+
+
 def test_headroom_yields_to_data():
     world = World(job_of(Settings(2, 1, checkpointing=True)), with_long_row(14_500))
     result = search(world, Policy())
@@ -120,6 +189,16 @@ def test_a_knob_that_a_checkpoint_does_not_survive_gives_a_recipe_and_stops(fact
     result = search(world, Policy(rehearse=False))
     assert result.verdict.status is Status.CANNOT_RESUME
     assert world.fits(result.verdict.settings)
+
+
+def test_a_recipe_after_a_checkpoint_starts_from_what_the_trainer_resolved():
+    world = World(job_of(Settings(4, 1)), with_long_row(40_000), saves_every=4)
+    resolved, policy = Settings(2, 3, checkpointing=True), Policy(rehearse=False)
+    failed = world.launch(Trial(Mode.REAL, resolved), 1, None)
+    outcomes = [replace(failed, trial=Trial(Mode.REAL, world.job.settings), resolved=resolved)]
+    while (trial := plan(world.job, policy, outcomes)).mode is Mode.REAL:
+        outcomes.append(world.launch(trial, len(outcomes) + 1, failed.checkpoint))
+    assert (trial.mode, trial.settings) == (Mode.SURVEY, resolved)
 
 
 def test_spent_trials_are_not_called_no_fit():
