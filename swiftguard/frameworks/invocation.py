@@ -23,6 +23,13 @@ SHAPING_VARIABLE = re.compile(
     | FPS(_(MAX|MIN)_FRAMES)? | (MAX_)?NUM_FRAMES | NFRAMES | MODEL_SEQ_LEN""",
     re.VERBOSE,
 )
+DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+_MEAN_THE_CPU = {"ACCELERATE_USE_CPU": ("1", "true"), "DS_ACCELERATOR": ("cpu",)}
+
+
+def choosing_the_cpu(variables: Mapping[str, str]) -> list[str]:
+    """The names of those that send the training to the CPU."""
+    return [name for name, values in _MEAN_THE_CPU.items() if variables.get(name, "").lower() in values]
 
 
 @dataclass

@@ -14,7 +14,7 @@ from swiftguard.core import Command, Job, Settings, UserError
 from swiftguard.frameworks import allocator, objectives, pitfalls, zero
 from swiftguard.frameworks.files import ConfigFile, SideFiles
 from swiftguard.frameworks.flags import Flags
-from swiftguard.frameworks.invocation import SHAPING_VARIABLE, Invocation
+from swiftguard.frameworks.invocation import DEVICE_VARIABLES, SHAPING_VARIABLE, Invocation, choosing_the_cpu
 from swiftguard.frameworks.launchers import Accelerate, DeepSpeedRunner, Layout, Torchrun, count_devices
 from swiftguard.frameworks.models import Model
 
@@ -82,8 +82,7 @@ class Reading(ABC):
         self._asks_for_cpu = (
             self._layout.on_cpu
             or any(map(self._arguments.boolean, ("use_cpu", "no_cuda")))
-            or self._variables.get("DS_ACCELERATOR") == "cpu"
-            or self._variables.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+            or bool(choosing_the_cpu(self._variables))
             or count_devices(self._variables.get("CUDA_VISIBLE_DEVICES"), None) == 0
         )
         self._visible = 0 if self._asks_for_cpu else count_devices(self._variables.get("CUDA_VISIBLE_DEVICES"), gpus)
@@ -123,14 +122,13 @@ class Reading(ABC):
         ranks = max(gpus, 1)
         settings = self._spread(effective_batch, ranks)
         draft, side = copy.deepcopy(self._invocation), SideFiles(side_dir)
-        for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
+        for name in DEVICE_VARIABLES:
             draft.remove_variable(name)
         sharded = self._zero.used or self._uses_fsdp
         if gpus:
             draft.arguments.remove("use_cpu", "no_cuda")
-            draft.remove_variable("ACCELERATE_USE_CPU")
-            if self._variables.get("DS_ACCELERATOR") == "cpu":
-                draft.remove_variable("DS_ACCELERATOR")
+            for name in choosing_the_cpu(self._variables):
+                draft.remove_variable(name)
         if ranks > 1 or not gpus:
             draft.arguments.remove("device_map", "device_map_config", "max_memory", "device_max_memory")
         if not self.job.set_in_code:

@@ -9,23 +9,21 @@ from pathlib import Path
 
 from swiftguard import frameworks
 from swiftguard.core import Command
+from swiftguard.frameworks.invocation import DEVICE_VARIABLES, choosing_the_cpu
 from swiftguard.guard.request import Placement
 from swiftguard.store.files import write_side_files
 
-DEVICES = "CUDA_VISIBLE_DEVICES"
-_DEVICE_ORDER = "CUDA_DEVICE_ORDER"
-OWNED = (DEVICES, _DEVICE_ORDER)
-_CHOOSE_THE_CPU = ("ACCELERATE_USE_CPU", "DS_ACCELERATOR")
+DEVICES, _DEVICE_ORDER = OWNED = DEVICE_VARIABLES
 
 
 def placed(command: Command, environ: Mapping[str, str], placement: Placement) -> tuple[Command, dict[str, str]]:
     """The command and its environment. A shell script stays as it is: its training command comes here in its turn."""
     # What a script has exported counts as typed, since only what is typed can be taken away.
-    typed = {name: environ[name] for name in _CHOOSE_THE_CPU if name in environ}
+    typed = {name: environ[name] for name in choosing_the_cpu(environ)}
     if environ.get(DEVICES, placement.devices) != placement.devices:
         typed[DEVICES] = environ[DEVICES]
     command = replace(command, env={**typed, **command.env})
-    inherited = {name: value for name, value in environ.items() if name not in (*OWNED, *_CHOOSE_THE_CPU)}
+    inherited = {name: value for name, value in environ.items() if name not in (*OWNED, *typed)}
     # Read apart from this node's devices, so that the command's own effective batch is the same on every target.
     reading = frameworks.read(command, inherited, None)
     if reading is None:
