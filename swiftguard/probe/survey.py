@@ -68,11 +68,12 @@ class Surveyor:
             worst = {}
         sample = sample[: self._window * _CANDIDATE_WINDOWS]
         sample = sample[np.isin(sample, usable)]
+        typical = _typical_windows(sample, table.length, self._window) if source is self.train else ()
         return {
             "size": table.size,
             "worst": worst,
             "rows": table.representatives(),
-            "sample": [table.row(int(index)) for index in _typical_windows(sample, table.length, self._window)],
+            "sample": [table.row(int(index)) for index in typical],
             "image_areas": table.image_areas(),
             "sampled": bool(table.sampled),
             "counted_above": table.counted_above,

@@ -81,10 +81,11 @@ class Table:
         spread = np.linspace(0, self.size - 1, _CALIBRATION_ROWS // 4).astype(int)
         self.measure(index for column in columns if column.any() for index in np.argsort(column, kind="stable")[spread])
         self.measure(np.linspace(0, self.size - 1, _CALIBRATION_ROWS).astype(int), _ESTIMATE_SECONDS)
+        is_sized = np.array([all(areas) for areas in hints.images])
         for _ in range(2):  # the second round corrects the first one's guess of which rows are the heaviest
             self._fit(hints)
             may_stay = self.length[: self.size] <= (max_length or np.inf) * _ESTIMATE_ERROR
-            possible = np.flatnonzero(may_stay & ~self._surely_light(hints, min_length))
+            possible = np.flatnonzero(may_stay & ~(is_sized & self._surely_light(hints.features, min_length)))
             heaviest = [possible[np.argsort(-column[possible], kind="stable")] for column in (self.length, self.pixels)]
             self.measure(np.stack(heaviest, axis=1).ravel(), _ESTIMATE_SECONDS / 2)
         if hints.lengths is None and not self.measured.all():
@@ -92,15 +93,14 @@ class Table:
             self.usable[~self.measured] = guessed <= (max_length or np.inf) * _ESTIMATE_ERROR
             self.counted_above = int(min(guessed.max(), max_length or np.inf) * _ESTIMATE_ERROR)
 
-    def _surely_light(self, hints: Any, min_length: int) -> Any:
+    def _surely_light(self, features: Any, min_length: int) -> Any:
         """Rows that no `max_length` can cut and that are not the heaviest, even if each byte of text is a token."""
         known = np.flatnonzero(self.measured & self.usable)
-        text_bytes, _, clips, _ = hints.features.T
+        text_bytes, _, clips, _ = features.T
         length = self.length[: self.size] * _ESTIMATE_ERROR + text_bytes
         pixels = self.pixels[: self.size] * _ESTIMATE_ERROR
-        is_sized = np.array([all(areas) for areas in hints.images]) & (clips == 0)
         is_short = length < min(min_length, self.length[known].max(initial=0))
-        return is_sized & is_short & (pixels <= self.pixels[known].max(initial=0))
+        return (clips == 0) & is_short & (pixels <= self.pixels[known].max(initial=0))
 
     def _fit(self, hints: Any) -> None:
         known, unknown = np.flatnonzero(self.measured & self.usable), np.flatnonzero(~self.measured)

@@ -19,16 +19,21 @@ _MOST_ROUNDS = 8
 _ENOUGH_SECONDS = 10  # of timed windows; a shorter timing is noisy, and cheap to repeat
 
 Timings = dict[Settings, tuple[float, ...]]  # seconds for each window
+Rounds = dict[Settings, list[tuple[float, ...]]]
 
 
 def fastest(forecast: Forecast, fitting: Settings) -> Trial | Settings:
     """`fitting` is known to fit. It is kept unless other settings are faster by more than the noise."""
     timings: Timings = {}
+    rounds: Rounds = {}
+    for outcome in forecast.evidence.valid:
+        if outcome.passed and outcome.trial.mode is Mode.TIMING:
+            rounds.setdefault(outcome.trial.settings, []).append(outcome.timings)
     for sharding in _shardings(forecast, fitting):
         if not forecast.is_surveyed(sharding):
             return forecast.survey(sharding, "a lower ZeRO stage may be faster")
-        first = _first_round(forecast, sharding, fitting)
-        timed = first if isinstance(first, Trial) else _run_off(forecast, first, fitting)
+        first = _first_round(forecast, rounds, sharding, fitting)
+        timed = first if isinstance(first, Trial) else _run_off(forecast, rounds, first, fitting)
         if isinstance(timed, Trial):
             return timed
         timings |= timed
@@ -38,7 +43,7 @@ def fastest(forecast: Forecast, fitting: Settings) -> Trial | Settings:
     return forecast.confirm(best, "the fastest that fits")
 
 
-def _first_round(forecast: Forecast, sharding: Settings, fitting: Settings) -> Trial | Timings:
+def _first_round(forecast: Forecast, rounds: Rounds, sharding: Settings, fitting: Settings) -> Trial | Timings:
     evidence = forecast.evidence
     timings: Timings = {}
     covered = 0  # a micro-batch that fits without checkpointing cannot be faster with it
@@ -54,30 +59,24 @@ def _first_round(forecast: Forecast, sharding: Settings, fitting: Settings) -> T
                     return rung
                 if ladder.peak() > forecast.budget(evidence.policy.headroom):
                     continue
-            rounds = _rounds(forecast, settings)
-            if not rounds:
+            if settings not in rounds:
                 return _timing(forecast, settings)
-            timings[settings] = rounds[0]
+            timings[settings] = rounds[settings][0]
             covered = max(covered, size)
     return timings
 
 
-def _run_off(forecast: Forecast, first: Timings, fitting: Settings) -> Trial | Timings:
+def _run_off(forecast: Forecast, rounds: Rounds, first: Timings, fitting: Settings) -> Trial | Timings:
     """Close rivals take turns. Other work on the machine only ever adds time, so each window's least time counts."""
     ranked = sorted(first, key=lambda settings: sum(first[settings]))
     close = [settings for settings in ranked if sum(first[settings]) <= sum(first[ranked[0]]) * _CLOSE]
     rivals = [settings for place, settings in enumerate(close) if place < _MOST_RIVALS or settings == fitting]
     if len(rivals) > 1:
-        due = min(rivals, key=lambda settings: len(_rounds(forecast, settings)))
+        due = min(rivals, key=lambda settings: len(rounds[settings]))
         wanted = min(_MOST_ROUNDS, max(2, ceil(_ENOUGH_SECONDS / sum(first[ranked[0]]))))
-        if len(_rounds(forecast, due)) < wanted:
+        if len(rounds[due]) < wanted:
             return _timing(forecast, due)
-    return {settings: tuple(map(min, zip(*_rounds(forecast, settings), strict=True))) for settings in first}
-
-
-def _rounds(forecast: Forecast, settings: Settings) -> list[tuple[float, ...]]:
-    timed = (o for o in forecast.evidence.valid if o.passed and o.trial.mode is Mode.TIMING)
-    return [outcome.timings for outcome in timed if outcome.trial.settings == settings]
+    return {settings: tuple(map(min, zip(*rounds[settings], strict=True))) for settings in first}
 
 
 def _variants(forecast: Forecast, sharding: Settings) -> list[Settings]:

@@ -32,8 +32,8 @@ def nearest_view(settings: Settings, evidence: Evidence) -> View | None:
     def caps(of: Settings) -> tuple[float, float]:
         return of.max_pixels or inf, of.max_length or inf
 
-    def start(of: Settings) -> tuple[int, bool, bool]:
-        return of.zero_stage, of.offload, of.expandable_segments
+    def start(of: Settings) -> tuple[tuple[int, bool], bool]:
+        return of.zero, of.expandable_segments
 
     surveys = {
         launched_with(outcome): outcome.survey

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from examples.tiny import rig
+from swiftguard.search import Space
+from swiftguard.store.runs import StateFolder, read_run
 from tests.real.checks import LIMIT, OOM, changed, launches, succeeded
 
 SCENARIOS = Path(__file__).parents[2] / "examples/scenarios"
@@ -46,3 +48,8 @@ def test_spikes(trainer):
     assert (trainer.folder / "history.txt").read_text().count("\n") == 1
     assert OOM not in (trainer.folder / "train.log").read_text()
     assert "finished: batch_size 12 →" in guarded.stderr
+    # The probe may not import the planner, so each has its own list of the batch sizes.
+    record = read_run(StateFolder(trainer.folder / ".swiftguard").runs()[-1])
+    space, survey = Space(record.job, record.policy), record.outcomes[0].survey
+    assert set(survey.train.worst) == set(space.batch_sizes(record.job.settings, upward=True))
+    assert set(survey.eval.worst) == set(space.eval_batch_sizes(record.job.settings))
