@@ -90,7 +90,7 @@ def row(method, runs, limit):
         method,
         f"{len(runs)}, {failures} failed" if failures else len(runs),
         f"{median(ratios):.2f}",
-        f"{min(ratios):.2f}–{max(ratios):.2f}" if len(runs) > 1 else "",
+        f"{min(ratios):.2f}–{max(ratios):.2f}" if len(runs) > 1 and method != LIMIT else "",
         f"{median(overheads):.1f} s" if overheads else "",
         max(run.launches for run in runs),
         max(run.wasted for run in runs),
@@ -113,7 +113,8 @@ def main():
         if options.only != "fastest":
             compare(options, pool, results)
         if options.only != "compare":
-            fastest.compare(options.repeats, pool, results)
+            for name in fastest.WORKLOADS:
+                fastest.compare(name, options.repeats, pool, results)
 
 
 if __name__ == "__main__":

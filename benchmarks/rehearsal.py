@@ -26,7 +26,6 @@ ENV = "peers"
 HEADROOM = 0.10
 SWIFTGUARD = [sys.executable, "-m", "swiftguard"]
 LIMITS = (2000, 2300, 2600, 3000, 3500, 4200)
-DEEP = "import build, pathlib; build.save_text_model(pathlib.Path('deep'), hidden=256, layers=6, vocabulary=2048)"
 WORKLOADS = {  # name: window, flags
     "logits, one long row": (12, ["--dataset", "late.jsonl"]),
     "logits, long prompts": (8, ["--dataset", "prompts.jsonl"]),
@@ -43,8 +42,8 @@ small.select(numpy.arange(int(sys.argv[1])) % len(small)).save_to_disk(sys.argv[
 """
 
 
-def prepare(folder, env):
-    rig.lay_out(folder)
+def prepare(folder):
+    rig.lay_out(folder, "text", "deep")
     rng = random.Random(7)
     build.save_rows(
         folder / "prompts.jsonl", [build.chat(rng, int(rng.paretovariate(0.8) * 10) % 450, 20) for _ in range(32)]
@@ -52,7 +51,6 @@ def prepare(folder, env):
     build.save_rows(
         folder / "spread.jsonl", [build.chat(rng, 8, min(500, int(rng.lognormvariate(4, 1)))) for _ in range(24)]
     )
-    rig.run(["python", "-c", DEEP], folder, env | {"PYTHONPATH": str(rig.BUILD.parent)}, check=True)
 
 
 def command(workload, size, output_dir):
@@ -96,7 +94,7 @@ def prediction(run):
 
 
 def accuracy(folder, env, pool):
-    prepare(folder, env)
+    prepare(folder)
     pairs = [(name, size) for name, (window, _) in WORKLOADS.items() for size in divisors(window)]
     peaks = dict(
         zip(pairs, pool.map(lambda p: sampled_peak(command(*p, f"out-{id(p)}"), folder, env), pairs), strict=True)

@@ -1,6 +1,6 @@
 """Build tiny random models and data sets that run out of memory for real. Downloads nothing.
 
-Run it with the trainer's Python: `python build.py FOLDER [text|vision|large]`.
+Run it with the trainer's Python: `python build.py FOLDER [text|vision|large|deep|narrow]`.
 Every word is one token, so a row's length is its word count plus the chat template.
 """
 
@@ -21,6 +21,11 @@ QWEN_VL_SPECIALS = {  # ms-swift's Qwen2-VL template has these ids built in
     151_656: "<|video_pad|>",
 }
 TEXT_SPECIALS = {0: "<|endoftext|>", 1: "<|im_start|>", 2: "<|im_end|>"}
+SHAPES = {  # hidden size and layers of the models with a small vocabulary
+    "large": (1024, 4),  # optimizer state is the peak of its full fine-tune
+    "deep": (256, 6),  # activations are the peak
+    "narrow": (64, 6),  # a small batch wastes time on overhead, as it does on a GPU
+}
 WORDS = [f"w{number}" for number in range(100, 2000)]
 
 
@@ -147,8 +152,9 @@ def main(folder, kind="text"):
     if kind == "vision":
         save_vision_model(folder / "tiny-vl")
         save_image_data(folder)
-    elif kind == "large":  # optimizer state is the peak of its full fine-tune
-        save_text_model(folder / "large", hidden=1024, layers=4, vocabulary=2048)
+    elif kind in SHAPES:
+        hidden, layers = SHAPES[kind]
+        save_text_model(folder / kind, hidden=hidden, layers=layers, vocabulary=2048)
     else:
         save_text_model(folder / "tiny")
         save_text_data(folder)
