@@ -40,6 +40,24 @@ def test_a_long_video(trainer):
     assert set(changed(trainer.recipe())) == {"batch_size", "grad_accum"}
 
 
+@pytest.mark.trainer(env="vision")
+def test_dropping_a_long_row_scales_no_image(trainer):
+    rng = random.Random(0)
+    rows = [*build.short_rows(rng, 23), build.chat(rng, 6, 1500)]
+    draw = "from PIL import Image; Image.new('RGB', (700, 700)).save('medium.png')"  # 625 tokens, over --min-length
+    succeeded(trainer.plain("python", "-c", draw))
+    for position, row in enumerate(rows):
+        row["messages"][0]["content"] = "<image>" + row["messages"][0]["content"]
+        row["images"] = [str(trainer.folder / ("medium.png" if position == 5 else "small.png"))]
+    build.save_rows(trainer.folder / "mixed.jsonl", rows)
+    command = ["swift", "sft", *rig.VISION, "--dataset", "mixed.jsonl", *rig.batch(1, 8), "--output_dir", "out"]
+    succeeded(trainer.guarded(*LIMIT, *command))
+    recipe = trainer.recipe()
+    assert set(changed(recipe)) == {"max_length"}
+    assert 625 < recipe["settings"]["max_length"] < 700
+    assert recipe["data_loss"] == {"rows": 1, "of": 24}
+
+
 @pytest.mark.trainer(env="swift4")
 def test_grpo_is_bisected(trainer):
     flags = ["--rlhf_type", "grpo", "--reward_funcs", "format", "--num_generations", "4", "--max_steps", "1"]
