@@ -25,6 +25,31 @@ class SwiftSource(Source):
         """The rows before encoding, where ms-swift encodes them as they are fetched."""
         return self.dataset.dataset if hasattr(self.dataset, "encode_func") else None
 
+    def item(self, index: int) -> Any:
+        """A lazy data set answers any error with another row. A row that is too large must not pass as that one."""
+        holders = (self.dataset, getattr(self.dataset, "dataset", None))  # packing wraps it
+        lazy = next((holder for holder in holders if hasattr(holder, "encode_func")), None)
+        if lazy is None:
+            return super().item(index)
+        encode, shortages = lazy.encode_func, []
+
+        def noting_shortages(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return encode(*args, **kwargs)
+            except Exception as error:
+                if _is_lack_of_memory(error):
+                    shortages.append(error)
+                raise
+
+        lazy.encode_func = noting_shortages
+        try:
+            item = super().item(index)
+        finally:
+            lazy.encode_func = encode
+        if shortages:
+            raise shortages[0]
+        return item
+
     def measure(self, index: int) -> dict[str, Any] | None:
         if self._raw() is None or getattr(self.dataset, "strict", False):
             return super().measure(index)
@@ -33,7 +58,7 @@ class SwiftSource(Source):
         except MemoryError:
             raise
         except Exception as error:
-            if "allocate" in str(error):
+            if _is_lack_of_memory(error):
                 raise BrokenData from error
             return None
         item = item[0] if isinstance(item, tuple) else item  # 2.x
@@ -80,6 +105,10 @@ class SwiftSource(Source):
     def _packs_images(self) -> bool:
         columns = getattr(getattr(self.dataset.dataset, "dataset", None), "column_names", ())
         return "images" in columns or "videos" in columns
+
+
+def _is_lack_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or "allocate" in str(error)
 
 
 def _texts(row: dict[str, Any]) -> list[str]:

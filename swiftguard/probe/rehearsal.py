@@ -124,9 +124,13 @@ class Rehearsal:
     def _item(self, source: Source, index: int) -> Any:
         key, request = (id(source), index), self._request
         if key not in self._items:
-            with self._driver.pixel_cap(request["pixels"]):
-                # Under the probe's own cap, an error is not the user's.
-                item = source.dataset[index] if request["pixels"] else source.item(index)
+            try:
+                with self._driver.pixel_cap(request["pixels"]):
+                    item = source.item(index)
+            except BrokenData as broken:
+                if request["pixels"] and broken.__cause__:
+                    raise broken.__cause__ from None  # under the probe's own cap, an error is not the user's
+                raise
             self._items[key] = shapes.cut(item, request["cut"], request["keep_head"]) if request["cut"] else item
         return self._items[key]
 

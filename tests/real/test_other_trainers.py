@@ -31,12 +31,9 @@ def test_a_long_video(trainer):
         row["videos"] = [[str(trainer.folder / ("large.png" if position == 5 else "small.png"))] * 2]
     build.save_rows(trainer.folder / "videos.jsonl", rows)
     command = ["swift", "sft", *rig.VISION, "--dataset", "videos.jsonl", *rig.batch(8, 1), "--output_dir", "out"]
-    succeeded(trainer.guarded(*LIMIT, *command))
-    # The libraries leave a tenth of the limit, so an early rung may run out and cost a second launch.
-    assert launches(trainer.recipe()) in (
-        [("rehearsal", "host_oom")],
-        [("rehearsal", "host_oom"), ("rehearsal", "passed")],
-    )
+    # Under the usual limit, merely decoding the frames takes nearly all that the libraries leave.
+    succeeded(trainer.guarded(*LIMIT, "--memory-limit", "3200MiB", *command))
+    assert launches(trainer.recipe()) == [("rehearsal", "host_oom")]
     assert set(changed(trainer.recipe())) == {"batch_size", "grad_accum"}
 
 
