@@ -55,7 +55,9 @@ class Stepper:
                     stack.enter_context(self._measuring(result))
                 elif last and metered and trainer.is_deepspeed_enabled:  # which steps inside its backward pass
                     stack.enter_context(self._measuring_step())
-                trainer.training_step(self._model, batch, *extra)
+                loss = trainer.training_step(self._model, batch, *extra)
+            if not metered:
+                self._keep_books(batch, loss)
         self.stage = "optimizer"
         with self._measuring_step() if metered else contextlib.nullcontext():
             if trainer.args.max_grad_norm and not trainer.is_deepspeed_enabled:
@@ -64,6 +66,12 @@ class Stepper:
             self._model.zero_grad()
         self.stage = "forward"
         return result
+
+    def _keep_books(self, batch: Any, loss: Any) -> None:
+        """What the Trainer's loop spends on every micro-batch: a wait for the device, and a walk over all weights."""
+        if self._trainer.args.logging_nan_inf_filter:
+            bool(torch.isnan(loss))
+        self._trainer.floating_point_ops(batch)
 
     def evaluate(self, batch: Any) -> dict[str, Any]:
         trainer = self._trainer

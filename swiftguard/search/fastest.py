@@ -14,6 +14,8 @@ from swiftguard.search.space import with_checkpointing
 _LEAST_GAIN = 0.03
 _TIMED_WINDOWS = 4
 _CLOSE = 1.3  # settings that take no more than this many times the best are timed again
+_CLOSE_WHILE_ROUGH = 2  # one busy moment must not put the best out of the running
+_ROUGH_ROUNDS = 3
 _MOST_RIVALS = 4
 _MOST_ROUNDS = 8
 _ENOUGH_SECONDS = 10  # of timed windows; a shorter timing is noisy, and cheap to repeat
@@ -33,7 +35,7 @@ def fastest(forecast: Forecast, fitting: Settings) -> Trial | Settings:
         if not forecast.is_surveyed(sharding):
             return forecast.survey(sharding, "a lower ZeRO stage may be faster")
         first = _first_round(forecast, rounds, sharding, fitting)
-        timed = first if isinstance(first, Trial) else _run_off(forecast, rounds, first, fitting)
+        timed = first if isinstance(first, Trial) else _run_off(forecast, first, fitting)
         if isinstance(timed, Trial):
             return timed
         timings |= timed
@@ -43,9 +45,9 @@ def fastest(forecast: Forecast, fitting: Settings) -> Trial | Settings:
     return forecast.confirm(best, "the fastest that fits")
 
 
-def _first_round(forecast: Forecast, rounds: Rounds, sharding: Settings, fitting: Settings) -> Trial | Timings:
+def _first_round(forecast: Forecast, rounds: Rounds, sharding: Settings, fitting: Settings) -> Trial | Rounds:
     evidence = forecast.evidence
-    timings: Timings = {}
+    candidates: Rounds = {}
     covered = 0  # a micro-batch that fits without checkpointing cannot be faster with it
     for variant in _variants(forecast, sharding):
         for size in reversed(evidence.space.batch_sizes(variant, upward=True)):
@@ -61,22 +63,29 @@ def _first_round(forecast: Forecast, rounds: Rounds, sharding: Settings, fitting
                     continue
             if settings not in rounds:
                 return _timing(forecast, settings)
-            timings[settings] = rounds[settings][0]
+            candidates[settings] = rounds[settings]
             covered = max(covered, size)
-    return timings
+    return candidates
 
 
-def _run_off(forecast: Forecast, rounds: Rounds, first: Timings, fitting: Settings) -> Trial | Timings:
+def _run_off(forecast: Forecast, rounds: Rounds, fitting: Settings) -> Trial | Timings:
     """Close rivals take turns. Other work on the machine only ever adds time, so each window's least time counts."""
-    ranked = sorted(first, key=lambda settings: sum(first[settings]))
-    close = [settings for settings in ranked if sum(first[settings]) <= sum(first[ranked[0]]) * _CLOSE]
-    rivals = [settings for place, settings in enumerate(close) if place < _MOST_RIVALS or settings == fitting]
+    least = {settings: tuple(map(min, zip(*own, strict=True))) for settings, own in rounds.items()}
+    ranked = sorted(least, key=lambda settings: sum(least[settings]))
+    best = min(map(sum, least.values()), default=0)
+
+    def is_rival(place: int, settings: Settings) -> bool:
+        seconds, count = sum(least[settings]), len(rounds[settings])
+        if count < _ROUGH_ROUNDS and seconds * count < _ENOUGH_SECONDS:
+            return seconds <= best * _CLOSE_WHILE_ROUGH
+        return seconds <= best * _CLOSE and (place < _MOST_RIVALS or settings == fitting)
+
+    rivals = [settings for place, settings in enumerate(ranked) if is_rival(place, settings)]
     if len(rivals) > 1:
         due = min(rivals, key=lambda settings: len(rounds[settings]))
-        wanted = min(_MOST_ROUNDS, max(2, ceil(_ENOUGH_SECONDS / sum(first[ranked[0]]))))
-        if len(rounds[due]) < wanted:
+        if len(rounds[due]) < min(_MOST_ROUNDS, max(2, ceil(_ENOUGH_SECONDS / best))):
             return _timing(forecast, due)
-    return {settings: tuple(map(min, zip(*rounds[settings], strict=True))) for settings in first}
+    return least
 
 
 def _variants(forecast: Forecast, sharding: Settings) -> list[Settings]:

@@ -1,6 +1,7 @@
 """The order of the knobs, one case at a time, on a simulated device."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -248,10 +249,11 @@ def test_fastest_keeps_the_typed_settings_within_noise():
     assert search(world, Policy(fastest=True)).verdict.settings == world.job.settings
 
 
-def test_fastest_is_not_misled_by_one_disturbed_timing():
+@pytest.mark.parametrize("disturbance", [1.2, 1.8])
+def test_fastest_is_not_misled_by_one_disturbed_timing(disturbance):
     world = World(job_of(Settings(1, 8)), [200] * 64)
-    disturbances = [1.2]
-    usual = {1: 2.0, 2: 1.5, 4: 1.1, 8: 1.0}
+    disturbances = [disturbance]
+    usual = {1: 3.0, 2: 2.5, 4: 1.1, 8: 1.0}
 
     def seconds(settings):
         is_disturbed = settings.batch_size == 8 and disturbances
@@ -261,7 +263,7 @@ def test_fastest_is_not_misled_by_one_disturbed_timing():
     result = search(world, Policy(fastest=True))
     assert result.verdict.settings == Settings(8, 1)
     timed = [outcome.trial.settings.batch_size for outcome in result.outcomes if outcome.trial.mode is Mode.TIMING]
-    assert timed == [1, 2, 4, 8, *[4, 8] * 3]
+    assert Counter(timed) == {1: 1, 2: 1, 4: 4, 8: 4}
     assert result.launches == 2
 
 
