@@ -1,7 +1,6 @@
 """The order of the knobs, one case at a time, on a simulated device."""
 
 import random
-from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -263,7 +262,7 @@ def test_fastest_is_not_misled_by_one_disturbed_timing(disturbance):
     result = search(world, Policy(fastest=True))
     assert result.verdict.settings == Settings(8, 1)
     timed = [outcome.trial.settings.batch_size for outcome in result.outcomes if outcome.trial.mode is Mode.TIMING]
-    assert Counter(timed) == {1: 1, 2: 1, 4: 4, 8: 4}
+    assert timed == [1, 2, 4, 8, 4, 8, 8, 4, 8, 4]  # in each round, the faster so far goes first
     assert result.launches == 2
 
 
