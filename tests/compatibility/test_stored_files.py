@@ -1,0 +1,96 @@
+"""What a released version stored opens whole: every value that it wrote is read back."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from swiftguard.cluster.findings import CONCLUSIVE
+from swiftguard.cluster.output import Output
+from swiftguard.cluster.plan import Target, read_plan
+from swiftguard.report.results import read_results
+from swiftguard.store.codec import encode
+from swiftguard.store.recipe import read_recipe
+from swiftguard.store.runs import StateFolder, read_run
+
+STORED = Path(__file__).parent / "format-1"
+RUNS = pytest.mark.parametrize("run", ["rehearsed", "resumed"])
+
+
+def assert_holds(read, stored):
+    """`read` may have keys that were added since."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(read[key], value)
+    elif isinstance(stored, list):
+        for mine, theirs in zip(read, stored, strict=True):
+            assert_holds(mine, theirs)
+    else:
+        assert read == stored
+
+
+def swiftguard(*words):
+    return subprocess.run([sys.executable, "-m", "swiftguard", *words], capture_output=True, text=True, check=True)
+
+
+@pytest.mark.parametrize("name", ["rehearsed/recipe.yaml", "resumed/recipe.yaml", "night/fits--cpu.yaml"])
+def test_a_recipe(name):
+    stored, recipe = yaml.safe_load((STORED / name).read_text()), read_recipe(STORED / name)
+    assert recipe.document == stored
+    assert encode(recipe.command) == {
+        "argv": stored["command"],
+        "env": stored["env"],
+        "cwd": stored["workdir"],
+        "files": stored.get("files", {}),
+    }
+    batch = f"--per_device_train_batch_size {stored['settings']['batch_size']}"
+    assert batch in swiftguard("export", STORED / name).stdout
+
+
+@RUNS
+def test_a_journal(run, tmp_path):
+    records = [json.loads(line) for line in (STORED / run / "journal.jsonl").read_text().splitlines()]
+
+    def stored(kind, key):
+        return [record[key] for record in records if record["record"] == kind]
+
+    read = read_run(STORED / run)
+    assert_holds(encode([read.job, read.policy]), [*stored("start", "job"), *stored("start", "policy")])
+    assert_holds(encode(read.outcomes), stored("outcome", "outcome"))
+    assert_holds(encode(read.real_launches), stored("real", "launch"))
+    assert_holds(encode(read.verdict), stored("verdict", "verdict")[-1])
+    assert (read.recipe, read.exit_code) == (stored("verdict", "recipe")[-1], 0)
+    swiftguard("report", STORED / run, "--output", tmp_path / "page.html")
+    assert "batch_size" in (tmp_path / "page.html").read_text()
+
+
+@RUNS
+def test_a_remembered_recipe(run, tmp_path):
+    (tmp_path / "remembered").mkdir()
+    stored = json.loads(Path(shutil.copy(STORED / run / "remembered.json", tmp_path / "remembered/k.json")).read_text())
+    assert_holds(encode(StateFolder(tmp_path).recall("k")), [stored["verdict"], stored["typed"], stored["trials"]])
+
+
+def test_a_plan():
+    plan = read_plan(STORED / "night/plan.yaml")
+    assert (plan.output, plan.timeout, len(plan.pairs)) == (STORED / "night/nightly", 300, 6)
+    assert {pair.target for pair in plan.pairs} == {Target("cpu", 0, None, 1 << 30), Target("h100", 8, "H100")}
+    job = plan.pairs[0].job
+    assert (job.name, job.effective_batch, job.command.env) == ("fits", 16, {"USE_HF": "1"})
+    assert job.command.argv[:6] == ("./swift", "sft", "--model", "m", "--dataset", "fits.json")
+
+
+def test_a_nights_results_are_the_next_nights_baseline(tmp_path):
+    folder = Path(shutil.copytree(STORED / "night", tmp_path / "night"))
+    stored = json.loads((folder / "results.json").read_text())
+    assert read_results(folder / "results.json") == stored
+    assert {entry["status"] for entry in stored["results"]} > set(CONCLUSIVE)
+    swiftguard("report", folder)
+    assert "a row has no labels" in (folder / "report.html").read_text()
+    Output(folder).close()
+    (baseline,) = folder.glob("nights/*/last-night.json")
+    assert read_results(baseline)["results"] == stored["results"]
