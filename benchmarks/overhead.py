@@ -19,7 +19,7 @@ from statistics import median
 import psutil
 
 import swiftguard
-from tests.fakes.machine import MIB, SWIFTGUARD, SimulatedMachine, build_environment, build_nvml
+from tests.fakes.machine import MIB, SWIFTGUARD, SimulatedMachine, build_environment
 
 SFT = "swift sft --model m --per_device_train_batch_size 2"
 REPEATS = 11
@@ -33,7 +33,7 @@ def simulated_machine() -> Iterator[SimulatedMachine]:
     compileall.compile_dir(Path(swiftguard.__file__).parent, quiet=2)  # as an installation does
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        yield SimulatedMachine(folder, build_nvml(folder / "nvml"), build_environment(folder / "environment"))
+        yield SimulatedMachine(folder, build_environment(folder / "environment"))
 
 
 def report(what: str, value: float, unit: str, target: str) -> None:

@@ -43,20 +43,34 @@ def environment(name):
     }
 
 
+def built_once(name, make):
+    """A folder that checkouts share, filled by `make` if it is new."""
+    built = ENVS / name
+    built.mkdir(parents=True, exist_ok=True)
+    with open(built / ".lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (built / ".done").exists():
+            make(built)
+            (built / ".done").touch()
+    return built
+
+
+def link_output(folder, script, *arguments, env):
+    """Link into `folder` what the trainer's Python makes of `script`. It runs once for each version of the script."""
+
+    def make(built):
+        subprocess.run(["python", script, built, *arguments], env=env, check=True, stdout=subprocess.DEVNULL)
+
+    name = "-".join((script.stem, *arguments, hashlib.sha256(script.read_bytes()).hexdigest()[:8]))
+    for entry in built_once(f"models/{name}", make).glob("[!.]*"):
+        Path(folder, entry.name).unlink(missing_ok=True)
+        Path(folder, entry.name).symlink_to(entry)
+
+
 def lay_out(folder, *kinds):
-    """Link the models and data into `folder`. They are built once for each version of build.py."""
+    """Link the tiny models and their data into `folder`."""
     for kind in kinds or ("text",):
-        built = ENVS / "tiny" / f"{kind}-{hashlib.sha256(BUILD.read_bytes()).hexdigest()[:8]}"
-        built.mkdir(parents=True, exist_ok=True)
-        with open(built / ".lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not (built / ".done").exists():
-                env = environment("vision" if kind == "vision" else "swift4")
-                subprocess.run(["python", BUILD, built, kind], env=env, check=True, stdout=subprocess.DEVNULL)
-                (built / ".done").touch()
-        for entry in built.glob("[!.]*"):
-            Path(folder, entry.name).unlink(missing_ok=True)
-            Path(folder, entry.name).symlink_to(entry)
+        link_output(folder, BUILD, kind, env=environment("vision" if kind == "vision" else "swift4"))
 
 
 def run(argv, folder, env, limit_mib=None, **options):

@@ -6,17 +6,17 @@ import functools
 import psutil
 import pytest
 
-from tests.fakes.machine import SimulatedMachine, build_environment, build_nvml
+from tests.fakes.machine import SimulatedMachine, build_environment
 
 
 @functools.cache
-def _shared_parts(root):
-    return build_nvml(root / "nvml"), build_environment(root / "environment")
+def _environment(root):
+    return build_environment(root / "environment")
 
 
 @pytest.fixture
 def machine(tmp_path, tmp_path_factory):
-    simulated = SimulatedMachine(tmp_path, *_shared_parts(tmp_path_factory.getbasetemp()))
+    simulated = SimulatedMachine(tmp_path, _environment(tmp_path_factory.getbasetemp()))
     yield simulated
     for process in simulated.processes():
         with contextlib.suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""A simulated training machine in a folder: GPUs behind a fake libnvidia-ml, and an environment with stand-in trainers.
+"""A simulated training machine in a folder: the emulator's NVML, and an environment with stand-in trainers.
 
 As a program, it runs a command on such a machine: python -m tests.fakes.machine --gpus 2 --gib 24 swiftguard ...
 """
@@ -21,28 +21,21 @@ from pathlib import Path
 import psutil
 import yaml
 
+from tests import emulator
+
 HERE = Path(__file__).parent
 MIB = 1 << 20
-NOT_SUPPORTED, NO_PERMISSION = 3, 4
 PACKAGES = {"ms_swift": "4.6.0", "transformers": "4.57.6", "deepspeed": "0.17.6"}
 SWIFTGUARD = (sys.executable, "-m", "swiftguard")
-MARK = "SIMULATED_GPUS"
+MARK = "EMULATED_GPU"
 
 
 @dataclass(frozen=True)
-class Card:
+class Card(emulator.Card):
+    """All of it is free for the stand-in trainer."""
+
     mib: int = 8192
-    neighbour_mib: int = 0
-    parent: int = -1  # for a MIG instance, its card's place in the list
-    memory_error: int = 0
-    pid_offset: int = 0  # in a container, NVML lists the host's process ids
-    release_seconds: float = 0
-
-
-def build_nvml(folder):
-    folder.mkdir(parents=True, exist_ok=True)
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", HERE / "nvml.c"], check=True)
-    return folder
+    driver_share: float = 0
 
 
 def build_environment(folder, **versions):
@@ -69,30 +62,14 @@ def wait_until(condition, seconds=60):
 
 
 class SimulatedMachine:
-    def __init__(self, folder, nvml, environment):
+    def __init__(self, folder, environment):
         self.folder, self.state, self.environment = folder / "work", folder / "gpus", environment
         self.folder.mkdir()
-        self.state.joinpath("held").mkdir(parents=True)
-        self.env = {
-            "PATH": f"{environment}/bin:/usr/bin:/bin",
-            "HOME": str(folder),
-            "TMPDIR": str(folder),
-            "LANG": "C.UTF-8",
-            "LD_LIBRARY_PATH": str(nvml),
-            MARK: str(self.state),
-        }
-        self.install(Card())
-
-    def install(self, *cards):
-        lines = (
-            f"{'GPU' if card.parent < 0 else 'MIG'}-{line:04x}beef-0000 {card.mib * MIB} {card.neighbour_mib * MIB} "
-            f"{card.parent} {card.memory_error} {card.pid_offset} {card.release_seconds}\n"
-            for line, card in enumerate(cards)
+        cards = emulator.Emulator(self.state, Card())
+        self.install, self.remove_driver = cards.install, cards.remove_driver
+        self.env = cards.with_nvml(
+            {"PATH": f"{environment}/bin:/usr/bin:/bin", "HOME": str(folder), "TMPDIR": str(folder), "LANG": "C.UTF-8"}
         )
-        self.state.joinpath("devices").write_text("".join(lines))
-
-    def remove_driver(self):
-        self.state.joinpath("devices").unlink()
 
     def workload(self, **values):
         """See WORKLOAD in trainer.py."""
@@ -160,7 +137,7 @@ def main():
     print(f"SIMULATED: {arguments.gpus} × {arguments.gib} GiB, and a stand-in trainer", file=sys.stderr)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        machine = SimulatedMachine(folder, build_nvml(folder / "nvml"), build_environment(folder / "env"))
+        machine = SimulatedMachine(folder, build_environment(folder / "env"))
         machine.install(*[Card(arguments.gib * 1024)] * arguments.gpus)
         machine.env["PATH"] += os.pathsep + os.path.dirname(sys.executable)
         if arguments.files:

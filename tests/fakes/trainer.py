@@ -2,7 +2,7 @@
 
 It takes memory by a simple model of its flags, prints what a real trainer prints, and writes checkpoints of the real
 layout. The memory is that of the simulated GPU, or real host memory with --use_cpu. What it does is appended to the
-file $SIMULATED_GPUS/events.
+file $EMULATED_GPU/events.
 """
 
 import ctypes
@@ -40,7 +40,7 @@ FRAMES = {
     "optimizer": ["trainer.py:_inner_training_loop", "../torch/optim/adam.py:_init_group"],
     "eval": ["trainer.py:_inner_training_loop", "trainer.py:evaluate", "trainer.py:prediction_step"],
 }
-STATE = os.environ.get("SIMULATED_GPUS", ".")
+STATE = os.environ.get("EMULATED_GPU", ".")
 
 
 def note(event, **values):
@@ -71,24 +71,21 @@ class OutOfMemory(Exception):
 class Gpu:
     def __init__(self, waits_to_be_seen):
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",")
-        self.line = int(visible[int(os.environ.get("LOCAL_RANK", "0"))])
-        with open(f"{STATE}/devices") as file:
-            self.total = int(file.readlines()[self.line].split()[1])
-        self.nvml = ctypes.CDLL("libnvidia-ml.so.1")
-        self.nvml.simulated_free.restype = ctypes.c_ulonglong
-        self.file = os.open(f"{STATE}/held/{self.line}.{os.getpid()}", os.O_WRONLY | os.O_CREAT)
+        self.card = int(visible[int(os.environ.get("LOCAL_RANK", "0"))])
+        with open(f"{STATE}/cards") as file:
+            self.total = int(file.readlines()[self.card].split()[0])
+        self.ledger = ctypes.CDLL("libnvidia-ml.so.1")  # see tests/emulator/ledger.h
+        self.ledger.free_on.restype = ctypes.c_size_t
         self.held = self.peak = 0
         self.waits_to_be_seen = waits_to_be_seen
 
     def hold(self, size, wasted=0):
-        free = self.nvml.simulated_free(self.line)
-        if size + wasted > self.held + free:
-            raise OutOfMemory(self.complaint(free, wasted))
+        if not self.ledger.charge(self.card, ctypes.c_ssize_t(size + wasted - self.held)):
+            raise OutOfMemory(self.complaint(self.ledger.free_on(self.card), wasted))
         self.held = size + wasted
-        os.pwrite(self.file, b"%20d" % self.held, 0)
         if self.waits_to_be_seen and self.held > self.peak:
-            self.peak, seen = self.held, os.path.getsize(f"{STATE}/readings")
-            while os.path.getsize(f"{STATE}/readings") < seen + 4:
+            self.peak, seen = self.held, self.ledger.readings(0)
+            while self.ledger.readings(0) < seen + 4:
                 time.sleep(0.005)
 
     def complaint(self, free, wasted=0):

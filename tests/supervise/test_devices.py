@@ -8,7 +8,8 @@ import pytest
 from swiftguard.core import Command, Kind
 from swiftguard.supervise import Capture, Launch, Signals, host
 from swiftguard.supervise.devices import Monitor
-from tests.fakes.machine import MIB, NO_PERMISSION, NOT_SUPPORTED, Card
+from tests.emulator.cards import NO_PERMISSION, NOT_SUPPORTED
+from tests.fakes.machine import MIB, Card
 
 TRAIN = "--no-rehearse --recipe r.yaml swift sft --model m --gradient_checkpointing false"
 SIZES = """
