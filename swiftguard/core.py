@@ -61,6 +61,13 @@ class Settings:
             raise ValueError(f"{batch_size} does not divide {self.window}")
         return replace(self, batch_size=batch_size, grad_accum=grad_accum)
 
+    def with_allocator_of(self, other: Settings) -> Settings:
+        return replace(self, expandable_segments=other.expandable_segments)
+
+    def trains_like(self, other: Settings) -> bool:
+        """Equal but for the allocator, which changes no argument and no result."""
+        return self.with_allocator_of(other) == other
+
     def changes_from(self, original: Settings) -> dict[str, tuple[Any, Any]]:
         pairs = {knob: (getattr(original, knob), getattr(self, knob)) for knob in KNOBS}
         return {knob: pair for knob, pair in pairs.items() if pair[0] != pair[1]}
@@ -98,6 +105,7 @@ class Job:
     world_size: int = 1  # ranks, over all nodes
     data_parallel: int = 1  # ranks that take different rows
     on_cpu: bool = False  # the command itself asks for the CPU
+    on_cuda: bool = False  # it trains on NVIDIA cards
     env: Mapping[str, str] = field(default_factory=dict)  # the variables that shape the run, inherited ones too
     versions: Mapping[str, str] = field(default_factory=dict)  # packages beside the trainer's interpreter
     origins: Mapping[str, str] = field(default_factory=dict)  # for each knob and world_size: where its value came from
@@ -166,6 +174,12 @@ class Failure:
     message: str = ""  # the line that reported it
     advice: str | None = None
 
+    @property
+    def is_fragmentation(self) -> bool:
+        """Whether there was room for the request, only not in one piece."""
+        unused, requested = self.reserved_unused, self.requested
+        return bool(unused and requested and unused + (self.free or 0) >= requested)
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -195,6 +209,7 @@ class Row:
     images: tuple[int, ...] = ()  # pixels of each image or frame, as the model sees it
     count: int = 1  # how many rows of this shape it stands for
     text: str = ""  # a few words by which the user can find it
+    opens_step: bool = False  # its batch is the first of an optimizer step, and so meets no gradients
 
 
 Batch = tuple[Row, ...]
@@ -241,7 +256,7 @@ class Survey:
 
 @dataclass(frozen=True)
 class Measure:
-    """One batch through the model. The tuples have an entry for each device."""
+    """One batch through the model. The tuples have two entries for each device: the loss, and the rest of the step."""
 
     batch: Batch
     evaluation: bool
@@ -258,6 +273,7 @@ class Mode(str, Enum):
     RUNG = "rung"
     CONFIRM = "confirm"
     TIMING = "timing"
+    SIZING = "sizing"  # a rung without gradients or optimizer state, whose sizes are added to its readings
 
 
 SHORT_TRIAL_STEPS = 3
@@ -306,6 +322,7 @@ class Outcome:
     parts: Parts | None = None
     timings: tuple[float, ...] = ()  # seconds for each timed window
     timeline: tuple[tuple[float, int], ...] = ()  # seconds into the launch, memory in use
+    excess: int = 0  # a rehearsal gives all sizes for its smallest device; that of the peak is this much larger
 
     @property
     def passed(self) -> bool:
@@ -338,8 +355,9 @@ class Verdict:
     status: Status
     settings: Settings | None = None
     evidence: str | None = None  # worst-case, full-run, sampled, first-steps
-    peak: int | None = None  # measured; for NO_FIT, the predicted need
+    peak: int | None = None  # measured; for NO_FIT, the least memory that would fit
     limit: int | None = None
     parts: Parts | None = None
     loss: DataLoss = DataLoss()
     failure: Failure | None = None
+    transient: int | None = None  # the part of the peak that each step allocates and frees again

@@ -69,8 +69,8 @@ def _for_device(failure: Failure) -> str:
         )
     in_step = failure.phase in (Phase.FORWARD, Phase.BACKWARD, None)
     remedy = _VISION if failure.in_vision and in_step else _BY_PHASE[failure.phase]
-    unused, requested = failure.reserved_unused, failure.requested
-    if unused and requested and unused >= max(requested, (capacity or 0) // 20):
+    unused = failure.reserved_unused
+    if unused and failure.is_fragmentation and unused >= (capacity or 0) // 100:
         return (
             f"{unused / GIB:.1f} GiB is reserved but unused, so first try "
             f"PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. {remedy}"

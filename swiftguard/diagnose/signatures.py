@@ -90,6 +90,8 @@ SIGNATURES = (
     Signature(*_GPU, r"(?i:cuda|hip|triton|nccl).{0,120}out of memory|(?:cuda|hip)Error(?:MemoryAlloc|OutOfMemory)"),
     Signature(*_GPU, r"_STATUS_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED|CUFFT_ALLOC_FAILED|(?:CUDA_ERROR|NPU)_OUT_OF_MEM"),
     Signature(*_GPU, r"OUT_OF_DEVICE_MEMORY|Invalid buffer size: [\d.]+ Gi?B|ACL_ERROR_RT_MEMORY_ALLOC|code is 207001"),
+    # While it composes its OOM message, torch asks NVML for the device's processes, which MIG and Jetson refuse.
+    Signature(*_GPU, r"NVML_SUCCESS == .{0,200}INTERNAL ASSERT FAILED at .{0,300}CUDACachingAllocator\.cpp"),
     Signature(*_GPU, r"No executable batch size found|Make sure you have enough GPU RAM"),
     Signature(*_GPU, r"(?:.{0,120}NCCL WARN )?(?:Cuda|CUDA|HIP) failure (?:\d+ )?'out of memory'", printed=True),
     Signature(*_GPU, r"(?:.{0,120}NCCL WARN )?Failed to CUDA (?:c|m)alloc (?:async )?\d+ bytes", printed=True),

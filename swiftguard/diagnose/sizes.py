@@ -20,6 +20,7 @@ _CAPACITY = (
     rf"Free memory on device \S* ?\([\d.]+/{_SIZE}",
 )
 _FREE = (rf"{_SIZE} (?:is )?free", r"Free memory on device \S* ?\((\d{1,9}\.?\d*)/[\d.]+ (GiB)")
+_ALLOWED = (rf"{_SIZE} allowed;",)  # by set_per_process_memory_fraction
 _UNUSED = (rf"{_SIZE} is reserved by PyTorch but unallocated",)
 _RESERVED = (rf"{_SIZE} reserved in total",)
 _ALLOCATED = (rf"{_SIZE} (?:already allocated|is allocated by PyTorch)",)
@@ -41,6 +42,9 @@ def with_sizes(failure: Failure, message: str) -> Failure:
     elif allocated is not None and reserved is not None:
         unused = max(0, reserved - allocated)
     others = None if capacity is None or free is None else _held_by_others(message, capacity - free, reserved)
+    allowed = _find(_ALLOWED, message)
+    if allowed is not None and reserved is not None and (free is None or allowed - reserved < free):
+        capacity, free, others = allowed, max(0, allowed - reserved), None  # the cap was reached, not the card's end
     return replace(
         failure, requested=requested, capacity=capacity, free=free, reserved_unused=unused, held_by_others=others
     )

@@ -18,6 +18,10 @@ def is_expandable(variables: Mapping[str, str]) -> bool:
     return _OPTION.findall(_options(variables))[-1:] == ["True"]
 
 
+def is_torchs_own(variables: Mapping[str, str]) -> bool:
+    return "cudaMallocAsync" not in _options(variables)
+
+
 def with_expandable(variables: Mapping[str, str], enabled: bool) -> dict[str, str]:
     option = f"expandable_segments:{enabled}"
     options, replaced = _OPTION.subn(option, _options(variables))

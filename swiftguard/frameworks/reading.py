@@ -105,7 +105,7 @@ class Reading(ABC):
                 draft.set_variable(name, value)
             if "TENSORBOARD_LOGGING_DIR" in self._variables:
                 draft.set_variable("TENSORBOARD_LOGGING_DIR", str(trial.output_dir / "runs"))
-        if self.job.set_in_code:
+        if self.job.set_in_code or (settings.trains_like(typed) and trial is None and resume is None):
             return draft.join(side)
         self._write_settings(draft, settings, self.job.world_size, side)
         if settings.zero_stage and not self._zero.used:
@@ -195,6 +195,8 @@ class Reading(ABC):
         stages, offload_stages, fixed = self._zero_offer(splits_model, quantised or self._model.quantised)
         if expandable:
             fixed["expandable_segments"] = "it is already on"
+        elif not allocator.is_torchs_own(variables):
+            fixed["expandable_segments"] = "the allocator is cudaMallocAsync"
         if self._uses_fsdp and self._fsdp_checkpoints():
             settings = replace(settings, checkpointing=True)
             fixed["checkpointing"] = "FSDP's activation checkpointing is on"

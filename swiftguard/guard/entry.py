@@ -21,7 +21,7 @@ _OFFLOAD_FULL = 8  # times the 16-bit weights: their 32-bit copy, gradients and 
 def guard(command: Command, request: Request, console: Console, environ: Mapping[str, str] | None = None) -> Result:
     """Search, and train unless the policy says otherwise. Bad input raises UserError, and a timeout TimedOut."""
     environ = hooks.own_environment() if environ is None else environ
-    machine = Machine()
+    machine = Machine({**environ, **command.env})
     console.hide = Secrets(command, environ).hide
     if request.placement is not None:
         from swiftguard.guard.placement import placed
@@ -33,6 +33,7 @@ def guard(command: Command, request: Request, console: Console, environ: Mapping
         if reading is not None:
             from swiftguard.guard.loop import Guard  # a command that is only passed through does not wait for these
 
+            machine = Machine(reading.job.env)
             job = _on_this_machine(reading.job, machine)
             _introduce(job, request.policy, machine, console)
             return Guard(reading, job, request, environ, machine, signals, console).run()
@@ -64,12 +65,14 @@ def explain(command: Command, policy: Policy, console: Console, *, run_script: b
         check_runnable(command, environ)
         with Signals() as signals:
             return Script(command, Request(policy), environ, signals, console).explain()
+    machine = Machine(reading.job.env) if reading else machine
     found = explanation.explain(_on_this_machine(reading.job, machine) if reading else None, policy)
     return dict(encode(found, Secrets(command, environ).hide))
 
 
 def _on_this_machine(job: Job, machine: Machine) -> Job:
-    job = replace(job, on_cpu=job.on_cpu or not machine.has_accelerator(job.env.get("CUDA_VISIBLE_DEVICES")))
+    on_cpu = job.on_cpu or not machine.has_accelerator(job.env.get("CUDA_VISIBLE_DEVICES"))
+    job = replace(job, on_cpu=on_cpu, on_cuda=not on_cpu and machine.has_nvidia_cards)
     needed = (job.weights_size or 0) * (_OFFLOAD_FULL if job.trains_all_weights else 1)
     if job.offload_stages and not job.settings.offload and needed > machine.free_host_memory():
         return replace(job, offload_stages=(), fixed={**job.fixed, "offload": "the host has too little free memory"})

@@ -69,12 +69,12 @@ class Launcher:
     def command(
         self, settings: Settings, side_dir: Path, *, trial: TrialRun | None = None, resume: Path | None = None
     ) -> Command:
-        job = self.job
-        rendered = self.reading.render(
-            job.settings if settings == self.typed else settings, side_dir, trial=trial, resume=resume
-        )
-        script_decides = job.set_in_code or (job.framework == "hf-trainer" and self.typed != job.settings)
-        if script_decides and settings != self.typed:
+        job, asked = self.job, settings
+        if settings.trains_like(self.typed):  # the arguments stay as they were typed
+            asked = job.settings if settings == self.typed else job.settings.with_allocator_of(settings)
+        rendered = self.reading.render(asked, side_dir, trial=trial, resume=resume)
+        script_decides = job.set_in_code or (job.framework == "hf-trainer" and not self.typed.trains_like(job.settings))
+        if script_decides and not settings.trains_like(self.typed):
             return hooks.with_arguments(rendered, self.environ, settings, side_dir)
         return rendered
 
@@ -229,7 +229,9 @@ class Launcher:
         if "channel" in wanted:
             wanted["channel"] = str(channel.folder)
         wanted |= hooks.gpu_limit(None if job.on_cpu else self.policy.memory_limit, marker)
-        hooked = hooks.with_hooks(command, self.environ, wanted and {**wanted, "gpus": monitor.for_probe()})
+        hooked = hooks.with_hooks(
+            command, self.environ, wanted and {**wanted, "gpus": monitor.share(scratch / "gpus.json")}
+        )
         log = LaunchLog(self.log_path(number), self.secrets)
         output.copy_to = log.write
         launch = Launch(hooked, self.environ, output, monitor, self.signals)

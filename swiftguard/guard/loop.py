@@ -20,7 +20,7 @@ from swiftguard.guard.request import Request, Result, TimedOut
 from swiftguard.guard.training import Training
 from swiftguard.report.console import Console
 from swiftguard.report.narration import Narrator
-from swiftguard.search import is_searchable, plan, typed_settings
+from swiftguard.search import as_resolved, is_searchable, plan, typed_settings
 from swiftguard.store.fingerprint import fingerprint
 from swiftguard.store.runs import StateFolder
 from swiftguard.store.secrets import Secrets
@@ -146,8 +146,8 @@ class Guard:
         launcher, job, outcomes = self._launcher, self._launcher.job, self._history.outcomes
         if launcher.typed == job.settings:
             launcher.typed = typed_settings(job, outcomes)
-            if self._rehearsal is not None and self._rehearsal.settings == job.settings:
-                self._rehearsal.settings = launcher.typed
+            if self._rehearsal is not None and self._rehearsal.settings.trains_like(job.settings):
+                self._rehearsal.settings = as_resolved(self._rehearsal.settings, job, launcher.typed)
         ranks = next((outcome.ranks for outcome in reversed(outcomes) if outcome.ranks), job.world_size)
         if ranks != job.world_size:
             parallel = max(1, job.data_parallel * ranks // job.world_size)

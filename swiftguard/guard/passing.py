@@ -23,7 +23,9 @@ def run_once(
     with tempfile.TemporaryDirectory(prefix="swiftguard-") as folder:
         marker = Path(folder, "capped")
         limit = hooks.gpu_limit(None if on_cpu else policy.memory_limit, marker)
-        hooked = hooks.with_hooks(command, environ, limit and {**limit, "gpus": monitor.for_probe()})
+        hooked = hooks.with_hooks(
+            command, environ, limit and {**limit, "gpus": monitor.share(Path(folder, "gpus.json"))}
+        )
         launch = Launch(hooked, environ, PassThrough(), monitor, signals)
         launch.enforces_limit = lambda: not marker.exists()
         try:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
+from itertools import cycle
+from math import inf
 from typing import Any
 
 from swiftguard.core import (
@@ -86,11 +88,13 @@ class LiveRehearsal:
             {
                 "mode": trial.mode.value,
                 "batches": list(map(indices, work.batches)),
+                "open_steps": [batch[0].opens_step for batch in work.batches],
                 "eval_batches": list(map(indices, work.eval_batches)),
                 "filler": indices(work.filler),
                 "cut": work.cut,
                 "keep_head": work.keep_head,
                 "pixels": work.pixels,
+                "limit": self._running.launch.monitor.limit,
                 "grad_accum": trial.settings.grad_accum,
                 "checkpointing": trial.settings.checkpointing,
                 "vision_checkpointing": trial.settings.vision_checkpointing,
@@ -147,12 +151,18 @@ class LiveRehearsal:
         """Devices may differ in what is free, so each reading is shifted to say how much room it left."""
         running = self._running
         given = self._launcher.policy.memory_limit if not self._launcher.job.on_cpu else running.launch.monitor.limit
-        limits = [min(filter(None, (limit, given))) for answer in answers for limit in answer["limits"]]
+        limits = [[min(filter(None, (limit, given))) for limit in answer["limits"]] for answer in answers]
+        least = min(map(min, limits))
+
+        def excesses(readings: list[Any], key: str) -> list[tuple[int, int]]:
+            """Each reading, with the excess of its device's limit over the smallest."""
+            ranks = zip(readings, limits, strict=True)
+            return [(size, limit - least) for rank, own in ranks for size, limit in zip(rank[key], cycle(own))]
 
         def joined(readings: list[Any], key: str, shift: bool = True) -> tuple[int, ...]:
-            sizes = (size for reading in readings for size in reading[key])
-            return tuple(size - shift * (limit - min(limits)) for size, limit in zip(sizes, limits, strict=True))
+            return tuple(size - shift * excess for size, excess in excesses(readings, key))
 
+        by_batch = list(map(list, zip(*(answer.get("measures", ()) for answer in answers), strict=True)))
         measures = tuple(
             replace(
                 decode(Measure, ranks[0]),
@@ -160,14 +170,16 @@ class LiveRehearsal:
                 resident=joined(ranks, "resident"),
                 logits=joined(ranks, "logits", False),
             )
-            for ranks in map(list, zip(*(answer.get("measures", ()) for answer in answers), strict=True))
+            for ranks in by_batch
         )
         self._slowest = max([self._slowest, *(measure.seconds for measure in measures)])
         step_peak = max(joined(answers, "step_peaks"))
         parts = decode(Parts, max((answer["parts"] for answer in answers), key=lambda parts: sum(parts.values())))
-        outcome = Outcome(trial, running.number, limit=min(limits), measures=measures, parts=parts)
+        outcome = Outcome(trial, running.number, limit=least, measures=measures, parts=parts)
         if trial.mode is Mode.SURVEY:
             resolved, report = running.resolved(self.settings)
+            if resolved and answers[0]["expandable_segments"] is not None:  # a script may set the allocator itself
+                resolved = replace(resolved, expandable_segments=answers[0]["expandable_segments"])
             return replace(
                 outcome,
                 peak=step_peak,
@@ -176,8 +188,14 @@ class LiveRehearsal:
                 ranks=report.get("ranks"),
             )
         timings = tuple(map(max, zip(*(answer.get("timings", ()) for answer in answers), strict=True)))
-        peak = max([step_peak, *(size for measure in measures for size in measure.peaks)])
-        return replace(outcome, peak=peak, step_peak=step_peak, timings=timings)
+        readings = excesses(answers, "step_peaks") + [pair for ranks in by_batch for pair in excesses(ranks, "peaks")]
+        peak, excess = max((size - excess, excess) for size, excess in readings)
+        # The cap of --memory-limit holds only torch's allocator, and is lowered after more was taken outside it.
+        if not self._launcher.job.on_cpu and peak + excess > (given or inf) and trial.mode is not Mode.SIZING:
+            phase = Phase.FORWARD if trial.work and trial.work.batches else Phase.EVAL
+            failure = Failure(Kind.GPU_OOM, phase, capacity=given, message="it went over the --memory-limit")
+            return Outcome(trial, running.number, failure, limit=least)
+        return replace(outcome, peak=peak, excess=excess, step_peak=step_peak, timings=timings)
 
     def _timed(self, outcome: Outcome) -> Outcome:
         """Each outcome of a rehearsal gets its own stretch of the launch's time."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 from typing import Any
 
@@ -9,8 +11,10 @@ from .patches import after_import
 
 # cuBLAS, cuDNN and NCCL allocate outside the allocator, and only later.
 _LATER_OUTSIDE = 256 << 20
+_MOST_GROWTH = 3 << 30  # more than this is a neighbour that NVML does not list
+_WATCHED_STEPS = 2
 
-set_aside: dict[int, int] = {}  # for each capped device, the part of the limit that the allocator does not get
+caps: dict[int, Cap] = {}
 
 
 def own_devices(torch: Any) -> range:
@@ -21,21 +25,67 @@ def own_devices(torch: Any) -> range:
     return range(max(0, rank) % count, count, ranks)
 
 
-def watched(torch: Any, device: int, gpus: list[dict[str, Any]]) -> dict[str, Any] | None:
-    """What the supervisor read for this device before the launch. CUDA and NVML may number devices differently."""
-    uuid = str(getattr(torch.cuda.get_device_properties(device), "uuid", "?"))
-    by_position = gpus[device] if device < len(gpus) else None
-    return next((gpu for gpu in gpus if uuid in gpu["uuid"]), by_position)
+def available(torch: Any, device: int, gpus_file: str | None) -> int:
+    """How much of the device is the command's to use, as the supervisor reads it."""
+    properties = torch.cuda.get_device_properties(device)
+    try:
+        with open(gpus_file or "") as file:
+            gpus = json.load(file)
+    except OSError:
+        gpus = []
+    # Old versions of torch give no UUID, and a MIG instance may give its card's.
+    alike = [gpu for gpu in gpus[device : device + 1] if abs(gpu["total"] / properties.total_memory - 1) < 0.1]
+    found = [gpu for gpu in gpus if str(getattr(properties, "uuid", "?")) in gpu["uuid"]] or alike
+    return int(found[0]["free"] if found else properties.total_memory)
+
+
+def outside(torch: Any, device: int, gpus_file: str | None) -> int:
+    """What the command holds on the device beside this process's allocator: contexts, libraries and buffers."""
+    used = available(torch, device, gpus_file) - torch.cuda.mem_get_info(device)[0]
+    return max(0, int(used - torch.cuda.memory_reserved(device)))
+
+
+class Cap:
+    def __init__(self, torch: Any, device: int, hooks: dict[str, Any]) -> None:
+        self._torch, self._device, self._hooks = torch, device, hooks
+        self.set_aside = outside(torch, device, hooks["gpus"]) + _LATER_OUTSIDE  # the allocator gets the rest
+        self._most = self.set_aside + _MOST_GROWTH
+        self._apply()
+
+    def follow(self) -> int:
+        """Lower the cap by what has since been taken outside the allocator."""
+        now = min(outside(self._torch, self._device, self._hooks["gpus"]), self._most)
+        if now > self.set_aside:
+            self.set_aside = now
+            self._apply()
+            self._torch.cuda.empty_cache()
+        return self.set_aside
+
+    def _apply(self) -> None:
+        share = (self._hooks["gpu_limit"]["size"] - self.set_aside) / self._torch.cuda.mem_get_info(self._device)[1]
+        self._torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, share)), self._device)
 
 
 def enforce(hooks: dict[str, Any]) -> None:
     def cap(torch: Any) -> None:
-        for device in own_devices(torch):
-            free, total = torch.cuda.mem_get_info(device)
-            gpu = watched(torch, device, hooks["gpus"])
-            set_aside[device] = max(0, (gpu["free"] if gpu else total) - free) + _LATER_OUTSIDE
-            share = (hooks["gpu_limit"]["size"] - set_aside[device]) / total
-            torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, share)), device)
+        caps.update({device: Cap(torch, device, hooks) for device in own_devices(torch)})
         open(hooks["gpu_limit"]["marker"], "a").close()
+        with contextlib.suppress(ImportError):  # torch 1
+            _follow_the_first_steps()
 
     after_import("torch", lambda torch: torch.cuda._lazy_call(lambda: cap(torch)))
+
+
+def _follow_the_first_steps() -> None:
+    """By then every rank has its contexts and buffers, and later growth is more likely a neighbour's."""
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    steps = 0
+
+    def before_step(*_: Any) -> None:
+        nonlocal steps
+        steps += 1
+        for cap in caps.values() if steps <= _WATCHED_STEPS else ():
+            cap.follow()
+
+    register_optimizer_step_pre_hook(before_step)

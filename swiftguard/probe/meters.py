@@ -17,7 +17,6 @@ class HostMeter:
 
     def __init__(self) -> None:
         self.devices = [torch.device("cpu")]
-        self.limits: list[int | None] = [None]
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
         self._page = os.sysconf("SC_PAGE_SIZE")
         self._peak = 0
@@ -25,6 +24,12 @@ class HostMeter:
         usual = threading.stack_size(256 << 10)  # a thread's stack counts against the limit too
         threading.Thread(target=self._sample, daemon=True).start()
         threading.stack_size(usual)
+
+    def limits(self) -> list[int | None]:
+        return [None]
+
+    def is_expandable(self) -> bool | None:
+        return None
 
     def _sample(self) -> None:
         while self._measuring.wait():
@@ -47,24 +52,27 @@ class HostMeter:
 
 
 class CudaMeter:
-    """What is allocated, plus what lies outside the allocator. Its cache does not count, as it is given back."""
+    """What is allocated, plus what lies outside the allocator. With expandable segments, no more is needed."""
 
-    def __init__(self, model: Any, device: Any, gpus: list[dict[str, Any]]) -> None:
+    def __init__(self, model: Any, device: Any, gpus_file: str | None) -> None:
         holding = {parameter.device.index for parameter in model.parameters() if parameter.device.type == "cuda"}
         self._indices = sorted(holding | {torch.cuda.current_device() if device.index is None else device.index})
+        self._gpus_file = gpus_file
         self.devices = [torch.device("cuda", index) for index in self._indices]
-        watched = [gpu_limit.watched(torch, index, gpus) for index in self._indices]
-        self._free_at_start = [
-            gpu["free"] if gpu else torch.cuda.mem_get_info(index)[1] for index, gpu in zip(self._indices, watched)
-        ]
-        self.limits: list[int | None] = list(self._free_at_start)
+
+    def limits(self) -> list[int | None]:
+        return [gpu_limit.available(torch, index, self._gpus_file) for index in self._indices]
+
+    def is_expandable(self) -> bool | None:
+        is_native = getattr(torch.cuda, "get_allocator_backend", lambda: "native")() == "native"
+        return is_native and any(segment.get("is_expandable") for segment in torch.cuda.memory_snapshot())
 
     def _with_outside(self, allocated: Any) -> list[int]:
-        readings = []
-        for index, free_at_start in zip(self._indices, self._free_at_start):
-            outside = free_at_start - torch.cuda.mem_get_info(index)[0] - torch.cuda.memory_reserved(index)
-            readings.append(allocated(index) + max(outside, gpu_limit.set_aside.get(index, 0)))
-        return readings
+        return [allocated(index) + self._outside(index) for index in self._indices]
+
+    def _outside(self, index: int) -> int:
+        cap = gpu_limit.caps.get(index)
+        return cap.follow() if cap else gpu_limit.outside(torch, index, self._gpus_file)
 
     def now(self) -> list[int]:
         return self._with_outside(torch.cuda.memory_allocated)
@@ -82,13 +90,25 @@ class CudaMeter:
             torch.cuda.synchronize(index)
 
 
-def meter_for(trainer: Any, gpus: list[dict[str, Any]]) -> HostMeter | CudaMeter:
+def meter_for(trainer: Any, gpus_file: str | None) -> HostMeter | CudaMeter:
     device = trainer.args.device
     if device.type == "cpu":
         return HostMeter()
     if device.type == "cuda":
-        return CudaMeter(trainer.model, device, gpus)
+        return CudaMeter(trainer.model, device, gpus_file)
     raise NotImplementedError(f"memory cannot be measured on a {device.type} device")
+
+
+def plain_optimizer(trainer: Any) -> Any:
+    optimizer = trainer.optimizer
+    for _ in range(3):  # accelerate and DeepSpeed each wrap it
+        optimizer = getattr(optimizer, "optimizer", optimizer)
+    return optimizer
+
+
+def state_of(optimizer: Any) -> list[Any]:
+    states = (state for state in getattr(optimizer, "state", {}).values() if isinstance(state, dict))
+    return [value for state in states for value in state.values() if torch.is_tensor(value)]
 
 
 def static_parts(trainer: Any, meter: HostMeter | CudaMeter) -> dict[str, int]:
@@ -107,16 +127,9 @@ def static_parts(trainer: Any, meter: HostMeter | CudaMeter) -> dict[str, int]:
     stage = trainer.model_wrapped.zero_optimization_stage() if trainer.is_deepspeed_enabled else 0
     ranks = trainer.args.world_size
 
-    optimizer = trainer.optimizer
-    for _ in range(3):  # accelerate and DeepSpeed each wrap it
-        optimizer = getattr(optimizer, "optimizer", optimizer)
-    states = [
-        value
-        for state in getattr(optimizer, "state", {}).values()
-        if isinstance(state, dict)
-        for value in state.values()
-    ]
-    state = sum(size(value) for value in states if torch.is_tensor(value))
+    optimizer = plain_optimizer(trainer)
+    states = state_of(optimizer)
+    state = sum(map(size, states))
     if stage:  # the optimizer steps a copy of its share of the weights
         state += sum(size(copy) for group in optimizer.param_groups for copy in group["params"])
     return {

@@ -10,6 +10,7 @@ from . import shapes
 from .channel import Channel
 from .meters import meter_for, static_parts
 from .ms_swift import SwiftDriver
+from .sizing import Sizer
 from .steps import Stepper
 from .survey import Surveyor
 from .trainer import BrokenData, Driver, Source
@@ -59,6 +60,7 @@ class Rehearsal:
         self._trainer = trainer
         self._driver = (SwiftDriver if is_ms_swift else Driver)(trainer, checkpointing)
         self._meter = meter_for(trainer, hooks["gpus"])
+        self._progress = channel.progress
         self.stepper = Stepper(trainer, self._meter, channel.progress)
         self._surveyor = Surveyor(self._driver, hooks["rehearse"], channel.progress)
         self._is_warm = False
@@ -72,11 +74,16 @@ class Rehearsal:
             "survey": {**survey, "seconds": time.monotonic() - began},
             **self._state(),
             "step_peaks": self._meter.now(),
+            "expandable_segments": self._meter.is_expandable(),
         }
 
     def run(self, request: dict[str, Any]) -> dict[str, Any]:
         self._request, self._items = request, {}
         self._driver.set_checkpointing(request["checkpointing"], request["vision_checkpointing"])
+        if (request["mode"] == "sizing") != isinstance(self.stepper, Sizer):
+            given = self._trainer, self._meter, self._progress
+            self.stepper = Sizer(*given, request["limit"]) if request["mode"] == "sizing" else Stepper(*given)
+            self._is_warm = False
         train, stepper = self._surveyor.train, self.stepper
         if not self._is_warm:  # nothing is measured before the optimizer state exists
             stepper.applied_window(lambda: [self._batch(train, request["filler"][:1])])
@@ -87,7 +94,7 @@ class Rehearsal:
         # Gradients are resident from the second batch on, and DeepSpeed steps inside the last one.
         slots = request["grad_accum"]
         slots = slots if confirming else min(slots, 2 + self._trainer.is_deepspeed_enabled)
-        measures = [self._train(rows, slots) for rows in request["batches"]]
+        measures = [self._train(rows, slots, opens) for rows, opens in zip(request["batches"], request["open_steps"])]
         if confirming and len(measures) < 2:
             self._train(request["filler"], slots)
         measures += [self._evaluate(rows) for rows in request["eval_batches"]]
@@ -96,11 +103,12 @@ class Rehearsal:
         self._items = {}
         return {"measures": measures, **self._state()}
 
-    def _train(self, rows: list[int], slots: int) -> dict[str, Any]:
-        source, position = self._surveyor.train, min(1, slots - 1)
+    def _train(self, rows: list[int], slots: int, opens_step: bool = False) -> dict[str, Any]:
+        source, position = self._surveyor.train, 0 if opens_step else min(1, slots - 1)
         window = [rows if slot == position else self._request["filler"] for slot in range(slots)]
         result = self.stepper.applied_window(lambda: [self._batch(source, batch) for batch in window], position)
-        return {**result, "evaluation": False, "batch": self._shapes(source, rows)}
+        batch = [{**shape, "opens_step": opens_step} for shape in self._shapes(source, rows)]
+        return {**result, "evaluation": False, "batch": batch}
 
     def _evaluate(self, rows: list[int]) -> dict[str, Any]:
         source = self._surveyor.eval
@@ -149,4 +157,6 @@ class Rehearsal:
 
     def _state(self) -> dict[str, Any]:
         parts = static_parts(self._trainer, self._meter)
-        return {"parts": parts, "step_peaks": self.stepper.step_peaks, "limits": self._meter.limits}
+        if isinstance(self.stepper, Sizer):
+            parts["optimizer"] = max(self.stepper.state)
+        return {"parts": parts, "step_peaks": self.stepper.step_peaks, "limits": self._meter.limits()}

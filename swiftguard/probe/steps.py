@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
-import time
 from typing import Any, Callable, Iterator
 
 import torch
 
+from .measurement import Measurement
 from .meters import CudaMeter, HostMeter
 
-_BYTES_PER_LOGIT = 24  # the most that a loss keeps: the logits, their float32 copy, the softmax and the gradients
 _MOST_SKIPPED_STEPS = 24  # float16 skips steps, and makes no optimizer state, until its loss scale has come down
 
 
@@ -22,7 +21,6 @@ class Stepper:
         self._meter = meter
         self._progress = progress
         self._model = trainer.model_wrapped
-        self._at_head: tuple[list[int], int, Any] | None = None
         self.stage = "forward"
         self.step_peaks = [0] * len(meter.devices)
         head = getattr(trainer.model, "get_output_embeddings", lambda: None)()
@@ -112,35 +110,15 @@ class Stepper:
 
     @contextlib.contextmanager
     def _measuring(self, result: dict[str, Any]) -> Iterator[None]:
-        self._at_head = None
-        hook = self._head.register_forward_pre_hook(self._enter_head) if self._head is not None else None
-        resident, start = self._meter.now(), time.monotonic()
-        self._meter.start()
-        yield
-        peaks = self._meter.stop()
-        if hook is not None:
-            hook.remove()
-        result.update(peaks=peaks, resident=resident, logits=self._logits(peaks), seconds=time.monotonic() - start)
+        with Measurement(self._meter, self._head) as measurement:
+            yield
+        result.update(measurement.result())
 
     @contextlib.contextmanager
     def _measuring_step(self) -> Iterator[None]:
         self._meter.start()
         yield
         self.step_peaks = list(map(max, self.step_peaks, self._meter.stop()))
-
-    def _enter_head(self, head: Any, inputs: tuple[Any, ...]) -> None:
-        if inputs and torch.is_tensor(inputs[0]):
-            positions = inputs[0].numel() // inputs[0].shape[-1]
-            self._at_head = self._meter.now(), positions * head.out_features, head.weight.device
-
-    def _logits(self, peaks: list[int]) -> list[int]:
-        if self._at_head is None:
-            return [0] * len(peaks)
-        before, count, head_device = self._at_head
-        return [
-            max(0, min(peak - entry, count * _BYTES_PER_LOGIT)) if device == head_device else 0
-            for peak, entry, device in zip(peaks, before, self._meter.devices)
-        ]
 
 
 def _to_device(batch: Any, device: Any) -> Any:

@@ -13,6 +13,7 @@ from .trainer import Driver, Source
 
 _MOST_REPLAYED = 20_000_000  # rows for one batch size; beyond that, the planner builds an upper bound
 _CONFIRM_SECONDS = 3  # for measuring the rows of shortlisted batches, for each batch size
+_LARGE_GRADIENTS = 128 << 20
 _SAMPLE_WINDOWS = 4
 _CANDIDATE_WINDOWS = 500
 
@@ -25,6 +26,7 @@ class Surveyor:
         self._progress = progress
         self._padded, self._logits = driver.is_padded(), driver.logits()
         self._window = trainer.args.per_device_train_batch_size * trainer.args.gradient_accumulation_steps
+        self._frees_gradients = _frees_gradients(trainer)
         self.train = driver.source(trainer.get_train_dataloader())
         self.eval: Source | None = None
         datasets = trainer.eval_dataset
@@ -60,9 +62,13 @@ class Surveyor:
         worst, sample = {}, np.random.RandomState(0).permutation(usable)
         for size in sizes:
             self._progress(f"finding the worst batches of {size}")
-            batches = None if source.is_stream or len(usable) < table.size else order(size)
-            if batches is not None and len(batches):
-                worst[size] = self._heaviest(table, batches)
+            epochs = None if source.is_stream or len(usable) < table.size else order(size)
+            if epochs and any(map(len, epochs)):
+                batches = np.concatenate(epochs)
+                opens = np.concatenate([self._opens_step(source, len(epoch), size) for epoch in epochs])
+                worst[size] = self._heaviest(table, batches[~opens], False) + self._heaviest(
+                    table, batches[opens], True
+                )
                 sample = batches.ravel() if size == sizes[0] else sample
         if not table.usable.all():  # any row may stand in for a bad one, so the order says nothing
             worst = {}
@@ -79,13 +85,22 @@ class Surveyor:
             "counted_above": table.counted_above,
         }
 
-    def _heaviest(self, table: Table, batches: Any) -> list[list[dict[str, Any]]]:
+    def _opens_step(self, source: Source, count: int, size: int) -> Any:
+        """Which of an epoch's batches need less than the others, since they meet no gradients."""
+        slots = self._window // size
+        is_lighter = source is self.train and self._frees_gradients and slots > 1 and count > 1
+        return np.arange(count) % slots == 0 if is_lighter else np.zeros(count, dtype=bool)
+
+    def _heaviest(self, table: Table, batches: Any, opens_step: bool) -> list[list[dict[str, Any]]]:
+        if not len(batches):
+            return []
         shortlist = batches[
             np.unique(np.concatenate([np.argsort(-score)[:3] for score in self._scores(table, batches)]))
         ]
         table.measure(shortlist.ravel(), _CONFIRM_SECONDS)
         chosen = shortlist[np.unique([np.argmax(score) for score in self._scores(table, shortlist)])]
-        return [[table.row(int(index)) for index in batch if index < table.size] for batch in chosen]
+        rows = [[table.row(int(index)) for index in batch if index < table.size] for batch in chosen]
+        return [[{**row, "opens_step": opens_step} for row in batch] for batch in rows]
 
     def _scores(self, table: Table, batches: Any) -> list[Any]:
         """The ways in which a batch can be the heaviest, each with the others as its tie-break."""
@@ -103,10 +118,10 @@ class Surveyor:
 
     def _in_order(self, size: int) -> Any:
         count = len(self.eval or ())
-        return np.minimum(np.arange(-(-count // size) * size), count).reshape(-1, size)
+        return [np.minimum(np.arange(-(-count // size) * size), count).reshape(-1, size)]
 
     def _replay(self, size: int) -> Any:
-        """The row numbers of every batch of the run on this rank. None if the order cannot be known."""
+        """The row numbers of every batch on this rank, for each epoch. None if the order cannot be known."""
         trainer, rows = self._trainer, len(self.train)
         usual = trainer._train_batch_size
         trainer._train_batch_size = size
@@ -133,8 +148,16 @@ class Surveyor:
             remaining = (steps - epoch * full_steps) * self._window // size
             batches = itertools.islice(_epoch(loader, epoch), remaining)
             padded = (batch if len(batch) == size else (batch + padding)[:size] for batch in batches)
-            epochs.append(np.fromiter(itertools.chain.from_iterable(padded), dtype=np.int64))
-        return np.concatenate(epochs).reshape(-1, size)
+            epochs.append(np.fromiter(itertools.chain.from_iterable(padded), dtype=np.int64).reshape(-1, size))
+        return epochs
+
+
+def _frees_gradients(trainer: Any) -> bool:
+    """Whether much memory is free at the start of each step. Older versions do not begin a step with each epoch."""
+    if trainer.is_deepspeed_enabled or getattr(trainer, "is_fsdp_enabled", False):
+        return False
+    trained = (weight.numel() * weight.element_size() for weight in trainer.model.parameters() if weight.requires_grad)
+    return hasattr(trainer, "get_batch_samples") and sum(trained) > _LARGE_GRADIENTS
 
 
 def _typical_windows(order: Any, lengths: Any, window: int) -> Any:

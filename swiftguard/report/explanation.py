@@ -58,7 +58,8 @@ def _would_try(job: Job, policy: Policy) -> list[str]:
     if job.evaluates and (sizes := space.eval_batch_sizes(typed)[1:]):
         steps.append("eval batch " + ", ".join(map(str, sizes)))
     if space.allows("expandable_segments") and not job.on_cpu:
-        steps.append("expandable_segments, if an OOM shows fragmentation")
+        when = "with any other change, or if there is little room" if job.on_cuda else "if an OOM shows fragmentation"
+        steps.append(f"expandable_segments, {when}")
     if sizes := space.batch_sizes(typed)[1:]:
         steps.append("batch × accumulation " + ", ".join(f"{size} × {typed.window // size}" for size in sizes))
     if len(space.chains(typed)) > 1:

@@ -11,6 +11,7 @@ from statistics import median
 from swiftguard.core import GIB, Job, Mode, Outcome, Phase, Policy, Row, Settings, Status, Trial, Verdict
 from swiftguard.report import wording
 from swiftguard.report.console import Console
+from swiftguard.search import may_fragment, rejects_expandable
 from swiftguard.units import format_size
 
 _LAUNCHES = {Mode.REAL: "training", Mode.SHORT: "short trial"}
@@ -33,15 +34,20 @@ class Narrator:
 
     def launching(self, number: int, trial: Trial, typed: Settings) -> None:
         settings = trial.work.launch if trial.work else trial.settings
+        if trial.mode is not Mode.REAL and number == 1:  # the verdict says whether the run needs the allocator too
+            settings = settings.with_allocator_of(typed)
         reason = f" ({trial.reason})" * (trial.reason not in ("", "as typed") and settings != typed)
-        self._console.say(
-            f"launch {number}, {_LAUNCHES.get(trial.mode, 'rehearsal')}: {wording.changes(settings, typed)}{reason}"
-        )
+        what = trial.reason if trial.mode is Mode.SIZING else f"{wording.changes(settings, typed)}{reason}"
+        self._console.say(f"launch {number}, {_LAUNCHES.get(trial.mode, 'rehearsal')}: {what}")
 
     def outcome(self, outcome: Outcome, typed: Settings) -> None:
         say, trial = self._console.say, outcome.trial
         ignored = outcome.resolved and not trial.work and outcome.resolved.changes_from(trial.settings)
-        if ignored and trial.settings not in (typed, self._job.settings):
+        if rejects_expandable(self._job, outcome):
+            say("  expandable_segments does not work here, so it is left alone", "yellow")
+        elif trial.mode is Mode.SIZING and outcome.unprobed:
+            say(f"  it could not be measured: {outcome.unprobed}", "yellow")
+        elif ignored and not any(map(trial.settings.trains_like, (typed, self._job.settings))):
             say(f"  void: the trainer did not take the new {', '.join(ignored)}", "yellow")
         elif outcome.unprobed:
             say(f"no rehearsal: {outcome.unprobed}. Searching on pass or fail instead.", "yellow")
@@ -88,11 +94,23 @@ class Narrator:
         if verdict.evidence == "sampled":
             self._console.warn("only a sample of the data could be seen, so a heavier batch may still come")
         room = 1 - verdict.peak / verdict.limit if verdict.peak and verdict.limit else 1
-        if verdict.settings != typed and room < self._policy.headroom:
+        if verdict.settings.expandable_segments > typed.expandable_segments:
+            self._console.say(
+                "expandable_segments lets torch reuse freed GPU memory of any size, so that this peak holds. "
+                "It changes no result; `--keep expandable_segments` prevents it"
+            )
+        if verdict.evidence != "full-run" and may_fragment(self._job, verdict):
+            self._console.warn(
+                "without expandable_segments, fragmented memory may still end this run: save checkpoints often"
+            )
+        elif not verdict.settings.trains_like(typed) and room < self._policy.headroom:
             self._console.warn(f"this leaves less than the {self._policy.headroom:.0%} headroom asked for")
         elif verdict.evidence != "full-run" and room < _DRIFT:
             self._console.warn("this only just fits, and a long run can need a little more: save checkpoints often")
         self.data_loss(verdict, typed)
+        if verdict.parts and verdict.settings.max_length != typed.max_length:
+            dominant = "logits" if verdict.parts.logits > verdict.parts.activations else "activations"
+            self._console.say(f"a long row's memory is mostly {dominant}. To keep all rows, try {_REMEDIES[dominant]}")
 
     def data_loss(self, verdict: Verdict, typed: Settings) -> None:
         assert verdict.settings is not None
@@ -122,10 +140,11 @@ class Narrator:
             say(f"the least memory that would fit, losing no data, is {need} for each device (predicted; {lean})")
         elif verdict.limit:
             limit = format_size(verdict.limit)
-            say(f"it needs more than {limit} for each device (measured); it never got far enough to say how much")
+            say(f"it needs at least {limit} for each device; it never got far enough to measure how much more")
         dominant = None
         if verdict.parts:
-            dominant = max(_REMEDIES, key=lambda part: asdict(verdict.parts)[part])  # type: ignore[arg-type]
+            sizes = asdict(verdict.parts)
+            dominant = max(sizes, key=sizes.__getitem__)
             say(f"dominated by {dominant}: {wording.parts(verdict.parts)}")
         if verdict.failure and verdict.failure.in_vllm:
             say(verdict.failure.advice or "")

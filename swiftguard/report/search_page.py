@@ -148,7 +148,8 @@ def _trial(outcome: Outcome, typed: Settings) -> dict[str, Any]:
         tone, result = "bad", wording.failure(outcome.failure)
     else:
         tone, result = ("idle", f"not probed: {outcome.unprobed}") if outcome.unprobed else ("good", "passed")
-    is_as_typed_rung = outcome.trial.mode is Mode.RUNG and outcome.trial.settings == typed  # its batch is its own
+    # A rung's batch is its own, whatever the settings.
+    is_as_typed_rung = outcome.trial.mode is Mode.RUNG and outcome.trial.settings.trains_like(typed)
     return {
         "launch": outcome.launch,
         "mode": _MODES.get(outcome.trial.mode, outcome.trial.mode.value),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from swiftguard.core import SHORT_TRIAL_STEPS, DataLoss, Mode, Phase, Settings, Status, Trial, Verdict
-from swiftguard.search.evidence import STATIC_PHASES, Evidence, is_fragmentation
+from swiftguard.search.evidence import STATIC_PHASES, Evidence
 from swiftguard.search.space import Found, Space
 
 _DATA_STEP = 2**0.25  # neighbouring caps differ by a fifth, which five trials resolve over a 64-fold range
@@ -21,11 +21,7 @@ class Bisection:
         self._evidence = evidence
         self._space = space
         self._mode = mode
-        self._base = base
-        fragmented = any(is_fragmentation(failure) for _, failure in evidence.ooms)
-        expandable = replace(base, expandable_segments=True)
-        if fragmented and space.allows("expandable_segments") and not evidence.broken(expandable):
-            self._base = expandable
+        self._base = base.with_allocator_of(evidence.baseline) if space.allows("expandable_segments") else base
 
     def lossless(self) -> Found:
         shardings = self._space.shardings(self._base)
@@ -74,9 +70,7 @@ class Bisection:
             found = self._search(chains[-1])
             if not isinstance(found, Settings):
                 return found
-        elif self._is_open(start) and (
-            base.expandable_segments or not self._evidence.refuted(self._base, _TRAINING_PHASES)
-        ):
+        elif self._is_open(start) and not self._training_is_too_large():
             chains.insert(0, [start])
         for needs_headroom in (True, False):
             for chain in chains:
@@ -85,6 +79,12 @@ class Bisection:
                 if found is not None:
                     return found
         return None
+
+    def _training_is_too_large(self) -> bool:
+        """An OOM that gives no sizes rules out no allocator, but is more often what it seems."""
+        training = (failure for _, failure in self._evidence.ooms if failure.phase in _TRAINING_PHASES)
+        has_no_sizes = any(failure.reserved_unused is None for failure in training)
+        return has_no_sizes or self._evidence.refuted(self._base, _TRAINING_PHASES)
 
     def _with_eval_batch(self, base: Settings) -> Settings | None:
         """Evaluation is bisected alongside training, in the same trials."""
@@ -142,8 +142,7 @@ class Bisection:
         outcome = self._evidence.passed(settings, Mode.SHORT) if self._mode is Mode.SHORT else None
         if outcome is None or not outcome.peak or not outcome.limit:
             return False
-        same_training = replace(settings, eval_batch_size=self._base.eval_batch_size, expandable_segments=False)
-        if same_training == replace(self._evidence.typed, expandable_segments=False):
+        if replace(settings, eval_batch_size=self._base.eval_batch_size).trains_like(self._evidence.typed):
             return False
         return outcome.peak > outcome.limit * (1 - self._evidence.policy.headroom)
 
@@ -151,7 +150,7 @@ class Bisection:
         """Whether the size of a failed request rules these settings out, even if all memory shrank with the batch."""
         for outcome, failure in self._evidence.ooms:
             failed, limit = outcome.trial.settings, outcome.limit or failure.capacity
-            comparable = failed.with_batch(settings.batch_size) == settings
+            comparable = failed.with_batch(settings.batch_size).trains_like(settings)
             if comparable and limit and failure.requested and failure.phase in _TRAINING_PHASES:
                 in_use = limit - (failure.free if failure.free is not None and limit == failure.capacity else limit)
                 needed = in_use - (failure.reserved_unused or 0) + failure.requested
@@ -208,7 +207,7 @@ def failed_late(evidence: Evidence) -> bool:
         or failure.phase is Phase.SAVE
         or outcome.checkpoint is not None
         or evidence.job.resume_from is not None
-        or outcome.trial.settings in short_passes
+        or any(map(outcome.trial.settings.trains_like, short_passes))
         for outcome, failure in evidence.ooms
         if outcome.trial.mode is Mode.REAL
     )

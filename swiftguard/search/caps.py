@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import accumulate
 from math import inf
 
-from swiftguard.core import DataLoss, Settings
+from swiftguard.core import DataLoss, Mode, Settings
 from swiftguard.search.forecast import MARGIN, Forecast
 from swiftguard.search.space import Found
 from swiftguard.search.view import View, startup_of
@@ -144,6 +144,31 @@ class Caps:
             if outcome.survey and outcome.trial.settings.max_pixels != self._lean.max_pixels
             if (outcome.trial.settings.max_pixels or 0) * 1.5 < largest
         )
+
+
+def with_longest_length(forecast: Forecast, capped: Settings) -> Settings:
+    """Any `max_length` short of the dropped rows keeps the same data. The recipe gets the longest that would fit."""
+    evidence, length = forecast.evidence, capped.max_length
+    drops_rows = evidence.job.truncation == "delete" and length != startup_of(capped, evidence).max_length
+    if length is None or not drops_rows:
+        return capped
+    rows = _as_typed(forecast, capped).scaled_rows()
+    dropped = min((row for row in rows if row.length > length), key=lambda row: row.length, default=None)
+    if dropped is None or dropped.images:
+        return capped
+    lengths = range(length, int(dropped.length / _CLOSE_ENOUGH))  # a row's length may be an estimate
+    for outcome in evidence.valid:
+        tried = outcome.trial.settings
+        is_alike = tried.max_length in lengths and replace(tried, max_length=length) == capped
+        if is_alike and outcome.trial.mode is Mode.CONFIRM:
+            return tried
+
+    def is_too_long(candidate: int) -> bool:
+        row = replace(dropped, length=candidate, prompt=0, supervised=candidate)
+        sides = zip(forecast.sides(capped), (capped.batch_size, capped.eval_batch_size), strict=True)
+        return any(side.batches and side.peak_of((row,) * size) > forecast.budget(MARGIN) for side, size in sides)
+
+    return replace(capped, max_length=max(length, length + bisect_left(lengths, True, key=is_too_long) - 1))
 
 
 def loss_of(forecast: Forecast, settings: Settings) -> DataLoss:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from math import inf
@@ -12,6 +13,8 @@ from swiftguard.search.space import Space
 # In these phases no batch is in memory.
 STATIC_PHASES = (Phase.LOAD, Phase.OPTIMIZER, Phase.SAVE)
 _REPORTED_KNOBS = ("batch_size", "grad_accum", "eval_batch_size", "checkpointing", "zero_stage")
+# Expandable segments need the driver's virtual memory, and sharing them between processes needs pidfd.
+_REJECTS_EXPANDABLE = re.compile(r"CUDA driver error|[Ee]xpandable.segments|pidfd")
 
 
 def launched_with(outcome: Outcome) -> Settings:
@@ -20,7 +23,26 @@ def launched_with(outcome: Outcome) -> Settings:
 
 def typed_settings(job: Job, outcomes: Sequence[Outcome]) -> Settings:
     """What the typed command means: the trainer's own word where there is one, else what parsing found."""
-    return next((o.resolved for o in outcomes if o.resolved and launched_with(o) == job.settings), job.settings)
+    for outcome in outcomes:
+        launch = launched_with(outcome)
+        if outcome.resolved and launch.trains_like(job.settings):
+            return outcome.resolved if launch == job.settings else outcome.resolved.with_allocator_of(job.settings)
+    return job.settings
+
+
+def as_resolved(launch: Settings, job: Job, typed: Settings) -> Settings:
+    """What a launch of the typed arguments turned out to be."""
+    return typed if launch == job.settings else typed.with_allocator_of(launch)
+
+
+def rejects_expandable(job: Job, outcome: Outcome) -> bool:
+    """Whether swiftguard turned expandable segments on, and they had no effect or broke the launch."""
+    if launched_with(outcome).expandable_segments <= job.settings.expandable_segments:
+        return False
+    failure = outcome.failure
+    error = failure.message if failure and failure.kind is Kind.OTHER_ERROR else outcome.unprobed
+    is_ignored = outcome.resolved is not None and not outcome.resolved.expandable_segments
+    return is_ignored or bool(error and _REJECTS_EXPANDABLE.search(error))
 
 
 def is_searchable(job: Job, failure: Failure | None) -> bool:
@@ -30,13 +52,15 @@ def is_searchable(job: Job, failure: Failure | None) -> bool:
     return failure.kind is Kind.GPU_OOM or (failure.kind is Kind.HOST_OOM and job.on_cpu and not failure.killed)
 
 
-def is_fragmentation(failure: Failure) -> bool:
-    return bool(failure.requested and failure.reserved_unused and failure.reserved_unused >= failure.requested)
+def may_be_fragmentation(failure: Failure) -> bool:
+    """Some messages give no sizes, as on MIG."""
+    has_no_sizes = failure.kind is Kind.GPU_OOM and failure.reserved_unused is None
+    return failure.is_fragmentation or (has_no_sizes and not failure.in_vllm and failure.phase is not Phase.LOAD)
 
 
 def spares(candidate: Settings, failed: Settings, failure: Failure) -> bool:
     """Whether `candidate` may need less memory than `failed` did, at the place where that ran out."""
-    if candidate.expandable_segments and not failed.expandable_segments and is_fragmentation(failure):
+    if candidate.expandable_segments and not failed.expandable_segments and may_be_fragmentation(failure):
         return True
     if failure.in_vllm:
         return False
@@ -71,11 +95,13 @@ class Evidence:
         self.typed = typed_settings(job, outcomes)
         self.launches = len({outcome.launch for outcome in outcomes})
         self.recorded = outcomes
-        self.outcomes = list(outcomes)  # with the typed settings as the trainer resolved them
-        for position, outcome in enumerate(outcomes):
-            if launched_with(outcome) == job.settings != self.typed:
-                work = outcome.trial.work and replace(outcome.trial.work, launch=self.typed)
-                self.outcomes[position] = replace(outcome, trial=replace(outcome.trial, settings=self.typed, work=work))
+        # With the typed settings as the trainer resolved them. A sizing rung proves nothing about what fits.
+        self.outcomes = [outcome for outcome in outcomes if outcome.trial.mode is not Mode.SIZING]
+        for position, outcome in enumerate(self.outcomes):
+            if launched_with(outcome).trains_like(job.settings) and job.settings != self.typed:
+                launch = as_resolved(launched_with(outcome), job, self.typed)
+                work = outcome.trial.work and replace(outcome.trial.work, launch=launch)
+                self.outcomes[position] = replace(outcome, trial=replace(outcome.trial, settings=launch, work=work))
                 if outcome.resolved:
                     break
         self.unapplied = frozenset(knob for outcome in self.outcomes for knob in self.ignored_knobs(outcome))
@@ -88,14 +114,23 @@ class Evidence:
             if outcome.failure and not is_searchable(job, outcome.failure) and not outcome.rejected
         }
 
+    @property
+    def baseline(self) -> Settings:
+        """What a search starts from: the typed settings, with the allocator under which a measured peak holds."""
+        expandable = replace(self.typed, expandable_segments=True)
+        is_needed = self.job.on_cuda or any(failure.is_fragmentation for _, failure in self.ooms)
+        is_usable = self.space.allows("expandable_segments") and not self.broken(expandable)
+        return expandable if is_needed and is_usable else self.typed
+
     def before(self, launch: int) -> Evidence:
         return Evidence(self.job, self.policy, [outcome for outcome in self.recorded if outcome.launch < launch])
 
-    @staticmethod
-    def ignored_knobs(outcome: Outcome) -> list[str]:
+    def ignored_knobs(self, outcome: Outcome) -> list[str]:
         """The knobs that the trainer did not take. They make the trial void."""
         asked, resolved = launched_with(outcome), outcome.resolved
-        return [knob for knob in _REPORTED_KNOBS if resolved and getattr(resolved, knob) != getattr(asked, knob)]
+        ignored = [knob for knob in _REPORTED_KNOBS if resolved and getattr(resolved, knob) != getattr(asked, knob)]
+        ours = asked.expandable_segments > self.typed.expandable_segments
+        return ignored + ["expandable_segments"] * (ours and rejects_expandable(self.job, outcome))
 
     def refuted(self, settings: Settings, phases: Iterable[Phase | None] = (None, *Phase)) -> bool:
         """Whether an OOM was seen at these settings, or at ones that need no more."""

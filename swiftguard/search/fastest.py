@@ -59,7 +59,7 @@ def _first_round(forecast: Forecast, rounds: Rounds, sharding: Settings, fitting
                 rung = ladder.next_rung()
                 if rung is not None:
                     return rung
-                if ladder.peak() > forecast.budget(evidence.policy.headroom):
+                if not ladder.has_room(evidence.policy.headroom):
                     continue
             if settings not in rounds:
                 return _timing(forecast, settings)

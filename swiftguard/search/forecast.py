@@ -39,10 +39,6 @@ class Forecast:
     def peak(self, settings: Settings) -> int:
         return max(side.peak() for side in self.sides(settings))
 
-    def need(self, settings: Settings) -> int:
-        """The peak by the measurements alone, whatever has run out since."""
-        return max(side.need() for side in self.sides(settings))
-
     def parts(self, settings: Settings) -> Parts:
         return max(self.sides(settings), key=Ladder.peak).parts()
 
@@ -100,7 +96,7 @@ class Forecast:
             # What was seen to pass fits, even where the reading says otherwise.
             if ladder.is_measured() or ladder.peak() <= self.budget(MARGIN):
                 # Headroom is asked of what swiftguard chose, not of what the user typed.
-                if settings == as_typed or ladder.peak() <= self.budget(headroom):
+                if settings == as_typed or ladder.has_room(headroom):
                     return settings
                 fitting[settings] = ladder.peak()
         if with_headroom or not fitting:

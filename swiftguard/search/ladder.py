@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from math import sqrt
 
 from swiftguard.core import Batch, Mode, Outcome, Parts, Phase, Settings, Trial, Work
 from swiftguard.search import loads
-from swiftguard.search.evidence import STATIC_PHASES, Evidence, is_fragmentation
+from swiftguard.search.evidence import STATIC_PHASES, Evidence, may_be_fragmentation
+from swiftguard.search.fragmentation import allowance
 from swiftguard.search.loads import Load, load_of
 from swiftguard.search.model import MemoryModel, Point
 from swiftguard.search.view import View
@@ -16,6 +18,8 @@ from swiftguard.search.view import View
 _MOST_REACH = 4.2  # how many times heavier than the measured rungs the next may be
 _LEAST_REACH = 1.6
 _CLIMB = 0.55  # of the free memory: the most that a rung may be expected to take
+_LEAST_ROOM = 0.1  # of the limit: with less, the rungs are too light to size a job from
+_HEAVIER = 1.25  # the least that a rung must add
 _HIDDEN = 0.015  # of the limit: what a rung can take from memory that was already there
 _SMALL = Load(tokens=32, logits=32, pixels=50_176, longest=32, largest_image=50_176)  # below this, size is noise
 _NOISE = 0.004  # of the limit
@@ -39,15 +43,16 @@ class Ladder:
         self._alike = [
             o for o in sharded_alike if evaluation or self._mode(o.trial.settings) == self._mode(view.settings)
         ]
-        self._measures = [m for o in self._alike for m in o.measures if m.evaluation == evaluation]
+        measures = (measure for outcome in self._alike for measure in outcome.measures)
+        self._measures = [m for m in measures if m.evaluation == evaluation and not m.batch[0].opens_step]
         measured = [(load_of(measure.batch, view.survey), measure) for measure in self._measures]
         self._reach = Load(*map(max, zip(_SMALL, _SMALL, *(load for load, _ in measured), strict=True)))
         self._models = [
             MemoryModel(
-                [Point(load, m.peaks[device], m.resident[device], m.logits[device]) for load, m in measured],
+                [Point(load, m.peaks[entry], m.resident[entry], m.logits[entry]) for load, m in measured],
                 _NOISE * self.limit,
             )
-            for device in range(min((len(measure.peaks) for measure in self._measures), default=0))
+            for entry in range(min((len(measure.peaks) for measure in self._measures), default=0))
         ]
         self._resident = max((model.resident for model in self._models), default=_total(self._parts))
         self._failed = [failed for o in sharded_alike if (failed := self._failed_loads(o))]
@@ -66,30 +71,55 @@ class Ladder:
         if not self.batches:
             return 0
         floor = 0 if self._evaluation else self._step_peak
-        return max(floor, *(self._peak_of(batch) for batch in self.batches))
+        return max(floor, *(self.peak_of(batch) for batch in self.batches))
 
-    def need(self) -> int:
-        return max(map(self._fitted, self._loads), default=0)
+    def transient(self) -> int:
+        """The part of the peak that is allocated and freed again in each step."""
+        rises = (model.predict(load) - model.resident for model in self._models for load in self._loads)
+        return max(rises, default=0)
+
+    def has_room(self, headroom: float) -> bool:
+        stranded = allowance(self._evidence.job, self._view.settings, self.transient())
+        return self.peak() + max(stranded, self.limit * headroom) <= self.limit
+
+    @property
+    def has_rungs(self) -> bool:
+        return bool(self._models)
+
+    def is_crowded_out(self) -> bool:
+        """Whether there was too little room for rungs that say much about these batches."""
+        wanted = max(self._parts.gradients + self._parts.optimizer, self.limit * _LEAST_ROOM)
+        is_near = all(self._stretch(load) <= _MOST_REACH for load in self._loads)
+        return not self._models or (self.limit - self._resident < wanted and not is_near)
 
     def is_measured(self) -> bool:
         return all(self._measured_peak(batch) is not None for batch in self.batches)
 
     def parts(self) -> Parts:
         static = replace(self._parts, activations=0, logits=0)
-        dynamic = max(0, self.peak() - _total(static))
         if not self._models or self.peak() == self._step_peak:
-            return replace(static, optimizer=static.optimizer + dynamic)  # the step's own temporary copies
-        logits = min(dynamic, round(max(model.logits(load) for model in self._models for load in self._loads)))
+            copies = max(0, self.peak() - _total(static))  # the optimizer step's own
+            return replace(static, optimizer=static.optimizer + copies)
+        model, load = max(product(self._models, self._loads), key=lambda pair: self._by(*pair))
+        settings, at_the_loss = self._view.settings, model.logits(load) > 0
+        opens_step = settings.grad_accum == 1 or not load.meets_gradients
+        if not settings.zero_stage and (self._evaluation or (at_the_loss and opens_step)):
+            static = replace(static, gradients=0)  # none exist yet
+        dynamic = max(0, self.peak() - _total(static))
+        logits = min(dynamic, round(model.logits(load)))
         return replace(static, activations=dynamic - logits, logits=logits)
 
     def next_rung(self) -> Trial | None:
         """A lighter batch to run first. None once the prediction is as good as it can safely get."""
         room = self.limit - self._resident
+        if room < 0 and self._failed and not self._models:
+            return None  # the model's state alone is too large, and each lighter rung would cost a launch
         climbed = max((max(measure.peaks) for measure in self._measures), default=0) - self._resident
         for batch, load in zip(self.batches, self._loads, strict=True):
-            if self._models and (
-                self._is_within_reach(load) or (self._predict(load) > self.limit and climbed > room / 4)
-            ):
+            is_too_heavy = self._predict(load) > self.limit and climbed > room / 4
+            # One rung cannot tell what grows with the batch from what does not, such as gathered weights.
+            is_unsure = is_too_heavy and len(self._measures) == 1
+            if self._models and not is_unsure and (is_too_heavy or self._is_within_reach(load)):
                 continue
             tried = {outcome.trial.work for outcome in self._alike}
             steps = [
@@ -102,18 +132,32 @@ class Ladder:
                 for step, work in steps
                 if self._is_within_reach(step)
                 if not self._models
-                or (self._stretch(step) > 1.25 and self._predict(step) - self._resident < room * _CLIMB)
+                or (self._stretch(step) > _HEAVIER and self._predict(step) - self._resident < room * _CLIMB)
             ]
-            if not self._models:
+            if not self._models or is_unsure:
                 useful = useful or sorted(steps, key=lambda pair: pair[0].tokens)[:1]
             if useful:
                 _, work = max(useful, key=lambda pair: pair[0].tokens + pair[0].logits + 2 * pair[0].longest)
                 return Trial(Mode.RUNG, self._view.settings, "climbing", work)
         return None
 
+    def next_heavier(self) -> Trial | None:
+        """The least step up from the rungs so far, whether it is safe or not."""
+        tried = {outcome.trial.work for outcome in self._alike}
+        steps = [
+            (step, work)
+            for batch in self.batches
+            for step, work in self._steps_towards(batch)
+            if work not in tried and self._stretch(step) > _HEAVIER
+        ]
+        if not steps:
+            return self.next_rung()
+        return Trial(Mode.RUNG, self._view.settings, "climbing", min(steps, key=lambda pair: pair[0].tokens)[1])
+
     def _steps_towards(self, batch: Batch) -> Iterator[tuple[Load, Work]]:
         """Fewer, shorter and smaller versions of `batch`."""
         survey, base = self._view.survey, self._view.work()
+        batch = tuple(replace(row, opens_step=False) for row in batch)
         longest = max(batch, key=lambda row: row.length)
         # These two decide the padding and the logits, so two rows already have the shape of the whole batch.
         ordered = [longest, *sorted((row for row in batch if row is not longest), key=lambda row: row.prompt)]
@@ -159,7 +203,7 @@ class Ladder:
         quadratic = max(load.longest / self._reach.longest, load.largest_image / self._reach.largest_image)
         return self._stretch(load) <= _MOST_REACH and quadratic <= min(_MOST_REACH, max(_LEAST_REACH, safe))
 
-    def _peak_of(self, batch: Batch) -> int:
+    def peak_of(self, batch: Batch) -> int:
         measured = self._measured_peak(batch)
         return self._predict(load_of(batch, self._view.survey)) if measured is None else measured
 
@@ -177,7 +221,11 @@ class Ladder:
         return () if work is None else work.eval_batches if self._evaluation else work.batches
 
     def _fitted(self, load: Load) -> int:
-        return max((model.predict(load) for model in self._models), default=self._resident)
+        return max((self._by(model, load) for model in self._models), default=self._resident)
+
+    def _by(self, model: MemoryModel, load: Load) -> int:
+        """The first batch of a step has no gradients beside its logits, but makes them all in its backward pass."""
+        return model.predict(load) - self._parts.gradients * (model.logits(load) > 0 and not load.meets_gradients)
 
     def _predict(self, load: Load) -> int:
         fitted = self._fitted(load)
@@ -195,7 +243,7 @@ class Ladder:
         if failure is None or not any(outcome is failed for failed, _ in self._evidence.ooms):
             return []
         other_side = failure.phase in STATIC_PHASES or (failure.phase is Phase.EVAL) != self._evaluation
-        cured = ours.expandable_segments > theirs.expandable_segments and is_fragmentation(failure)
+        cured = ours.expandable_segments > theirs.expandable_segments and may_be_fragmentation(failure)
         lighter = any(mine > its for mine, its in zip(self._mode(ours), self._mode(theirs), strict=True))
         if other_side or cured or (lighter and not self._evaluation):
             return []

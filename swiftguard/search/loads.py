@@ -18,6 +18,7 @@ class Load(NamedTuple):
     vision_attention: int = 0  # pairs of pixels
     longest: int = 0
     largest_image: int = 0
+    meets_gradients: int = 1  # 0 for the first batch of an optimizer step
 
     def within(self, other: Load) -> bool:
         return all(mine <= theirs for mine, theirs in zip(self, other, strict=True))
@@ -38,7 +39,8 @@ def load_of(batch: Batch, survey: Survey) -> Load:
     else:
         logits = sequences * (longest - min(row.prompt for row in batch)) if survey.padded else tokens
     images = [area for row in batch for area in row.images * row.sequences]
-    return Load(tokens, attention, logits, sum(images), sum(a * a for a in images), longest, max(images, default=0))
+    vision = sum(images), sum(area * area for area in images)
+    return Load(tokens, attention, logits, *vision, longest, max(images, default=0), not batch[0].opens_step)
 
 
 def pixels_per_token(survey: Survey) -> int:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from swiftguard.core import KNOBS, Job, Mode, Outcome, Policy, Settings, Status, Trial, Verdict
 from swiftguard.search.bisection import Bisection, failed_late, uncounted_loss
 from swiftguard.search.evidence import Evidence, is_searchable, launched_with
+from swiftguard.search.fragmentation import with_allocator_settled
 from swiftguard.search.rehearsal import Rehearsal
 from swiftguard.search.space import Space
 
@@ -20,7 +21,10 @@ _MOST_RUNGS = 200
 def plan(job: Job, policy: Policy, outcomes: Sequence[Outcome]) -> Trial | Verdict:
     """After a verdict of FITS the caller runs those settings for real, and asks again with that outcome."""
     evidence = Evidence(job, policy, outcomes)
-    return _ending(evidence) or _within_budget(evidence, _search(evidence))
+    step = _ending(evidence) or _within_budget(evidence, _search(evidence))
+    if isinstance(step, Verdict) and step.status in (Status.FITS, Status.CANNOT_RESUME):
+        return with_allocator_settled(evidence, step)
+    return step
 
 
 def _ending(evidence: Evidence) -> Verdict | None:
@@ -88,7 +92,7 @@ def _base(evidence: Evidence, real_runs: list[Outcome]) -> Settings:
     proven = (
         o.trial.settings for o in reversed(real_runs) if Mode.CONFIRM in _modes_passed(evidence, o.trial.settings)
     )
-    first = evidence.outcomes[0].trial if evidence.outcomes else None
+    first = evidence.valid[0].trial if evidence.valid else None
     return next(proven, first.settings if first and first.mode is Mode.REAL else evidence.typed)
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from swiftguard.core import Mode, Settings, Status, Trial, Verdict
-from swiftguard.search.caps import Caps, loss_of
-from swiftguard.search.evidence import Evidence, is_fragmentation, launched_with
+from swiftguard.search.caps import Caps, loss_of, with_longest_length
+from swiftguard.search.evidence import Evidence, launched_with
 from swiftguard.search.fastest import fastest
 from swiftguard.search.forecast import Forecast
+from swiftguard.search.least_memory import no_fit
 from swiftguard.search.space import Found
 
 _WORTH_A_LAUNCH = 0.05  # of the limit: the least that sharding must promise to save
@@ -18,7 +17,7 @@ class Rehearsal:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
         self._space = evidence.space
-        self._typed = evidence.typed
+        self._baseline = evidence.baseline
         self._forecast = Forecast(evidence)
 
     def plan(self) -> Trial | Verdict:
@@ -34,18 +33,18 @@ class Rehearsal:
             return witness
         if isinstance(found, Trial):
             return found
-        return self._no_fit() if found is None else self._fits(found)
+        return no_fit(self._forecast) if found is None else self._fits(found)
 
     def _lossless(self) -> Found:
         forecast = self._forecast
-        if self._evidence.passed(self._typed, Mode.CONFIRM):
-            return self._typed
+        if self._evidence.passed(self._baseline, Mode.CONFIRM):
+            return self._baseline
         shardings = self._shardings()
         # Headroom yields to data, and to the slowness of offload.
         for offload in (False, True):
             for with_headroom in (True, False):
                 for sharding in shardings:
-                    if (sharding.offload > self._typed.offload) != offload:
+                    if (sharding.offload > self._baseline.offload) != offload:
                         continue
                     if not forecast.is_surveyed(sharding):
                         headroom = self._evidence.policy.headroom if with_headroom else 0
@@ -66,6 +65,7 @@ class Rehearsal:
             if isinstance(found, Settings):
                 capped = found
                 found = forecast.choose(capped, with_headroom=True) or forecast.choose(capped, with_headroom=False)
+                found = with_longest_length(forecast, found) if isinstance(found, Settings) else found
             if found is not None:
                 return self._confirmed(found)
         return None
@@ -73,12 +73,12 @@ class Rehearsal:
     def _confirmed(self, found: Trial | Settings) -> Trial | Settings:
         if isinstance(found, Trial):
             return found
-        return self._forecast.confirm(found, "as typed" if found == self._typed else "predicted to fit")
+        return self._forecast.confirm(found, "as typed" if found == self._baseline else "predicted to fit")
 
     def _witness(self, found: Found) -> Trial | None:
         """The OOM that must still be seen before `found` may be taken, or before this launch is left."""
         if isinstance(found, Settings) and not self._loses_data(found):
-            suspect = self._typed
+            suspect = self._baseline
             if found == suspect:
                 return None
         else:
@@ -87,26 +87,15 @@ class Rehearsal:
                 return None
             suspect = min(map(self._space.leanest, surveyed), key=self._forecast.peak)
             if isinstance(found, Trial) and not self._loses_data(found.settings):
-                suspect = self._typed
+                suspect = self._baseline
         if self._forecast.refuted(suspect) or self._evidence.broken(suspect):
             return None
         trial = self._forecast.confirm(suspect, "predicted not to fit")
         return trial if isinstance(trial, Trial) else None
 
     def _shardings(self) -> list[Settings]:
-        base = self._typed
-        expandable = replace(base, expandable_segments=True)
-        if self._space.allows("expandable_segments") and not self._evidence.broken(expandable) and self._fragments():
-            base = expandable
-        return [sharding for sharding in self._space.shardings(base) if not self._forecast.is_hopeless(sharding)]
-
-    def _fragments(self) -> bool:
-        """Whether settings that need no more than the limit ran out of memory that was reserved but unused."""
-        forecast = self._forecast
-        failed = (outcome.trial.settings for outcome, failure in self._evidence.ooms if is_fragmentation(failure))
-        return any(
-            not forecast.is_surveyed(settings) or forecast.need(settings) <= forecast.limit for settings in failed
-        )
+        shardings = self._space.shardings(self._baseline)
+        return [sharding for sharding in shardings if not self._forecast.is_hopeless(sharding)]
 
     def _shardings_for_caps(self) -> list[Settings]:
         shardings = self._shardings()
@@ -125,7 +114,7 @@ class Rehearsal:
 
     def _may_suffice(self, sharding: Settings, budget: float) -> bool:
         """Hopeful on purpose: a wrong yes costs a launch, a wrong no may cost data."""
-        known = self._space.leanest(self._typed)
+        known = self._space.leanest(self._baseline)
         if not self._forecast.is_surveyed(known) or sharding.zero == known.zero:
             return True
         if self._forecast.is_hopeless(known):
@@ -137,17 +126,17 @@ class Rehearsal:
         return gain > self._forecast.limit * 0.01 and self._forecast.peak(known) - gain <= budget
 
     def _why_launch(self, sharding: Settings) -> str:
-        changes = sharding.changes_from(self._typed)
-        if not changes:
-            return "as typed"
-        return "memory is fragmented" if set(changes) == {"expandable_segments"} else "no smaller batch is enough"
+        if sharding != self._baseline:
+            return "no smaller batch is enough"
+        is_fragmented = any(failure.is_fragmentation for _, failure in self._evidence.ooms)
+        return "memory is fragmented" if is_fragmented else "as typed"
 
     def _leaves_the_launch(self, trial: Trial) -> bool:
         last = self._evidence.outcomes[-1:]
         return bool(last and last[0].passed and trial.work and trial.work.launch != launched_with(last[0]))
 
     def _loses_data(self, settings: Settings) -> bool:
-        return settings.caps != self._typed.caps
+        return settings.caps != self._baseline.caps
 
     def _fits(self, settings: Settings) -> Verdict:
         confirmed = self._evidence.passed(settings, Mode.CONFIRM)
@@ -156,18 +145,14 @@ class Rehearsal:
         sampled = survey.train.sampled or bool(survey.eval and survey.eval.sampled)
         loss = loss_of(self._forecast, settings) if self._loses_data(settings) else self._forecast.view(settings).loss()
         evidence = "sampled" if sampled else "worst-case"
-        parts = self._forecast.parts(settings)
-        return Verdict(Status.FITS, settings, evidence, confirmed.peak, confirmed.limit, parts, loss)
-
-    def _no_fit(self) -> Verdict:
-        verdict = Verdict(Status.NO_FIT, limit=self._evidence.limit, failure=self._evidence.last_oom)
-        everything = self._space.shardings(self._typed)
-        surveyed = [self._space.leanest(sharding) for sharding in everything if self._forecast.is_surveyed(sharding)]
-        if not surveyed:
-            return verdict
-        lean = min(surveyed, key=self._forecast.peak)
-        need = self._forecast.peak(lean)
-        # A prediction under the limit is known to be wrong, and is not passed on.
-        return replace(
-            verdict, settings=lean, peak=need if need > self._forecast.limit else None, parts=self._forecast.parts(lean)
+        assert confirmed.peak is not None and confirmed.limit is not None
+        return Verdict(
+            Status.FITS,
+            settings,
+            evidence,
+            confirmed.peak + confirmed.excess,
+            confirmed.limit + confirmed.excess,
+            self._forecast.parts(settings),
+            loss,
+            transient=max(side.transient() for side in self._forecast.sides(settings)),
         )

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import inf
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -20,7 +22,8 @@ from swiftguard.supervise import host
 if TYPE_CHECKING:
     from swiftguard.supervise.nvml import Gpu
 
-_ACCELERATOR_FILES = ("/dev/nvidia0", "/dev/kfd", "/dev/davinci_manager")
+_NVIDIA_FILE = "/dev/nvidia0"
+_ACCELERATOR_FILES = (_NVIDIA_FILE, "/dev/kfd", "/dev/davinci_manager")
 _RELEASE_SECONDS = 15
 _SLACK = 128 * MIB
 _TIMELINE_POINTS = 240
@@ -56,8 +59,9 @@ class Monitor:
         used = max((segment.most_since_last_reading() for segment in self._segments.values()), default=0)
         return min(used, self.data_limit or used) or None
 
-    def for_probe(self) -> list[dict[str, Any]]:
-        return []
+    def share(self, path: Path) -> str | None:
+        """Keep the probe informed, through this file, of how much of each GPU is the command's to use."""
+        return None
 
     def excess(self, processes: Sequence[psutil.Process]) -> Failure | None:
         """The failure to end the launch with, if it is over a limit that nothing else enforces."""
@@ -82,6 +86,9 @@ class GpuMonitor(Monitor):
         self._used = [0] * len(gpus)
         self._peaks = [0] * len(gpus)
         self._release_deadline = inf
+        self._others_at_start = [sum(gpu.processes().values()) for gpu in gpus]
+        self._available = list(self._free_at_start)
+        self._shared: Path | None = None
         super().__init__(self._limit_of(min(self._free_at_start)))
 
     def _limit_of(self, free: int) -> int:
@@ -99,7 +106,10 @@ class GpuMonitor(Monitor):
             ]
 
     def _read(self, processes: Sequence[psutil.Process]) -> int | None:
+        before = self._used
         self._refresh()
+        if self._shared and self._used != before:
+            self._follow_neighbours({process.pid for process in processes})
         self._peaks = list(map(max, self._peaks, self._used))
         tightest = min(
             self._in_use(), key=lambda device: self._limit_of(self._free_at_start[device]) - self._peaks[device]
@@ -107,14 +117,34 @@ class GpuMonitor(Monitor):
         self.limit = self._limit_of(self._free_at_start[tightest])
         return self._used[tightest]
 
-    def for_probe(self) -> list[dict[str, Any]]:
-        return [{"uuid": gpu.uuid, "free": free} for gpu, free in zip(self._gpus, self._free_at_start, strict=True)]
+    def share(self, path: Path) -> str | None:
+        self._shared = path
+        sizes = zip(self._gpus, self._totals, self._available, strict=True)
+        with contextlib.suppress(OSError):  # the probe then takes the whole of each GPU as the command's
+            draft = path.with_suffix(".new")
+            draft.write_text(
+                json.dumps([{"uuid": gpu.uuid, "total": total, "free": free} for gpu, total, free in sizes])
+            )
+            draft.replace(path)
+        return str(path)
+
+    def _follow_neighbours(self, own: set[int]) -> None:
+        """Or the probe would take what a neighbour has allocated since the start for the command's own."""
+        before = list(self._available)
+        for device, gpu in enumerate(self._gpus):
+            holders = gpu.processes()
+            if own & holders.keys():
+                others = sum(size for pid, size in holders.items() if pid not in own)
+                self._available[device] = self._free_at_start[device] - others + self._others_at_start[device]
+        if self._shared and self._available != before:
+            self.share(self._shared)
 
     def excess(self, processes: Sequence[psutil.Process]) -> Failure | None:
         for gpu, used in zip(self._gpus, self._used, strict=True):
             if self._memory_limit and used > self._memory_limit:
-                own = gpu.used_by({process.pid for process in processes})
-                if own is None or own > self._memory_limit:
+                holders = gpu.processes()
+                own = sum(holders.get(process.pid, 0) for process in processes)
+                if not own or own > self._memory_limit:
                     message = f"used {(own or used) // MIB} MiB of {gpu.name}, over the --memory-limit"
                     return Failure(Kind.GPU_OOM, capacity=self._memory_limit, message=message)
         return None
@@ -136,6 +166,10 @@ class GpuMonitor(Monitor):
 
 
 class Machine:
+    def __init__(self, variables: Mapping[str, str] = os.environ) -> None:
+        """`variables` are the command's, which decide how CUDA numbers the cards."""
+        self._variables = variables
+
     @cached_property
     def _cards(self) -> list[list[Gpu]] | None:
         try:
@@ -151,13 +185,23 @@ class Machine:
         return self._cards is not None
 
     @property
+    def has_nvidia_cards(self) -> bool:
+        return bool(self._cards) or os.path.exists(_NVIDIA_FILE)
+
+    @cached_property
+    def _numbered_cards(self) -> list[list[Gpu]]:
+        from swiftguard.supervise import nvml
+
+        return nvml.in_cudas_order(self._cards or [], self._variables)
+
+    @property
     def gpu_count(self) -> int | None:
         return None if self._cards is None else len(self._cards)
 
     def gpus(self, selection: str | None) -> list[Gpu]:
         from swiftguard.supervise import nvml
 
-        return nvml.visible(self._cards or [], selection)
+        return nvml.visible(self._numbered_cards, selection)
 
     def has_accelerator(self, selection: str | None) -> bool:
         if self._cards:

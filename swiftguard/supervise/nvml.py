@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
 import pynvml
+
+_ASK_CUDA = """
+import ctypes
+cuda, count, uuid = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
+for device in range(count.value):
+    cuda.cuDeviceGetUuid(uuid, device)
+    print(uuid.raw.hex())
+"""
 
 
 @dataclass(frozen=True)
@@ -28,23 +40,44 @@ class Gpu:
             return host.total, host.available
         return info.total, info.free
 
-    def used_by(self, pids: Collection[int]) -> int | None:
-        """None where NVML cannot tell: in a container it lists the host's ids, or no sizes."""
+    def processes(self) -> dict[int, int]:
+        """What each holds. In a container NVML may list the host's ids, or no sizes."""
         try:
             processes = pynvml.nvmlDeviceGetComputeRunningProcesses(self.handle)
         except pynvml.NVMLError:
-            return None
-        return sum(process.usedGpuMemory or 0 for process in processes if process.pid in pids) or None
+            return {}
+        return {process.pid: process.usedGpuMemory for process in processes if process.usedGpuMemory}
 
 
 def find_gpus() -> list[list[Gpu]] | None:
     """For each card, the card and then its MIG instances. None without NVML."""
     try:
         pynvml.nvmlInit()
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        return [[_describe(handle), *map(_describe, _instances(handle))] for handle in handles]
+        count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError:
         return None
+    cards = []
+    for index in range(count):
+        with contextlib.suppress(pynvml.NVMLError):  # forbidden or dead, and so unknown to CUDA
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            cards.append([_describe(handle), *map(_describe, _instances(handle))])
+    return cards
+
+
+def in_cudas_order(cards: list[list[Gpu]], variables: Mapping[str, str]) -> list[list[Gpu]]:
+    """NVML counts by bus. CUDA by default puts the fastest first, and only its driver knows which that is."""
+    if len({card[0].name for card in cards}) < 2 or variables.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
+        return cards
+    # In a process of its own, since the driver reads its variables once and cannot be unloaded.
+    env = {
+        name: value for name, value in os.environ.items() if name not in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+    }
+    try:
+        answer = subprocess.run([sys.executable, "-IS", "-c", _ASK_CUDA], env=env, capture_output=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
+        return cards
+    places = {uuid: place for place, uuid in enumerate(answer.stdout.decode().split())}
+    return sorted(cards, key=lambda card: min(places.get(gpu.uuid[4:].replace("-", ""), len(cards)) for gpu in card))
 
 
 def visible(cards: list[list[Gpu]], selection: str | None) -> list[Gpu]:

@@ -72,7 +72,7 @@ class Emulator:
             **{name: value for name, value in env.items() if name != "CUDA_VISIBLE_DEVICES"},
             **_put_first(env, "LD_PRELOAD", libraries / "libcuda.so.1"),
             **_put_first(env, "LD_LIBRARY_PATH", libraries),
-            **({"EMULATED_GPU_SHAPES": "1"} if shapes else {}),
+            **({"EMULATED_GPU_SHAPES": "1"} if shapes else {"THP_MEM_ALLOC_ENABLE": "1"}),  # far fewer page faults
             "EMULATED_GPU": str(self.folder),
             "EMULATED_GPU_OPS": str(build.ops(torch)),
             "CUDA_HOME": str(libraries),

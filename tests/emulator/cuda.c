@@ -151,7 +151,8 @@ static int by_address(const void *left, const void *right) {
 static char *map(char *at, size_t size, int protection) {
     at = mmap(at, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0), -1, 0);
     if (at == MAP_FAILED) perror("emulator: mmap"), abort();
-    madvise(at, size, MADV_NOHUGEPAGE);
+    /* Shapes mode touches few pages, and numeric mode all. */
+    madvise(at, size, getenv("EMULATED_GPU_SHAPES") ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
     madvise(at, size, MADV_DONTFORK);
     return at;
 }

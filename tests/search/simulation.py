@@ -36,7 +36,7 @@ RUNTIME = 500 * MIB
 def job_of(settings, *, ranks=1, **facts):
     sharding = {"zero_stages": (0, 1, 2, 3), "offload_stages": (2, 3)} if ranks > 1 else {}
     job = Job(Command(("swift", "sft")), "ms-swift", settings, world_size=ranks, data_parallel=ranks, **sharding)
-    return replace(job, **facts)
+    return replace(job, **{"on_cuda": True, **facts})
 
 
 @dataclass
@@ -53,6 +53,7 @@ class World:
     eval_lengths: tuple = ()
     saves_every: int | None = None
     fragmentation: int = 0
+    gives_sizes: bool = True  # in its OOM messages
     has_probe: bool = True
     hidden: int = 0  # memory that reads as resident, and that a batch uses up before it takes more
     drift: tuple = (0,)  # what each launch in turn reads above the true peak
@@ -95,11 +96,14 @@ class World:
         return Measure(tuple(batch), evaluation, (resident + taken,), (resident,), (min(logits, taken),), 0.1)
 
     def failure(self, settings, peak, phase, step=None):
-        if peak > self.limit:
+        stranded = 0 if settings.expandable_segments else self.fragmentation
+        if peak + stranded <= self.limit:
+            return None
+        if not self.gives_sizes:
             return Failure(Kind.GPU_OOM, phase, step)
-        if peak + self.fragmentation > self.limit and not settings.expandable_segments:
-            return Failure(Kind.GPU_OOM, phase, step, requested=MIB, reserved_unused=self.fragmentation)
-        return None
+        if peak > self.limit:
+            return Failure(Kind.GPU_OOM, phase, step, requested=MIB, free=0, reserved_unused=0)
+        return Failure(Kind.GPU_OOM, phase, step, requested=stranded + MIB, free=2 * MIB, reserved_unused=stranded)
 
     def at_rest(self, settings):
         parts = self.parts(settings)
@@ -148,6 +152,10 @@ class World:
 
     def rung(self, trial, number):
         work, settings = trial.work, trial.settings
+        if trial.mode is Mode.SIZING:
+            left_out = self.parts(settings).gradients + self.parts(settings).optimizer
+            outcome = replace(self, limit=self.limit + left_out).rung(replace(trial, mode=Mode.RUNG), number)
+            return replace(outcome, trial=trial, limit=self.limit)
         shaped = replace(work.launch, max_pixels=min(filter(None, (work.pixels, work.launch.max_pixels)), default=None))
         failure, measures = self.at_rest(settings), []
         for batches, lengths, phase in (

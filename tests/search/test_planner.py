@@ -14,7 +14,14 @@ LEAN = Settings(checkpointing=True)
 
 
 def changes(result, world):
-    return {knob: new for knob, (_, new) in result.verdict.settings.changes_from(world.job.settings).items()}
+    """Beside the allocator, which goes with any change."""
+    settings, typed = result.verdict.settings, world.job.settings
+    assert settings.expandable_segments
+    return {knob: new for knob, (_, new) in settings.with_allocator_of(typed).changes_from(typed).items()}
+
+
+def expandable(settings):
+    return replace(settings, expandable_segments=True)
 
 
 def with_long_row(length, count=144, position=112):
@@ -27,14 +34,14 @@ def test_a_late_oom_takes_one_rehearsal_with_the_oom_last():
     assert changes(result, world) == {"batch_size": 3, "grad_accum": 4}
     assert result.launches == 2
     assert result.ooms == [result.outcomes[-2]]
-    assert result.ooms[0].trial.settings == world.job.settings
+    assert result.ooms[0].trial.settings == expandable(world.job.settings)
     assert result.proof.evidence == "worst-case"
 
 
 @BOTH
 def test_every_divisor_is_a_candidate(rehearse):
     world = World(job_of(Settings(14, 1, checkpointing=True)), [1800] * 56)
-    assert search(world, Policy(rehearse=rehearse)).verdict.settings == Settings(7, 2, checkpointing=True)
+    assert search(world, Policy(rehearse=rehearse)).verdict.settings == expandable(Settings(7, 2, checkpointing=True))
 
 
 @BOTH
@@ -46,7 +53,7 @@ def test_every_divisor_is_a_candidate(rehearse):
         (World(job_of(Settings(), ranks=4), [100] * 8, weights=40 * GIB), {"zero_stage": 3}),
         (World(job_of(Settings(), ranks=4), [100] * 8, trained=5 * GIB), {"zero_stage": 1}),
         (World(job_of(Settings(), ranks=2), [100] * 8, weights=60 * GIB), {"zero_stage": 3, "offload": True}),
-        (World(job_of(Settings(2, 1)), [3000] * 8, fragmentation=3 * GIB), {"expandable_segments": True}),
+        (World(job_of(Settings(2, 1)), [3000] * 8, fragmentation=3 * GIB), {}),
     ],
 )
 def test_only_the_knob_that_helps_changes(world, expected, rehearse):
@@ -62,17 +69,20 @@ def test_a_failure_at_load_with_one_rank_stops_after_one_launch(rehearse):
 def test_an_outlier_is_dropped_and_nothing_else_changes():
     world = World(job_of(Settings(4, 1, checkpointing=True), ranks=2), with_long_row(40_000))
     result = search(world, Policy())
-    assert changes(result, world) == {"max_length": 512}
+    ((knob, length),) = changes(result, world).items()
+    assert knob == "max_length"
+    assert replace(world, lengths=[length] * 4).fits(result.verdict.settings), "any row that it lets through fits"
+    assert not replace(world, lengths=[int(length * 1.05)] * 4).fits(expandable(world.job.settings))
     assert (result.proof.loss.rows, result.proof.loss.of, result.proof.loss.fate) == (1, 144, "dropped")
     assert result.launches == 2, "logits are the peak, so no launch goes to ZeRO"
-    assert result.ooms[0].trial.settings == Settings(1, 4, checkpointing=True)
+    assert result.ooms[0].trial.settings == expandable(Settings(1, 4, checkpointing=True))
 
 
 def test_nothing_fits_says_how_much_would():
     world = World(job_of(LEAN), with_long_row(40_000))
     verdict = search(world, Policy(keep=("max_length",))).verdict
     assert verdict.status is Status.NO_FIT
-    assert verdict.peak == pytest.approx(world.resident(LEAN) + 40_000 * 1.25 * MIB, rel=0.01)
+    assert verdict.peak == pytest.approx(1.04 * (world.resident(LEAN) + 40_000 * 1.25 * MIB), rel=0.01)
     assert verdict.parts.logits > verdict.parts.activations
 
 
@@ -137,7 +147,7 @@ def test_a_cap_is_the_largest_even_if_light_rungs_show_no_growth(seed, hidden_sh
     world = crowded("max_pixels", per_token=0, per_logit=0, per_pair=rng.randint(5000, 40_000))
     world = replace(world, weights=rng.randint(15_000, 20_000) * MIB, hidden=int(hidden_share * world.limit))
     result = search(world, Policy())
-    larger = replace(LEAN, max_pixels=int(result.verdict.settings.max_pixels * 1.15))
+    larger = replace(expandable(LEAN), max_pixels=int(result.verdict.settings.max_pixels * 1.15))
     assert not replace(world, limit=0.9 * world.limit).fits(larger)
     if hidden_share < 0.1:  # beyond that a rung may run out, which costs a launch
         assert result.launches == 3
@@ -198,7 +208,7 @@ def test_a_recipe_after_a_checkpoint_starts_from_what_the_trainer_resolved():
     outcomes = [replace(failed, trial=Trial(Mode.REAL, world.job.settings), resolved=resolved)]
     while (trial := plan(world.job, policy, outcomes)).mode is Mode.REAL:
         outcomes.append(world.launch(trial, len(outcomes) + 1, failed.checkpoint))
-    assert (trial.mode, trial.settings) == (Mode.SURVEY, resolved)
+    assert (trial.mode, trial.settings) == (Mode.SURVEY, expandable(resolved))
 
 
 def test_spent_trials_are_not_called_no_fit():
@@ -231,15 +241,16 @@ def test_another_error_rules_out_one_candidate_but_ends_the_typed_command():
 
 def test_a_knob_that_did_not_apply_voids_the_trial():
     job, policy = job_of(Settings(8, 1)), Policy(rehearse=False)
-    outcomes = [Outcome(Trial(Mode.REAL, job.settings), 1, Failure(Kind.GPU_OOM, Phase.FORWARD), 1)]
+    oom = Failure(Kind.GPU_OOM, Phase.FORWARD, requested=GIB, reserved_unused=0)
+    outcomes = [Outcome(Trial(Mode.REAL, job.settings), 1, oom, 1)]
     trial = plan(job, policy, outcomes)
     outcomes.append(Outcome(trial, 2, resolved=replace(trial.settings, batch_size=8)))
-    assert plan(job, policy, outcomes).settings == replace(job.settings, checkpointing=True)
+    assert plan(job, policy, outcomes).settings == expandable(replace(job.settings, checkpointing=True))
 
 
 def test_fastest_looks_upward():
     world = World(job_of(Settings(1, 8, checkpointing=True, zero_stage=2), ranks=2), [200] * 64)
-    assert search(world, Policy(fastest=True)).verdict.settings == Settings(8, 1)
+    assert search(world, Policy(fastest=True)).verdict.settings == expandable(Settings(8, 1))
 
 
 def test_fastest_keeps_the_typed_settings_within_noise():
@@ -260,7 +271,7 @@ def test_fastest_is_not_misled_by_one_disturbed_timing(disturbance):
 
     world.seconds = seconds
     result = search(world, Policy(fastest=True))
-    assert result.verdict.settings == Settings(8, 1)
+    assert result.verdict.settings == expandable(Settings(8, 1))
     timed = [outcome.trial.settings.batch_size for outcome in result.outcomes if outcome.trial.mode is Mode.TIMING]
     assert timed == [1, 2, 4, 8, 4, 8, 8, 4, 8, 4]  # in each round, the faster so far goes first
     assert result.launches == 2
@@ -272,7 +283,7 @@ def test_timings_do_not_count_against_the_most_rungs(monkeypatch):
     world.seconds = lambda settings: 0.1 if settings.batch_size == 8 else 0.11
     result = search(world, Policy(fastest=True, train=False))
     assert len(result.outcomes) > 30
-    assert (result.verdict.settings, result.verdict.evidence) == (Settings(8, 1), "worst-case")
+    assert (result.verdict.settings, result.verdict.evidence) == (expandable(Settings(8, 1)), "worst-case")
 
 
 def test_settings_that_passed_are_kept_even_if_they_read_over_the_limit():
@@ -290,11 +301,11 @@ def test_settings_that_passed_are_kept_even_if_they_read_over_the_limit():
 
 def test_fragmentation_is_cured_before_data_is_lost():
     world = World(job_of(LEAN), with_long_row(15_460), fragmentation=500 * MIB)
-    assert changes(search(world, Policy()), world) == {"expandable_segments": True}
+    assert changes(search(world, Policy()), world) == {}
 
 
 def test_offload_is_tried_when_deepspeed_runs_out_as_it_starts():
     job = job_of(Settings(zero_stage=2), ranks=2)
     outcomes = [Outcome(Trial(Mode.REAL, job.settings), 1, Failure(Kind.GPU_OOM, Phase.LOAD), 1)]
     trial = plan(job, Policy(rehearse=False, keep=("zero_stage",)), outcomes)
-    assert trial.settings == Settings(zero_stage=2, offload=True)
+    assert trial.settings == expandable(Settings(zero_stage=2, offload=True))

@@ -79,8 +79,9 @@ def test_promises(seed, rehearse):
     if any(map(world.fits, leanest_settings(world, policy, at_the_floors=True))):
         assert verdict.status is Status.FINISHED
         assert world.fits(verdict.settings)
-        assert (verdict.settings == typed) == world.fits(typed)
-        assert verdict.settings == typed or result.ooms
+        assert verdict.settings.trains_like(typed) == world.fits(typed)
+        assert verdict.settings == typed or verdict.settings.expandable_segments
+        assert verdict.settings.trains_like(typed) or result.ooms
         lossless_fit = any(map(world.fits, leanest_settings(world, policy, at_the_floors=False)))
         assert loses_data(verdict.settings) != lossless_fit
         assert (verdict.settings.max_length or 512) >= 512

@@ -1,0 +1,72 @@
+"""The peaks of one batch. The loss and the rest of the step grow with different things, so each has its own."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+
+from .meters import CudaMeter, HostMeter
+
+_BYTES_PER_LOGIT = 24  # the most that a loss keeps: the logits, their float32 copy, the softmax and the gradients
+_LOSS, _REST = range(2)
+
+
+class Measurement:
+    """The loss lasts from the output layer's forward pass to the end of its backward pass."""
+
+    def __init__(self, meter: HostMeter | CudaMeter, head: Any) -> None:
+        self._meter, self._head = meter, head
+        self._resident = self._before_logits = meter.now()
+        self._peaks = [self._resident, self._resident]
+        self._part = _REST
+        self._logits = 0
+        self._seconds = 0.0
+
+    def __enter__(self) -> Measurement:
+        self._hook = self._head.register_forward_pre_hook(self._enter_head) if self._head is not None else None
+        self._began = time.monotonic()
+        self._meter.start()
+        return self
+
+    def __exit__(self, error: Any, *_: Any) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        if error is None:
+            self._end_part()
+        self._seconds = time.monotonic() - self._began
+
+    def result(self) -> dict[str, Any]:
+        """Each list has the loss on every device, and then the rest."""
+        logits = [
+            min(peak - before, self._logits * _BYTES_PER_LOGIT)
+            if self._logits and self._head.weight.device == device
+            else 0
+            for peak, before, device in zip(self._peaks[_LOSS], self._before_logits, self._meter.devices)
+        ]
+        return {
+            "peaks": self._peaks[_LOSS] + self._peaks[_REST],
+            "resident": self._resident * 2,
+            "logits": [max(0, size) for size in logits] + [0] * len(logits),
+            "seconds": self._seconds,
+        }
+
+    def _end_part(self) -> None:
+        self._peaks[self._part] = list(map(max, self._peaks[self._part], self._meter.stop()))
+
+    def _begin(self, part: int) -> None:
+        self._end_part()
+        self._part = part
+        self._meter.start()
+
+    def _enter_head(self, head: Any, inputs: tuple[Any, ...]) -> None:
+        if not inputs or not torch.is_tensor(inputs[0]):
+            return
+        hidden = inputs[0]
+        self._begin(_LOSS)
+        if hidden.requires_grad or not self._logits:  # a reference model's pass may come before or after
+            self._before_logits = self._meter.now()
+            self._logits = hidden.numel() // hidden.shape[-1] * head.out_features
+        if hidden.requires_grad:
+            hidden.register_hook(lambda _: self._begin(_REST))

@@ -1,0 +1,86 @@
+"""Measuring a job that does not fit: no gradient is kept and no optimizer state made, and their sizes are added."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, Iterator
+
+import torch
+
+from .meters import CudaMeter, HostMeter, plain_optimizer, state_of
+from .steps import Stepper
+
+_SAMPLE_SHARE = 8  # the sample takes this part of the free memory at most, and each weight this part of the sample
+
+
+class Sizer(Stepper):
+    def __init__(self, trainer: Any, meter: HostMeter | CudaMeter, progress: Callable[[str], None], limit: int) -> None:
+        if trainer.is_deepspeed_enabled or getattr(trainer, "is_fsdp_enabled", False):
+            raise NotImplementedError("a sharded optimizer cannot be sized")
+        super().__init__(trainer, meter, progress)
+        self._trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
+        self._accumulates = False
+        self.stage = "optimizer"
+        plain_optimizer(trainer).state.clear()
+        state_share, copies = self._step_a_sample((limit - max(meter.now())) // _SAMPLE_SHARE)
+        self._gradients = [_size(p for p in self._trained if p.device == device) for device in meter.devices]
+        self.state = [round(size * state_share) for size in self._gradients]
+        self.step_peaks = [
+            now + gradients + state + copies(gradients)
+            for now, gradients, state in zip(meter.now(), self._gradients, self.state)
+        ]
+
+    def applied_window(self, make_batches: Callable[[], list[Any]], measured: int | None = None) -> dict[str, Any]:
+        window = make_batches()
+        self._accumulates = len(window) > 1
+        (batch,), extra = self._fetch([window[measured or 0]])
+        self.stage = "forward"
+        self._progress("sizing")
+        self._trainer.current_gradient_accumulation_steps = 1
+        result: dict[str, Any] = {}
+        with contextlib.ExitStack() as stack:
+            for parameter in self._trained:
+                stack.callback(parameter.register_post_accumulate_grad_hook(_drop_gradient).remove)
+            stack.enter_context(self._trainer.accelerator.no_sync(self._model))
+            stack.enter_context(self._measuring(result))
+            self._trainer.training_step(self._model, batch, *extra)
+        return result
+
+    @contextlib.contextmanager
+    def _measuring(self, result: dict[str, Any]) -> Iterator[None]:
+        with super()._measuring(result):
+            yield
+        both = [state + gradients for state, gradients in zip(self.state, self._gradients)]
+        at_the_loss = both if self._accumulates else self.state
+        left_out = self.state * 2 if self.stage == "eval" else at_the_loss + both
+        for key in ("peaks", "resident"):
+            result[key] = [size + more for size, more in zip(result[key], left_out)]
+
+    def _step_a_sample(self, budget: int) -> tuple[float, Callable[[int], int]]:
+        """The real optimizer steps a few matrices. That gives its state for each byte, and its temporary copies."""
+        sample: list[Any] = []
+        for parameter in self._trained:
+            if parameter.ndim > 1 and _size([parameter]) <= min(budget // _SAMPLE_SHARE, budget - _size(sample)):
+                sample.append(parameter)
+                parameter.grad = torch.zeros_like(parameter)
+        if not sample:
+            raise NotImplementedError("there is no room to step a sample of the weights")
+        optimizer = plain_optimizer(self._trainer)
+        self._meter.start()
+        optimizer.step()
+        copies = sum(self._meter.stop()) - sum(self._meter.now())
+        state_share = _size(state_of(optimizer)) / _size(sample)
+        optimizer.state.clear()
+        self._model.zero_grad()
+        if copies > _size(sample) * 0.75:  # of all weights at once
+            return state_share, lambda trained: copies * trained // _size(sample)
+        largest, largest_sampled = (max(_size([weight]) for weight in weights) for weights in (self._trained, sample))
+        return state_share, lambda _: copies * largest // largest_sampled
+
+
+def _size(tensors: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def _drop_gradient(parameter: Any) -> None:
+    parameter.grad = None

@@ -1,0 +1,89 @@
+"""When expandable segments are turned on, and what the evidence is called without them."""
+
+from dataclasses import replace
+
+import pytest
+
+from swiftguard.core import GIB, MIB, Failure, Kind, Mode, Outcome, Phase, Policy, Settings, Status, Trial
+from swiftguard.search import plan
+from tests.search.simulation import World, job_of, search
+
+TYPED = Settings(2, 1, checkpointing=True)
+EXPANDABLE = replace(TYPED, expandable_segments=True)
+KEPT = Policy(keep=("expandable_segments",))
+
+
+@pytest.mark.parametrize(
+    ("weights_gib", "length", "expected"),
+    [(4, 3000, TYPED), (4, 5000, EXPANDABLE), (16, 100, TYPED), (20, 100, EXPANDABLE)],
+    ids=["room for a second batch", "less room", "a quarter is free", "under a fifth is free"],
+)
+def test_a_typed_command_gets_them_only_with_little_room(weights_gib, length, expected):
+    result = search(World(job_of(TYPED), [length] * 8, weights=weights_gib * GIB), Policy())
+    assert (result.verdict.settings, result.proof.evidence, result.launches) == (expected, "worst-case", 2)
+    assert not result.ooms
+
+
+def test_the_cpu_never_gets_them():
+    result = search(World(job_of(TYPED, on_cpu=True, on_cuda=False), [9000] * 8), Policy())
+    assert (result.verdict.settings, result.proof.evidence) == (TYPED.with_batch(1), "worst-case")
+
+
+@pytest.mark.parametrize(
+    ("typed_batch", "length", "batch", "evidence"),
+    [(2, 3000, 2, "worst-case"), (2, 5000, 2, "first-steps"), (8, 3000, 2, "worst-case"), (2, 9000, 1, "first-steps")],
+)
+def test_kept_off_the_evidence_covers_fragmentation_or_says_that_it_does_not(typed_batch, length, batch, evidence):
+    result = search(World(job_of(replace(TYPED, batch_size=typed_batch)), [length] * 16), KEPT)
+    assert not any(outcome.trial.settings.expandable_segments for outcome in result.outcomes)
+    assert (result.proof.settings.batch_size, result.proof.evidence) == (batch, evidence)
+
+
+@pytest.mark.parametrize("gives_sizes", [True, False], ids=["sizes", "no sizes, as on MIG"])
+@pytest.mark.parametrize("has_probe", [True, False])
+def test_they_are_tried_before_data_is_lost(gives_sizes, has_probe):
+    world = World(job_of(TYPED.with_batch(1)), [100] * 40 + [14_000], fragmentation=3 * GIB)
+    result = search(replace(world, gives_sizes=gives_sizes, has_probe=has_probe), Policy(rehearse=False))
+    assert (result.verdict.status, result.verdict.settings) == (Status.FINISHED, EXPANDABLE.with_batch(1))
+    assert result.launches == 2
+
+
+def test_a_bisection_never_goes_below_a_batch_that_has_passed():
+    world = World(job_of(Settings(32, 4, checkpointing=True)), [900] * 512, fragmentation=3 * GIB)
+    result = search(world, Policy(rehearse=False, train=False))
+    sizes = [(outcome.trial.settings.batch_size, outcome.passed) for outcome in result.outcomes]
+    assert result.verdict.settings.batch_size == 8
+    assert all(size > earlier for n, (earlier, passed) in enumerate(sizes) if passed for size, _ in sizes[n + 1 :])
+
+
+@pytest.mark.parametrize(
+    "facts",
+    [
+        {"failure": Failure(Kind.OTHER_ERROR, message="RuntimeError: CUDA driver error: operation not supported")},
+        {"unprobed": "the probe failed (RuntimeError: pidfd_getfd: Operation not permitted)"},
+        {"resolved": TYPED},
+    ],
+    ids=["no virtual memory", "no sharing between processes", "the script sets the allocator itself"],
+)
+def test_where_they_do_not_work_the_command_goes_on_without_them(facts):
+    job = job_of(TYPED)
+    first = plan(job, Policy(), [])
+    assert first.settings == EXPANDABLE
+    assert plan(job, Policy(), [Outcome(first, 1, **facts)]).settings == TYPED
+
+
+def test_any_other_error_of_the_first_launch_is_the_commands_own():
+    job = job_of(TYPED)
+    failed = Outcome(plan(job, Policy(), []), 1, Failure(Kind.OTHER_ERROR, message="ValueError: no such column"))
+    assert plan(job, Policy(), [failed]).status is Status.FAILED
+
+
+def test_free_memory_counts_towards_fragmentation():
+    job = job_of(TYPED)
+    sizes = {"requested": 2 * GIB, "reserved_unused": 1536 * MIB}
+
+    def after(free):
+        failure = Failure(Kind.GPU_OOM, Phase.BACKWARD, 4, free=free, **sizes)
+        return plan(job, Policy(rehearse=False), [Outcome(Trial(Mode.REAL, TYPED), 1, failure, 1)]).settings
+
+    assert (after(GIB), after(100 * MIB)) == (EXPANDABLE, EXPANDABLE.with_batch(1))

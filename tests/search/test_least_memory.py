@@ -1,0 +1,37 @@
+"""The size that is named when nothing fits is enough, and not much more."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from swiftguard.core import GIB, MIB, Policy, Settings, Status
+from tests.search.simulation import World, job_of, search
+
+POLICY = Policy(train=False, keep=("max_length",))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_given_back_as_the_limit_it_fits(seed):
+    rng = random.Random(seed)
+    weights = rng.choice([4, 14]) * GIB
+    world = World(
+        job_of(Settings(rng.choice([1, 8]), 2, checkpointing=rng.random() < 0.5)),
+        [rng.randint(50, 400) for _ in range(31)] + [rng.choice([2000, 9000])],
+        weights=weights,
+        trained=rng.choice([100 * MIB, weights]),
+        eval_lengths=rng.choice([(), (100, 12_000)]),
+    )
+    need = replace(world, limit=1 << 50).train(Settings(1, world.job.settings.window, checkpointing=True))[1]
+    limit = rng.randint(weights + 1200 * MIB, need - 100 * MIB)
+    verdict = search(replace(world, limit=limit), POLICY).verdict
+    assert verdict.status is Status.NO_FIT
+    assert need <= verdict.peak <= 1.1 * need
+    assert search(replace(world, limit=verdict.peak), POLICY).verdict.status is Status.FITS
+
+
+@pytest.mark.parametrize(("weights_gib", "max_trials"), [(30, 12), (14, 1)], ids=["not loaded", "no launch to spare"])
+def test_no_size_is_named_that_was_not_measured(weights_gib, max_trials):
+    world = World(job_of(Settings()), [400] * 8, weights=weights_gib * GIB, trained=weights_gib * GIB)
+    result = search(world, replace(POLICY, max_trials=max_trials))
+    assert (result.verdict.status, result.verdict.peak, result.launches) == (Status.NO_FIT, None, 1)
