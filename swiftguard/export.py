@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import shlex
@@ -12,11 +11,10 @@ from pathlib import Path
 
 from swiftguard import frameworks
 from swiftguard.core import Command, UserError
-from swiftguard.frameworks.files import to_text
 from swiftguard.report import wording
 from swiftguard.store.files import write_side_files
 from swiftguard.store.recipe import Recipe
-from swiftguard.store.secrets import Secrets, is_secret_name
+from swiftguard.store.secrets import Secrets
 
 
 @dataclass(frozen=True)
@@ -65,9 +63,12 @@ def as_swift(recipe: Recipe, output: Path | None) -> Export:
     config = reading.as_swift_config()
     if output is not None and output.suffix.replace(".yml", ".yaml") != config.suffix:
         raise UserError(f"this ms-swift reads only a {config.suffix} file. Name it {output.stem}{config.suffix}.")
-    text, dropped = _drop_secret_keys(config.text, config.suffix)
     path = str(output.absolute()) if output else f"config{config.suffix}"
-    line = f"cd {shlex.quote(command.cwd)} && {wording.shell_line(Command(config.argv(path), config.env))}"
+    # The export takes in the user's own config file, which may hold a token.
+    exported = Command(config.argv(path), config.env, files={path: config.text})
+    exported, dropped = Secrets(command, {}).strip(exported)
+    text = exported.files[path]
+    line = f"cd {shlex.quote(command.cwd)} && {wording.shell_line(exported)}"
     needed = [name for name in command.files if os.path.dirname(name) in text + line]
     notes = (
         f"run it with: {line}" if output else f"save it as {path} in that folder, and run it with: {line}",
@@ -108,18 +109,8 @@ def _without_secrets(recipe: Recipe) -> tuple[Command, list[str]]:
     return command, [*map(str, listed if isinstance(listed, list) else ()), *omitted]
 
 
-def _drop_secret_keys(text: str, suffix: str) -> tuple[str, list[str]]:
-    """The user's own config file, whose keys the export takes in, may hold a token."""
-    import yaml
-
-    content = json.loads(text) if suffix == ".json" else yaml.safe_load(text)
-    secret = [key for key, value in content.items() if is_secret_name(key) and isinstance(value, str)]
-    kept = {key: value for key, value in content.items() if key not in secret}
-    return to_text(kept, suffix) if secret else text, secret
-
-
 def _secrets_note(names: list[str]) -> tuple[str, ...]:
-    return (f"secrets were left out, and are yours to supply: {', '.join(names)}",) if names else ()
+    return (f"secrets were left out, and are yours to supply: {', '.join(dict.fromkeys(names))}",) if names else ()
 
 
 def _provenance(recipe: Recipe) -> list[str]:

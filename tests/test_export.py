@@ -49,9 +49,17 @@ def test_a_token_that_was_edited_in_is_left_out(tmp_path, form):
 
 
 def test_a_token_in_the_users_own_config_is_left_out(tmp_path):
-    (tmp_path / "own.yaml").write_text("model: m\nhub_token: first-t0ken\n")
+    (tmp_path / "own.yaml").write_text("model: m\nhub_token: first-t0ken\nENV: {HF_TOKEN: second-t0ken}\n")
     exported = export(tmp_path, "--as", "swift", command=["swift", "sft", "own.yaml"], versions={"ms-swift": "4.6.0"})
     assert yaml.safe_load(exported.stdout) == {"model": "m"}
+    assert "t0ken" not in exported.stdout + exported.stderr
+    assert "HF_TOKEN, hub_token" in exported.stderr
+
+
+def test_a_date_may_be_a_key_in_a_config(tmp_path):
+    (tmp_path / "own.yaml").write_text("model_kwargs: {2024-01-31: [{2024-02-01: 1}]}\n")
+    exported = export(tmp_path, "--as", "swift", command=["swift", "sft", "own.yaml"], versions={"ms-swift": "4.6.0"})
+    assert json.loads(yaml.safe_load(exported.stdout)["model_kwargs"]) == {"2024-01-31": [{"2024-02-01": 1}]}
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
 from swiftguard.core import UserError
-from swiftguard.documents import parse_document
+from swiftguard.documents import parse_document, to_json
 from swiftguard.frameworks.files import ConfigFile, SideFiles
 from swiftguard.frameworks.flags import Flag, Flags, Value, canonical
 
@@ -156,4 +155,4 @@ def whole_number(value: object) -> int | None:
 
 
 def _word(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict) else str(value)
+    return to_json(value) if isinstance(value, dict) else str(value)

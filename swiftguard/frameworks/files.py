@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from swiftguard.documents import read_document
+from swiftguard.documents import read_document, to_text
 
 
 def absolute(path: str, cwd: str) -> str:
@@ -24,14 +23,6 @@ def head_of(path: str, size: int) -> bytes:
     except OSError:
         pass
     return b""
-
-
-def to_text(content: dict[str, Any], suffix: str) -> str:
-    if suffix == ".json":
-        return json.dumps(content, indent=2, ensure_ascii=False, default=str) + "\n"
-    import yaml  # costs 20 ms, and most commands need no YAML
-
-    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 
 @dataclass

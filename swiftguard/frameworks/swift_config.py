@@ -7,9 +7,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from swiftguard.documents import to_text
 from swiftguard.frameworks import swift_versions as history
 from swiftguard.frameworks.arguments import Arguments, Precedence
-from swiftguard.frameworks.files import ConfigFile, to_text
+from swiftguard.frameworks.files import ConfigFile
 from swiftguard.frameworks.installation import Version
 from swiftguard.frameworks.invocation import SHAPING_VARIABLE, Invocation
 from swiftguard.frameworks.reading import SwiftConfig

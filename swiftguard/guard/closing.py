@@ -52,9 +52,11 @@ class Closing:
                 "red",
             )
             self._name("the newest checkpoint", self.training.newest_complete_checkpoint())
-        command = launcher.secrets.strip(recipes.command(verdict.settings))[0]
+        command, omitted = launcher.secrets.strip(recipes.command(verdict.settings))
         if verdict.settings != typed:
-            say(f"to run it without swiftguard:\n  {wording.shell_line(command)}")
+            launcher.console.say_exactly(f"to run it without swiftguard:\n  {wording.shell_line(command)}")
+            if omitted:
+                say(f"left out as secret, and yours to supply: {', '.join(omitted)}")
         if recipes.document is not None:
             say(f"the recipe is {wording.short_path(recipes.path)}")
         return Result(

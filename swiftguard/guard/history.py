@@ -43,11 +43,10 @@ class History:
             console.say(f"going on from the unfinished journal {wording.short_path(journal.path)}.{torn}")
         else:
             journal = state.new_journal(key)
-            stored = replace(job, command=replace(secrets.strip(job.command)[0], files={}))
+            command = replace(secrets.strip(job.command)[0], files={})
+            stored = encode(job, secrets.hide) | {"command": encode(command)}
             date = datetime.now(timezone.utc).isoformat(timespec="seconds")
-            journal.append(
-                "start", job=encode(stored, secrets.hide), policy=encode(policy), hardware=hardware, date=date
-            )
+            journal.append("start", job=stored, policy=encode(policy), hardware=hardware, date=date)
         return cls(journal, secrets)
 
     @property

@@ -124,7 +124,7 @@ class Script:
             if not launch.output.ends_a_line:
                 self._console.end_line()
                 launch.output.ends_a_line = True
-            self._console.say(line["text"], line["colour"])
+            self._console.say_exactly(line["text"], line["colour"])
         active = _active(channel)
         launch.is_watched = not channel.events("started")
         launch.also_signal = [event["pid"] for event in active]

@@ -48,11 +48,11 @@ class _Relay(Console):
         if self._has_log:
             super().end_line()
 
-    def say(self, text: str, colour: str | None = None) -> None:
+    def say_exactly(self, text: str, colour: str | None = None) -> None:
         self._last_line = time.monotonic()
-        self.send("line", text=self.hide(text), colour=colour, time=self._last_line)
+        self.send("line", text=text, colour=colour, time=self._last_line)
         if self._has_log:
-            super().say(text)
+            super().say_exactly(text)
 
 
 def main(session_folder: str, argv: list[str]) -> NoReturn:

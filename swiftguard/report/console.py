@@ -22,8 +22,12 @@ class Console:
         self._last_line = time.monotonic()
 
     def say(self, text: str, colour: str | None = None) -> None:
+        self.say_exactly(self.hide(text), colour)
+
+    def say_exactly(self, text: str, colour: str | None = None) -> None:
+        """For a command that is to be copied, and whose secrets are already left out."""
         self._last_line = time.monotonic()
-        text = "".join(char if char.isprintable() or char == "\n" else " " for char in self.hide(text))
+        text = "".join(char if char.isprintable() or char == "\n" else " " for char in text)
         prefix = "swiftguard:"
         if self._has_colour:
             prefix, text = click.style(prefix, bold=True), click.style(text, fg=colour)

@@ -1,6 +1,10 @@
+import shlex
+
 import pytest
+import yaml
 
 from swiftguard.core import Command
+from swiftguard.store.runs import read_run
 from swiftguard.store.secrets import Secrets
 from tests.fakes.machine import Card
 
@@ -30,3 +34,134 @@ def test_tokens_of_a_vocabulary_are_not_secrets():
         ("swift", "--eos_token", "<|im_end|>", "--max_new_tokens", "512000"), {"IMAGE_MAX_TOKEN_NUM": "9"}
     )
     assert Secrets(command, {}).strip(command) == (command, [])
+
+
+X = "madeup0Value"
+ISSUED = "hf_" + "madeUpLetters" * 3
+
+
+def stripped(*words, env=None, environ=None):
+    command = Command(("swift", *words), env or {})
+    kept, omitted = Secrets(command, environ or {}).strip(command)
+    return list(kept.argv[1:]), kept.env, omitted
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("HF_TOKEN", "HF_TOKEN_WRITE", "HF_TOKEN2", "JUPYTER_TOKEN", "NGROK_AUTHTOKEN", "GITHUB_PAT", "DB_PASS"),
+        *("AZURE_STORAGE_KEY", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "OPENAI_APIKEY", "PGPASSWORD", "SSHPASS"),
+        *("MYSQL_PWD", "REDIS_AUTH", "SENTRY_DSN", "SLACK_WEBHOOK_URL", "AZURE_STORAGE_CONNECTION_STRING"),
+    ],
+)
+def test_a_secret_variable_is_left_out_named_and_masked(name):
+    assert stripped("sft", env={name: X, "A": "1"}) == (["sft"], {"A": "1"}, [name])
+    assert stripped(f"{name}={X}", "sft") == (["sft"], {}, [name])
+    assert Secrets(Command(("swift",)), {name: X}).hide(f"refused {X}.") == "refused [secret]."
+
+
+@pytest.mark.parametrize(
+    ("typed", "kept", "name"),
+    [
+        (["--hub_token", X], [], "--hub_token"),
+        (["--hub_token", f"-{X}"], [], "--hub_token"),
+        ([f"--api-key={X}"], [], "--api-key"),
+        (["--token", X, "train.py"], ["train.py"], "--token"),
+        (["--acme_token", X], [], "--acme_token"),
+        ([f"logger.apiKey={X}"], [], "logger.apiKey"),
+        (["--hf_token_write", X], [], "--hf_token_write"),
+        (["--login", ISSUED], [], "--login"),
+        (["--header", f"Authorization: Basic {X}"], [], "Authorization in --header"),
+        (["--args", f"a=1,password={X},b=2"], ["--args", "a=1,b=2"], "password in --args"),
+        (
+            ["--kwargs", f'{{"headers": {{"Authorization": "Bearer {X}"}}, "n": 1}}'],
+            ["--kwargs", '{"headers": {}, "n": 1}'],
+            "Authorization in --kwargs",
+        ),
+        (["--kwargs", f"{{'token': '{X}', 'n': None}}"], ["--kwargs", '{"n": null}'], "token in --kwargs"),
+    ],
+)
+def test_a_secret_among_the_words_is_left_out_named_and_masked(typed, kept, name):
+    assert stripped("sft", *typed, "--seed", "1") == (["sft", *kept, "--seed", "1"], {}, [name])
+    assert "madeup" not in Secrets(Command(("swift",)), {}).hide(" ".join(typed)).lower()
+
+
+@pytest.mark.parametrize(
+    ("typed", "kept", "part"),
+    [
+        (f"https://me:{X}@h.invalid/a@v1.2", "https://h.invalid/a@v1.2", "login"),
+        (f"https://me:a/{X}@h.invalid/a", "https://h.invalid/a", "login"),
+        (f"https://me:12/{X}@h.invalid/a", "https://h.invalid/a", "login"),
+        (f"https://me:a@b/{X}@h.invalid:81", "https://h.invalid:81", "login"),
+        (f"redis://:a@{X}@cache:6379/0", "redis://cache:6379/0", "login"),
+        (f"https://{X}@h.invalid/a", "https://h.invalid/a", "login"),
+        (f"https://h.invalid/a?v=1&X-Amz-Signature={X}#500", "https://h.invalid/a?v=1#500", "X-Amz-Signature"),
+        (f"https://h.invalid/a?Signature={X}%3D&Expires=9", "https://h.invalid/a?Expires=9", "Signature"),
+        (f"https://h.invalid/a?sig={X}", "https://h.invalid/a", "sig"),
+        (f"https://h.invalid/a?access_token={X}", "https://h.invalid/a", "access_token"),
+    ],
+)
+def test_a_url_loses_only_what_grants_access(typed, kept, part):
+    assert stripped("--dataset", "a", typed) == (["--dataset", "a", kept], {}, [f"{part} in --dataset"])
+    assert stripped(env={"PROXY": typed}) == ([], {"PROXY": kept}, [f"{part} in PROXY"])
+    assert Secrets(Command(("swift",)), {}).hide(f"GET ['{typed}'] failed") == f"GET ['{kept}'] failed"
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        ("--system", "Predict the next token: answer with one word"),
+        ("--system", "Reply with the token: YESS"),
+        ("--system", "password=hunter2 is a weak choice, say so"),
+        ("--system", "Bearer bonds are your subject"),
+        ("--dataset", "data/sk-wikipedia-2024-cleaned.jsonl", "sk-wikipedia-2024-cleaned"),
+        ("--dataset", "home/ubuntu/rows.jsonl", "--user", "ubuntu"),
+        ("--dataset", "hf://datasets/me/rows@v1.2/a", "http://localhost:80/a@2x.png", "abfs://rows@store.invalid/a"),
+        ("--dataset", "https://h.invalid/a?key=text&&split=train"),
+        ("--response_token", "x", "--trigger_token", "<|go|>", "--pad_token_id", "151643", "--use_auth_token", "true"),
+        ("--prompt_key", "instruction", "--key", "messages", "--pass_at_k", "8", "--token_weights", "uniform_2"),
+        ("--hub_token_file", "token.txt", "--tokenizer", "Qwen2.5-7B-Instruct", "--use_auth_token", "--seed", "1"),
+        ("--model_kwargs", '{"eos_token":"</s>",  "token": "<image>"}'),
+    ],
+)
+def test_what_is_no_secret_stays_exactly_as_typed(typed):
+    env = {"TOKENIZERS_PARALLELISM": "no", "TOKEN_BUDGET": "4096", "HF_TOKEN_PATH": "t.txt", "TEXT_KEY": "content"}
+    assert stripped(*typed, env=env, environ={"JUPYTER_TOKEN": "ubuntu"}) == (list(typed), env, [])
+
+
+def test_a_secret_of_the_environment_is_known_under_another_name():
+    key = "0a1b2c3d" * 5
+    assert stripped("--tracker", key, environ={"WANDB_API_KEY": key}) == ([], {}, ["--tracker"])
+
+
+def test_a_flag_that_loses_its_only_value_is_named_too():
+    assert stripped("--env", "DB_PASS=1234", "--seed", "1") == (["--seed", "1"], {}, ["DB_PASS", "--env"])
+
+
+def test_a_weak_secret_is_masked_but_not_in_a_path():
+    hide = Secrets(Command(("swift",)), {"JUPYTER_TOKEN": "ubuntu"}).hide
+    assert hide("sent ubuntu from /home/ubuntu/rows") == "sent [secret] from /home/ubuntu/rows"
+
+
+def test_the_copy_of_a_config_loses_its_secret_keys_and_nothing_else():
+    harmless = "system:   'Predict the next token: answer with one word'  # as typed\n"
+    files = {"/a.yaml": f"{harmless}hub_token: {X}\nENV: {{HF_TOKEN: {X}, A: 1}}\n", "/b.yaml": harmless}
+    command = Command(("swift",), files=files)
+    kept, omitted = Secrets(command, {}).strip(command)
+    assert yaml.safe_load(kept.files["/a.yaml"]) == {**yaml.safe_load(harmless), "ENV": {"A": 1}}
+    assert (kept.files["/b.yaml"], omitted) == (harmless, ["hub_token", "HF_TOKEN"])
+
+
+def test_a_secret_in_a_config_is_masked_wherever_it_is_printed(tmp_path):
+    (tmp_path / "c.yaml").write_text(f"ENV: {{HF_TOKEN: {X}}}")
+    assert Secrets(Command(("swift", "c.yaml"), cwd=str(tmp_path)), {}).hide(f"bad: {X}") == "bad: [secret]"
+
+
+def test_the_recipe_the_journal_and_the_line_to_copy_are_exact(machine):
+    machine.install(Card(2200))
+    words = ["--system", "Reply with the token: YESS", "--dataset", "home/ubuntu/rows.jsonl"]
+    line = "--no-rehearse --recipe r.yaml swift sft --model m --per_device_train_batch_size 2"
+    result = machine.guard(line, *words, env={"JUPYTER_TOKEN": "ubuntu"})
+    assert shlex.join(words) in result.stderr
+    assert shlex.join(words) in shlex.join(machine.recipe()["command"])
+    assert list(read_run(next(machine.folder.glob(".swiftguard/runs/*"))).job.command.argv[-4:]) == words

@@ -1,4 +1,4 @@
-"""Reading the YAML and JSON files that people write, within stated limits."""
+"""The YAML and JSON files that people write, read within stated limits."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 from swiftguard.core import MIB, UserError
 
+DOCUMENT_SUFFIXES = (".json", ".yaml", ".yml")
 MAX_BYTES = 4 * MIB
 MAX_DEPTH = 32
 MAX_VALUES = 200_000  # counted with every alias expanded
@@ -37,6 +38,30 @@ def parse_document(data: bytes, place: str, *, as_json: bool) -> dict[str, Any]:
         raise UserError(f"{place} must hold `key: value` pairs at its top level.")
     _check_size(document, place)
     return document
+
+
+def to_text(content: dict[str, Any], suffix: str) -> str:
+    if suffix == ".json":
+        return to_json(content, indent=2) + "\n"
+    import yaml
+
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """What YAML has and JSON lacks, such as a date, becomes text."""
+    return json.dumps(_with_plain_keys(value), indent=indent, ensure_ascii=False, default=str)
+
+
+def _with_plain_keys(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return list(map(_with_plain_keys, value))
+    if not isinstance(value, dict):
+        return value
+    return {
+        key if key is None or isinstance(key, (int, float)) else str(key): _with_plain_keys(item)
+        for key, item in value.items()
+    }
 
 
 def _parse_json(data: bytes, place: str) -> Any:
