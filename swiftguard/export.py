@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shlex
@@ -12,7 +13,7 @@ from pathlib import Path
 from swiftguard import frameworks
 from swiftguard.core import Command, UserError
 from swiftguard.report import wording
-from swiftguard.store.files import write_side_files
+from swiftguard.store.files import is_stream, write_side_files
 from swiftguard.store.recipe import Recipe
 from swiftguard.store.secrets import Secrets
 
@@ -21,6 +22,21 @@ from swiftguard.store.secrets import Secrets
 class Export:
     text: str
     notes: tuple[str, ...] = ()  # what the user must know to run it
+
+
+def check_output(output: Path, recipe: Recipe, recipe_file: Path) -> None:
+    """An export never takes the place of a file that it is made from, or that its command reads."""
+    if is_stream(output) or not output.exists():
+        return
+    if output.samefile(recipe_file):
+        raise UserError(f"--output {output} is the recipe itself. Choose another name.")
+    command = recipe.command
+    read = [*(word.rpartition("=")[2] for word in command.argv), *command.files]
+    with contextlib.suppress(UserError):
+        reading = frameworks.read(command, {}, None, versions={})
+        read += reading.job.inputs if reading else ()
+    if os.path.realpath(output) in {os.path.realpath(os.path.join(command.cwd, name)) for name in read}:
+        raise UserError(f"--output {output} is a file that the recipe's command reads. Choose another name.")
 
 
 def as_shell(recipe: Recipe) -> Export:
@@ -50,6 +66,7 @@ def _flag_by_flag(argv: Iterable[str]) -> str:
 
 def as_swift(recipe: Recipe, output: Path | None) -> Export:
     """Writes the side files: beside `output`, or else where the recipe has them."""
+    output = None if output is None or is_stream(output) else output
     command, omitted = _without_secrets(recipe)
     command = replace(command, cwd=os.path.abspath(command.cwd if os.path.isdir(command.cwd) else "."))
     if output is not None and command.files:

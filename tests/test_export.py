@@ -88,10 +88,14 @@ def test_the_config_is_the_one_that_its_version_reads(tmp_path, version, name, w
         (["--as", "swift"], ["make", "train"], "--as shell"),
         (["--as", "swift", "--output", "c.txt"], ["swift", "sft"], "Name it c.yaml"),
         (["--output", "r.yaml"], ["swift", "sft"], "the recipe itself"),
+        (["--as", "swift", "--output", "own.yaml"], ["swift", "sft", "own.yaml"], "command reads"),
+        (["--output", "rows.jsonl"], ["swift", "sft", "own.yaml"], "command reads"),
         ([], "swift sft", "must be a list"),
     ],
 )
 def test_bad_input(tmp_path, options, command, said):
+    (tmp_path / "own.yaml").write_text("dataset: rows.jsonl\n")
+    (tmp_path / "rows.jsonl").write_text("{}\n")
     exported = export(tmp_path, *options, command=command, versions={"ms-swift": "4.6.0"})
     assert (exported.returncode, exported.stdout) == (125, "")
     assert said in exported.stderr

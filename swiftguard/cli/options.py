@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -53,7 +54,7 @@ _SEARCH_OPTIONS = (
     option(
         "--recipe",
         metavar="PATH",
-        type=click.Path(dir_okay=False),
+        type=click.Path(dir_okay=False, readable=False),
         help="Where the recipe goes.  [default: in the state folder]",
     ),
     state_dir_option,
@@ -121,6 +122,10 @@ def request_of(options: dict[str, Any], *, train: bool) -> Request:
         raise UserError(
             "--fastest times settings in the rehearsal, so it cannot go with --no-rehearse. Drop one of them."
         )
+    if options["recipe"]:
+        from swiftguard.store.recipe import check_replaceable
+
+        check_replaceable(Path(options["recipe"]))
     names = ("fastest", "memory_limit", "headroom", "keep", "max_data_loss", "min_length", "min_pixels", "max_trials")
     policy = Policy(train=train, rehearse=not options["no_rehearse"], **{name: options[name] for name in names})
     return Request(policy, options["state_dir"], options["recipe"])

@@ -14,7 +14,7 @@ from swiftguard.report.console import Console
 from swiftguard.units import parse_duration
 
 _PATH = click.Path(path_type=Path)
-_FILE = click.Path(path_type=Path, dir_okay=False)
+_FILE = click.Path(path_type=Path, dir_okay=False, readable=False)
 
 
 @click.command()
@@ -66,13 +66,13 @@ def report(run: Path | None, state_dir: str, output: Path | None) -> None:
 @click.argument("recipe_file", metavar="RECIPE", type=_PATH)
 def export(recipe_file: Path, form: str, output: Path | None) -> None:
     """Turn a recipe into something that needs no swiftguard."""
-    from swiftguard.export import as_shell, as_swift
+    from swiftguard.export import as_shell, as_swift, check_output
     from swiftguard.store.files import write_atomically
     from swiftguard.store.recipe import read_recipe
 
     recipe, console = read_recipe(recipe_file), Console()
-    if output is not None and output.exists() and output.samefile(recipe_file):
-        raise UserError(f"--output {output} is the recipe itself. Choose another name.")
+    if output is not None:
+        check_output(output, recipe, recipe_file)
     exported = as_shell(recipe) if form == "shell" else as_swift(recipe, output)
     if output is None:
         click.echo(exported.text.encode(errors="surrogateescape"), nl=False)

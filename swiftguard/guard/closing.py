@@ -32,6 +32,8 @@ class Closing:
         if verdict.status in (Status.NO_FIT, Status.OUT_OF_TRIALS):
             self.narrator.no_fit(verdict, self.launcher.typed)
             self._name("the newest checkpoint", self.training.newest_complete_checkpoint())
+            if self.recipes.keeps_an_earlier_one:
+                self.launcher.console.say(f"the earlier recipe {wording.short_path(self.recipes.destination)} is kept")
             self.launcher.console.say(f"the logs are in {wording.short_path(self.history.folder)}")
             return Result(EXIT_NO_FIT, verdict, str(self.history.folder))
         return self._found(verdict)

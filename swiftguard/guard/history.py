@@ -22,6 +22,7 @@ class History:
         self.outcomes = run.outcomes
         self.real_launches = run.real_launches
         self.verdict = run.verdict
+        self.recipe = run.recipe  # as written before swiftguard died
         self._journal = journal
         self._secrets = secrets
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from dataclasses import replace
 from math import inf
 from pathlib import Path
@@ -12,7 +13,7 @@ from swiftguard.guard.history import History
 from swiftguard.guard.launcher import Launcher
 from swiftguard.guard.request import Request
 from swiftguard.store import recipe
-from swiftguard.store.files import write_side_files
+from swiftguard.store.files import is_stream, write_side_files
 from swiftguard.store.journal import Record
 from swiftguard.store.runs import StateFolder
 
@@ -30,12 +31,21 @@ class RecipeKeeper:
         key: str,
         hardware: list[Record],
     ) -> None:
-        self.path = Path(request.recipe).absolute() if request.recipe else history.folder / "recipe.yaml"
+        self._own_path = history.folder / "recipe.yaml"
+        self.destination = Path(request.recipe).absolute() if request.recipe else self._own_path
+        self.path = self.destination  # where `document` is
+        # What the destination holds from before stays there until a new recipe is certain.
+        is_this_runs = history.recipe is not None and recipe.holds(self.destination, history.recipe)
+        self._has_earlier = os.path.exists(self.destination) and not is_this_runs
         self.document: Record | None = None
         self._remembers = request.remembers
         self._launcher, self._history = launcher, history
         self._state, self._key, self._hardware = state, key, hardware
         self._earlier_trials: list[Record] = []
+
+    @property
+    def keeps_an_earlier_one(self) -> bool:
+        return self._has_earlier and not is_stream(self.destination) and self.destination != self._own_path
 
     def recall(self) -> Verdict | None:
         """What an earlier run of the same command found, if it still holds."""
@@ -59,7 +69,8 @@ class RecipeKeeper:
         return verdict.settings == typed or limit <= verdict.limit * _MORE_MEMORY
 
     def command(self, settings: Settings) -> Command:
-        return self._launcher.command(settings, self.path.with_suffix(".files"))
+        beside = self._own_path if is_stream(self.destination) else self.destination
+        return self._launcher.command(settings, beside.with_suffix(".files"))
 
     def store(self, verdict: Verdict) -> None:
         assert verdict.settings is not None
@@ -68,8 +79,10 @@ class RecipeKeeper:
         trials = [*self._earlier_trials, *recipe.trials_of(self._history.outcomes, typed)]
         document = recipe.compose(job, typed, verdict, command, trials, self._hardware, self._launcher.secrets)
         write_side_files(document.get("files", {}))
-        recipe.write_recipe(self.path, document)
-        self.document = document
+        is_to_be_trained = verdict.status is Status.FITS and self._launcher.policy.train
+        path = self._own_path if self._has_earlier and is_to_be_trained else self.destination
+        recipe.write_recipe(path, document)
+        self.path, self.document = path, document
         self._history.add_verdict(verdict, document)
         if self._remembers:
             self._state.remember(self._key, replace(verdict, loss=replace(verdict.loss, examples=())), typed, trials)
@@ -77,7 +90,8 @@ class RecipeKeeper:
     def retract(self) -> None:
         """The real run has shown it to be wrong."""
         self._state.forget(self._key)
-        if self.document is not None:
-            self.document = None
+        disproved, self.document = self.document or self._history.recipe, None
+        path = self._own_path if self._has_earlier else self.destination
+        if disproved and recipe.holds(path, disproved):
             with contextlib.suppress(OSError):
-                self.path.unlink()
+                path.resolve().unlink()

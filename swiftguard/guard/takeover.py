@@ -25,6 +25,8 @@ from swiftguard.probe.takeover import DECLINED_VARIABLE
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.store.codec import decode
+from swiftguard.store.files import is_stream
+from swiftguard.store.recipe import check_replaceable
 
 _LAUNCHERS = (*LAUNCHERS, "ds")
 
@@ -111,10 +113,11 @@ def _numbered(request: Request, folder: Path) -> Request:
         with contextlib.suppress(FileExistsError):
             folder.joinpath(f"training-{number}").mkdir()
             break
-    if request.recipe is None or number == 1:
+    if request.recipe is None or number == 1 or is_stream(first := Path(request.recipe)):
         return request
-    path = Path(request.recipe)
-    return replace(request, recipe=str(path.with_name(f"{path.stem}-{number}{path.suffix}")))
+    path = first.with_name(f"{first.stem}-{number}{first.suffix}")
+    check_replaceable(path)
+    return replace(request, recipe=str(path))
 
 
 def _become(argv: list[str], environ: dict[str, str]) -> NoReturn:

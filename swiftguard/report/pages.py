@@ -15,7 +15,7 @@ from swiftguard.core import UserError
 from swiftguard.report import results, wording
 from swiftguard.report.night_page import night_page
 from swiftguard.report.search_page import search_page
-from swiftguard.store.files import write_atomically
+from swiftguard.store.files import is_stream, write_atomically, writing
 from swiftguard.store.runs import JOURNAL, StateFolder, read_run
 from swiftguard.units import format_size
 
@@ -34,9 +34,18 @@ def write_report(source: Path, output: Path | None = None) -> Path:
     else:
         folder = _run_folder(source)
         page = _render("search.html", search_page(read_run(folder)))
+    if output is not None and _is_another_kind_of_file(output):
+        raise UserError(f"--output {output} is not a page, and would be overwritten. Choose another name.")
     output = output or folder / "report.html"
     write_atomically(output, page)
     return output
+
+
+def _is_another_kind_of_file(path: Path) -> bool:
+    if path.suffix.lower() in (".html", ".htm") or is_stream(path) or not path.is_file():
+        return False
+    with writing(path), path.open("rb") as file:
+        return not b"<!doctype html".startswith(file.read(14).lower())
 
 
 def _run_folder(source: Path) -> Path:

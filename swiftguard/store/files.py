@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
+import stat
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from swiftguard.core import UserError
+
+_READER_SECONDS = 3  # that the reader of a named pipe may take to open it
 
 
 @contextlib.contextmanager
@@ -17,22 +22,65 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         raise UserError(
             f"cannot write {path}: {error.strerror}. What was stored before is intact. "
-            "Make room there, or choose another place (--state-dir, --recipe), and run the command again."
+            "Make room there, or choose another place (--state-dir, --recipe, --output), and run the command again."
         ) from None
 
 
+def is_stream(path: Path) -> bool:
+    """A pipe, a device or an open descriptor: it can be neither replaced nor read twice, and has no folder."""
+    is_descriptor = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
+    return is_descriptor or (os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path))
+
+
 def write_atomically(path: Path, text: str, mode: int = 0o666) -> None:
-    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    """A link is followed, and a stream is written to. A file that is replaced keeps its owner and permissions."""
+    data = text.encode(errors="surrogateescape")
     with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if is_stream(path):
+            _write_to_stream(path, data)
+        else:
+            _replace(Path(os.path.realpath(path)), data, mode)
+
+
+def _replace(path: Path, data: bytes, mode: int) -> None:
+    temporary = path.with_name(f".{path.name[:60]}.{os.urandom(4).hex()}.tmp")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                _take_over_access(path.stat(), file.fileno(), is_program=bool(mode & stat.S_IXUSR))
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _take_over_access(old: os.stat_result, file: int, *, is_program: bool) -> None:
+    with contextlib.suppress(OSError):  # not every file system has permissions, and only root may give a file away
+        os.fchmod(file, old.st_mode & 0o777 | (stat.S_IXUSR if is_program else 0))
+        os.fchown(file, -1, old.st_gid)
+        os.fchown(file, old.st_uid, -1)
+
+
+def _write_to_stream(path: Path, data: bytes) -> None:
+    if path.is_block_device():
+        raise UserError(f"{path} is a disk. Name a file instead.")
+    deadline = time.monotonic() + _READER_SECONDS
+    while True:
         try:
-            with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-                file.write(text.encode(errors="surrogateescape"))
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(temporary, path)
-        finally:
-            temporary.unlink(missing_ok=True)
+            descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY)
+            break
+        except OSError as error:
+            if error.errno != errno.ENXIO or not path.is_fifo():
+                raise
+        if time.monotonic() > deadline:
+            raise UserError(f"nothing reads the pipe {path}. Start its reader first, or name a file.")
+        time.sleep(0.02)
+    os.set_blocking(descriptor, True)
+    with open(descriptor, "wb") as file:
+        file.write(data)
 
 
 def write_side_files(files: Mapping[str, str], mode: int = 0o666) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
@@ -13,11 +15,12 @@ from swiftguard import __version__
 from swiftguard.core import Command, Job, Mode, Outcome, Settings, UserError, Verdict
 from swiftguard.documents import read_document
 from swiftguard.store.codec import encode
-from swiftguard.store.files import write_atomically
+from swiftguard.store.files import is_stream, write_atomically
 from swiftguard.store.secrets import Secrets
 from swiftguard.units import to_gib
 
 FORMAT = 1
+_HEADING = "# Written by swiftguard."
 _RARE_KNOBS = ("offload", "expandable_segments", "vision_checkpointing")  # listed only where they are in use
 
 
@@ -100,10 +103,34 @@ def trials_of(outcomes: Sequence[Outcome], typed: Settings) -> list[dict[str, An
 
 
 def write_recipe(path: Path, document: Mapping[str, Any]) -> None:
+    write_atomically(path, _text_of(document))
+
+
+def holds(path: Path, document: Mapping[str, Any]) -> bool:
+    """Whether the file is this recipe, as swiftguard wrote it."""
+    with contextlib.suppress(OSError):
+        return not is_stream(path) and path.read_text("utf-8", "replace") == _text_of(document)
+    return False
+
+
+def _text_of(document: Mapping[str, Any]) -> str:
     import yaml
 
     text = yaml.safe_dump(dict(document), sort_keys=False, default_flow_style=None, allow_unicode=True, width=110)
-    write_atomically(path, f"# Written by swiftguard. Train with it: swiftguard replay RECIPE\n{text}")
+    return f"{_HEADING} Train with it: swiftguard replay RECIPE\n{text}"
+
+
+def check_replaceable(path: Path) -> None:
+    """Only a recipe is ever replaced by one."""
+    if is_stream(path) or not os.path.isfile(path) or not os.path.getsize(path):
+        return
+    with contextlib.suppress(OSError, UserError), path.open("rb") as file:
+        if file.read(len(_HEADING)) == _HEADING.encode() or {"format", "command"} <= read_document(path, "").keys():
+            return
+    raise UserError(
+        f"{path} is not a recipe, and --recipe would overwrite it. "
+        "--recipe names where the recipe is to be written: choose another name."
+    )
 
 
 def read_recipe(path: Path) -> Recipe:

@@ -1,0 +1,86 @@
+"""What is already there, where a recipe, an export or a page is to go."""
+
+import os
+import stat
+
+import pytest
+import yaml
+
+from swiftguard.core import UserError
+from swiftguard.store import files
+from swiftguard.store.files import write_atomically
+from tests.fakes.machine import Card, wait_until
+
+SFT = "swift sft --model m --per_device_train_batch_size 2"
+GUARD = "--no-rehearse --recipe r.yaml"
+EARLIER = "format: 1\ncommand: [swift, sft]\n"
+ONLY_THE_BATCH = "--keep max_length --keep zero_stage --keep offload --keep expandable_segments"
+
+
+@pytest.mark.parametrize(("mode", "kept"), [(0o666, 0o640), (0o777, 0o740)])
+def test_a_link_stays_and_its_file_keeps_its_permissions(tmp_path, mode, kept):
+    file, link = tmp_path / "file", tmp_path / "link"
+    file.write_text("old")
+    file.chmod(0o640)
+    link.symlink_to("file")
+    write_atomically(link, "new", mode)
+    assert (link.is_symlink(), file.read_text(), stat.S_IMODE(file.stat().st_mode)) == (True, "new", kept)
+
+
+def test_a_pipe_with_no_reader_is_named_and_stays(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_READER_SECONDS", 0)
+    os.mkfifo(tmp_path / "p")
+    with pytest.raises(UserError, match="nothing reads the pipe"):
+        write_atomically(tmp_path / "p", "text")
+    assert (tmp_path / "p").is_fifo()
+
+
+def test_a_pipe_gets_one_recipe(machine):
+    machine.install(Card(2200))
+    os.mkfifo(pipe := machine.folder / "r.yaml")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        assert machine.guard(f"{GUARD} {SFT}").returncode == 0
+        text = reader.read()
+    assert (pipe.is_fifo(), text.count("format: 1"), yaml.safe_load(text)["evidence"]) == (True, 1, "full-run")
+
+
+@pytest.mark.parametrize("command", ["swift sft train.yaml", SFT, "bash train.sh"])
+def test_only_a_recipe_is_replaced_by_one(machine, command):
+    config = machine.write("train.yaml", "model: m\n")
+    machine.write("train.sh", SFT)
+    result = machine.guard(f"--recipe train.yaml {command}")
+    assert (result.returncode, config.read_text(), machine.events("launch")) == (125, "model: m\n", [])
+    assert "train.yaml is not a recipe" in result.stderr
+
+
+def test_a_run_that_finishes_replaces_the_earlier_recipe(machine):
+    machine.write("r.yaml", EARLIER).chmod(0o600)
+    assert machine.guard(f"{GUARD} {SFT}").returncode == 0
+    assert machine.recipe()["evidence"] == "full-run"
+    assert stat.S_IMODE((machine.folder / "r.yaml").stat().st_mode) == 0o600
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("earlier", [EARLIER, None])
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_fit_that_the_real_run_disproves_leaves_what_was_there(machine, earlier, is_killed):
+    path = machine.write("r.yaml", earlier) if earlier else machine.folder / "r.yaml"
+    line = f"{GUARD} {ONLY_THE_BATCH} {SFT}"
+    machine.install(Card(2200))
+    machine.workload(heavy_step=6, fault="pause" if is_killed else None, fault_step=5)
+    if is_killed:
+        process = machine.start(line)
+        machine.wait_for_pause()
+        process.kill()
+        process.communicate()
+        wait_until(lambda: not machine.processes())
+        machine.unpause()
+    result = machine.guard(line)
+    assert (result.returncode, path.read_text() if path.exists() else None) == (123, earlier)
+    assert ("the earlier recipe r.yaml is kept" in result.stderr) == bool(earlier)
+
+
+def test_a_page_replaces_only_a_page(machine):
+    machine.guard(f"{GUARD} {SFT}")
+    assert [machine.guard(f"report --output {name}").returncode for name in ("page", "page", "r.yaml")] == [0, 0, 125]
+    assert machine.recipe()["format"] == 1
