@@ -12,6 +12,7 @@ from pathlib import Path
 
 from swiftguard import frameworks
 from swiftguard.core import Command, UserError
+from swiftguard.frameworks.invocation import RANK_COUNT_VARIABLES
 from swiftguard.report import wording
 from swiftguard.store.files import is_stream, write_side_files
 from swiftguard.store.recipe import Recipe
@@ -54,6 +55,8 @@ def as_shell(recipe: Recipe) -> Export:
             f"    printf %s {shlex.quote(text)} > {path}",
             "fi",
         ]
+    if recipe.is_measured and (unset := [name for name in RANK_COUNT_VARIABLES if name not in command.env]):
+        lines.append(f"unset {' '.join(unset)}  # other ranks would mean another effective batch")
     lines += [f"export {name}={shlex.quote(value)}" for name, value in command.env.items()]
     lines.append(f'exec {_flag_by_flag(command.argv)} "$@"')
     return Export("\n".join(lines) + "\n", notes)
@@ -73,8 +76,8 @@ def as_swift(recipe: Recipe, output: Path | None) -> Export:
         old = Path(os.path.commonpath([os.path.dirname(os.path.abspath(name)) for name in command.files]))
         command = move_side_files(command, old, output.absolute().with_suffix(".files"))
     write_side_files(command.files)
-    versions = {name: str(version) for name, version in (recipe.document.get("versions") or {}).items()}
-    reading = frameworks.read(command, {"PATH": os.environ.get("PATH", "")}, None, versions=versions or None)
+    versions = recipe.document["versions"] or None
+    reading = frameworks.read(command, {"PATH": os.environ.get("PATH", "")}, None, versions=versions)
     if reading is None:
         raise UserError("the recipe's command is not one of ms-swift's. Export it with `--as shell` instead.")
     config = reading.as_swift_config()
@@ -122,8 +125,7 @@ def move_side_files(command: Command, old: Path, new: Path) -> Command:
 def _without_secrets(recipe: Recipe) -> tuple[Command, list[str]]:
     """A recipe holds none, unless it was edited."""
     command, omitted = Secrets(recipe.command, {}).strip(recipe.command)
-    listed = recipe.document.get("omitted_secrets")
-    return command, [*map(str, listed if isinstance(listed, list) else ()), *omitted]
+    return command, [*recipe.omitted_secrets, *omitted]
 
 
 def _secrets_note(names: list[str]) -> tuple[str, ...]:

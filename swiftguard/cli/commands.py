@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import gc
 import json
-import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -118,13 +116,9 @@ def diagnose(log: Any, as_json: bool) -> None:
 @click.argument("recipe_file", metavar="RECIPE", type=click.Path(path_type=Path))
 def replay(recipe_file: Path, **options: Any) -> int:
     """Train with a recipe, guarded."""
-    from swiftguard.store.files import write_side_files
+    from swiftguard.guard.replay import replay
     from swiftguard.store.recipe import read_recipe
 
-    command, console = read_recipe(recipe_file).command, Console()
-    if not os.path.isdir(command.cwd):
-        console.warn(f"the recipe's workdir {command.cwd} is not here, so it runs in this folder")
-        command = replace(command, cwd=".")
-    write_side_files(command.files)
+    recipe = read_recipe(recipe_file)
     request = request_of({**options, "no_rehearse": not options["fastest"]}, train=True)
-    return guard.guard(replace(command, cwd=os.path.abspath(command.cwd), files={}), request, console).exit_code
+    return replay(recipe, request, Console()).exit_code

@@ -67,6 +67,7 @@ def report(run: Path | None, state_dir: str, output: Path | None) -> None:
 def export(recipe_file: Path, form: str, output: Path | None) -> None:
     """Turn a recipe into something that needs no swiftguard."""
     from swiftguard.export import as_shell, as_swift, check_output
+    from swiftguard.guard.replay import edits_without_effect
     from swiftguard.store.files import write_atomically
     from swiftguard.store.recipe import read_recipe
 
@@ -80,7 +81,9 @@ def export(recipe_file: Path, form: str, output: Path | None) -> None:
         write_atomically(output, exported.text, 0o777 if form == "shell" else 0o666)
         console.say(f"wrote {wording.short_path(output)}")
     for note in exported.notes:
-        console.say(note)
+        console.say_exactly(note)
+    for warning in edits_without_effect(recipe):
+        console.warn(warning)
 
 
 COMMANDS = (nightly, report, export)

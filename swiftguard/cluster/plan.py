@@ -1,20 +1,18 @@
-"""The nightly plan, format 1. It is read from YAML's nodes: they know their line, and keep `no` and `1.10` as typed."""
+"""The nightly plan, format 1."""
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-import yaml
-
 from swiftguard.core import Command, UserError
-from swiftguard.documents import read_document
+from swiftguard.documents.values import Value, read_values
+from swiftguard.store.files import is_stream
 from swiftguard.units import parse_duration, parse_size
 
 FORMAT = 1
@@ -60,19 +58,12 @@ class Plan:
 
 
 def read_plan(path: Path) -> Plan:
-    read_document(path, "the plan")  # refuses what is not YAML, and alias bombs
-    try:
-        node = yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
-    except yaml.YAMLError:
-        raise UserError(f"the plan {path} is not valid YAML. Indent it with spaces, not tabs.") from None
-    assert node is not None
-    root = _Value(node, "", path)
-    root.refuse_repeated_keys()
+    root = read_values(path, "the plan")[0]
     version = root.entries().get("format")
     if version is not None and version.whole_number(1) > FORMAT:
         raise version.error(f"this swiftguard reads up to format {FORMAT}. Upgrade it.")
     fields = root.fields(required=("format", "targets", "jobs"), optional=("output", "timeout"))
-    folder = os.path.dirname(os.path.abspath(path))
+    folder = os.getcwd() if is_stream(path) else os.path.dirname(os.path.abspath(path))
     targets = _uniquely_named(fields["targets"], _target)
     jobs = _uniquely_named(fields["jobs"], lambda value: _job(value, folder))
     if len(jobs) * len(targets) > MAX_SEARCHES:
@@ -94,7 +85,7 @@ def _beside(folder: str, path: str) -> str:
     return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
 
 
-def _uniquely_named(value: _Value, read: Callable[[_Value], T]) -> list[T]:
+def _uniquely_named(value: Value, read: Callable[[Value], T]) -> list[T]:
     found, lines = [], dict[str, int]()
     for item in value.items():
         found.append(read(item))
@@ -105,7 +96,7 @@ def _uniquely_named(value: _Value, read: Callable[[_Value], T]) -> list[T]:
     return found
 
 
-def _name(value: _Value) -> str:
+def _name(value: Value) -> str:
     name = value.text()
     if re.search(r"[/\\]|^\.", name) or not name.isprintable() or not name.strip():
         raise value.error(
@@ -117,7 +108,7 @@ def _name(value: _Value) -> str:
     return name
 
 
-def _target(value: _Value) -> Target:
+def _target(value: Value) -> Target:
     fields = value.fields(required=("name", "gpus"), optional=("accelerator", "memory_limit"))
     gpus = fields["gpus"].whole_number(0)
     if "accelerator" in fields and not gpus:
@@ -136,7 +127,7 @@ def _accelerator(text: str) -> str:
     return text
 
 
-def _job(value: _Value, folder: str) -> PlannedJob:
+def _job(value: Value, folder: str) -> PlannedJob:
     fields = value.fields(required=("name", "command"), optional=("env", "workdir", "effective_batch"))
     env = {}
     for name, setting in fields["env"].entries().items() if "env" in fields else ():
@@ -144,8 +135,7 @@ def _job(value: _Value, folder: str) -> PlannedJob:
             raise setting.error("that is not the name of a variable. Use letters, digits and underscores.")
         env[name] = setting.text()
     command = fields["command"]
-    is_list = isinstance(command.node, yaml.SequenceNode)
-    words = [word.text() for word in command.items()] if is_list else command.parsed(_split)
+    words = [word.text() for word in command.items()] if command.is_list else command.parsed(_split)
     while words and "=" in words[0] and _VARIABLE.fullmatch(words[0].partition("=")[0]):
         name, _, env[name] = words.pop(0).partition("=")
     if not words or not words[0]:
@@ -166,71 +156,3 @@ def _split(line: str) -> list[str]:
         return shlex.split(line)
     except ValueError:
         raise UserError("a quote is not closed. Close it, or write the command as a list of words.") from None
-
-
-@dataclass(frozen=True)
-class _Value:
-    node: yaml.Node
-    place: str
-    file: Path
-
-    @property
-    def line(self) -> int:
-        return self.node.start_mark.line + 1
-
-    def error(self, problem: str) -> UserError:
-        return UserError(f"the plan {self.file}, line {self.line}{', ' * bool(self.place)}{self.place}: {problem}")
-
-    def refuse_repeated_keys(self) -> None:
-        """YAML would keep the last one, and say nothing."""
-        if isinstance(self.node, yaml.SequenceNode):
-            for item in self.node.value:
-                _Value(item, "", self.file).refuse_repeated_keys()
-        elif isinstance(self.node, yaml.MappingNode):
-            seen = set()
-            for key, value in self.node.value:
-                if key.value in seen:
-                    raise _Value(key, "", self.file).error(f"the key {key.value!r} is given twice. Keep one.")
-                seen.add(key.value)
-                _Value(value, "", self.file).refuse_repeated_keys()
-
-    def entries(self) -> dict[str, _Value]:
-        if not isinstance(self.node, yaml.MappingNode):
-            raise self.error("it must hold `key: value` pairs.")
-        yaml.constructor.SafeConstructor().flatten_mapping(self.node)
-        prefix = f"{self.place}." * bool(self.place)
-        return {key.value: _Value(value, prefix + key.value, self.file) for key, value in self.node.value}
-
-    def fields(self, required: Sequence[str], optional: Sequence[str]) -> dict[str, _Value]:
-        entries, known = self.entries(), [*required, *optional]
-        for key, value in entries.items():
-            if key not in known:
-                nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)[0]
-                raise value.error(f"unknown key {key!r}. The nearest is {nearest!r}; the keys are {', '.join(known)}.")
-        given = {key: value for key, value in entries.items() if not value.node.tag.endswith(":null")}
-        for key in required:
-            if key not in given:
-                raise self.error(f"`{key}` is missing. Add it{', as `format: 1`' * (key == 'format')}.")
-        return given
-
-    def items(self) -> list[_Value]:
-        if not isinstance(self.node, yaml.SequenceNode) or not self.node.value:
-            raise self.error("it must be a list with at least one entry.")
-        return [_Value(item, f"{self.place}[{index}]", self.file) for index, item in enumerate(self.node.value)]
-
-    def text(self) -> str:
-        if not isinstance(self.node, yaml.ScalarNode) or re.search("[\0\ud800-\udfff]", self.node.value):
-            raise self.error("it must be plain text. Put it in quotes if it holds brackets or a colon.")
-        return str(self.node.value)
-
-    def whole_number(self, least: int) -> int:
-        if not re.fullmatch(r"[0-9]{1,9}", text := self.text()) or int(text) < least:
-            raise self.error(f"{text!r} is not a whole number of {least} or more. Correct it.")
-        return int(text)
-
-    def parsed(self, parse: Callable[[str], T]) -> T:
-        text = self.text()
-        try:
-            return parse(text)
-        except UserError as error:
-            raise self.error(str(error)) from None

@@ -6,37 +6,34 @@ import json
 from pathlib import Path
 from typing import Any
 
-from swiftguard.core import MIB, UserError
+from swiftguard.core import UserError
+from swiftguard.documents.limits import check_size, not_a_mapping, read_limited, too_deep, unreadable
 
 DOCUMENT_SUFFIXES = (".json", ".yaml", ".yml")
-MAX_BYTES = 4 * MIB
-MAX_DEPTH = 32
-MAX_VALUES = 200_000  # counted with every alias expanded
 
 
 def read_document(path: Path, what: str) -> dict[str, Any]:
     """The mapping in a `.json` file, or in a YAML file of any other name. `what` names it in errors."""
     place = f"{what} {path}"
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"cannot read {place}: {error.strerror}. Check the path.") from None
-    if len(data) > MAX_BYTES:
-        raise UserError(f"{place} is too large: the limit is {MAX_BYTES // MIB} MiB. Check that it is the right file.")
-    return parse_document(data, place, as_json=path.suffix.lower() == ".json")
+    return parse_document(read_limited(path, place), place, as_json=path.suffix.lower() == ".json")
 
 
 def parse_document(data: bytes, place: str, *, as_json: bool) -> dict[str, Any]:
+    if not as_json:
+        from swiftguard.documents import nodes  # yaml costs 20 ms, and most commands read none
+
+        return nodes.construct(nodes.compose(data, place), place)
     try:
-        document = _parse_json(data, place) if as_json else _parse_yaml(data, place)
+        document = json.loads(data)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{place}, line {error.lineno}: not valid JSON: {error.msg}. Correct that line.") from None
     except RecursionError:
-        raise _too_deep(place) from None
+        raise too_deep(place) from None
     except ValueError as error:
-        raise UserError(f"{place} cannot be read: {error}. Save it as UTF-8 text and check its values.") from None
+        raise unreadable(place, error) from None
     if not isinstance(document, dict):
-        raise UserError(f"{place} must hold `key: value` pairs at its top level.")
-    _check_size(document, place)
+        raise not_a_mapping(place)
+    check_size(document, place)
     return document
 
 
@@ -62,48 +59,3 @@ def _with_plain_keys(value: Any) -> Any:
         key if key is None or isinstance(key, (int, float)) else str(key): _with_plain_keys(item)
         for key, item in value.items()
     }
-
-
-def _parse_json(data: bytes, place: str) -> Any:
-    try:
-        return json.loads(data)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{place}, line {error.lineno}: not valid JSON: {error.msg}. Correct that line.") from None
-
-
-def _parse_yaml(data: bytes, place: str) -> Any:
-    import yaml  # costs 20 ms, and most commands read no YAML
-
-    try:
-        # Measured before it is built: merge keys copy what they alias, so building is where a bomb goes off.
-        _check_size(yaml.compose(data, Loader=yaml.SafeLoader), place)
-        return yaml.safe_load(data)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{place}{line}: not valid YAML: {error.problem}. Correct that line.") from None
-    except yaml.YAMLError:
-        raise UserError(f"{place} is not text. Save it as UTF-8.") from None
-
-
-def _check_size(root: Any, place: str) -> None:
-    pending = [(root, 0)]
-    for _ in range(MAX_VALUES):
-        if not pending:
-            return
-        value, depth = pending.pop()
-        if depth > MAX_DEPTH:
-            raise _too_deep(place)
-        value = getattr(value, "value", value)  # a YAML node
-        if isinstance(value, dict):
-            pending.extend((child, depth + 1) for child in value.values())
-        elif isinstance(value, list):
-            pending.extend((child, depth + 1) for child in value)
-        elif isinstance(value, tuple):  # a YAML node's key and value
-            pending.extend((child, depth) for child in value)
-        if len(pending) > MAX_VALUES:
-            break
-    raise UserError(f"{place} holds over {MAX_VALUES:,} values once its aliases are expanded. Use fewer aliases.")
-
-
-def _too_deep(place: str) -> UserError:
-    return UserError(f"{place} is nested over {MAX_DEPTH} levels deep, or an alias holds itself. Flatten it.")

@@ -23,6 +23,11 @@ SHAPING_VARIABLE = re.compile(
     | FPS(_(MAX|MIN)_FRAMES)? | (MAX_)?NUM_FRAMES | NFRAMES | MODEL_SEQ_LEN""",
     re.VERBOSE,
 )
+# Those of them that say where a run goes. A scheduler sets them anew for each job.
+PLACING_VARIABLE = re.compile(
+    r"(CUDA|HIP|ROCR|ASCEND_RT)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|MASTER_(ADDR|PORT)|NODE_RANK"
+)
+RANK_COUNT_VARIABLES = ("NPROC_PER_NODE", "NNODES")
 DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 _MEAN_THE_CPU = {"ACCELERATE_USE_CPU": ("1", "true"), "DS_ACCELERATOR": ("cpu",)}
 

@@ -9,6 +9,7 @@ from math import inf
 from pathlib import Path
 
 from swiftguard.core import Command, Settings, Status, Verdict
+from swiftguard.frameworks.invocation import PLACING_VARIABLE
 from swiftguard.guard.history import History
 from swiftguard.guard.launcher import Launcher
 from swiftguard.guard.request import Request
@@ -75,7 +76,9 @@ class RecipeKeeper:
     def store(self, verdict: Verdict) -> None:
         assert verdict.settings is not None
         job, typed, command = self._launcher.job, self._launcher.typed, self.command(verdict.settings)
-        command = replace(command, env={**job.env, **command.env})
+        # Devices and ports are kept only if they were typed. An empty list of devices chooses the CPU, on any machine.
+        shaping = {name: value for name, value in job.env.items() if not (value and PLACING_VARIABLE.fullmatch(name))}
+        command = replace(command, env={**shaping, **command.env})
         trials = [*self._earlier_trials, *recipe.trials_of(self._history.outcomes, typed)]
         document = recipe.compose(job, typed, verdict, command, trials, self._hardware, self._launcher.secrets)
         write_side_files(document.get("files", {}))

@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 
 from swiftguard.core import Command, UserError
+from swiftguard.frameworks.invocation import PLACING_VARIABLE
 from swiftguard.frameworks.shell import SHELLS
 from swiftguard.guard.channel import Channel, Event
 from swiftguard.guard.interception import intercepted
@@ -116,6 +117,7 @@ class Script:
             self._request, state_dir=os.path.abspath(state_dir), recipe=recipe and os.path.abspath(recipe)
         )
         session = {"action": action, "request": encode(request), "path": self._environ.get("PATH"), "cwd": os.getcwd()}
+        session["placing"] = {name: value for name, value in self._environ.items() if PLACING_VARIABLE.fullmatch(name)}
         folder.joinpath("session.json").write_text(json.dumps(session))
 
     def _relay(self, launch: Launch, channel: Channel) -> None:

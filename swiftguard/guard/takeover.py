@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 from swiftguard import frameworks, probe
 from swiftguard.core import EXIT_NOT_FOUND, Command, UserError
 from swiftguard.frameworks.installation import shebang
+from swiftguard.frameworks.invocation import PLACING_VARIABLE
 from swiftguard.guard import entry, hooks
 from swiftguard.guard.interception import LAUNCHERS
 from swiftguard.guard.request import Request
@@ -61,7 +62,13 @@ def main(session_folder: str, argv: list[str]) -> NoReturn:
     folder = Path(session_folder)
     session = json.loads(folder.joinpath("session.json").read_text())
     environ = hooks.own_environment()
-    command = Command(_as_typed(argv, environ, session["path"]), cwd=os.getcwd())
+    # The devices and ports that the script chose count as typed, so that the recipe keeps them.
+    placing = {name: value for name, value in environ.items() if PLACING_VARIABLE.fullmatch(name)}
+    chosen = {name: value for name, value in placing.items() if value != session["placing"].get(name)}
+    try:
+        command = Command(_as_typed(argv, environ, session["path"]), chosen, os.getcwd())
+    except FileNotFoundError:  # the script stands in a deleted folder, where nothing can be searched
+        _become(argv, environ)
     with contextlib.suppress(UserError):  # a broken config file is reported below
         if "LOCAL_RANK" in environ or frameworks.read(command, environ, None, versions={}) is None:
             _become(argv, environ)

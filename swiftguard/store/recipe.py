@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swiftguard import __version__
 from swiftguard.core import Command, Job, Mode, Outcome, Settings, UserError, Verdict
@@ -19,7 +20,11 @@ from swiftguard.store.files import is_stream, write_atomically
 from swiftguard.store.secrets import Secrets
 from swiftguard.units import to_gib
 
+if TYPE_CHECKING:
+    from swiftguard.documents.values import Value
+
 FORMAT = 1
+_RUN = ("command", "env", "workdir", "files")  # the other keys describe a measurement
 _HEADING = "# Written by swiftguard."
 _RARE_KNOBS = ("offload", "expandable_segments", "vision_checkpointing")  # listed only where they are in use
 
@@ -28,6 +33,16 @@ _RARE_KNOBS = ("offload", "expandable_segments", "vision_checkpointing")  # list
 class Recipe:
     command: Command  # its cwd is the recipe's workdir, or "." if it names none
     document: Mapping[str, Any]
+
+    @property
+    def omitted_secrets(self) -> list[str]:
+        listed = self.document.get("omitted_secrets")
+        return list(map(str, listed)) if isinstance(listed, list) else []
+
+    @property
+    def is_measured(self) -> bool:
+        """Then its `env` holds every variable that shaped the run. One that was written by hand need not."""
+        return "effective_batch" in self.document
 
 
 def compose(
@@ -134,39 +149,33 @@ def check_replaceable(path: Path) -> None:
 
 
 def read_recipe(path: Path) -> Recipe:
-    document = read_document(path, "the recipe")
+    from swiftguard.documents.values import read_values
 
-    def malformed(problem: str) -> UserError:
-        return UserError(f"the recipe {path} is malformed: {problem}.")
-
-    version = document.get("format")
-    if type(version) is not int or version < 1:
-        raise malformed("it needs the line `format: 1`")
-    if version > FORMAT:
+    root, document = read_values(path, "the recipe")
+    entries = root.entries()
+    if "format" not in entries:
+        raise root.error("it needs the line `format: 1`.")
+    if (version := entries["format"].whole_number(1)) > FORMAT:
         raise UserError(
             f"the recipe {path} has format {version}, and this swiftguard reads up to {FORMAT}. Upgrade it."
         )
-    argv = document.get("command")
-    if not isinstance(argv, list) or not argv or not all(map(_is_word, argv)) or not _word(argv[0]):
-        raise malformed("`command` must be a list of words, such as [swift, sft, --model, ./model]")
-    for key in ("env", "files", "versions"):
-        mapping = document.get(key) or {}
-        if not isinstance(mapping, dict) or not all(isinstance(k, str) and _is_word(v) for k, v in mapping.items()):
-            raise malformed(f"`{key}` must map names to text")
-    env = {name: _word(value) for name, value in (document.get("env") or {}).items()}
-    if not all(name.isidentifier() for name in env):
-        raise malformed("a name in `env` is not the name of a variable")
-    workdir = document.get("workdir") or "."
-    if not isinstance(workdir, str):
-        raise malformed("`workdir` must be a path")
-    files = {name: _word(text) for name, text in (document.get("files") or {}).items()}
-    return Recipe(Command(tuple(map(_word, argv)), env, workdir, files), document)
+    for key, value in entries.items():  # other unknown keys pass, so that the format can grow
+        if key not in _RUN and (meant := difflib.get_close_matches(key.lower(), _RUN, n=1, cutoff=0.75)):
+            raise value.error(f"unknown key {key!r}. Did you mean {meant[0]!r}?")
+    words = entries.get("command", root)
+    if not words.is_list or not (argv := tuple(word.text() for word in words.items()))[0]:
+        raise words.error("`command` must be a list of words, such as [swift, sft, --model, ./model].")
+    env, files, versions = (_texts(entries.get(key)) for key in ("env", "files", "versions"))
+    if wrong := [name for name in env if not name.isidentifier()]:
+        raise entries["env"].error(f"{wrong[0]!r} is not the name of a variable. Use letters, digits and underscores.")
+    workdir = entries["workdir"].text() if "workdir" in entries else ""
+    command = Command(argv, env, "." if workdir in ("", "null") else os.path.expanduser(workdir), files)
+    return Recipe(command, {**document, "versions": versions})
 
 
-def _is_word(value: object) -> bool:
-    return isinstance(value, (str, int, float)) and "\0" not in str(value)
-
-
-def _word(value: object) -> str:
-    """A hand-edited recipe may leave 4 or true unquoted."""
-    return str(value).lower() if isinstance(value, bool) else str(value)
+def _texts(mapping: Value | None) -> dict[str, str]:
+    if mapping is None or mapping.is_null:
+        return {}
+    if mapping.is_list:
+        raise mapping.error(f"`{mapping.place}` must map names to text, as in {{NAME: value}}.")
+    return {name: value.text() for name, value in mapping.entries().items()}

@@ -92,6 +92,15 @@ def test_a_bad_plan_names_the_place(tmp_path, old, new, said):
         plan_of(tmp_path, PLAN.replace(old, new))
 
 
+def test_a_plan_from_a_pipe_is_relative_to_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    reader, writer = os.pipe()
+    with open(writer, "w") as pipe:
+        pipe.write(PLAN)
+    with open(reader):
+        assert read_plan(Path(f"/dev/fd/{reader}")).output == tmp_path / "nightly"
+
+
 def test_two_pairs_cannot_share_a_recipe(tmp_path):
     targets = "targets: [{name: c, gpus: 0}, {name: b--c, gpus: 0}]"
     with pytest.raises(UserError, match="would share the recipe a--b--c"):
