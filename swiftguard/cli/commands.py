@@ -14,7 +14,7 @@ from swiftguard import guard
 from swiftguard.cli.options import command_of, json_option, option, request_of, search_options
 from swiftguard.core import UserError
 from swiftguard.report import wording
-from swiftguard.report.console import Console
+from swiftguard.report.console import Console, print_result
 
 _WRAPS_A_COMMAND = {"allow_interspersed_args": False}
 _command_argument = click.argument("command", nargs=-1, type=click.UNPROCESSED)
@@ -94,7 +94,7 @@ def explain(command: tuple[str, ...], as_json: bool, run_script: bool, **options
 
     policy = request_of(options, train=False).policy
     explanation = guard.explain(command_of(command), policy, Console(), run_script=run_script)
-    click.echo(json.dumps(explanation, indent=2) if as_json else as_text(explanation))
+    print_result(json.dumps(explanation, indent=2) if as_json else as_text(explanation))
 
 
 @cli.command()
@@ -108,7 +108,7 @@ def diagnose(log: Any, as_json: bool) -> None:
         failure = diagnose.diagnose_stream(log)
     except OSError as error:
         raise UserError(f"cannot read the log {log.name}: {error.strerror}.") from None
-    click.echo(json.dumps(diagnose.as_json(failure), indent=2) if as_json else wording.diagnosis(failure))
+    print_result(json.dumps(diagnose.as_json(failure), indent=2) if as_json else wording.diagnosis(failure))
 
 
 @cli.command()

@@ -10,7 +10,7 @@ import click
 from swiftguard.cli.options import option, state_dir_option
 from swiftguard.core import UserError
 from swiftguard.report import wording
-from swiftguard.report.console import Console
+from swiftguard.report.console import Console, print_result
 from swiftguard.units import parse_duration
 
 _PATH = click.Path(path_type=Path)
@@ -50,7 +50,7 @@ def report(run: Path | None, state_dir: str, output: Path | None) -> None:
     """
     from swiftguard.report.pages import write_report
 
-    click.echo(write_report(run or Path(state_dir), output))
+    print_result(str(write_report(run or Path(state_dir), output)))
 
 
 @click.command()
@@ -76,7 +76,7 @@ def export(recipe_file: Path, form: str, output: Path | None) -> None:
         check_output(output, recipe, recipe_file)
     exported = as_shell(recipe) if form == "shell" else as_swift(recipe, output)
     if output is None:
-        click.echo(exported.text.encode(errors="surrogateescape"), nl=False)
+        print_result(exported.text)
     else:
         write_atomically(output, exported.text, 0o777 if form == "shell" else 0o666)
         console.say(f"wrote {wording.short_path(output)}")

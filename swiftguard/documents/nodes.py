@@ -49,8 +49,11 @@ def _yaml_errors(place: str) -> Iterator[None]:
     try:
         yield
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{place}{line}: not valid YAML: {error.problem}. Correct that line.") from None
+        mark = error.problem_mark
+        line = f", line {mark.line + 1}" if mark else ""
+        has_odd_space = mark is not None and "\xa0" in (mark.buffer or "")
+        fix = "Replace the file's no-break spaces (U+00A0) with plain ones" if has_odd_space else "Correct that line"
+        raise UserError(f"{place}{line}: not valid YAML: {error.problem}. {fix}.") from None
     except yaml.YAMLError:
         raise UserError(f"{place} is not text. Save it as UTF-8.") from None
     except (ValueError, LookupError, AttributeError, OverflowError) as error:  # a value that does not suit its tag

@@ -21,7 +21,10 @@ from swiftguard.guard import hooks
 LAUNCHERS = ("swift", "megatron", "torchrun", "accelerate", "deepspeed")
 _PYTHONS = ("python", "python3", *(f"python3.{minor}" for minor in range(8, 16)))
 
-_ENTRY = """import sys
+# A Ctrl-C while it starts ends it without a traceback.
+_ENTRY = """import signal, sys
+if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 sys.path[:0] = {path!r}
 from swiftguard.guard.takeover import main
 main({folder!r}, sys.argv[1:])

@@ -24,7 +24,7 @@ from swiftguard.guard.interception import LAUNCHERS
 from swiftguard.guard.request import Request
 from swiftguard.probe.takeover import DECLINED_VARIABLE
 from swiftguard.report import wording
-from swiftguard.report.console import Console
+from swiftguard.report.console import Console, drop_unwritten
 from swiftguard.store.codec import decode
 from swiftguard.store.files import is_stream
 from swiftguard.store.recipe import check_replaceable
@@ -87,14 +87,13 @@ def main(session_folder: str, argv: list[str]) -> NoReturn:
     except UserError as error:
         console.say(f"error: {error}", "red")
         report |= {"exit_code": error.exit_code, "error": console.hide(str(error))}
-    except KeyboardInterrupt:
-        report["exit_code"] = 128 + signal.SIGINT
     console.send("result", **report)
     while session["action"] != "run":  # the script must not go on as if it had trained
         time.sleep(60)
     if report["exit_code"] == 128 + signal.SIGINT:  # a shell stops at Ctrl-C only if its command died of it
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
+    drop_unwritten()
     sys.exit(report["exit_code"])
 
 

@@ -4,13 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
 
 import click
 
+from swiftguard.core import UserError
+
 _QUIET_SECONDS = 15  # between progress lines in a log, where they cannot be redrawn
+
+
+def print_result(text: str) -> None:
+    """What was asked for, on standard output. Unlike a line of the console, it must arrive."""
+    try:
+        click.echo(text.encode(errors="surrogateescape"), nl=not text.endswith("\n"))
+    except BrokenPipeError:
+        sys.exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        raise UserError(f"cannot write to standard output: {error.strerror}. Send it to another place.") from None
+
+
+def drop_unwritten() -> None:
+    """Python exits with 120, whatever it was told, if a stream still holds what could not be written."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            with open(os.devnull, "wb") as nothing:
+                os.dup2(nothing.fileno(), stream.fileno())
 
 
 class Console:

@@ -1,10 +1,11 @@
 import json
+import subprocess
 import sys
 
 import pytest
 
 import swiftguard
-from tests.fakes.machine import Card
+from tests.fakes.machine import SWIFTGUARD, Card
 from tests.fakes.terminal import Terminal
 
 
@@ -32,6 +33,44 @@ def test_bad_input_is_named(machine, line, code, cause):
     assert (result.returncode, result.stdout) == (code, "")
     assert cause in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(("fault", "code"), [(None, 0), ("error", 3)])
+def test_a_full_standard_error_keeps_the_exit_code(machine, fault, code):
+    machine.workload(fault=fault)
+    with open("/dev/full", "w") as full:
+        result = machine.guard("--no-rehearse swift sft --model m", capture_output=False, stderr=full)
+    assert result.returncode == code
+
+
+@pytest.mark.parametrize("line", ["export r.yaml", "diagnose r.yaml", "explain true", "report results.json", "--help"])
+def test_a_full_standard_output_is_one_line(machine, line):
+    machine.write("r.yaml", "format: 1\ncommand: [a]\n")
+    machine.write("results.json", '{"format": 1, "date": "2026-01-31T00:00:00+00:00", "results": []}')
+    with open("/dev/full", "w") as full:
+        result = machine.guard(line, capture_output=False, stdout=full, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr.count("\n")) == (125, 1)
+    assert "No space left on device" in result.stderr
+
+
+@pytest.mark.parametrize("line", ["true", "explain swift sft"])
+def test_a_deleted_folder_is_one_line(machine, line):
+    script = 'mkdir gone && cd gone && rmdir ../gone && exec "$@"'
+    result = machine.plain("sh", "-c", script, "sh", *SWIFTGUARD, *line.split())
+    assert (result.returncode, result.stderr.count("\n")) == (125, 1)
+    assert "the current folder has been deleted" in result.stderr
+
+
+@pytest.mark.parametrize("module", ["click", "psutil", "swiftguard.guard.loop"])
+def test_ctrl_c_during_start_up_is_no_traceback(machine, module):
+    start = (
+        "import runpy, signal, sys\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        f"sys.addaudithook(lambda event, what: event == 'import' and what[0] == {module!r} and signal.raise_signal(2))\n"
+        "runpy.run_module('swiftguard')"
+    )
+    result = machine.plain(sys.executable, "-c", start, "swift", "sft", "--model", "m")
+    assert (result.returncode, result.stderr, machine.events("launch")) == (130, "", [])
 
 
 def test_options_end_at_the_command(machine):

@@ -52,6 +52,7 @@ def test_a_journal_that_cannot_be_used_says_why(tmp_path, text, cause):
         ("format: 1\ncommand: [a]\nwork_dir: b", "Did you mean 'workdir'"),
         ("format: 1\ncommand: [a, {b: c}]", r"command\[1\]: it must be plain text"),
         ("format: 1\ncommand: [a]\ndate: !!bool soon", "cannot be read"),
+        ("format:\xa01\ncommand: [a]", "no-break spaces"),
         ("x: " + "[" * MIB, "levels deep"),
         ("format: 1\n" + "#" * 5 * MIB, "too large"),
     ],
