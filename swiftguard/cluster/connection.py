@@ -17,6 +17,7 @@ from pathlib import Path
 
 from swiftguard.core import MIB, UserError
 from swiftguard.store.files import write_atomically
+from swiftguard.supervise.scratch import SHORT_PARENT, temporary_folder
 
 _CONNECT_SECONDS = 10
 _LONGEST_TEMPORARY_FOLDER = 15  # Ray's sockets lie below it, and the path of a socket holds 107 bytes
@@ -66,8 +67,9 @@ def _check_reachable(address: str) -> None:
 @contextlib.contextmanager
 def _private_cluster() -> Iterator[dict[str, object]]:
     """The options for `ray.init`. Ray reads some of these variables when it is imported."""
-    parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="swiftguard-", dir=parent, ignore_cleanup_errors=True) as home:
+    parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER else SHORT_PARENT
+    with temporary_folder(parent) as folder:
+        home = str(folder)
         # Without this file in its home, Ray asks three clouds' metadata services where it is, even with statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         Path(home, ".ray").mkdir(0o700)

@@ -15,6 +15,7 @@ from swiftguard.store.codec import encode
 from swiftguard.store.files import write_atomically
 
 FORMAT = 1
+FINDING, SIDE_FOLDER = "finding.json", "recipe.files"  # in a search's folder
 FITS, DOES_NOT_FIT, ERROR, UNSCHEDULABLE, TIMED_OUT = "fits", "does_not_fit", "error", "unschedulable", "timed_out"
 CONCLUSIVE = (FITS, DOES_NOT_FIT)
 
@@ -42,16 +43,16 @@ class Search:
 
     @property
     def side_folder(self) -> Path:
-        return Path(self.folder, "recipe.files")
+        return Path(self.folder, SIDE_FOLDER)
 
     def store(self, finding: Finding) -> None:
         stored = {"format": FORMAT, "search": self._digest(), "finding": asdict(finding)}
-        write_atomically(Path(self.folder, "finding.json"), json.dumps(stored))
+        write_atomically(Path(self.folder, FINDING), json.dumps(stored))
 
     def stored(self) -> Finding | None:
         """None too if the plan has been edited since, or the file cannot be read: it is measured again."""
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            stored = json.loads(Path(self.folder, "finding.json").read_bytes())
+            stored = json.loads(Path(self.folder, FINDING).read_bytes())
             if stored["format"] == FORMAT and stored["search"] == self._digest():
                 return Finding(**stored["finding"])
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -23,18 +23,11 @@ from swiftguard.store.logs import LaunchLog
 from swiftguard.store.runs import StateFolder, read_run
 from swiftguard.store.secrets import Secrets
 
+_COPY_SECONDS = 10  # a process outside the search may hold the pipe open
+
 
 class Stopped(Exception):
     """A signal ended the search, so it found nothing."""
-
-
-class _LogConsole(Console):
-    def __init__(self, log: LaunchLog) -> None:
-        super().__init__()
-        self._log = log
-
-    def _write(self, text: str) -> None:
-        self._log.write(text.encode(errors="replace"))
 
 
 def measure(search: Search, environ: Mapping[str, str]) -> Finding:
@@ -46,7 +39,7 @@ def measure(search: Search, environ: Mapping[str, str]) -> Finding:
     log = LaunchLog(folder / "search.log", secrets)
     try:
         with _output_into(log):
-            finding = _conclude(search, _search(search, environ, _LogConsole(log)))
+            finding = _conclude(search, _search(search, environ, Console()))
     except TimedOut:
         finding = Finding(TIMED_OUT, f"it was stopped after {search.timeout:g} s, the plan's timeout")
     except UserError as error:
@@ -70,21 +63,28 @@ def measure(search: Search, environ: Mapping[str, str]) -> Finding:
 
 @contextlib.contextmanager
 def _output_into(log: LaunchLog) -> Iterator[None]:
-    """A shell script writes to this process's own streams."""
-    with tempfile.TemporaryFile() as file:
-        saved = {stream: os.dup(stream) for stream in (1, 2)}
-        for stream in saved:
-            os.dup2(file.fileno(), stream)
-        try:
-            yield
-        finally:
-            for stream, copy in saved.items():
-                os.dup2(copy, stream)
-                os.close(copy)
-            file.seek(0)
-            while chunk := file.read(1 << 16):
+    """A shell script writes to this process's own streams, as the console does. The log bounds what is kept."""
+    reader, writer = os.pipe()
+
+    def copy() -> None:
+        with open(reader, "rb", buffering=0) as pipe:
+            while chunk := pipe.read(1 << 16):
                 log.write(chunk)
-            log.close()
+        log.close()
+
+    copying = threading.Thread(target=copy, daemon=True)
+    copying.start()
+    saved = {stream: os.dup(stream) for stream in (1, 2)}
+    for stream in saved:
+        os.dup2(writer, stream)
+    os.close(writer)
+    try:
+        yield
+    finally:
+        for stream, original in saved.items():
+            os.dup2(original, stream)
+            os.close(original)
+        copying.join(_COPY_SECONDS)
 
 
 def _search(search: Search, environ: Mapping[str, str], console: Console) -> Result:

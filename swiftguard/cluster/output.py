@@ -13,7 +13,7 @@ from typing import Any
 
 from swiftguard import __version__
 from swiftguard.cluster import changes
-from swiftguard.cluster.findings import CONCLUSIVE, Finding, Search
+from swiftguard.cluster.findings import CONCLUSIVE, FINDING, SIDE_FOLDER, Finding, Search
 from swiftguard.cluster.plan import Pair
 from swiftguard.core import Command, UserError
 from swiftguard.export import move_side_files
@@ -21,7 +21,7 @@ from swiftguard.report import results
 from swiftguard.store.files import write_atomically, write_side_files
 from swiftguard.store.journal import Busy, Journal
 from swiftguard.store.recipe import write_recipe
-from swiftguard.store.runs import JOURNAL
+from swiftguard.store.runs import JOURNAL, StateFolder
 
 NIGHTS_KEPT = 7
 _RESUMABLE_SECONDS = 12 * 3600  # after that, what an unfinished night found is no longer tonight's
@@ -38,6 +38,7 @@ class Output:
             self._journal = Journal(folder / JOURNAL)
         except Busy:
             raise UserError(f"another night is running in {folder}. Wait for it, or choose another `output`.") from None
+        self._tidy()
         last = self._journal.records[-1] if self._journal.records else {}
         self.is_resumed = last.get("record") == "night" and self._is_recent(last["name"])
         if not self.is_resumed:
@@ -52,6 +53,13 @@ class Output:
         else:
             write_atomically(baseline, json.dumps({"format": results.FORMAT, "results": previous}))
         self._previous = {(entry["job"], entry["target"]): entry for entry in previous}
+
+    def _tidy(self) -> None:
+        """After the searches that a killed night cut short."""
+        for search in self.folder.glob("nights/*/*--*"):
+            if not search.joinpath(FINDING).exists():
+                StateFolder(search).tidy()
+                shutil.rmtree(search / SIDE_FOLDER, ignore_errors=True)
 
     def _is_recent(self, name: str) -> bool:
         folder = self.folder / "nights" / name

@@ -13,6 +13,7 @@ from swiftguard.store.codec import encode
 from swiftguard.store.journal import Journal, Record
 from swiftguard.store.runs import RealLaunch, StateFolder, run_of
 from swiftguard.store.secrets import Secrets
+from swiftguard.supervise.scratch import remove_abandoned_folders
 
 
 class History:
@@ -38,6 +39,8 @@ class History:
         console: Console,
     ) -> History:
         """That of the same command if its swiftguard died, else a new one."""
+        state.tidy()
+        remove_abandoned_folders()
         key += "r" if policy.train else "s"
         if journal := state.unfinished(key):
             torn = " Its last line was torn, and is passed over." * journal.was_torn

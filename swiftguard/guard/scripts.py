@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import signal
-import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -29,6 +28,7 @@ from swiftguard.store.codec import encode
 from swiftguard.store.files import writing
 from swiftguard.supervise import Launch, PassThrough, Signals
 from swiftguard.supervise.devices import Monitor
+from swiftguard.supervise.scratch import temporary_folder
 
 # How long a background job has, once the script has ended, to reach its training command.
 _START_SECONDS = 5
@@ -85,8 +85,7 @@ class Script:
     def _supervise(self, action: str) -> tuple[Launch, Channel]:
         self._text.check(self._console)
         deadline = time.monotonic() + (self._request.timeout or inf)
-        with tempfile.TemporaryDirectory(prefix="swiftguard-") as name:
-            folder = Path(name)
+        with temporary_folder() as folder:
             channel = Channel(folder / "channel")
             with writing(folder):
                 self._write_session(folder, action)

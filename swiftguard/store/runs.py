@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
+import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +17,7 @@ from swiftguard.store.files import write_atomically
 from swiftguard.store.journal import FORMAT, Busy, Journal, Record, read_journal
 
 JOURNAL = "journal.jsonl"
+_ONLY_WHILE_RUNNING = ("scratch-*", "files", "tokenised-*")  # in a run's folder
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,16 @@ class StateFolder:
     def runs(self, key: str = "") -> list[Path]:
         """Oldest first."""
         return sorted(journal.parent for journal in self.path.glob(f"runs/*{key}*/{JOURNAL}"))
+
+    def tidy(self) -> None:
+        """Removes what killed runs left: trials' output, and copies of configs that may hold secrets."""
+        for path in [path for pattern in _ONLY_WHILE_RUNNING for path in self.path.glob(f"runs/*/{pattern}")]:
+            with contextlib.suppress(OSError), path.with_name(JOURNAL).open("r+b") as journal:
+                fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)  # a living run holds it
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
 
     def unfinished(self, key: str) -> Journal | None:
         """The journal of the same command, if its swiftguard died and no later one has ended."""

@@ -34,6 +34,14 @@ def _prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
+def _take_title(title: str) -> None:
+    """Its own command line holds swiftguard's path, so `pkill -9 -f swiftguard` would leave nobody to clean up."""
+    with contextlib.suppress(OSError, ValueError), open("/proc/self/cmdline", "rb") as file:
+        room = len(file.read())
+        start = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "program_invocation_name")  # argv[0], where `ps` reads it
+        ctypes.memmove(start, title.encode().ljust(room, b"\0"), room)
+
+
 def _children() -> dict[int, list[int]]:
     children: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
@@ -211,6 +219,7 @@ def _release_streams() -> None:
 
 if __name__ == "__main__":
     os.set_inheritable(int(sys.argv[1]), False)
+    _take_title(sys.argv[2])
     keeper = Keeper(int(sys.argv[1]))
     try:
         with contextlib.suppress(EOFError, ConnectionError):  # the supervisor has died

@@ -17,7 +17,7 @@ from swiftguard.core import EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, MIB, Command, F
 from swiftguard.diagnose import Scanner, advise
 from swiftguard.supervise import host
 from swiftguard.supervise.devices import Monitor
-from swiftguard.supervise.output import Output, PassThrough
+from swiftguard.supervise.output import Output, PassThrough, give_up_stalled_streams
 from swiftguard.supervise.signals import Signals
 from swiftguard.supervise.tree import Tree
 
@@ -200,16 +200,23 @@ class Launch:
         self._kill_after(10)
         return True
 
+    def _is_hurried(self) -> bool:
+        """A command may outlive one Ctrl-C, as under a pager, and its output is then still wanted."""
+        is_first_ctrl_c = self._signals.stop == signal.SIGINT and self._signals.stops == 1
+        return not is_first_ctrl_c or self.tree.has_exited()
+
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGWINCH:
             self.output.resize()
         elif not isinstance(self.output, PassThrough):
             if self._signals.stop is not None:  # a trial has nothing worth saving
                 self.tree.order("kill")
+                give_up_stalled_streams()
         else:
             self.tree.order("signal", int(number), *self.also_signal)
+            if self._signals.stop is not None:
+                self.output.is_hurried = self._is_hurried
             if number == signal.SIGTERM:
-                self.output.is_hurried = True
                 self._kill_after(_GRACE_SECONDS)
 
     def _finish(self) -> None:

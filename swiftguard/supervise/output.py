@@ -6,12 +6,12 @@ import contextlib
 import fcntl
 import os
 import select
-import tempfile
 import termios
 from collections.abc import Callable
 
 _PIPE_SIZE = 1 << 20
 _STALL_SECONDS = 2
+_CAPTURED_BYTES = 8 << 20  # at each end of each stream
 
 
 class Output:
@@ -21,7 +21,8 @@ class Output:
         self.readers: dict[int, int] = {}
         self.copy_to: Callable[[bytes], None] | None = None
         self.ends_a_line = True
-        self.is_hurried = False  # told to end: a reader that has stalled is no longer waited for
+        # Set at a signal to stop. It says whether a reader that has stalled is no longer waited for.
+        self.is_hurried: Callable[[], bool] | None = None
         self._targets = targets
         # Streams that share a file share a pipe, which keeps their order.
         shared = targets is not None and _is_same_file(*targets)
@@ -71,6 +72,24 @@ class Output:
     def _deliver(self, stream: int, data: bytes) -> bool:
         raise NotImplementedError
 
+    def _write(self, target: int, data: bytes) -> bool:
+        """False once nobody reads, so that the command gets its SIGPIPE. A lost terminal or a full disk ends no run."""
+        rest = memoryview(data)
+        while rest:
+            try:
+                if select.select([], [target], [], _STALL_SECONDS)[1]:
+                    rest = rest[os.write(target, rest[: select.PIPE_BUF] if self.is_hurried else rest) :]
+                elif self.is_hurried and self.is_hurried():
+                    _give_up(target)
+                    return False
+            except BlockingIOError:
+                continue
+            except BrokenPipeError:
+                return False
+            except OSError:
+                break
+        return True
+
 
 class PassThrough(Output):
     def __init__(self, stdout: int = 1) -> None:
@@ -80,50 +99,49 @@ class PassThrough(Output):
         assert self._targets is not None
         if stream == 2 or self.writers[0] == self.writers[1]:
             self.ends_a_line = data.endswith(b"\n")
-        return write_all(self._targets[stream - 1], data, lambda: self.is_hurried)
+        return self._write(self._targets[stream - 1], data)
 
 
 class Capture(Output):
-    """Keeps the output in unnamed files, in case the launch turns out to be the user's to see."""
+    """Keeps the start and the end of the output, in case the launch turns out to be the user's to see."""
 
     def __init__(self) -> None:
         super().__init__(None)
-        self._files = {stream: tempfile.TemporaryFile(buffering=0) for stream in (1, 2)}  # noqa: SIM115
+        self._kept = {stream: bytearray() for stream in (1, 2)}
+        self._left_out = dict.fromkeys(self._kept, 0)
 
     def _deliver(self, stream: int, data: bytes) -> bool:
         if stream == 2:
             self.ends_a_line = data.endswith(b"\n")
-        with contextlib.suppress(OSError):  # a full disk loses the copy, not the trial
-            self._files[stream].write(data)
+        kept = self._kept[stream]
+        kept += data
+        if len(kept) > 3 * _CAPTURED_BYTES:
+            self._left_out[stream] += len(kept) - 2 * _CAPTURED_BYTES
+            del kept[_CAPTURED_BYTES:-_CAPTURED_BYTES]
         return True
 
     def replay(self) -> None:
-        for stream, file in self._files.items():
-            file.seek(0)
-            while data := file.read(_PIPE_SIZE):
-                write_all(stream, data)
+        for stream, kept in self._kept.items():
+            gap = b"\n[swiftguard left out %d bytes]\n" % self._left_out[stream] if self._left_out[stream] else b""
+            self._write(stream, bytes(kept[:_CAPTURED_BYTES] + gap + kept[_CAPTURED_BYTES:]))
 
     def discard(self) -> None:
-        for file in self._files.values():
-            file.close()
+        for kept in self._kept.values():
+            kept.clear()
 
 
-def write_all(target: int, data: bytes, is_hurried: Callable[[], bool] = bool) -> bool:
-    """False once nobody reads, so that the command gets its SIGPIPE. A lost terminal or a full disk ends no run."""
-    rest = memoryview(data)
-    while rest:
-        try:
-            if select.select([], [target], [], _STALL_SECONDS)[1]:
-                rest = rest[os.write(target, rest[: select.PIPE_BUF] if is_hurried() else rest) :]
-            elif is_hurried():
-                return False
-        except BlockingIOError:
-            continue
-        except BrokenPipeError:
-            return False
-        except OSError:
-            break
-    return True
+def give_up_stalled_streams() -> None:
+    """After a signal to stop: a write that waits for a reader who has stalled, now or later, goes nowhere instead."""
+    for stream in (1, 2):
+        if not select.select([], [stream], [], _STALL_SECONDS)[1]:
+            _give_up(stream)
+
+
+def _give_up(target: int) -> None:
+    streams = [stream for stream in (1, 2) if _is_same_file(stream, target)]
+    with open(os.devnull, "wb") as nothing:
+        for stream in streams:
+            os.dup2(nothing.fileno(), stream)
 
 
 def _is_same_file(first: int, second: int) -> bool:

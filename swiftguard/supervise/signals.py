@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from swiftguard.supervise.output import give_up_stalled_streams
+
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 
@@ -21,6 +23,7 @@ class Interrupted(Exception):
 class Signals:
     def __init__(self) -> None:
         self.stop: int | None = None  # the first signal that asked to stop
+        self.stops = 0
         self.listener: Callable[[int], None] | None = None
         self._previous: dict[int, Any] = {}
 
@@ -44,7 +47,9 @@ class Signals:
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
-        if number in _STOPPING and self.stop is None:
-            self.stop = number
+        if number in _STOPPING:
+            self.stop, self.stops = self.stop or number, self.stops + 1
         if self.listener is not None:
             self.listener(number)
+        elif number in _STOPPING:
+            give_up_stalled_streams()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import marshal
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -17,6 +18,7 @@ from typing import Any
 import psutil
 
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
+_KEEPER_TITLE = "(keeper)"
 
 
 @contextlib.contextmanager
@@ -49,7 +51,7 @@ class Tree:
             theirs.set_inheritable(True)
             # close_fds is off so that the command keeps what the user's shell opened for it, such as <(...).
             self._keeper = subprocess.Popen(
-                [sys.executable, "-I", "-S", _KEEPER, str(theirs.fileno())],
+                [sys.executable, "-I", "-S", _KEEPER, str(theirs.fileno()), _KEEPER_TITLE],
                 stdin=streams[0],
                 stdout=streams[1],
                 stderr=streams[2],
@@ -77,6 +79,14 @@ class Tree:
         if not data:
             self._close()
 
+    def has_exited(self) -> bool:
+        """The command has, even if the report of it is still unread."""
+        if self.exit_code is not None:
+            return True
+        waiting = select.poll()
+        waiting.register(self.link, select.POLLIN)
+        return bool(waiting.poll(0))
+
     def processes(self) -> list[psutil.Process]:
         """Listing reads every process on the host, so it is done the less often the longer the launch has run."""
         now = time.monotonic()
@@ -92,7 +102,7 @@ class Tree:
         names = []
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
-                if process.status() != psutil.STATUS_ZOMBIE and _KEEPER not in process.cmdline():
+                if process.status() != psutil.STATUS_ZOMBIE and _KEEPER_TITLE not in process.cmdline():
                     names.append(process.name())
         return names
 

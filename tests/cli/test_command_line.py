@@ -66,7 +66,7 @@ def test_ctrl_c_during_start_up_is_no_traceback(machine, module):
     start = (
         "import runpy, signal, sys\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        f"sys.addaudithook(lambda event, what: event == 'import' and what[0] == {module!r} and signal.raise_signal(2))\n"
+        f"sys.addaudithook(lambda kind, what: kind == 'import' and what[0] == {module!r} and signal.raise_signal(2))\n"
         "runpy.run_module('swiftguard')"
     )
     result = machine.plain(sys.executable, "-c", start, "swift", "sft", "--model", "m")

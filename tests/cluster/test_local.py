@@ -3,6 +3,7 @@
 import ipaddress
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -96,14 +97,17 @@ def test_it_stays_on_loopback_and_a_killed_driver_leaves_nothing(team, network):
     assert "another night is running" in second.communicate()[1]
     assert second.returncode == 125
 
+    home = Path(processes[0].environ()["HOME"])
     driver.kill()
 
-    wait_until(lambda: not any(is_alive(pid) for pid in (start["rank"], *(process.pid for process in processes))))
+    wait_until(lambda: not is_alive(start["rank"]))
     assert listening
     assert all(address.is_loopback for address in listening)
     (team.folder / "go").touch()
     exit_code, results = team.night()
     assert (exit_code, results["slow", "cpu"]["status"]) == (0, "fits")
+    assert [process.name() for process in processes if is_alive(process.pid)] == []
+    assert (home.exists(), list(team.output.rglob("scratch-*"))) == (False, [])
     if network.is_isolated:
         assert network.attempts_to_leave() == 0
 

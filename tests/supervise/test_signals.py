@@ -1,6 +1,8 @@
+import contextlib
 import os
 import signal
 
+import psutil
 import pytest
 
 from tests.fakes.machine import Card, wait_until
@@ -76,3 +78,19 @@ def test_no_rank_is_left_and_nothing_is_retried(machine, mode, send, number):
     assert process.returncode != 0
     assert not machine.processes()
     assert len(machine.events("launch")) == 1
+
+
+@pytest.mark.parametrize("command", ["NPROC_PER_NODE=2 swift sft --model m", "NPROC_PER_NODE=2 sh t.sh"])
+def test_no_rank_is_left_when_everything_named_swiftguard_is_killed(machine, command):
+    machine.install(Card(), Card())
+    machine.workload(fault="pause")
+    machine.write("t.sh", "swift sft --model m\n")
+    process = psutil.Process(machine.start(f"--no-rehearse {command}", stdout=None, stderr=None).pid)
+    machine.wait_for_pause(ranks=2)
+    family = [process, *process.children(recursive=True)]
+    named = [member for member in family if "swiftguard" in " ".join(member.cmdline())]
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # all at once
+        for member in named:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.send_signal(number)
+    assert wait_until(lambda: not machine.processes(), seconds=20)

@@ -1,9 +1,13 @@
+import fcntl
 import os
+import re
 import signal
+import subprocess
 import sys
 
 import pytest
 
+from swiftguard.supervise import Capture
 from tests.fakes.machine import SWIFTGUARD, wait_until
 from tests.fakes.terminal import Terminal
 
@@ -49,11 +53,48 @@ def test_a_closed_standard_output_does_not_end_up_in_the_journal(machine):
 
 
 @pytest.mark.slow
-def test_sigterm_ends_it_although_the_reader_has_stalled(machine):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+def test_a_signal_ends_it_although_the_reader_has_stalled(machine, number):
     process = machine.start("yes")
     process.stdout.read(10)
-    process.terminate()
-    assert process.wait(30) == 143
+    process.send_signal(number)
+    assert process.wait(30) == 128 + number
+
+
+@pytest.mark.slow
+def test_a_stalled_reader_loses_nothing_to_one_ctrl_c_that_the_command_outlives(machine):
+    process = machine.start("sh -c", "trap '' INT; yes")
+    process.stdout.read(10)
+    process.send_signal(signal.SIGINT)
+    with pytest.raises(subprocess.TimeoutExpired):
+        process.wait(2.5)
+    assert len(process.stdout.read(4 << 20)) == 4 << 20
+    process.send_signal(signal.SIGINT)
+    assert process.wait(30) == 141
+
+
+@pytest.mark.slow
+def test_a_signal_ends_it_while_its_own_lines_wait_for_a_reader(machine):
+    reader, writer = os.pipe()
+    os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)))
+    process = machine.start("--no-rehearse swift sft --model m", stdout=writer, stderr=writer)
+    wait_until(lambda: list(machine.folder.rglob("journal.jsonl")))
+    process.send_signal(signal.SIGHUP)
+    assert process.wait(30) == 129
+    os.close(reader)
+    os.close(writer)
+
+
+def test_a_trial_keeps_only_the_ends_of_a_flood(capfdbinary):
+    capture, line = Capture(), b"x" * 4095 + b"\n"
+    (reader,) = (reader for reader, stream in capture.readers.items() if stream == 1)
+    for data in (b"first\n", *[line] * 10_000, b"last\n"):
+        os.write(capture.writers[0], data)
+        capture.read(reader)
+    capture.replay()
+    start, left_out, end = re.split(rb"\n\[swiftguard left out (\d+) bytes\]\n", capfdbinary.readouterr().out)
+    assert (start[:6], end[-5:]) == (b"first\n", b"last\n")
+    assert len(start) + len(end) == 11 + 10_000 * len(line) - int(left_out) <= 24 << 20
 
 
 def test_a_terminal_stays_a_terminal(machine):
