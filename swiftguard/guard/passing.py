@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from swiftguard.guard.request import Result
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.supervise import Launch, Machine, PassThrough, Signals
+from swiftguard.supervise.scratch import temporary_folder
 
 
 def run_once(
@@ -20,7 +20,7 @@ def run_once(
     selection = {**environ, **command.env}.get("CUDA_VISIBLE_DEVICES")
     on_cpu = not machine.has_accelerator(selection)
     monitor = machine.monitor(selection, policy.memory_limit, on_cpu=on_cpu, ranks=1, is_trial=False)
-    with tempfile.TemporaryDirectory(prefix="swiftguard-") as folder:
+    with temporary_folder() as folder:
         marker = Path(folder, "capped")
         limit = hooks.gpu_limit(None if on_cpu else policy.memory_limit, marker)
         hooked = hooks.with_hooks(
