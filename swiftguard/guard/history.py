@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from dataclasses import replace
 from datetime import datetime, timezone
 
@@ -11,14 +12,17 @@ from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.store.codec import encode
 from swiftguard.store.journal import Journal, Record
-from swiftguard.store.runs import RealLaunch, StateFolder, run_of
+from swiftguard.store.runs import End, RealLaunch, StateFolder, end_of, run_of
 from swiftguard.store.secrets import Secrets
 from swiftguard.supervise.scratch import remove_abandoned_folders
 
 
 class History:
     def __init__(self, journal: Journal, secrets: Secrets) -> None:
-        run = run_of(journal.path.parent, journal.records)
+        # A verdict with no recipe ended the run, and holds no longer now that the run goes on.
+        records = [record for record in journal.records if record["record"] != "verdict" or record.get("recipe")]
+        run, end = run_of(journal.path.parent, records), end_of(records)
+        self._retry = end and end.retry
         self.folder = run.folder
         self.outcomes = run.outcomes
         self.real_launches = run.real_launches
@@ -38,11 +42,11 @@ class History:
         secrets: Secrets,
         console: Console,
     ) -> History:
-        """That of the same command if its swiftguard died, else a new one."""
+        """That of the same command if it was left unfinished, else a new one."""
         state.tidy()
         remove_abandoned_folders()
         key += "r" if policy.train else "s"
-        if journal := state.unfinished(key):
+        if journal := _unfinished(state, key, console):
             torn = " Its last line was torn, and is passed over." * journal.was_torn
             console.say(f"going on from the unfinished journal {wording.short_path(journal.path)}.{torn}")
         else:
@@ -60,9 +64,11 @@ class History:
 
     @property
     def cut_short(self) -> RealLaunch | None:
-        """The real run that was going on when swiftguard died."""
+        """The real run that was going on when swiftguard died, or that is to be tried again."""
         last = self.real_launches[-1] if self.real_launches else None
-        return last if last and all(outcome.launch < last.launch for outcome in self.outcomes) else None
+        if last is None or last.launch == self._retry:
+            return last
+        return last if all(outcome.launch < last.launch for outcome in self.outcomes) else None
 
     def add_real_launch(self, launch: RealLaunch) -> None:
         self._journal.append("real", launch=encode(launch))
@@ -76,9 +82,22 @@ class History:
         self.verdict = verdict
         self._journal.append("verdict", verdict=encode(verdict, self._secrets.hide), recipe=recipe)
 
-    def close(self, exit_code: int | None) -> None:
-        """With no exit code the run stays unfinished, and the same command goes on from it."""
-        if exit_code is not None:
+    def close(self, end: End | None) -> None:
+        """With no end the run stays unfinished, and the same command goes on from it."""
+        if end is not None:
             with contextlib.suppress(UserError):
-                self._journal.append("end", exit_code=exit_code)
+                self._journal.append("end", **encode(end))
         self._journal.close()
+
+
+def _unfinished(state: StateFolder, key: str, console: Console) -> Journal | None:
+    journal = state.latest(key)
+    if journal is None or (end := end_of(journal.records)) is None or end.retry:
+        return journal
+    journal.close()
+    if end.checkpoint and os.path.isdir(end.checkpoint):
+        console.warn(
+            f"this command starts anew, since its last run has ended, with exit code {end.exit_code}. To go on "
+            f"from that run instead, add --resume_from_checkpoint {wording.short_path(end.checkpoint)}"
+        )
+    return None

@@ -57,10 +57,10 @@ class Guard:
         self._learn_from_the_trainer()
 
     def run(self) -> Result:
-        exit_code = None
+        exit_code = verdict = None
         try:
             result = self._conclude(self._search())
-            exit_code = result.exit_code
+            exit_code, verdict = result.exit_code, result.verdict
         except Interrupted as interrupted:
             exit_code = interrupted.exit_code
             result = Result(exit_code, folder=str(self._history.folder))
@@ -73,7 +73,7 @@ class Guard:
         finally:
             self._end_rehearsal()
             self._launcher.tidy()
-            self._history.close(exit_code)
+            self._history.close(None if exit_code is None else self._training.end(exit_code, verdict))
         return result
 
     def _search(self) -> Verdict:

@@ -7,14 +7,14 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from swiftguard.core import Mode, Outcome, Trial
+from swiftguard.core import Mode, Outcome, Status, Trial, Verdict
 from swiftguard.guard import checkpoints
 from swiftguard.guard.checkpoints import Checkpoint
 from swiftguard.guard.history import History
 from swiftguard.guard.launcher import Launcher
 from swiftguard.report import wording
 from swiftguard.search import is_searchable
-from swiftguard.store.runs import RealLaunch
+from swiftguard.store.runs import End, RealLaunch
 from swiftguard.supervise import Interrupted
 
 
@@ -22,9 +22,11 @@ class Training:
     def __init__(self, launcher: Launcher, history: History) -> None:
         self._launcher = launcher
         self._history = history
+        self._retry: int | None = None
 
     def launch(self, number: int, trial: Trial) -> Outcome:
         launcher = self._launcher
+        is_resumed, self._retry = self.newest_complete_checkpoint() is not None, None
         resume = self._resume_point(number, trial)
         launcher.wait_for_memory()
         entry = RealLaunch(number, trial.settings, time.time(), checkpoints.existing(launcher.job))
@@ -34,7 +36,20 @@ class Training:
             raise Interrupted(0 if outcome.passed else outcome.exit_code or 128 + launcher.signals.stop)
         if is_searchable(launcher.job, outcome.failure) and (newest := self.newest_complete_checkpoint()):
             return replace(outcome, checkpoint=newest.step)
+        before = next(
+            (earlier for earlier in reversed(self._history.outcomes) if earlier.trial.mode is Mode.REAL), None
+        )
+        if is_resumed and self._failed_otherwise(outcome) and not (before and self._failed_otherwise(before)):
+            self._retry = number
         return outcome
+
+    def end(self, exit_code: int, verdict: Verdict | None) -> End:
+        """A resumed launch that fails, but not for memory, gets a second chance when the command is typed again."""
+        newest = self.newest_complete_checkpoint() if verdict is None or verdict.status is not Status.FINISHED else None
+        if newest and self._retry and verdict and verdict.status is Status.FAILED:
+            self._launcher.console.say(f"the same command will resume once more, from step {newest.step}")
+            return End(exit_code, str(newest.path), self._retry)
+        return End(exit_code, str(newest.path) if newest else None)
 
     def final_checkpoint(self) -> Checkpoint | None:
         """It may hold weights only."""
@@ -43,6 +58,9 @@ class Training:
     def newest_complete_checkpoint(self) -> Checkpoint | None:
         ranks = self._launcher.job.world_size
         return next((found for found in reversed(self._checkpoints()) if checkpoints.is_complete(found, ranks)), None)
+
+    def _failed_otherwise(self, outcome: Outcome) -> bool:
+        return outcome.failure is not None and not is_searchable(self._launcher.job, outcome.failure)
 
     def _checkpoints(self, launches: list[RealLaunch] | None = None) -> list[Checkpoint]:
         job, log_path = self._launcher.job, self._launcher.log_path

@@ -31,6 +31,15 @@ class RealLaunch:
 
 
 @dataclass(frozen=True)
+class End:
+    """How a run ended."""
+
+    exit_code: int
+    checkpoint: str | None = None  # the newest complete one, if the training did not finish
+    retry: int | None = None  # a launch that the same command is to try again
+
+
+@dataclass(frozen=True)
 class Run:
     """What a journal holds."""
 
@@ -60,10 +69,16 @@ def run_of(folder: Path, records: list[Record]) -> Run:
             [decode(RealLaunch, record["launch"]) for record in records if record["record"] == "real"],
             decode(Verdict, latest["verdict"]["verdict"]) if "verdict" in latest else None,
             latest.get("verdict", {}).get("recipe"),
-            latest.get("end", {}).get("exit_code"),
+            end.exit_code if (end := end_of(records)) else None,
         )
     except (KeyError, TypeError, ValueError, AttributeError):
         raise UserError(f"{folder / JOURNAL} is not the journal of a search, or is damaged. Check the path.") from None
+
+
+def end_of(records: list[Record]) -> End | None:
+    """None too if a launch has followed it."""
+    last = next((record for record in reversed(records) if record["record"] in ("end", "real")), None)
+    return decode(End, last) if last and last["record"] == "end" else None
 
 
 def read_run(folder: Path) -> Run:
@@ -88,19 +103,16 @@ class StateFolder:
                 else:
                     path.unlink()
 
-    def unfinished(self, key: str) -> Journal | None:
-        """The journal of the same command, if its swiftguard died and no later one has ended."""
+    def latest(self, key: str) -> Journal | None:
+        """The newest journal of the same command that no swiftguard is writing."""
         for folder in reversed(self.runs(key)):
             try:
                 journal = Journal(folder / JOURNAL)
             except Busy:
                 continue
-            kinds = {record["record"] for record in journal.records}
-            if "start" in kinds and "end" not in kinds:
+            if any(record["record"] == "start" for record in journal.records):
                 return journal
             journal.close()
-            if "end" in kinds:
-                break
         return None
 
     def new_journal(self, key: str) -> Journal:

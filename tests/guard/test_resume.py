@@ -1,6 +1,7 @@
 """Late failures and swiftguard's own death, on simulated GPUs."""
 
 import json
+import re
 import resource
 
 import pytest
@@ -101,6 +102,31 @@ def test_after_its_own_death_it_repeats_no_trial_and_resumes(machine):
     assert "torn" in result.stderr
     assert (len(machine.events("launch")), machine.trained_steps()) == (1, steps((5, 12)))
     assert machine.recipe()["trials"][0]["result"] == "gpu_oom"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("failures", "first_step"), [(1, 5), (2, 1)])
+def test_a_resumed_launch_that_fails_otherwise_gets_a_second_chance(machine, failures, first_step):
+    machine.install(Card(4000))
+    machine.workload(steps=12, fault="pause", fault_step=7)
+    kill_at_the_pause(machine, f"{GUARD} {SWIFT}")
+    machine.workload(steps=12, fault="error", fault_step=5)
+    assert [machine.guard(f"{GUARD} {SWIFT}").returncode for _ in range(failures)] == [3] * failures
+    machine.workload(steps=12)
+    result = machine.guard(f"{GUARD} {SWIFT}")
+    assert (result.returncode, machine.trained_steps()) == (0, steps((first_step, 12)))
+    assert bool(re.search(r"starts anew.*--resume_from_checkpoint \S+/checkpoint-4", result.stderr)) == (failures == 2)
+    assert "anew" not in machine.guard(f"{GUARD} {SWIFT}").stderr
+
+
+@pytest.mark.slow
+def test_a_launch_that_fails_otherwise_after_a_late_oom_is_resumed_too(machine):
+    machine.workload(steps=12, heavy_step=10, fault="error", fault_step=11)
+    assert machine.guard(f"{GUARD} {SWIFT}").returncode == 3
+    machine.forget_events()
+    machine.workload(steps=12, heavy_step=10)
+    assert (machine.guard(f"{GUARD} {SWIFT}").returncode, machine.trained_steps()) == (0, steps((9, 12)))
+    assert machine.recipe()["settings"]["batch_size"] < 6
 
 
 @pytest.mark.slow
