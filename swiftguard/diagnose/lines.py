@@ -36,16 +36,8 @@ _RAISED_LATER = lazy(r"(?<![\w.'\"`])" + _EXCEPTION + ": ")
 
 
 def decode(data: bytes) -> str:
-    try:
-        text = data.decode()
-    except UnicodeDecodeError:
-        # A cut through one character is still UTF-8; Chinese text from a Windows console is not.
-        text = min((data.decode(encoding, "replace") for encoding in ("utf-8", "gb18030")), key=_damage)
+    text = data.decode(errors="replace")
     return _CONTROL().sub("", text) if "\x1b" in text or "\0" in text or "\ufeff" in text else text
-
-
-def _damage(text: str) -> int:
-    return text.count("\ufffd")
 
 
 def split_prefix(line: str) -> tuple[str, str]:

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import codecs
-from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from swiftguard.core import GIB, Failure
 from swiftguard.diagnose.scanner import Scanner
 
-_CHUNK = 1 << 20
-_SNIFFED = 512
-
 
 def diagnose_stream(file: BinaryIO) -> Failure:
+    from swiftguard.diagnose.formats import printed_output  # a supervised run does not wait for its imports
+
     scanner = Scanner()
-    for chunk in _ascii_compatible_chunks(file):
+    for chunk in printed_output(file):
         scanner.feed(chunk)
     scanner.finish()
     return scanner.failure
@@ -44,25 +41,3 @@ def _in_gib(size: int | None) -> float | None:
     if size is None:
         return None
     return round(size / GIB, 2) or float(f"{size / GIB:.2g}")
-
-
-def _ascii_compatible_chunks(file: BinaryIO) -> Iterator[bytes]:
-    chunk = b""
-    while len(chunk) < _SNIFFED and (more := file.read(_CHUNK)):
-        chunk += more
-    encoding = _wide_encoding(chunk[:_SNIFFED])
-    decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
-    while chunk:
-        yield decoder.decode(chunk).encode() if decoder else chunk
-        chunk = file.read(_CHUNK)
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) // 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None

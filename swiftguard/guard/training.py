@@ -36,9 +36,7 @@ class Training:
             raise Interrupted(0 if outcome.passed else outcome.exit_code or 128 + launcher.signals.stop)
         if is_searchable(launcher.job, outcome.failure) and (newest := self.newest_complete_checkpoint()):
             return replace(outcome, checkpoint=newest.step)
-        before = next(
-            (earlier for earlier in reversed(self._history.outcomes) if earlier.trial.mode is Mode.REAL), None
-        )
+        before = next((o for o in reversed(self._history.outcomes) if o.trial.mode is Mode.REAL), None)
         if is_resumed and self._failed_otherwise(outcome) and not (before and self._failed_otherwise(before)):
             self._retry = number
         return outcome

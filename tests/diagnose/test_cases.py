@@ -1,12 +1,16 @@
 """Every stored log gives its labelled diagnosis, however it is encoded or cut into chunks."""
 
+import bz2
+import gzip
 import io
 import json
+import lzma
 import random
 from pathlib import Path
 
 import pytest
 
+from swiftguard.core import Kind, UserError
 from swiftguard.diagnose import Scanner, as_json, diagnose_stream
 
 CASES = Path(__file__).parent.parent / "cases"
@@ -84,3 +88,55 @@ def test_encoding_and_line_ends_change_nothing(log):
 def test_a_prefix_on_every_line_changes_nothing(log, prefix):
     data = b"".join(prefix.encode() + line + b"\n" for line in log.read_bytes().split(b"\n"))
     assert labelled_part(data, log) == LABELS[log]
+
+
+def as_json_lines(text, key):
+    lines = text.split("\n")
+    return "".join(
+        json.dumps({key: line + "\n" * (key == "log"), "stream": "stderr"}) + "\n" for line in lines
+    ).encode()
+
+
+def as_notebook(*outputs, source=""):
+    cells = [{"cell_type": "markdown", "source": []}, {"cell_type": "code", "source": [source], "outputs": outputs}]
+    return json.dumps({"cells": cells, "nbformat": 4}, indent=1).encode()
+
+
+@every_log
+def test_compression_and_json_around_a_log_change_nothing(log):
+    data = log.read_bytes()
+    text = data.decode()
+    forms = {
+        "gzip": gzip.compress(data[:99]) + gzip.compress(data[99:]),
+        "gzip, cut short": gzip.compress(data)[:-8],
+        "bzip2": bz2.compress(text.encode("utf-16")),
+        "xz": lzma.compress(data, preset=0),
+        "docker": gzip.compress(as_json_lines(text, "log")),
+        "journald": as_json_lines(text, "MESSAGE"),
+        "notebook": as_notebook({"output_type": "stream", "text": text.splitlines(keepends=True)}),
+        "notebook's error": as_notebook({"output_type": "error", "traceback": text.split("\n")}),
+    }
+    assert {name: labelled_part(form, log) for name, form in forms.items()} == dict.fromkeys(forms, LABELS[log])
+
+
+def test_the_source_of_a_notebook_is_no_output():
+    assert diagnose(as_notebook(source="\nRuntimeError: CUDA out of memory.\n")).kind is Kind.NONE
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "gb18030"])
+@pytest.mark.parametrize("shift", range(3))
+def test_the_encoding_of_a_long_log_is_found_wherever_its_head_ends(encoding, shift):
+    text = " " * shift + "[INFO] 正在加载数据集，请稍候\n" * 40_000 + "train.sh: 行 3: 4242 已杀死\n"
+    assert diagnose(text.encode(encoding)).message == "train.sh: 行 3: 4242 已杀死"
+
+
+@pytest.mark.parametrize(("data", "said"), [(b"\x28\xb5\x2f\xfd....", "zstdcat"), (b"\x1f\x8b" + b"?" * 20, "damaged")])
+def test_a_log_that_cannot_be_unpacked_is_not_called_free_of_failure(data, said):
+    with pytest.raises(UserError, match=said):
+        diagnose(data)
+
+
+@every_log
+@pytest.mark.parametrize("start", [b"caf\xe9s\n", b"\xff\n", bytes(300) + b"\n"], ids=["latin-1", "binary", "hole"])
+def test_stray_bytes_do_not_make_it_another_encoding(log, start):
+    assert labelled_part(start + log.read_bytes(), log) == LABELS[log]

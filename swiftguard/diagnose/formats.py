@@ -1,0 +1,136 @@
+"""A log as it was saved (compressed, in another encoding, or inside JSON), to the UTF-8 that the program printed."""
+
+from __future__ import annotations
+
+import bz2
+import codecs
+import contextlib
+import gzip
+import io
+import itertools
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from math import inf
+from typing import Any, BinaryIO
+
+import charset_normalizer
+
+from swiftguard.core import MIB, UserError
+
+Chunks = Iterator[bytes]
+
+_CHUNK = MIB
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_UNPACKERS = {b"\x28\xb5\x2f\xfd": "zstdcat", b"PK\x03\x04": "unzip -p", b"\x04\x22\x4d\x18": "lz4cat"}
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030"]
+_NOTEBOOK = rb'\s*\{\s*"(?:cells|metadata|nbformat)"'
+_LARGEST_NOTEBOOK = 256 * MIB
+_LINE_KEYS = ("log", "MESSAGE", "message", "textPayload")  # Docker, journald, and the clouds' collectors
+_DOCKER_PIECE = 16 << 10  # Docker cuts a longer line into several records
+
+
+def printed_output(file: BinaryIO) -> Chunks:
+    head, chunks = _peek(_in_utf8(_decompressed(iter(lambda: file.read(_CHUNK), b""))))
+    if re.match(_NOTEBOOK, head):
+        return _notebook_outputs(chunks)
+    if any(_line_in(line) is not None for line in head.split(b"\n", 3)[:3]):
+        return _unwrapped_lines(chunks)
+    return chunks
+
+
+def _peek(chunks: Chunks) -> tuple[bytes, Chunks]:
+    """The first bytes, and all the chunks again."""
+    head = bytearray()
+    while len(head) < _CHUNK and (chunk := next(chunks, None)) is not None:
+        head += chunk
+    return bytes(head), itertools.chain([bytes(head)], chunks)
+
+
+class _Reader(io.RawIOBase):
+    """Chunks as a file."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks, self._rest = filter(None, chunks), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+
+def _decompressed(chunks: Chunks) -> Chunks:
+    head, chunks = _peek(chunks)
+    for magic, program in _UNPACKERS.items():
+        if head.startswith(magic):
+            raise UserError(f"the log is packed. Pipe it in: {program} LOG | swiftguard diagnose -")
+    decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), None)
+    if decompress is None:
+        yield from chunks
+        return
+    try:
+        with decompress(io.BufferedReader(_Reader(chunks))) as file:
+            yield from iter(lambda: file.read1(_CHUNK), b"")
+    except EOFError:
+        pass  # its writer was killed, which may be the very failure
+    except (OSError, zlib.error, lzma.LZMAError) as error:
+        raise UserError(f"the compressed log is damaged: {error}. Copy it again.") from None
+
+
+def _in_utf8(chunks: Chunks) -> Chunks:
+    head, chunks = _peek(chunks)
+    # The library's own ranking takes progress bars for noise. Of the encodings that fit, the right one finds words.
+    matches = charset_normalizer.from_bytes(_whole_characters(head), cp_isolation=_ENCODINGS, threshold=inf)
+    match = max(matches, key=lambda match: str(match).count(" "), default=None)
+    if match is None or "utf_8" in match.could_be_from_charset or " " not in str(match):
+        return itertools.chain([next(chunks).removeprefix(codecs.BOM_UTF8)], chunks)
+    return (text.encode() for text in codecs.iterdecode(chunks, match.encoding, "replace"))
+
+
+def _whole_characters(head: bytes) -> bytes:
+    if b"\0" in head:
+        return head[: len(head) - len(head) % 4]
+    return head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1] or head
+
+
+def _unwrapped_lines(chunks: Chunks) -> Chunks:
+    file = io.BufferedReader(_Reader(chunks))
+    lines = iter(lambda: file.readline(_CHUNK), b"")
+    while batch := list(itertools.islice(lines, 64)):
+        yield b"".join(_line_in(line) or line for line in batch)
+
+
+def _line_in(record: bytes) -> bytes | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        fields = json.loads(record.decode(errors="replace")) if record.startswith(b"{") else {}
+        for key in _LINE_KEYS:
+            if isinstance(text := fields.get(key), str):
+                line = text.encode(errors="replace")
+                return line if line.endswith(b"\n") or len(line) >= _DOCKER_PIECE else line + b"\n"
+    return None
+
+
+def _notebook_outputs(chunks: Chunks) -> Chunks:
+    """Not the cells' source, which may only mention an error."""
+    data = io.BufferedReader(_Reader(chunks)).read(_LARGEST_NOTEBOOK + 1)
+    if len(data) > _LARGEST_NOTEBOOK:
+        raise UserError(f"the notebook is over {_LARGEST_NOTEBOOK // MIB} MiB. Save the failed cell's output as text.")
+    try:
+        outputs = [output for cell in json.loads(data)["cells"] for output in cell.get("outputs", ())]
+        return iter([_text_of(output).encode(errors="replace") for output in outputs])
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return _unwrapped_lines(iter([data]))  # it only began like one
+
+
+def _text_of(output: dict[str, Any]) -> str:
+    if output.get("output_type") == "error":
+        return "\n" + "\n".join(output.get("traceback") or [f"{output['ename']}: {output['evalue']}"]) + "\n"
+    if "text" in output:
+        return "".join(output["text"])
+    return "".join(output.get("data", {}).get("text/plain", "")) + "\n"
