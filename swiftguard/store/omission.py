@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import re
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,7 +19,7 @@ from swiftguard.store.urls import without_access
 _FLAG = r"--?[A-Za-z][\w.-]*"
 # --flag=..., VARIABLE=... and a.key=value. A sentence that happens to begin with `word=` is none of them.
 _ASSIGNMENT = r"(?s)(--?[\w.-]+|[A-Z_][A-Z\d_]*|\+*[\w.-]+(?==(?:[^\s,;]*$|\{)))=(.*)"
-_PAIRS = r"[\w.-]+=[^\s,;]*(?:[,;][\w.-]+=[^\s,;]*)*[,;]?"
+_PAIRS = r"[\w.-]+=[^\s,;]*(?:[,; ]+[\w.-]+=[^\s,;]*)*[,;]?"
 _HEADER = r"([A-Za-z]+(?:-\w+)+|Authorization|Cookie): *(\S.*)"
 _SCHEME = r"(?:Bearer|Basic|Token) +"
 _ISSUED_ALONE = rf"(?<![\w/.-]){ISSUED}(?![\w/-]|\.\w)"  # not as a part of a file's name
@@ -91,15 +92,19 @@ class Omission:
 
     def _from_text(self, owner: str, text: str) -> Any:
         """A value whose name is harmless may have parts with names of their own."""
-        if (mapping := _mapping_in(text)) is not None:
-            before = len(self.names)
-            kept = self.from_mapping(mapping, owner)
-            return to_json(kept) if len(self.names) > before else text
+        before = len(self.names)
+        if (structure := _structure_in(text)) is not None:
+            kept = self._from_value("item", structure, owner)
+            return text if len(self.names) == before else kept if kept is _GONE else to_json(kept)
+        if re.match(f"{_FLAG}[ =]", text):
+            with contextlib.suppress(ValueError):
+                words = self._from_words(["", *shlex.split(text)])[1:]
+                return text if len(self.names) == before else shlex.join(words) or _GONE
         text, removed = without_access(text)
         for part, value in removed:
             self._leave_out(f"{part} in {owner}", value)
         if re.fullmatch(_PAIRS, text):
-            text = re.sub(r"([\w.-]+)=([^,;]*)[,;]?", lambda pair: self._from_pair(owner, pair), text)
+            text = re.sub(r"([\w.-]+)=([^,; ]*)[,; ]*", lambda pair: self._from_pair(owner, pair), text)
             if not text:
                 return _GONE
         if (header := re.fullmatch(_HEADER, text)) and is_secret(header[1], header[2]):
@@ -137,13 +142,13 @@ def _is_awaited(group: list[str], word: str) -> bool:
     return len(group) == 1 and not word.startswith("--") and len(word) > 2 and is_secret(group[0], word)
 
 
-def _mapping_in(text: str) -> dict[Any, Any] | None:
-    """JSON, or Python's spelling of it."""
-    if text.lstrip().startswith("{"):
+def _structure_in(text: str) -> dict[Any, Any] | list[Any] | None:
+    """JSON, or its spelling in Python or YAML."""
+    if re.match(r"\s*(?:\{|\[\s*\{)", text):
         import ast
 
-        for parse in (json.loads, ast.literal_eval):
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                if isinstance(mapping := parse(text.strip()), dict):
-                    return mapping
+        for parse in (json.loads, ast.literal_eval, lambda flow: parse_document(flow.encode(), "", as_json=False)):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError, UserError):
+                if isinstance(structure := parse(text.strip()), (dict, list)):
+                    return structure
     return None

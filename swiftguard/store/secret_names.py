@@ -32,6 +32,7 @@ ISSUED = (
     r"(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{0,80}[A-Za-z0-9]{20}[\w-]*|ms-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
     r"|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|xox[abp]-[\w-]{20,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}"
     r"|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]{10,}|Bearer (?=[\w.~+/-]{0,200}\d)[\w.~+/=-]{12,}"
+    r"|https://(?:hooks\.slack\.com|[\w./]{1,60}/(?:hook|webhooks))/[\w/-]{20,}"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w\s+/=\\]*)"
 )
 
@@ -63,9 +64,9 @@ def _is_credential(words: list[str], position: int, value: str, *, is_variable: 
         return True
     if re.fullmatch(_VOCABULARY_OR_NUMBER, value):
         return False
-    is_opaque = bool(re.fullmatch(r"[\w.+/=~:-]{8,}", value))
+    is_opaque = bool(re.fullmatch(r"(?![A-Za-z]{1,15}$)[\w.+/=~:-]{8,}", value))  # and no plain word
     if not is_last:
-        return is_opaque and (is_variable or bool(re.fullmatch(_OF_A_SERVICE, before))) and not value.isalpha()
+        return is_opaque and (is_variable or bool(re.fullmatch(_OF_A_SERVICE, before)))
     if is_variable or looks_generated(value):
         return True
     return not is_key and (not before or (is_opaque and word.endswith("token")))

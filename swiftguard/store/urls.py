@@ -13,6 +13,7 @@ _LOGINS = (
     r"[\w+.-]+://([^/:\[]*:(?!\d+/).*)@",
     r"(?:\w+\+)?https?://([^/?#]+)@",  # a token in the place of the user. Other schemes name a user or a bucket so
 )
+_PROXY = r"[\w.-]+:(?!//)(\S+)@([\w.-]+:\d+)"  # often written with no scheme
 _SIGNATURE = r"(?i)(?:.*[_-])?(?:sig|sign|signature|hmac)"
 
 
@@ -24,6 +25,8 @@ def without_access(text: str) -> tuple[str, list[tuple[str, str]]]:
         url = match[0].rstrip("',;)]}")  # these close the text around it
         return _without_signature(_without_login(url, removed), removed) + match[0][len(url) :]
 
+    if proxy := re.fullmatch(_PROXY, text):
+        return proxy[2], [("login", proxy[1])]
     return re.sub(_URL, cleaned, text) if "://" in text else text, removed
 
 
@@ -36,15 +39,12 @@ def _without_login(url: str, removed: list[tuple[str, str]]) -> str:
 
 
 def _without_signature(url: str, removed: list[tuple[str, str]]) -> str:
-    address, _, rest = url.partition("?")
-    query, mark, fragment = rest.partition("#")
-    kept = []
-    for parameter in query.split("&"):
-        name, _, value = parameter.partition("=")
-        if value and (re.fullmatch(_SIGNATURE, name) or is_secret(name, value)):
-            removed.append((name, value))
-        else:
-            kept.append(parameter)
-    if "&".join(kept) == query:
-        return url
-    return address + "?" * bool(kept) + "&".join(kept) + mark + fragment
+    def kept(parameter: re.Match[str]) -> str:
+        name, value = parameter.groups()
+        if not (re.fullmatch(_SIGNATURE, name) or is_secret(name, value)):
+            return parameter[0]
+        removed.append((name, value))
+        return ""
+
+    cleaned = re.sub(r"(?<=[?&;#])([\w.-]+)=([^&;#]+)[&;]?", kept, url)
+    return url if cleaned == url else re.sub(r"[?&;#](?=#|$)", "", cleaned)

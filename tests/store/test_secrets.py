@@ -69,6 +69,11 @@ def test_a_secret_variable_is_left_out_named_and_masked(name):
         (["--token", X, "train.py"], ["train.py"], "--token"),
         (["--acme_token", X], [], "--acme_token"),
         ([f"logger.apiKey={X}"], [], "logger.apiKey"),
+        (["--extra", f"--api_key {X} --n 'a b'"], ["--extra", "--n 'a b'"], "--api_key"),
+        (["--db", f"host=h password={X} port=1"], ["--db", "host=h port=1"], "password in --db"),
+        (["--kwargs", f"{{token: {X}, a: 1}}"], ["--kwargs", '{"a": 1}'], "token in --kwargs"),
+        (["--judges", f'[{{"api_key": "{X}"}}]'], ["--judges", "[{}]"], "api_key in --judges"),
+        (["--notify", f"https://chat.invalid/api/webhooks/12345678/{X}"], [], "--notify"),
         (["--hf_token_write", X], [], "--hf_token_write"),
         (["--login", ISSUED], [], "--login"),
         (["--header", f"Authorization: Basic {X}"], [], "Authorization in --header"),
@@ -97,6 +102,7 @@ def test_a_secret_among_the_words_is_left_out_named_and_masked(typed, kept, name
         (f"https://{X}@h.invalid/a", "https://h.invalid/a", "login"),
         (f"https://h.invalid/a?v=1&X-Amz-Signature={X}#500", "https://h.invalid/a?v=1#500", "X-Amz-Signature"),
         (f"https://h.invalid/a?Signature={X}%3D&Expires=9", "https://h.invalid/a?Expires=9", "Signature"),
+        (f"sqlserver://h.invalid;user=me;password={X}", "sqlserver://h.invalid;user=me", "password"),
         (f"https://h.invalid/a?sig={X}", "https://h.invalid/a", "sig"),
         (f"https://h.invalid/a?access_token={X}", "https://h.invalid/a", "access_token"),
     ],
@@ -119,6 +125,7 @@ def test_a_url_loses_only_what_grants_access(typed, kept, part):
         ("--dataset", "hf://datasets/me/rows@v1.2/a", "http://localhost:80/a@2x.png", "abfs://rows@store.invalid/a"),
         ("--dataset", "https://h.invalid/a?key=text&&split=train"),
         ("--response_token", "x", "--trigger_token", "<|go|>", "--pad_token_id", "151643", "--use_auth_token", "true"),
+        ("--initializer_token", "photograph", "--template", "{question} token: {answer}", "--extra", "--n  'a b'"),
         ("--prompt_key", "instruction", "--key", "messages", "--pass_at_k", "8", "--token_weights", "uniform_2"),
         ("--hub_token_file", "token.txt", "--tokenizer", "Qwen2.5-7B-Instruct", "--use_auth_token", "--seed", "1"),
         ("--model_kwargs", '{"eos_token":"</s>",  "token": "<image>"}'),
@@ -136,6 +143,10 @@ def test_a_secret_of_the_environment_is_known_under_another_name():
 
 def test_a_flag_that_loses_its_only_value_is_named_too():
     assert stripped("--env", "DB_PASS=1234", "--seed", "1") == (["--seed", "1"], {}, ["DB_PASS", "--env"])
+
+
+def test_a_proxy_with_no_scheme_loses_its_login():
+    assert stripped(env={"http_proxy": f"me:{X}@h:3128"}) == ([], {"http_proxy": "h:3128"}, ["login in http_proxy"])
 
 
 def test_a_weak_secret_is_masked_but_not_in_a_path():
