@@ -13,6 +13,7 @@ from swiftguard.frameworks.invocation import PLACING_VARIABLE
 from swiftguard.guard.history import History
 from swiftguard.guard.launcher import Launcher
 from swiftguard.guard.request import Request
+from swiftguard.search import may_fragment
 from swiftguard.store import recipe
 from swiftguard.store.files import is_stream, write_side_files
 from swiftguard.store.journal import Record
@@ -65,9 +66,12 @@ class RecipeKeeper:
             return False
         if not limit or not verdict.limit:
             return True
+        now = replace(verdict, limit=min(limit, verdict.limit))
+        if verdict.evidence != "full-run" and verdict.parts and may_fragment(self._launcher.job, now):
+            return False  # less is free, or it was found by a version that did not allow for fragmentation
         if limit < verdict.limit * _LESS_MEMORY:
             return (verdict.peak or inf) <= limit * (1 - policy.headroom)
-        return verdict.settings == typed or limit <= verdict.limit * _MORE_MEMORY
+        return typed.trains_like(verdict.settings or typed) or limit <= verdict.limit * _MORE_MEMORY
 
     def command(self, settings: Settings) -> Command:
         beside = self._own_path if is_stream(self.destination) else self.destination

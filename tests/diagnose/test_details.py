@@ -38,6 +38,48 @@ def test_new_wording(processes, others):
     assert ("Other processes" in failure.advice) == bool(others)
 
 
+def with_allocator(free, allowed):
+    return diagnose_text(
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of "
+        f"79.00 GiB of which {free} is free. Including non-PyTorch memory, this process has 11.00 GiB memory in use. "
+        f"{allowed}Of the allocated memory 9.00 GiB is allocated by PyTorch, and 1.50 GiB is reserved by PyTorch but "
+        "unallocated."
+    )
+
+
+@pytest.mark.parametrize(
+    ("free", "allowed", "sizes", "is_fragmentation"),
+    [
+        ("1.00 GiB", "", (79 * GIB, GIB), True),
+        ("256.00 MiB", "", (79 * GIB, 256 * MIB), False),
+        ("68.00 GiB", "10.75 GiB allowed; ", (10.75 * GIB, 256 * MIB), False),
+        ("68.00 GiB", "11.50 GiB allowed; ", (11.5 * GIB, GIB), True),
+        ("256.00 MiB", "40.00 GiB allowed; ", (79 * GIB, 256 * MIB), False),
+    ],
+)
+def test_fragmentation_counts_what_is_free_under_the_cap(free, allowed, sizes, is_fragmentation):
+    failure = with_allocator(free, allowed)
+    assert ((failure.capacity, failure.free), failure.is_fragmentation) == (sizes, is_fragmentation)
+
+
+def test_the_allocator_is_advised_where_free_memory_makes_up_the_rest():
+    assert "expandable_segments" in with_allocator("68.00 GiB", "11.50 GiB allowed; ").advice
+    assert "expandable_segments" not in with_allocator("68.00 GiB", "10.75 GiB allowed; ").advice
+
+
+@pytest.mark.parametrize(
+    ("check", "file", "kind"),
+    [
+        ("r", "c10/cuda/CUDACachingAllocator.cpp", Kind.GPU_OOM),
+        ("DriverAPI::get()->nvmlInit_v2_()", "/pytorch/c10/cuda/CUDACachingAllocator.cpp", Kind.GPU_OOM),
+        ("DriverAPI::get()->nvmlInit_v2_()", "/pytorch/aten/src/ATen/cuda/PeerToPeerAccess.cpp", Kind.OTHER_ERROR),
+    ],
+)
+def test_an_nvml_assertion_is_an_oom_only_in_the_allocator(check, file, kind):
+    line = f'RuntimeError: NVML_SUCCESS == {check} INTERNAL ASSERT FAILED at "{file}":1154, please report a bug'
+    assert diagnose_text(line).kind is kind
+
+
 def test_old_wording():
     failure = diagnose_text(
         f"{OOM} (GPU 0; 24.00 GiB total capacity; 19.00 GiB already allocated; 0 bytes free; "

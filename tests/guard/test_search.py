@@ -1,5 +1,7 @@
 """The search on pass or fail, on simulated GPUs."""
 
+import json
+
 import pytest
 
 from tests.fakes.machine import Card
@@ -10,7 +12,10 @@ GUARD = "--no-rehearse --recipe r.yaml"
 
 
 def changes(recipe):
-    return {knob: value for knob, value in recipe["settings"].items() if value != recipe["original"][knob]}
+    """Beside the allocator, which goes with any change."""
+    changed = {knob: value for knob, value in recipe["settings"].items() if value != recipe["original"][knob]}
+    assert changed.pop("expandable_segments")
+    return changed
 
 
 @pytest.mark.parametrize("options", ["--no-rehearse", ""])
@@ -55,7 +60,7 @@ def test_the_batch_is_split_and_the_recipe_runs_alone(machine):
             f"{SFT} --val_dataset v --eval_strategy steps --eval_steps 2 --per_device_eval_batch_size 8",
             {"eval_batch_size"},
         ),
-        ({"fragmented": 7000}, SFT, {"expandable_segments"}),
+        ({"fragmented": 7000}, SFT, set()),
         ({"image": 3000}, f"MAX_PIXELS=4000000 {SFT} --model Qwen2.5-VL-7B-Instruct", {"max_pixels"}),
         ({"row": 8000}, f"--max-data-loss 100 {SFT} --max_length 8192", {"max_length"}),
         ({"optimizer": 8000}, f"{SFT} --tuner_type full", {"zero_stage", "offload"}),
@@ -141,6 +146,17 @@ def test_other_memory_is_named_and_not_searched(machine, fault, code, words):
     result = machine.guard(f"{GUARD} {SFT} --per_device_train_batch_size 4")
     assert (result.returncode, len(machine.events("launch"))) == (code, 1)
     assert words in result.stderr.rpartition("swiftguard:")[2]
+
+
+@pytest.mark.parametrize(("peak_mib", "is_used"), [(4000, True), (7800, False)])
+def test_a_remembered_rehearsal_that_did_not_allow_for_fragmentation_is_searched_again(machine, peak_mib, is_used):
+    assert machine.guard(f"{GUARD} {SFT}").returncode == 0
+    (path,) = machine.folder.glob(".swiftguard/remembered/*.json")
+    entry = json.loads(path.read_text())
+    del entry["verdict"]["transient"]
+    entry["verdict"] |= {"evidence": "worst-case", "peak": peak_mib << 20, "parts": {"weights": 2000 << 20}}
+    path.write_text(json.dumps(entry))
+    assert ("using the recipe remembered" in machine.guard(f"{GUARD} {SFT}").stderr) == is_used
 
 
 @pytest.mark.slow

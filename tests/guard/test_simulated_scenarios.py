@@ -33,7 +33,7 @@ def test_just_too_big_is_sharded_or_offloaded(machine, cards):
 def test_far_too_big_says_that_nothing_fits(machine):
     result = play(machine, "just-too-big", 1, 4)
     assert result.returncode == 123
-    assert "it needs more than 4.00 GiB" in result.stderr
+    assert "it needs at least 4.00 GiB" in result.stderr
 
 
 def test_fails_at_load_stops_after_one_launch(machine):

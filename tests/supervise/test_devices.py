@@ -8,7 +8,7 @@ import pytest
 from swiftguard.core import Command, Kind
 from swiftguard.supervise import Capture, Launch, Signals, host
 from swiftguard.supervise.devices import Monitor
-from tests.emulator.cards import NO_PERMISSION, NOT_SUPPORTED
+from tests.emulator.cards import GPU_IS_LOST, NO_PERMISSION, NOT_SUPPORTED
 from tests.fakes.machine import MIB, Card
 
 TRAIN = "--no-rehearse --recipe r.yaml swift sft --model m --gradient_checkpointing false"
@@ -35,6 +35,13 @@ def test_devices_are_selected_by_cudas_rules(machine):
     }
     result = machine.plain(sys.executable, "-c", SIZES, input=json.dumps(list(expected)))
     assert json.loads(result.stdout) == list(expected.values())
+
+
+@pytest.mark.parametrize("error", [NO_PERMISSION, GPU_IS_LOST])
+def test_a_card_that_nvml_refuses_is_left_out_as_cuda_leaves_it_out(machine, error):
+    machine.install(Card(1000, handle_error=error), Card(2000), Card(3000))
+    result = machine.plain(sys.executable, "-c", SIZES, input='[null, "1"]')
+    assert json.loads(result.stdout) == [[2000, 3000], [3000]]
 
 
 def test_unified_memory_is_the_hosts(machine):
