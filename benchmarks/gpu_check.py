@@ -1,99 +1,143 @@
-"""swiftguard on a real GPU of 16 GiB or more: a real CUDA OOM, the rehearsal, --memory-limit, resuming, fragmentation.
+"""The scenarios of tests/cuda on a real card, with real ms-swift, and beside them on the emulator.
 
-It needs torch, transformers and peft, and no network. Where swiftguard's own dependencies are missing, run
-`make build/deps` on a connected machine and bring that folder along. `--cpu` runs the checks that need no GPU on a
-tiny model, to keep this script itself working.
+It needs torch, transformers, peft, accelerate and pyarrow, and no network: `make gpu-wheels` downloads the rest
+beforehand. A scenario that is too large for the card is left out.
 """
 
 import argparse
-import json
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from pathlib import Path
 
+from benchmarks.results import print_table
+from examples.tiny import rig
+from swiftguard.core import GIB
+from tests.cuda import scenarios
+from tests.emulator import Card
+from tests.emulator.workspace import EmulatedWorkspace, Workspace
+
 ROOT = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(ROOT)]
-sys.path.append(str(ROOT / "build/deps"))
-
-from swiftguard.core import GIB, Mode  # noqa: E402
-from swiftguard.store.runs import StateFolder, read_run  # noqa: E402
-
-SWIFTGUARD = [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!r}; import swiftguard.__main__"]
-GPU_SHAPE = "--width 2048 --depth 16 --vocabulary 152064 --long_row 3072 --gradient_checkpointing true"
-CPU_SHAPE = "--width 64 --depth 2 --vocabulary 49152 --long_row 400 --use_cpu true"
-COMMON = "--per_device_train_batch_size 32 --num_train_epochs 1 --logging_steps 1 --save_steps 2 --report_to none"
+WHEELS = ROOT / "build/wheels"
+SHORTENED = ("--max_steps", "8")  # a real card computes, and fragmentation shows by step 5
+DESCRIBE = "import torch; card = torch.cuda.get_device_properties(0); print(card.name, card.total_memory, sep='\\n')"
 
 
-class Checks:
-    def __init__(self, on_cpu, folder):
-        self.on_cpu, self.folder, self.failures = on_cpu, folder, 0
-        self.limit = int(2.6 * GIB) if on_cpu else 12 * GIB
+class TooLarge(Exception):
+    pass
 
-    def expect(self, holds, text):
-        self.failures += not holds
-        print(f"{'ok  ' if holds else 'FAIL'} {text}", flush=True)
 
-    def guarded(self, name, *options, flags=""):
-        """The run's journal, what the script measured itself, and swiftguard's standard error."""
-        folder = self.folder / name
-        folder.mkdir()
-        script = [sys.executable, str(Path(__file__).with_name("gpu_trainer.py")), "--output_dir", "out"]
-        script += f"{CPU_SHAPE if self.on_cpu else GPU_SHAPE} {COMMON} {flags}".split()
-        device = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        env = os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": device}
-        result = subprocess.run([*SWIFTGUARD, *options, *script], cwd=folder, env=env, capture_output=True, text=True)
-        if result.returncode:
-            sys.exit(f"FAIL {name}: exit code {result.returncode}\n{result.stderr[-6000:]}")
-        run = read_run(StateFolder(folder / ".swiftguard").runs()[-1])
-        return run, json.loads((folder / "out/result.json").read_text()), result.stderr
+class OutOfTime(Exception):
+    pass
 
-    def rehearsal(self, name, *options):
-        run, own, _ = self.guarded(name, *options)
-        real = [outcome for outcome in run.outcomes if outcome.trial.mode is Mode.REAL]
-        print(f"     {run.hardware[0]['name']}, {own['parameters'] / 1e9:.2f} billion parameters")
-        self.expect(run.verdict.evidence == "worst-case" and len(real) == 1, f"{name}: the real run meets no OOM")
-        self.expect(any(outcome.failure for outcome in run.outcomes), f"{name}: batch 32 was seen to run out")
-        self.expect(
-            real[-1].peak <= real[-1].limit * 1.02, f"{name}: {real[-1].peak / GIB:.2f} GiB is within the limit"
-        )
-        if not self.on_cpu:
-            error = run.verdict.peak / (own["allocated"] + own["outside"]) - 1
-            self.expect(
-                abs(error) < 0.05, f"{name}: the rehearsal's peak is {error:+.1%} from the real run's, by torch"
-            )
-            beyond = (real[-1].peak - own["reserved"]) / GIB
-            self.expect(-0.25 < beyond < 2, f"{name}: NVML read {beyond:+.2f} GiB more than torch reserved")
-        return own["losses"]
 
-    def run(self):
-        limit = ["--memory-limit", str(self.limit)]
-        losses = self.rehearsal("memory limit", *limit)
-        _, own, stderr = self.guarded("resume", "--no-rehearse", *(limit if self.on_cpu else ()))
-        self.expect("resuming from step 4" in stderr, "resume: a late OOM goes on from step 4")
-        gap = max(abs(first / second - 1) for first, second in zip(losses, own["losses"], strict=True))
-        self.expect(gap < 5e-3, f"resume: the losses are within {gap:.0e} of an unbroken run's, relatively")
-        if not self.on_cpu:
-            self.rehearsal("whole card")
-            run, _, _ = self.guarded("fragmentation", "--no-rehearse", *limit, flags="--long_row 16 --fragment true")
-            changes = run.verdict.settings.changes_from(run.job.settings)
-            self.expect(set(changes) == {"expandable_segments"}, f"fragmentation: what changes is {list(changes)}")
+class Timed(Workspace):
+    shortened = SHORTENED
+    deadline = float("inf")
+
+    def plain(self, *argv, env=None):
+        result = super().plain("timeout", max(1, round(self.deadline - time.monotonic())), *argv, env=env)
+        if time.monotonic() > self.deadline - 1:
+            raise OutOfTime
+        return result
+
+
+class Emulated(Timed, EmulatedWorkspace):
+    pass
+
+
+class Limited(Timed):
+    """A part of a real card, as large as an emulated card of `gib` would be."""
+
+    def __init__(self, folder, env, gib):
+        super().__init__(folder, env | {"SWIFTGUARD_MEMORY_LIMIT": f"{Card(gib * 1024).usable_mib}MiB"})
+
+
+def with_missing_wheels(folder):
+    """The variables for this interpreter, with what it lacks installed in `folder`."""
+
+    def is_missing(wheel):
+        return next(metadata.distributions(name=wheel.name.partition("-")[0]), None) is None
+
+    if missing := list(filter(is_missing, WHEELS.glob("*.whl"))):
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--target", folder]
+        subprocess.run([*pip, *missing], check=True)
+    elif next(metadata.distributions(name="ms_swift"), None) is None:
+        sys.exit("ms-swift is missing. Run `make gpu-wheels` on a connected machine, and bring build/wheels along.")
+    programs = [str(folder / "bin"), os.path.dirname(sys.executable)]
+    return rig.offline(programs) | {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, folder)))}
+
+
+def attempt(scenario, card):
+    """The result, and the workspace if it passed."""
+    try:
+        return "passed", scenario(card)
+    except TooLarge:
+        return "not run: the card is too small", None
+    except OutOfTime:
+        return "**out of time**", None
+    except Exception:
+        print(f"{scenario.__name__}: {traceback.format_exc()}", file=sys.stderr, flush=True)
+        return "**failed**", None
+
+
+def figures(workspace):
+    """Micro-batch, the recipe's peak, and the run's allocated and other memory."""
+    if workspace is None:
+        return "", "", "", ""
+    (device,), recipe = workspace.devices(), workspace.recipe()
+    sizes = recipe["memory"]["peak_gib"], device["allocated"] / GIB, device["outside"] / GIB
+    return recipe["settings"]["batch_size"], *(f"{size:.2f}" for size in sizes)
+
+
+def row(scenario, real, emulated):
+    (result, on_card), (emulated_result, on_emulator) = real, emulated
+    gap = f"{on_emulator.peak() / on_card.peak() - 1:+.1%}" if on_card and on_emulator else emulated_result
+    return scenario.__name__.replace("_", " "), result, *figures(on_card), *figures(on_emulator)[2:], gap
 
 
 def main():
+    names = {scenario.__name__: scenario for scenario in scenarios.ALL}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cpu", action="store_true")
-    on_cpu = parser.parse_args().cpu
-    has_gpu = (
-        subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode == 0
+    parser.add_argument("--only", action="append", choices=names)
+    parser.add_argument("--seconds", type=int, default=525, help="after this long, what is left is not run")
+    args = parser.parse_args()
+    began, chosen = time.monotonic(), [names[name] for name in args.only or names]
+    Timed.deadline = began + args.seconds
+    device = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
+    described = subprocess.run(
+        [sys.executable, "-c", DESCRIBE], env=os.environ | device, capture_output=True, text=True
     )
-    if not on_cpu and not has_gpu:
+    if described.returncode:
         sys.exit(f"{sys.executable} has no torch that sees a GPU. Name another: make gpu-check PYTHON=...")
-    with tempfile.TemporaryDirectory() as folder:
-        checks = Checks(on_cpu, Path(folder))
-        checks.run()
-    sys.exit(bool(checks.failures))
+    name, total = described.stdout.splitlines()[-2:]
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(max(1, os.cpu_count() // 4)) as pool:
+        env = with_missing_wheels(Path(folder, "packages"))
+
+        def real(gib, shapes=True):
+            if Card(gib * 1024).usable_mib << 20 > 1.02 * int(total):
+                raise TooLarge
+            return Limited(tempfile.mkdtemp(dir=folder), env | device, gib)
+
+        def emulated(gib, shapes=True):
+            return Emulated(tempfile.mkdtemp(dir=folder), Card(gib * 1024), shapes=shapes, env=env)
+
+        on_emulator = pool.map(attempt, chosen, itertools.repeat(emulated))
+        on_card = [attempt(scenario, real) for scenario in chosen]
+        rows = list(map(row, chosen, on_card, on_emulator))
+
+    versions = ", ".join(f"{package} {metadata.version(package)}" for package in ("torch", "transformers"))
+    print(f"\n{name}, {int(total) / GIB:.1f} GiB; {versions}; {time.monotonic() - began:.0f} s. Sizes are in GiB.\n")
+    on_the_card = ["on the card", "batch", "recipe's peak", "allocated", "outside the allocator"]
+    print_table(["scenario", *on_the_card, "emulated: allocated", "outside", "emulated peak against the card's"], rows)
+    sys.exit(any(result.startswith("**") for result, _ in on_card))
 
 
 if __name__ == "__main__":

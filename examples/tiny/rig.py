@@ -32,9 +32,14 @@ def environment(name):
     folder = ENVS / name / "bin"
     if not folder.is_dir():
         raise RuntimeError(f"the environment {name} is not installed: run `make {folder.parent}/requirements.txt`")
+    return offline([str(folder)])
+
+
+def offline(programs):
+    """The variables for a trainer whose programs are in these folders."""
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("SWIFTGUARD_")}
     return inherited | {
-        "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}",
+        "PATH": os.pathsep.join((*programs, os.environ["PATH"])),
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",
@@ -59,7 +64,7 @@ def link_output(folder, script, *arguments, env):
     """Link into `folder` what the trainer's Python makes of `script`. It runs once for each version of the script."""
 
     def make(built):
-        subprocess.run(["python", script, built, *arguments], env=env, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(["python3", script, built, *arguments], env=env, check=True, stdout=subprocess.DEVNULL)
 
     name = "-".join((script.stem, *arguments, hashlib.sha256(script.read_bytes()).hexdigest()[:8]))
     for entry in built_once(f"models/{name}", make).glob("[!.]*"):
@@ -81,6 +86,11 @@ def run(argv, folder, env, limit_mib=None, **options):
 
     options = {"capture_output": True, "text": True, "errors": "replace", "stdin": subprocess.DEVNULL, **options}
     return subprocess.run(list(map(str, argv)), cwd=folder, env=env, preexec_fn=limit if limit_mib else None, **options)
+
+
+def succeeded(result):
+    assert result.returncode == 0, result.stderr[-6000:]
+    return result
 
 
 def logged_steps(output_dir):

@@ -84,8 +84,10 @@ def _follow_the_first_steps() -> None:
 
     def before_step(*_: Any) -> None:
         nonlocal steps
-        steps += 1
-        for cap in caps.values() if steps <= _WATCHED_STEPS else ():
-            cap.follow()
+        if steps < _WATCHED_STEPS:  # a hook cannot remove itself
+            steps += 1
+            with contextlib.suppress(RuntimeError):
+                for cap in caps.values():
+                    cap.follow()
 
     register_optimizer_step_pre_hook(before_step)

@@ -21,7 +21,7 @@ class Bisection:
         self._evidence = evidence
         self._space = space
         self._mode = mode
-        self._base = base.with_allocator_of(evidence.baseline) if space.allows("expandable_segments") else base
+        self._base = base if base.expandable_segments else base.with_allocator_of(evidence.baseline)
 
     def lossless(self) -> Found:
         shardings = self._space.shardings(self._base)

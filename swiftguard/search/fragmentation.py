@@ -31,4 +31,5 @@ def with_allocator_settled(evidence: Evidence, fits: Verdict) -> Verdict:
         unseen = max(fits.transient or 0, round(fits.limit * _UNSEEN))
         if not may_fragment(job, replace(fits, settings=typed, transient=unseen)):
             return replace(fits, settings=typed)
-    return replace(fits, evidence="first-steps") if may_fragment(job, fits) else fits
+    is_overstated = fits.evidence == "worst-case" and may_fragment(job, fits)
+    return replace(fits, evidence="first-steps") if is_overstated else fits

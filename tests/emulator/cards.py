@@ -28,9 +28,12 @@ class Card:
     processes_error: int = 0
     release_seconds: float = 0  # from a dead process's last allocation until its memory is free
 
+    @property
+    def usable_mib(self):
+        return self.mib - 2 * round(self.mib * self.driver_share / 2)
+
     def line(self):
-        usable_mib = self.mib - 2 * round(self.mib * self.driver_share / 2)
-        sizes = [mib * MIB for mib in (self.mib, usable_mib, self.context_mib, self.kernels_mib)]
+        sizes = [mib * MIB for mib in (self.mib, self.usable_mib, self.context_mib, self.kernels_mib)]
         errors = [self.handle_error, self.memory_error, self.processes_error]
         values = [*sizes, self.parent, self.pid_offset, int(self.has_virtual_memory), *errors, self.release_seconds]
         return " ".join(map(str, values))
@@ -69,7 +72,11 @@ class Emulator:
         """`env` for programs that use the torch in this folder. With `shapes`, large tensors are not computed."""
         libraries = build.cuda(torch)
         return {
-            **{name: value for name, value in env.items() if name != "CUDA_VISIBLE_DEVICES"},
+            **{
+                name: value
+                for name, value in env.items()
+                if name not in ("CUDA_VISIBLE_DEVICES", "EMULATED_GPU_SHAPES")
+            },
             **_put_first(env, "LD_PRELOAD", libraries / "libcuda.so.1"),
             **_put_first(env, "LD_LIBRARY_PATH", libraries),
             **({"EMULATED_GPU_SHAPES": "1"} if shapes else {"THP_MEM_ALLOC_ENABLE": "1"}),  # far fewer page faults

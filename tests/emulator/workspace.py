@@ -13,6 +13,10 @@ from examples.tiny import rig
 from tests.emulator import Emulator, build, hollow
 
 PLUGINS = Path(__file__).with_name("plugins")
+TINY = [
+    *f"swift sft --model ./tiny --model_type llama --template qwen {rig.OFFLINE} {rig.REPEATABLE}".split(),
+    *("--fp16", "false", "--output_dir", "out", "--external_plugins", "peaks.py"),
+]
 
 
 def command(model, data, size, accumulation, *flags, task="sft"):
@@ -26,6 +30,8 @@ def command(model, data, size, accumulation, *flags, task="sft"):
 
 class Workspace:
     """`env` decides the trainer and the cards."""
+
+    shortened = ()  # flags that cut a long run short
 
     def __init__(self, folder, env):
         self.folder, self.env = Path(folder), env
@@ -65,7 +71,7 @@ class EmulatedWorkspace(Workspace):
         env = env or rig.environment("vision")
         super().__init__(folder, env)
         self.emulator = Emulator(tempfile.mkdtemp(prefix="cards-", dir=folder), *cards)
-        self.env = self.emulator.with_cuda(env, _torch(shutil.which("python", path=env["PATH"])), shapes=shapes)
+        self.env = self.emulator.with_cuda(env, _torch(shutil.which("python3", path=env["PATH"])), shapes=shapes)
 
 
 _torch = functools.cache(build.find_torch)

@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from examples.tiny import rig
+from examples.tiny.rig import succeeded
 
 LIMIT = ["--memory-limit", "2600MiB", "--recipe", "r.yaml"]
 OOM = "can't allocate memory"
@@ -11,11 +12,6 @@ OOM = "can't allocate memory"
 
 def sft(data, size, accumulation, *flags):
     return ["swift", "sft", *rig.TEXT, "--dataset", data, *rig.batch(size, accumulation), "--output_dir", "out", *flags]
-
-
-def succeeded(result):
-    assert result.returncode == 0, result.stderr[-6000:]
-    return result
 
 
 def changed(recipe):

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from examples.tiny import rig
-from tests.real.checks import LIMIT, changed, launches, processes_in, sft, succeeded, two_ranks
+from examples.tiny.rig import succeeded
+from tests.real.checks import LIMIT, changed, launches, processes_in, sft, two_ranks
 
 pytestmark = pytest.mark.trainer(env="swift4")
 

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from examples.tiny import rig
-from tests.real.checks import LIMIT, launches, succeeded
+from examples.tiny.rig import succeeded
+from tests.real.checks import LIMIT, launches
 
 ROOT = Path(__file__).parents[2]
 

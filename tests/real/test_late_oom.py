@@ -5,7 +5,8 @@ import json
 import pytest
 
 from examples.tiny import rig
-from tests.real.checks import LIMIT, OOM, assert_same_losses, changed, launches, sft, succeeded, unlimited_steps
+from examples.tiny.rig import succeeded
+from tests.real.checks import LIMIT, OOM, assert_same_losses, changed, launches, sft, unlimited_steps
 
 swift4 = pytest.mark.trainer(env="swift4")
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.real.checks import OOM, succeeded
+from examples.tiny.rig import succeeded
+from tests.real.checks import OOM
 
 FETCH = """
 import json

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from examples.tiny import build, rig
-from tests.real.checks import LIMIT, changed, launches, sft, succeeded
+from examples.tiny.rig import succeeded
+from tests.real.checks import LIMIT, changed, launches, sft
 
 pytestmark = pytest.mark.extended
 

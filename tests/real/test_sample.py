@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.real.checks import succeeded
+from examples.tiny.rig import succeeded
 
 PADDING = """
 import json

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from examples.tiny import rig
+from examples.tiny.rig import succeeded
 from swiftguard.search import Space
 from swiftguard.store.runs import StateFolder, read_run
-from tests.real.checks import LIMIT, OOM, changed, launches, succeeded
+from tests.real.checks import LIMIT, OOM, changed, launches
 
 SCENARIOS = Path(__file__).parents[2] / "examples/scenarios"
 

@@ -7,8 +7,9 @@ from collections import Counter
 import pytest
 
 from examples.tiny import build, rig
+from examples.tiny.rig import succeeded
 from swiftguard.guard.hooks import BOOT_FOLDER
-from tests.real.checks import LIMIT, sft, succeeded
+from tests.real.checks import LIMIT, sft
 
 SLOW_AND_COUNTED = """
 import time

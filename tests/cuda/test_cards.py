@@ -1,0 +1,111 @@
+"""Cards that are shared, unequal, or short of a feature."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from examples.tiny import rig
+from examples.tiny.rig import succeeded
+from swiftguard.core import GIB, MIB
+from tests.cuda.scenarios import MIXED, MODEL, trains_once
+from tests.emulator import Card
+from tests.emulator.cards import NO_PERMISSION
+from tests.emulator.workspace import TINY, command
+from tests.fakes.machine import wait_until
+from tests.real.checks import changed, launches, two_ranks
+
+pytestmark = pytest.mark.trainer(env="vision")
+SMALLER_BATCH = {"batch_size", "grad_accum", "expandable_segments"}
+SHORT = [*TINY, "--dataset", "short.jsonl", "--per_device_train_batch_size", "4", "--max_steps", "2"]
+WATCHED = """
+import json
+from swiftguard.supervise import Machine
+print(json.dumps([gpu.uuid[4:] for gpu in Machine().gpus("1,0")]))
+"""
+USED = """
+import json, torch
+print(json.dumps([str(torch.cuda.get_device_properties(device).uuid) for device in (1, 0)]))
+"""
+
+
+@pytest.mark.parametrize("order", [{}, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}], ids=["fastest first", "by bus"])
+def test_the_cards_that_are_watched_are_those_that_torch_uses(cards, order):
+    workspace = cards(Card(1024, handle_error=NO_PERMISSION), 16, 24)
+    used = json.loads(succeeded(workspace.plain("python", "-c", USED, env=order)).stdout)
+    assert json.loads(succeeded(workspace.plain(sys.executable, "-c", WATCHED, env=order)).stdout) == used
+    assert [uuid[:4] for uuid in used] == (["0002", "0001"] if order else ["0001", "0002"])
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("has_ranks", [False, True], ids=["a split model", "two ranks"])
+def test_two_cards_of_different_sizes(cards, has_ranks):
+    workspace = cards(16, 24)
+    workspace.write_rows("rows.jsonl", MIXED[:32])
+    workspace.env |= two_ranks() if has_ranks else {}
+    typed = command("qwen2.5-3b" if has_ranks else MODEL, "rows.jsonl", 8, 1, *["--ddp_backend", "gloo"] * has_ranks)
+    recipe, _ = trains_once(workspace, *typed)
+    assert (recipe["settings"]["batch_size"], recipe["memory"]["limit_gib"]) == (2, 15.82)
+
+
+def test_a_neighbour_that_holds_part_of_the_card(cards):
+    workspace = cards(Card(40 * 1024, neighbour_mib=16 * 1024))
+    workspace.write_rows("rows.jsonl", MIXED[:16])
+    succeeded(workspace.guarded("--recipe", "r.yaml", *command(MODEL, "rows.jsonl", 8, 1)))
+    recipe = workspace.recipe()
+    assert (launches(recipe), set(changed(recipe))) == ([("rehearsal", "gpu_oom")], SMALLER_BATCH)
+    assert recipe["memory"] == {"peak_gib": pytest.approx(workspace.peak() / GIB - 16, rel=0.02), "limit_gib": 23.55}
+
+
+@pytest.mark.extended
+def test_a_neighbour_that_comes_later_takes_nothing_from_the_memory_limit(cards):
+    workspace = cards(80)
+    workspace.write_rows("rows.jsonl", MIXED[:16])
+    words = ["search", "--memory-limit", "24GiB", "--recipe", "r.yaml", *command(MODEL, "rows.jsonl", 1, 1)]
+    with subprocess.Popen([sys.executable, "-m", "swiftguard", *words], cwd=workspace.folder, env=workspace.env) as run:
+        wait_until(lambda: workspace.emulator.peaks()[0] > 10 * GIB, seconds=300)
+        workspace.emulator.install(replace(workspace.emulator.cards[0], neighbour_mib=30 * 1024))
+    assert (run.returncode, changed(workspace.recipe())) == (0, {})
+    assert 17 < workspace.recipe()["memory"]["peak_gib"] < 18
+
+
+@pytest.mark.extended
+def test_an_oom_on_mig_is_searched(cards):
+    workspace = cards(Card(24 * 1024, processes_error=NO_PERMISSION))
+    workspace.write_rows("rows.jsonl", MIXED[:16])
+    recipe, _ = trains_once(workspace, *command(MODEL, "rows.jsonl", 8, 1))
+    (log,) = workspace.folder.glob(".swiftguard/runs/*/launch-1.log")
+    assert "INTERNAL ASSERT FAILED" in log.read_text()
+    assert set(changed(recipe)) == SMALLER_BATCH
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("cause", ["the card", "a plugin"])
+def test_where_expandable_segments_do_not_work_the_command_runs_without_them(cards, cause):
+    workspace = cards(Card(2048, has_virtual_memory=cause != "the card"))
+    own_options = "import torch\ntorch.cuda.memory._set_allocator_settings('expandable_segments:False')\n"
+    (workspace.folder / "own.py").write_text(own_options * (cause == "a plugin"))
+    result = succeeded(workspace.guarded("search", "--recipe", "r.yaml", *SHORT, "--external_plugins", "own.py"))
+    assert "expandable_segments does not work here" in result.stderr
+    assert (changed(workspace.recipe()), len(workspace.recipe()["trials"])) == ({}, 2)
+
+
+@pytest.mark.extended
+def test_the_memory_limit_covers_what_is_taken_outside_the_allocator_later(cards):
+    """As NCCL does with its buffers."""
+    workspace = cards(8)
+    (workspace.folder / "buffers.py").write_text(
+        "import ctypes, functools, torch\n"
+        "take = functools.cache(lambda: ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), 1 << 30))\n"
+        "torch.nn.modules.module.register_module_forward_hook(lambda *_: take() and None)\n"
+    )
+    typed = [*TINY, "--dataset", "rows.jsonl", *rig.batch(4, 1)]
+    around_the_long_row = (workspace.folder / "late.jsonl").read_text().splitlines()[108:120]
+    (workspace.folder / "rows.jsonl").write_text("\n".join(around_the_long_row))
+    limit = ["--memory-limit", "2300MiB", "--recipe", "r.yaml"]
+    succeeded(workspace.guarded(*limit, *typed, "--external_plugins", "buffers.py"))
+    assert set(changed(workspace.recipe())) == SMALLER_BATCH
+    assert workspace.recipe()["memory"]["peak_gib"] <= workspace.recipe()["memory"]["limit_gib"]
+    assert 1536 * MIB < workspace.emulator.peaks()[0] <= 2300 * MIB
