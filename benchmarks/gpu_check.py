@@ -15,6 +15,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
+from sysconfig import get_python_version
 
 from benchmarks.results import print_table
 from examples.tiny import rig
@@ -67,7 +68,8 @@ def with_missing_wheels(folder):
 
     if missing := list(filter(is_missing, WHEELS.glob("*.whl"))):
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--target", folder]
-        subprocess.run([*pip, *missing], check=True)
+        if subprocess.run([*pip, *missing]).returncode:
+            sys.exit(f"The wheels do not suit this Python. Run: make gpu-wheels GPU_PYTHON={get_python_version()}")
     elif next(metadata.distributions(name="ms_swift"), None) is None:
         sys.exit("ms-swift is missing. Run `make gpu-wheels` on a connected machine, and bring build/wheels along.")
     programs = [str(folder / "bin"), os.path.dirname(sys.executable)]
@@ -131,13 +133,14 @@ def main():
 
         on_emulator = pool.map(attempt, chosen, itertools.repeat(emulated))
         on_card = [attempt(scenario, real) for scenario in chosen]
+        on_emulator = list(on_emulator)
         rows = list(map(row, chosen, on_card, on_emulator))
 
     versions = ", ".join(f"{package} {metadata.version(package)}" for package in ("torch", "transformers"))
     print(f"\n{name}, {int(total) / GIB:.1f} GiB; {versions}; {time.monotonic() - began:.0f} s. Sizes are in GiB.\n")
     on_the_card = ["on the card", "batch", "recipe's peak", "allocated", "outside the allocator"]
     print_table(["scenario", *on_the_card, "emulated: allocated", "outside", "emulated peak against the card's"], rows)
-    sys.exit(any(result.startswith("**") for result, _ in on_card))
+    sys.exit(any(result.startswith("**") for result, _ in (*on_card, *on_emulator)))
 
 
 if __name__ == "__main__":

@@ -210,6 +210,7 @@ class Row:
     count: int = 1  # how many rows of this shape it stands for
     text: str = ""  # a few words by which the user can find it
     opens_step: bool = False  # its batch is the first of an optimizer step, and so meets no gradients
+    rank: int = 0  # that meets its batch, in `Split.worst`
 
 
 Batch = tuple[Row, ...]
@@ -252,6 +253,7 @@ class Survey:
     substitutes: bool = False  # an over-long row is replaced by another, not dropped
     pixels_per_token: int | None = None
     seconds: float = 0.0  # that finding the worst batches took
+    eager_attention: bool = False  # its memory grows with the square of the length
 
 
 @dataclass(frozen=True)
@@ -264,6 +266,7 @@ class Measure:
     resident: tuple[int, ...]  # in use before the forward pass
     logits: tuple[int, ...]  # the share of the peak that the logits and the loss took
     seconds: float
+    excesses: tuple[int, ...] = ()  # see `Outcome.excess`
 
 
 class Mode(str, Enum):
@@ -361,3 +364,4 @@ class Verdict:
     loss: DataLoss = DataLoss()
     failure: Failure | None = None
     transient: int | None = None  # the part of the peak that each step allocates and frees again
+    may_need_more: bool = False  # for NO_FIT: `peak` is only a lower bound

@@ -169,6 +169,7 @@ class LiveRehearsal:
                 peaks=joined(ranks, "peaks"),
                 resident=joined(ranks, "resident"),
                 logits=joined(ranks, "logits", False),
+                excesses=tuple(excess for _, excess in excesses(ranks, "peaks")),
             )
             for ranks in by_batch
         )
@@ -210,5 +211,12 @@ def _merge_surveys(answers: list[Event], parts: Parts) -> Survey:
     surveys = [replace(decode(Survey, {**answer["survey"], "parts": {}}), parts=parts) for answer in answers]
     first = surveys[0].train
     sizes = [size for size in first.worst if all(size in survey.train.worst for survey in surveys)]
-    worst = {size: tuple(batch for survey in surveys for batch in survey.train.worst[size]) for size in sizes}
+    worst = {
+        size: tuple(
+            tuple(replace(row, rank=rank) for row in batch)
+            for rank, survey in enumerate(surveys)
+            for batch in survey.train.worst[size]
+        )
+        for size in sizes
+    }
     return replace(surveys[0], train=replace(first, worst=worst))

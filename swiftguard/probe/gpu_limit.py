@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import time
 from typing import Any
 
 from .patches import after_import
@@ -13,6 +14,7 @@ from .patches import after_import
 _LATER_OUTSIDE = 256 << 20
 _MOST_GROWTH = 3 << 30  # more than this is a neighbour that NVML does not list
 _WATCHED_STEPS = 2
+_SUPERVISOR_SECONDS = 0.6  # in which it sees whether new memory is a neighbour's
 
 caps: dict[int, Cap] = {}
 
@@ -48,18 +50,24 @@ def outside(torch: Any, device: int, gpus_file: str | None) -> int:
 class Cap:
     def __init__(self, torch: Any, device: int, hooks: dict[str, Any]) -> None:
         self._torch, self._device, self._hooks = torch, device, hooks
-        self.set_aside = outside(torch, device, hooks["gpus"]) + _LATER_OUTSIDE  # the allocator gets the rest
-        self._most = self.set_aside + _MOST_GROWTH
+        self._least = self.set_aside = self._outside() + _LATER_OUTSIDE  # the allocator gets the rest
         self._apply()
 
     def follow(self) -> int:
-        """Lower the cap by what has since been taken outside the allocator."""
-        now = min(outside(self._torch, self._device, self._hooks["gpus"]), self._most)
-        if now > self.set_aside:
-            self.set_aside = now
+        """Move the cap by what has since been taken outside the allocator, or given back."""
+        if self._wanted() > self.set_aside:
+            time.sleep(_SUPERVISOR_SECONDS)
+        if (wanted := self._wanted()) != self.set_aside:
+            self.set_aside = wanted
             self._apply()
             self._torch.cuda.empty_cache()
         return self.set_aside
+
+    def _outside(self) -> int:
+        return outside(self._torch, self._device, self._hooks["gpus"])
+
+    def _wanted(self) -> int:
+        return max(self._least, min(self._outside(), self._least + _MOST_GROWTH))
 
     def _apply(self) -> None:
         share = (self._hooks["gpu_limit"]["size"] - self.set_aside) / self._torch.cuda.mem_get_info(self._device)[1]

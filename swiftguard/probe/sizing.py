@@ -25,6 +25,11 @@ class Sizer(Stepper):
         state_share, copies = self._step_a_sample((limit - max(meter.now())) // _SAMPLE_SHARE)
         self._gradients = [_size(p for p in self._trained if p.device == device) for device in meter.devices]
         self.state = [round(size * state_share) for size in self._gradients]
+        if type(plain_optimizer(trainer)).__module__.startswith("bitsandbytes"):  # its embeddings keep 32-bit state
+            for module in trainer.model.modules():
+                if isinstance(module, torch.nn.Embedding) and module.weight.requires_grad:
+                    more = 8 * module.weight.numel() - round(_size([module.weight]) * state_share)
+                    self.state[meter.devices.index(module.weight.device)] += max(0, more)
         self.step_peaks = [
             now + gradients + state + copies(gradients)
             for now, gradients, state in zip(meter.now(), self._gradients, self.state)

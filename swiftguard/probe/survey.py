@@ -39,12 +39,14 @@ class Surveyor:
     def survey(self) -> dict[str, Any]:
         typed = self._trainer.args.per_device_eval_batch_size
         eval_sizes = {*_divisors(typed), *(typed >> shift for shift in range(typed.bit_length()))}
+        config = getattr(self._trainer.model, "config", None)
         report = {
             "train": self._split(self.train, _divisors(self._window), self._replay),
             "eval": self._split(self.eval, sorted(eval_sizes), self._in_order) if self.eval else None,
             "padded": self._padded,
             "logits": self._logits,
             "substitutes": self.train.substitutes,
+            "eager_attention": getattr(config, "_attn_implementation", None) == "eager",
             "pixels_per_token": self._driver.pixels_per_token(),
         }
         if self._eval_is_partial and isinstance(report["eval"], dict):

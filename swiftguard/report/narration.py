@@ -134,7 +134,10 @@ class Narrator:
             return
         within = f" in {format_size(verdict.limit)}" if verdict.limit else ""
         say(f"nothing fits{within}" + (f": {wording.failure(verdict.failure)}" if verdict.failure else ""), "red")
-        if verdict.peak and verdict.settings:
+        if verdict.peak and verdict.may_need_more:
+            need = format_size(verdict.peak)
+            say(f"it needs at least {need} for each device; eager attention on the longest row may take much more")
+        elif verdict.peak and verdict.settings:
             lean = wording.changes(verdict.settings, typed)
             need = format_size(verdict.peak)
             say(f"the least memory that would fit, losing no data, is {need} for each device (predicted; {lean})")

@@ -13,8 +13,8 @@ from swiftguard.search.space import Space
 # In these phases no batch is in memory.
 STATIC_PHASES = (Phase.LOAD, Phase.OPTIMIZER, Phase.SAVE)
 _REPORTED_KNOBS = ("batch_size", "grad_accum", "eval_batch_size", "checkpointing", "zero_stage")
-# Expandable segments need the driver's virtual memory, and sharing them between processes needs pidfd.
-_REJECTS_EXPANDABLE = re.compile(r"CUDA driver error|[Ee]xpandable.segments|pidfd")
+# Expandable segments need the driver's virtual memory and NVML, and sharing them between processes needs pidfd.
+_REJECTS_EXPANDABLE = re.compile(r"CUDA (?:driver )?error(?!: device-side)|NVML|NCCL|[Ee]xpandable.segments|pidfd")
 
 
 def launched_with(outcome: Outcome) -> Settings:
@@ -36,13 +36,13 @@ def as_resolved(launch: Settings, job: Job, typed: Settings) -> Settings:
 
 
 def rejects_expandable(job: Job, outcome: Outcome) -> bool:
-    """Whether swiftguard turned expandable segments on, and they had no effect or broke the launch."""
+    """Whether swiftguard turned expandable segments on, and they had no effect or broke the launch before step 1."""
     if launched_with(outcome).expandable_segments <= job.settings.expandable_segments:
         return False
     failure = outcome.failure
     error = failure.message if failure and failure.kind is Kind.OTHER_ERROR else outcome.unprobed
     is_ignored = outcome.resolved is not None and not outcome.resolved.expandable_segments
-    return is_ignored or bool(error and _REJECTS_EXPANDABLE.search(error))
+    return is_ignored or bool(error and not outcome.step and _REJECTS_EXPANDABLE.search(error))
 
 
 def is_searchable(job: Job, failure: Failure | None) -> bool:

@@ -73,6 +73,19 @@ class Ladder:
         floor = 0 if self._evaluation else self._step_peak
         return max(floor, *(self.peak_of(batch) for batch in self.batches))
 
+    def peak_of_each_ranks_own(self) -> tuple[int, int] | None:
+        """Every rank is tried on every rank's worst batches, but will meet only its own. The peak, and its excess."""
+        batches, excesses = self._view.surveyed_batches(False), self._measures[-1].excesses if self._measures else ()
+        ranks = 1 + max((batch[0].rank for batch in batches), default=0)
+        if ranks == 1 or not excesses:
+            return None
+        return max(
+            (self._by(model, load_of(batch, self._view.survey)), excesses[entry])
+            for entry, model in enumerate(self._models)
+            for batch in batches
+            if batch[0].rank == entry * ranks // len(self._models)
+        )
+
     def transient(self) -> int:
         """The part of the peak that is allocated and freed again in each step."""
         rises = (model.predict(load) - model.resident for model in self._models for load in self._loads)
@@ -84,7 +97,12 @@ class Ladder:
 
     @property
     def has_rungs(self) -> bool:
-        return bool(self._models)
+        return bool(self._models) or not self.batches
+
+    def may_hide_a_square(self) -> bool:
+        """Whether attention may take far more than the rungs show."""
+        is_far = any(load.longest > self._reach.longest * _MOST_REACH for load in self._loads)
+        return self._view.survey.eager_attention and is_far
 
     def is_crowded_out(self) -> bool:
         """Whether there was too little room for rungs that say much about these batches."""

@@ -4,39 +4,66 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from swiftguard.core import Mode, Outcome, Settings, Status, Trial, Verdict
+from swiftguard.core import Mode, Outcome, Phase, Settings, Status, Trial, Verdict
 from swiftguard.search.evidence import Evidence, launched_with
 from swiftguard.search.forecast import Forecast
+from swiftguard.search.view import startup_of
 
 _SAFETY = 1.04  # the figure is a prediction, and must be enough
 _RUNGS_USED = 3
+_REASON = "nothing fits; measuring how much memory would"
 
 
 def no_fit(forecast: Forecast) -> Trial | Verdict:
-    """The verdict, or the sizing rung that its figure still needs."""
+    """The verdict, or a trial that its figure still needs."""
     evidence = forecast.evidence
     verdict = Verdict(Status.NO_FIT, limit=evidence.limit, failure=evidence.last_oom)
-    forecasts: dict[Settings, Forecast] = {}
-    for sharding in filter(forecast.is_surveyed, evidence.space.shardings(evidence.baseline)):
+    sources: dict[Settings, Forecast] = {}
+    for sharding in evidence.space.shardings(evidence.baseline):
         lean = evidence.space.leanest(sharding)
-        forecasts[lean] = forecast
-        if not lean.zero_stage and forecast.ladder(lean).is_crowded_out():
-            sized = Forecast(_as_on_a_larger_device(evidence))
-            # Training climbs until it runs out, which ends the launch, so evaluation goes first.
-            rung = sized.ladder(lean, evaluation=True).next_rung() or sized.ladder(lean).next_heavier()
-            if rung is not None and _may_size(evidence, rung):
-                return replace(rung, mode=Mode.SIZING, reason="nothing fits; measuring how much memory would")
-            if sized.ladder(lean).has_rungs:
-                forecasts[lean] = sized
-    needs = {lean: source.peak(lean) for lean, source in forecasts.items() if source.ladder(lean).has_rungs}
-    if not forecasts:
+        source, trial = _source(forecast, lean)
+        if trial is not None and _is_affordable(evidence, trial) and _may_need_less(forecast, lean, sources):
+            return replace(trial, reason=_REASON)
+        if source.is_surveyed(lean):
+            sources[lean] = source
+    if not sources:
         return verdict
-    lean = min(needs or forecasts, key=lambda lean: forecasts[lean].peak(lean))
-    need = round(needs.get(lean, 0) * _SAFETY)
+    measured = [lean for lean, source in sources.items() if all(side.has_rungs for side in source.sides(lean))]
+    lean = min(measured or sources, key=lambda lean: sources[lean].peak(lean))
+    source = sources[lean]
+    verdict = replace(verdict, settings=lean, parts=source.parts(lean))
+    is_unsure = any(side.may_hide_a_square() for side in source.sides(lean))
+    need = round(source.peak(lean) * (1 if is_unsure else _SAFETY))
     # A prediction under the limit is known to be wrong, and is not passed on.
-    return replace(
-        verdict, settings=lean, peak=need if need > forecast.limit else None, parts=forecasts[lean].parts(lean)
-    )
+    return replace(verdict, peak=need, may_need_more=is_unsure) if measured and need > forecast.limit else verdict
+
+
+def _source(forecast: Forecast, lean: Settings) -> tuple[Forecast, Trial | None]:
+    """What best predicts the peak of `lean`, and the trial that would improve it."""
+    evidence = forecast.evidence
+    cannot_start = evidence.refuted(lean, [Phase.LOAD]) or evidence.broken(startup_of(lean, evidence))
+    if not forecast.is_surveyed(lean):
+        is_of_use = not cannot_start and not (lean.zero_stage and forecast.is_hopeless(lean))
+        return forecast, forecast.survey(lean, _REASON) if is_of_use else None
+    training, evaluation = forecast.sides(lean)
+    if lean.zero_stage or not training.is_crowded_out():
+        return forecast, evaluation.next_rung() if training.has_rungs and not evaluation.has_rungs else None
+    sized = Forecast(_as_on_a_larger_device(evidence))
+    # Training climbs until it runs out, which ends the launch, so evaluation goes first.
+    rung = sized.ladder(lean, evaluation=True).next_rung() or sized.ladder(lean).next_heavier()
+    has_failed = any(outcome.trial.mode is Mode.SIZING and not outcome.passed for outcome in evidence.recorded)
+    trial = None if rung is None or has_failed else replace(rung, mode=Mode.SIZING)
+    return sized if sized.ladder(lean).has_rungs else forecast, trial
+
+
+def _may_need_less(forecast: Forecast, lean: Settings, sources: dict[Settings, Forecast]) -> bool:
+    """A launch goes to another sharding only if that is the leanest on offer, and may save enough to matter."""
+    evidence = forecast.evidence
+    if forecast.is_surveyed(lean) or lean.zero == evidence.typed.zero:
+        return True
+    is_leanest = lean.zero == evidence.space.shardings(evidence.baseline)[-1].zero
+    gains = (source.sharding_gain(known, lean) / source.peak(known) for known, source in sources.items())
+    return is_leanest and min(gains, default=1) > _SAFETY - 1
 
 
 def _as_on_a_larger_device(evidence: Evidence) -> Evidence:
@@ -56,9 +83,8 @@ def _as_on_a_larger_device(evidence: Evidence) -> Evidence:
     return Evidence(evidence.job, evidence.policy, surveys + evaluations + heaviest)
 
 
-def _may_size(evidence: Evidence, rung: Trial) -> bool:
+def _is_affordable(evidence: Evidence, trial: Trial) -> bool:
     last = evidence.recorded[-1]
-    is_live = last.passed and rung.work is not None and launched_with(last) == rung.work.launch
-    sizing = [outcome for outcome in evidence.recorded if outcome.trial.mode is Mode.SIZING]
-    is_repeated = any(outcome.trial.work == rung.work for outcome in sizing)
-    return all(outcome.passed for outcome in sizing) and not is_repeated and (is_live or evidence.trials_left > 0)
+    is_live = last.passed and trial.work is not None and launched_with(last) == trial.work.launch
+    is_repeated = any((o.trial.mode, o.trial.work) == (trial.mode, trial.work) for o in evidence.recorded)
+    return not is_repeated and (is_live or evidence.trials_left > 0)

@@ -8,7 +8,9 @@ from dataclasses import replace
 from swiftguard.core import KNOBS, Job, Mode, Outcome, Policy, Settings, Status, Trial, Verdict
 from swiftguard.search.bisection import Bisection, failed_late, uncounted_loss
 from swiftguard.search.evidence import Evidence, is_searchable, launched_with
+from swiftguard.search.forecast import Forecast
 from swiftguard.search.fragmentation import with_allocator_settled
+from swiftguard.search.least_memory import no_fit
 from swiftguard.search.rehearsal import Rehearsal
 from swiftguard.search.space import Space
 
@@ -120,6 +122,8 @@ def _bisect(evidence: Evidence, space: Space, base: Settings) -> Trial | Verdict
         if not (isinstance(step, Verdict) and step.status is Status.FITS and evidence.refuted(step.settings or base)):
             return step
     found = found or bisection.lossy()
+    if found is None and _can_rehearse(evidence):
+        return no_fit(Forecast(evidence))
     if found is None:
         return Verdict(Status.NO_FIT, limit=evidence.limit, failure=evidence.last_oom)
     return found if isinstance(found, Trial) else bisection.verdict(found)

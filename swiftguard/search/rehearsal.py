@@ -146,13 +146,17 @@ class Rehearsal:
         loss = loss_of(self._forecast, settings) if self._loses_data(settings) else self._forecast.view(settings).loss()
         evidence = "sampled" if sampled else "worst-case"
         assert confirmed.peak is not None and confirmed.limit is not None
+        (training, evaluation), peak, excess = self._forecast.sides(settings), confirmed.peak, confirmed.excess
+        own = training.peak_of_each_ranks_own()
+        if own and max(evaluation.peak(), confirmed.step_peak or 0) < own[0] < peak:
+            peak, excess = own
         return Verdict(
             Status.FITS,
             settings,
             evidence,
-            confirmed.peak + confirmed.excess,
-            confirmed.limit + confirmed.excess,
+            peak + excess,
+            confirmed.limit + excess,
             self._forecast.parts(settings),
             loss,
-            transient=max(side.transient() for side in self._forecast.sides(settings)),
+            transient=max(training.transient(), evaluation.transient()),
         )

@@ -72,11 +72,17 @@ class View:
         if split is None:
             return ()
         size = self.settings.eval_batch_size if evaluation else self.settings.batch_size
-        if self._length is None and self._pixels is None and size in split.worst:
-            return loads.undominated(list(split.worst[size]), self.survey)
+        if surveyed := self.surveyed_batches(evaluation):
+            return loads.undominated(list(surveyed), self.survey)
         # Dropping a row reshuffles the rest, and a cap changes which batches are the heaviest.
         rows = self.rows(evaluation)
         return loads.upper_bound(rows, size, self.survey) if rows else ()
+
+    def surveyed_batches(self, evaluation: bool) -> tuple[Batch, ...]:
+        """The heaviest that each rank will meet, if the survey's order holds for these settings."""
+        split = self.split(evaluation)
+        size = self.settings.eval_batch_size if evaluation else self.settings.batch_size
+        return split.worst.get(size, ()) if split and self._length is None and self._pixels is None else ()
 
     def rows(self, evaluation: bool) -> list[Row]:
         split = self.split(evaluation)

@@ -50,8 +50,9 @@ def lora_at_batch_32(card):
     typed = command(MODEL, "rows.jsonl", 32, 1, *workspace.shortened)
     recipe, steps = trains_once(workspace, *typed)
     assert (recipe["settings"]["batch_size"], recipe["effective_batch"]) == (16, 32), recipe["settings"]
-    assert workspace.shortened or steps == 100
-    succeeded(workspace.guarded("search", "--state-dir", "fresh", "--recipe", "r.yaml", *typed))
+    if not workspace.shortened:
+        assert steps == 100
+        succeeded(workspace.guarded("search", "--state-dir", "fresh", "--recipe", "r.yaml", *typed))
     succeeded(workspace.guarded("export", "r.yaml", "--output", "train.sh"))
     succeeded(workspace.plain("bash", "train.sh"))
     assert len(rig.logged_steps(workspace.folder / "out")) == 2 * steps

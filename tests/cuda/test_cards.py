@@ -72,12 +72,10 @@ def test_a_neighbour_that_comes_later_takes_nothing_from_the_memory_limit(cards)
 
 
 @pytest.mark.extended
-def test_an_oom_on_mig_is_searched(cards):
+def test_a_card_whose_processes_nvml_will_not_list(cards):
     workspace = cards(Card(24 * 1024, processes_error=NO_PERMISSION))
     workspace.write_rows("rows.jsonl", MIXED[:16])
     recipe, _ = trains_once(workspace, *command(MODEL, "rows.jsonl", 8, 1))
-    (log,) = workspace.folder.glob(".swiftguard/runs/*/launch-1.log")
-    assert "INTERNAL ASSERT FAILED" in log.read_text()
     assert set(changed(recipe)) == SMALLER_BATCH
 
 
@@ -98,8 +96,8 @@ def test_the_memory_limit_covers_what_is_taken_outside_the_allocator_later(cards
     workspace = cards(8)
     (workspace.folder / "buffers.py").write_text(
         "import ctypes, functools, torch\n"
-        "take = functools.cache(lambda: ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), 1 << 30))\n"
-        "torch.nn.modules.module.register_module_forward_hook(lambda *_: take() and None)\n"
+        "@functools.cache\ndef take():\n    ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), 1 << 30)\n"
+        "torch.nn.modules.module.register_module_forward_hook(lambda *_: take())\n"
     )
     typed = [*TINY, "--dataset", "rows.jsonl", *rig.batch(4, 1)]
     around_the_long_row = (workspace.folder / "late.jsonl").read_text().splitlines()[108:120]

@@ -21,6 +21,7 @@ MODELS = {  # with the number of key and value heads last. The first Qwen is wri
 }
 WORDS = string.ascii_lowercase  # with the space before it, each letter is one token
 TEMPLATE_TOKENS = 35
+FILE_BYTES = 4 << 30  # a file that is larger than the host's memory cannot be mapped
 
 
 def write_model(name, folder):
@@ -43,13 +44,24 @@ def write_model(name, folder):
     config.save_pretrained(folder)
     with torch.device("meta"):
         weights = Qwen2ForCausalLM(config).state_dict()
+    files, size = {}, 0
+    for key, weight in weights.items():
+        size += 2 * weight.numel()
+        files[key] = f"model-{size // FILE_BYTES}.safetensors"
+    for file in set(files.values()):
+        write_weights(folder / file, {key: weight for key, weight in weights.items() if files[key] == file})
+    index = {"metadata": {"total_size": size}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def write_weights(path, weights):
     header, end = {"__metadata__": {"format": "pt"}}, 0
     for key, weight in weights.items():
         start, end = end, end + 2 * weight.numel()
         header[key] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with open(folder / "model.safetensors", "wb") as file:
+    with open(path, "wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         file.truncate(8 + len(text) + end)
 

@@ -148,6 +148,7 @@ class World:
         evaluation = self.split(eval_rows, range(1, launch.eval_batch_size + 1)) if eval_rows else None
         train = self.split(self.rows(launch), divisors(launch.window))
         survey = Survey(train, evaluation, self.parts(launch), pixels_per_token=PER_TOKEN)
+        survey = replace(survey, eager_attention=bool(self.per_pair))
         return Outcome(trial, number, limit=self.limit, survey=survey)
 
     def rung(self, trial, number):
