@@ -314,7 +314,7 @@ class Outcome:
     resolved: Settings | None = None  # what the trainer really used
     ranks: int | None = None
     unprobed: str | None = None  # why the probe gave no answer
-    rejected: bool = False  # the command does not take the flags of a trial
+    rejected: bool = False  # a trial failed, and its rewritten command may be the cause
     checkpoint: int | None = None  # the step of this run's newest complete checkpoint
     survey: Survey | None = None
     measures: tuple[Measure, ...] = ()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shutil
 import signal
 import time
@@ -25,10 +24,6 @@ from swiftguard.supervise import Capture, Launch, Machine, Output, PassThrough, 
 from swiftguard.supervise.devices import Monitor
 
 _KILLED = 128 + signal.SIGKILL
-_FLAG_REFUSED = re.compile(
-    r"unrecognized arguments|remaining_argv|not used by the HfArgumentParser|[Nn]o such option|invalid choice"
-    r"|error: argument|ambiguous option"
-)
 
 
 @dataclass
@@ -36,7 +31,6 @@ class Running:
     """A launch with its log and its channel to the probe."""
 
     number: int
-    command: Command
     launch: Launch
     log: LaunchLog
     channel: Channel
@@ -186,9 +180,6 @@ class Launcher:
             launch.scanner.step,
             resolved,
             report.get("ranks"),
-            rejected=bool(
-                is_trial and failure and failure.kind is Kind.OTHER_ERROR and self._refuses_our_flags(running)
-            ),
             timeline=tuple(monitor.timeline),
         )
 
@@ -236,14 +227,5 @@ class Launcher:
         output.copy_to = log.write
         launch = Launch(hooked, self.environ, output, monitor, self.signals)
         launch.enforces_limit = lambda: not marker.exists()
-        self._last = Running(number, command, launch, log, channel, scratch, has_probe="channel" in wanted)
+        self._last = Running(number, launch, log, channel, scratch, has_probe="channel" in wanted)
         return self._last
-
-    def _refuses_our_flags(self, running: Running) -> bool:
-        typed = {word.partition("=")[0] for word in self.job.command.argv}
-        added = [word for word in running.command.argv if word.startswith("--") and word.partition("=")[0] not in typed]
-        try:
-            complaints = filter(_FLAG_REFUSED.search, running.log.path.read_text(errors="replace").splitlines())
-        except OSError:
-            return False
-        return any(flag in line for line in complaints for flag in added)

@@ -21,6 +21,7 @@ from swiftguard.guard.training import Training
 from swiftguard.report.console import Console
 from swiftguard.report.narration import Narrator
 from swiftguard.search import as_resolved, is_searchable, plan, typed_settings
+from swiftguard.search.planner import is_rejected
 from swiftguard.store.fingerprint import fingerprint
 from swiftguard.store.runs import StateFolder
 from swiftguard.store.secrets import Secrets
@@ -135,6 +136,7 @@ class Guard:
                 self._record(outcome)
 
     def _record(self, outcome: Outcome) -> None:
+        outcome = replace(outcome, rejected=is_rejected(self._launcher.job, self._history.outcomes, outcome))
         self._narrator.outcome(outcome, self._launcher.typed)
         if not outcome.passed:
             self._end_rehearsal()

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from swiftguard.core import KNOBS, Job, Mode, Outcome, Policy, Settings, Status, Trial, Verdict
+from swiftguard.core import KNOBS, Job, Kind, Mode, Outcome, Policy, Settings, Status, Trial, Verdict
 from swiftguard.search.bisection import Bisection, failed_late, uncounted_loss
-from swiftguard.search.evidence import Evidence, is_searchable, launched_with
+from swiftguard.search.evidence import Evidence, is_searchable, launched_with, rejects_expandable, typed_settings
 from swiftguard.search.fragmentation import with_allocator_settled
 from swiftguard.search.rehearsal import Rehearsal
 from swiftguard.search.space import Space
@@ -25,6 +25,18 @@ def plan(job: Job, policy: Policy, outcomes: Sequence[Outcome]) -> Trial | Verdi
     if isinstance(step, Verdict) and step.status in (Status.FITS, Status.CANNOT_RESUME):
         return with_allocator_settled(evidence, step)
     return step
+
+
+def is_rejected(job: Job, earlier: Sequence[Outcome], outcome: Outcome) -> bool:
+    """Whether a trial's error may come from what every trial changes: the output folder, the steps, the probe."""
+    failure = outcome.failure
+    if outcome.trial.mode is Mode.REAL or failure is None or failure.kind is not Kind.OTHER_ERROR:
+        return False
+    if rejects_expandable(job, outcome):
+        return False
+    trials = (o for o in earlier if o.trial.mode is not Mode.REAL and o.launch < outcome.launch)
+    trials_work = any(trial.passed or is_searchable(job, trial.failure) for trial in trials)
+    return not trials_work or launched_with(outcome).trains_like(typed_settings(job, earlier))
 
 
 def _ending(evidence: Evidence) -> Verdict | None:
@@ -96,23 +108,26 @@ def _base(evidence: Evidence, real_runs: list[Outcome]) -> Settings:
     return next(proven, first.settings if first and first.mode is Mode.REAL else evidence.typed)
 
 
+def _trials_are_useless(evidence: Evidence) -> bool:
+    """A rejected trial is cleared by a real run of the same settings that fails too."""
+    return any(outcome.rejected and not evidence.broken(outcome.trial.settings) for outcome in evidence.outcomes)
+
+
 def _can_rehearse(evidence: Evidence) -> bool:
-    gave_up = any(outcome.unprobed or outcome.rejected for outcome in evidence.outcomes)
+    gave_up = _trials_are_useless(evidence) or any(outcome.unprobed for outcome in evidence.outcomes)
     rungs = sum(outcome.trial.mode is not Mode.TIMING for outcome in evidence.outcomes)  # timings have their own bound
     return not (evidence.job.unrehearsable or gave_up or rungs > _MOST_RUNGS)
 
 
 def _bisect(evidence: Evidence, space: Space, base: Settings) -> Trial | Verdict:
     policy = evidence.policy
-    trials_rejected = any(outcome.rejected for outcome in evidence.outcomes)
-    if trials_rejected and not policy.train:
+    only_real_runs = _trials_are_useless(evidence)
+    if only_real_runs and not policy.train:
         return Verdict(Status.FAILED, evidence.typed, failure=evidence.outcomes[-1].failure)
     if policy.train and not evidence.refuted(base) and not evidence.broken(base):
         return Trial(Mode.REAL, base, "as typed")
-    late = failed_late(evidence)
-    bisection = Bisection(
-        evidence, space, base, Mode.REAL if policy.train and (late or trials_rejected) else Mode.SHORT
-    )
+    is_real = policy.train and (only_real_runs or failed_late(evidence))
+    bisection = Bisection(evidence, space, base, Mode.REAL if is_real else Mode.SHORT)
     found = bisection.lossless()
     if found is None and _can_rehearse(evidence) and _data_may_help(evidence, space, base):
         # Only the probe can count what a lower cap loses, and find the least loss.
@@ -142,6 +157,8 @@ def _resuming(evidence: Evidence, base: Settings, has_trained: bool) -> Trial | 
     found = Bisection(evidence, space, base, Mode.REAL).lossless()
     if isinstance(found, Trial):
         return found
+    if _trials_are_useless(evidence):
+        return Verdict(Status.NO_FIT, limit=evidence.limit, failure=evidence.last_oom)
     searching = Evidence(evidence.job, replace(evidence.policy, train=False), evidence.recorded)
     # A short trial would end before the step that failed, so the probe is asked where there is one.
     step = Rehearsal(searching).plan() if _can_rehearse(evidence) else _bisect(searching, searching.space, base)

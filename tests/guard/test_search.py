@@ -27,14 +27,38 @@ def test_a_command_that_fits_runs_as_typed(machine, options):
     assert launches[-1]["flags"] == launches[0]["flags"]
 
 
-@pytest.mark.parametrize("options", ["--no-rehearse", ""])
-def test_another_failure_runs_once_and_keeps_its_output_and_code(machine, options):
+@pytest.mark.parametrize(("options", "are_trials"), [("--no-rehearse", [False]), ("", [True, False])])
+def test_another_failure_runs_once_as_typed_and_keeps_its_output_and_code(machine, options, are_trials):
     machine.workload(fault="error")
     plain = machine.plain(*SFT.split(), "--max_steps", "3")
     machine.forget_events()
     result = machine.guard(f"{options} {SFT} --max_steps 3")
-    assert (result.returncode, result.stdout, len(machine.events("launch"))) == (3, plain.stdout, 1)
+    assert (result.returncode, result.stdout) == (3, plain.stdout)
+    assert [launch["trial"] for launch in machine.events("launch")] == are_trials
     assert "ValueError: a row has no labels" in result.stderr
+    assert result.stderr.count("Traceback") == 1
+
+
+@pytest.mark.parametrize(("options", "mib"), [("", 8192), ("", 3500), ("--no-rehearse", 3500)])
+def test_a_command_that_fails_only_as_a_trial_is_trained(machine, options, mib):
+    machine.install(Card(mib))
+    machine.write("out/labels.json", "{}")
+    machine.write(
+        "train.py",
+        "import simulated_trainer, sys\nopen(sys.argv[2] + '/labels.json').close()\nsimulated_trainer.script()\n",
+    )
+    result = machine.guard(
+        f"{options} --recipe r.yaml python train.py --output_dir out --per_device_train_batch_size 4"
+    )
+    assert (result.returncode, machine.trained_steps()) == (0, [1, 2, 3, 4, 5, 6]), result.stderr
+    assert machine.recipe()["settings"]["batch_size"] == (4 if mib == 8192 else 2)
+    assert [trial["result"] for trial in machine.recipe()["trials"]].count("other_error") == 1
+
+
+def test_search_ends_with_the_error_of_its_trial(machine):
+    machine.workload(fault="error")
+    result = machine.guard(f"search {SFT}")
+    assert (result.returncode, len(machine.events("launch")), result.stderr.count("Traceback")) == (3, 1, 1)
 
 
 def test_the_batch_is_split_and_the_recipe_runs_alone(machine):
