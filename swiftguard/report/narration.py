@@ -51,8 +51,9 @@ class Narrator:
             say(f"  void: the trainer did not take the new {', '.join(ignored)}", "yellow")
         elif outcome.unprobed:
             say(f"no rehearsal: {outcome.unprobed}. Searching on pass or fail instead.", "yellow")
-        elif outcome.rejected:
-            say("the command does not take the flags of a trial, so only real runs can be tried.", "yellow")
+        elif outcome.rejected and outcome.failure:
+            say(f"  {wording.failure(outcome.failure)}", "red")
+            say("a trial has another output folder and other flags, so only a real run can show the cause", "yellow")
         elif outcome.survey:
             train, evaluation = outcome.survey.train, outcome.survey.eval
             rows = f"{'a sample of ' * train.sampled}{train.size:,} rows, the longest {train.rows[0].length:,} tokens"

@@ -87,13 +87,13 @@ def test_checkpointing_is_switched_on_within_the_launch(trainer):
     [pytest.param("", marks=pytest.mark.extended), json.dumps(build.chat(random.Random(0), 3, 3)) + "\n{broken\n"],
     ids=["empty", "broken row"],
 )
-def test_bad_data_gets_the_trainers_own_error_after_one_launch(trainer, text):
+def test_bad_data_gets_the_trainers_own_error_from_the_typed_command(trainer, text):
     (trainer.folder / "bad.jsonl").write_text(text)
     guarded = trainer.guarded(*LIMIT, *sft("bad.jsonl", 2, 1))
+    of_the_trial, _, of_the_run = guarded.stderr.partition("launch 2, training: as typed")
     assert guarded.returncode == 1
-    assert "Traceback" in guarded.stderr
-    assert "launch 2" not in guarded.stderr
-    assert not (trainer.folder / "out").exists()
+    assert ("Traceback" in of_the_trial, "Traceback" in of_the_run) == (False, True)
+    assert "launch 3" not in guarded.stderr
 
 
 # ms-swift insists on flash attention for these, which needs a GPU. sdpa takes the same joined sequences.
