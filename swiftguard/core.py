@@ -54,6 +54,11 @@ class Settings:
         """The knobs that change the data."""
         return self.max_length, self.max_pixels
 
+    @property
+    def split(self) -> tuple[int, int]:
+        """How the window is divided."""
+        return self.batch_size, self.grad_accum
+
     def with_batch(self, batch_size: int) -> Settings:
         """The only way in which the micro-batch changes, so that the window cannot."""
         grad_accum, remainder = divmod(self.window, batch_size)
@@ -82,6 +87,12 @@ class Command:
     env: Mapping[str, str] = field(default_factory=dict)  # set on top of the inherited environment
     cwd: str = "."
     files: Mapping[str, str] = field(default_factory=dict)  # side files that must exist first: absolute path to text
+
+    @property
+    def extends_python_path(self) -> bool:
+        """Whether PYTHONPATH is set for a side file's sake, and so adds to that of whoever runs the command."""
+        first = self.env.get("PYTHONPATH", "").partition(":")[0]
+        return f"{first}/sitecustomize.py" in self.files
 
 
 @dataclass(frozen=True)
@@ -113,6 +124,9 @@ class Job:
     unsearchable: str | None = None  # why it runs once as typed
     unrehearsable: str | None = None  # why it is bisected instead
     set_in_code: bool = False  # the script builds its TrainingArguments itself: `settings` is only a guess
+    adjusts_batch: bool = False  # it has flags, but assigns a batch size or an accumulation in its code too
+    may_not_train: bool = False  # it may only evaluate or predict
+    started_outside: bool = False  # it is one of several ranks, and something else started them
     fixed: Mapping[str, str] = field(default_factory=dict)  # knobs that must not change, each with the reason
     batch_multiple: int = 1  # a micro-batch must be a multiple of this
     eval_batch_multiple: int = 1
@@ -313,6 +327,7 @@ class Outcome:
     step: int | None = None
     resolved: Settings | None = None  # what the trainer really used
     ranks: int | None = None
+    training: int = 1  # which of the script's calls of Trainer.train the launch had reached
     unprobed: str | None = None  # why the probe gave no answer
     rejected: bool = False  # a trial failed, and its rewritten command may be the cause
     checkpoint: int | None = None  # the step of this run's newest complete checkpoint

@@ -57,7 +57,9 @@ def as_shell(recipe: Recipe) -> Export:
         ]
     if recipe.is_measured and (unset := [name for name in RANK_COUNT_VARIABLES if name not in command.env]):
         lines.append(f"unset {' '.join(unset)}  # other ranks would mean another effective batch")
-    lines += [f"export {name}={shlex.quote(value)}" for name, value in command.env.items()]
+    for name, value in command.env.items():
+        inherited = '"${PYTHONPATH:+:$PYTHONPATH}"' * (name == "PYTHONPATH" and command.extends_python_path)
+        lines.append(f"export {name}={shlex.quote(value)}{inherited}")
     lines.append(f'exec {_flag_by_flag(command.argv)} "$@"')
     return Export("\n".join(lines) + "\n", notes)
 

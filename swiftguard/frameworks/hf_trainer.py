@@ -32,6 +32,11 @@ _TUNABLE_IN_CODE = ("batch_size", "grad_accum", "eval_batch_size", "checkpointin
 _TRL_CONFIG = r"(SFT|DPO|KTO|ORPO|CPO|GRPO|GKD|PPO|Reward)Config"
 _ARGUMENT_CLASS = rf"(?:TrainingArguments|\b{_TRL_CONFIG})"
 _PARSER = r"HfArgumentParser|TrlParser"
+_ASSIGNS_BATCH = rf"(\.|[(,]\s*)(per_device_train_batch_size|{ACCUMULATION})\s*[*/]*=(?!=)"
+_EVALUATES = r"\.(evaluate|predict)\("
+_SKIPS_TRAINING = re.compile(
+    r"(eval|evaluate|test|predict)_only|only_(eval|evaluate|test|predict)|(skip|no)_train(ing)?"
+)
 _QUANTISES = r"BitsAndBytesConfig\(|load_in_[48]bit\s*=\s*True|prepare_model_for_(kbit|int8)_training\("
 
 
@@ -94,7 +99,7 @@ class TrainerReading(Reading):
         # The objective's rules go by the task's name, which for a script is only known from its source.
         job = replace(self._describe(bool(trl)), task=trl[1].lower() if trl else "script")
         if set_in_code:
-            job = _as_set_in_code(job)
+            job = replace(_as_set_in_code(job), evaluates=bool(re.search(_EVALUATES, source)))
         splits_model = self._spare_gpus or (self._places_model and (self._visible or 0) > 1)
         self.job = replace(self._complete(job, splits_model=splits_model, quantised=self._quantised), task="script")
 
@@ -135,6 +140,8 @@ class TrainerReading(Reading):
             truncation="right",
             pixel_control=control,
             evaluates=self._evaluates_during_training() or arguments.boolean("do_eval"),
+            adjusts_batch=bool(re.search(_ASSIGNS_BATCH, self._source)),
+            may_not_train=self._may_not_train,
             output_dir=self._invocation.path(arguments.text("output_dir") or "trainer_output"),
             inputs=(script,) if script else (),
             trains_all_weights=not (adapts or self._quantised),
@@ -144,6 +151,17 @@ class TrainerReading(Reading):
     def _has_own_loop(self) -> bool:
         source = self._source
         return "Accelerator(" in source and "add_argument(" in source and not re.search(r"Trainer\b|" + _PARSER, source)
+
+    @property
+    def _may_not_train(self) -> bool:
+        arguments, source = self._arguments, self._source
+        if any(map(_SKIPS_TRAINING.fullmatch, arguments.names())):
+            return True
+        if arguments.boolean("do_train"):
+            return False
+        if re.search(r"\.do_train\b", source) or (re.search(_EVALUATES, source) and ".train(" not in source):
+            return True
+        return any(map(arguments.boolean, ("do_eval", "do_predict"))) and not self._evaluates_during_training()
 
     def _replicas(self) -> int:
         """One process with several GPUs gives each a micro-batch, through DataParallel."""

@@ -68,6 +68,7 @@ class SwiftReading(Reading):
         *("NPROC_PER_NODE", "MASTER_PORT", "MAX_PIXELS", "VIDEO_MAX_PIXELS", "FPS_MAX_FRAMES"),
         *("IMAGE_MAX_TOKEN_NUM", "VIDEO_MAX_TOKEN_NUM", "MAX_SLICE_NUMS"),
     )
+    _derives_accumulation = True
 
     def __init__(self, invocation: Invocation, entry: Entry, versions: Mapping[str, str], gpus: int | None) -> None:
         arguments = invocation.arguments

@@ -69,6 +69,7 @@ class Reading(ABC):
     _zero_presets: zero.Presets = MappingProxyType({})
     _zero_stages: tuple[int, ...] = (0, 1, 2, 3)
     _ranks_per_row = 1
+    _derives_accumulation = False  # its default depends on other settings, so it is always stated
 
     def __init__(self, invocation: Invocation, versions: Mapping[str, str], gpus: int | None) -> None:
         self._invocation = invocation
@@ -311,7 +312,8 @@ class Reading(ABC):
 
         if settings.batch_size != typed.batch_size:
             write(self._batch_flags, settings.batch_size)
-        arguments.set(ACCUMULATION, settings.grad_accum)
+        if settings.split != typed.split or self._derives_accumulation:
+            arguments.set(ACCUMULATION, settings.grad_accum)
         if settings.eval_batch_size != self._eval_batch_if_unchanged(settings):
             write(self._eval_batch_flags, settings.eval_batch_size)
         if settings.max_length != typed.max_length:

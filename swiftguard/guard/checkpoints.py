@@ -28,13 +28,14 @@ _CLOCK_SLACK = 2  # a file's time is coarser than the clock
 class Checkpoint:
     path: Path
     step: int
+    owner: str | None = None  # the output folder of the Trainer that saved it, unless that is the script's first
 
 
-def existing(job: Job) -> tuple[str, ...]:
+def existing(output_dir: str | None) -> tuple[str, ...]:
     """What the output folder holds before a launch, in a form that shows later whether a checkpoint was rewritten."""
-    if job.output_dir is None:
+    if output_dir is None:
         return ()
-    root = Path(job.output_dir)
+    root = Path(output_dir)
     return (*map(str, _version_folders(root)), *map(_stamp, root.glob("checkpoint-*")))
 
 
@@ -44,9 +45,10 @@ def written_by(job: Job, launch: RealLaunch, log: Path) -> list[Checkpoint]:
         text, ended = log.read_text(errors="replace"), log.stat().st_mtime + HEARTBEAT_SECONDS
     except OSError:
         return []
-    if job.output_dir is None:
+    output_dir = launch.output_dir or job.output_dir
+    if output_dir is None or launch.shares_output:
         return []
-    root = Path(job.output_dir)
+    root = Path(output_dir)
     fresh = [folder for folder in _version_folders(root) if str(folder) not in launch.existing]
     named = sorted((folder for folder in fresh if folder.name in text), key=lambda folder: text.index(folder.name))
     # ms-swift names its folder in its first lines. Unnamed, a new folder is ours only if the log names no other.
@@ -58,7 +60,7 @@ def written_by(job: Job, launch: RealLaunch, log: Path) -> list[Checkpoint]:
                 saved = path.joinpath(_STATE).stat().st_mtime
                 in_time = folder in named or launch.started - _CLOCK_SLACK <= saved <= ended
                 if (match := _CHECKPOINT.fullmatch(path.name)) and in_time and _stamp(path) not in launch.existing:
-                    found.append(Checkpoint(path, int(match[1])))
+                    found.append(Checkpoint(path, int(match[1]), output_dir if launch.training > 1 else None))
     return sorted(found, key=lambda checkpoint: checkpoint.step)
 
 
@@ -82,8 +84,8 @@ def is_complete(checkpoint: Checkpoint, ranks: int) -> bool:
     return has_weights and "scheduler.pt" in names and any(name.startswith("optimizer") for name in names)
 
 
-def linked_copy(checkpoint: Path, folder: Path, batch_size: int) -> Path:
-    """transformers before 5.2 takes the batch size from the checkpoint, so the copy states the new one."""
+def linked_copy(checkpoint: Path, folder: Path, batch_size: int | None) -> Path:
+    """transformers before 5.2 takes the batch size from the checkpoint, so the copy states any new one."""
     copy = folder / checkpoint.name
     state = json.loads(checkpoint.joinpath(_STATE).read_bytes())
     with writing(copy):
@@ -92,7 +94,8 @@ def linked_copy(checkpoint: Path, folder: Path, batch_size: int) -> Path:
         for entry in checkpoint.iterdir():
             if entry.name != _STATE:
                 copy.joinpath(entry.name).symlink_to(entry.resolve())
-    write_atomically(copy / _STATE, json.dumps({**state, "train_batch_size": batch_size}, indent=2))
+    changes = {"train_batch_size": batch_size} if batch_size else {}
+    write_atomically(copy / _STATE, json.dumps({**state, **changes}, indent=2))
     return copy
 
 

@@ -71,8 +71,9 @@ class History:
         return last if all(outcome.launch < last.launch for outcome in self.outcomes) else None
 
     def add_real_launch(self, launch: RealLaunch) -> None:
+        """It replaces an earlier entry for the same launch."""
+        self.real_launches = [*(real for real in self.real_launches if real.launch != launch.launch), launch]
         self._journal.append("real", launch=encode(launch))
-        self.real_launches.append(launch)
 
     def add_outcome(self, outcome: Outcome) -> None:
         self.outcomes.append(outcome)

@@ -40,12 +40,16 @@ def with_hooks(command: Command, environ: Mapping[str, str], hooks: Mapping[str,
     return replace(command, env=env)
 
 
-def with_arguments(command: Command, environ: Mapping[str, str], settings: Settings, side_dir: Path) -> Command:
-    """For a script that sets its own arguments: a side file sets them again, and needs no swiftguard to do so."""
+def with_arguments(
+    command: Command, environ: Mapping[str, str], own: Settings, settings: Settings, side_dir: Path
+) -> Command:
+    """For a script that sets its `own` arguments: a side file sets them again, and needs no swiftguard to do so."""
     import hashlib
 
     values = {argument: getattr(settings, knob) for knob, argument in _ARGUMENTS.items()}
-    text = f"{(_PROBE / 'patches.py').read_text()}\n\noverride_arguments({values!r})\n"
+    replaced = ", ".join(f"{argument}={getattr(own, knob)!r}" for knob, argument in _ARGUMENTS.items())
+    calls = f"override_arguments({values!r}, {replaced})\nrun_hidden_sitecustomize()\n"
+    text = f"{(_PROBE / 'patches.py').read_text()}\n\n{calls}"
     folder = side_dir / f"arguments-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
     files = {**command.files, str(folder / "sitecustomize.py"): text}
     return replace(command, env=_first_on_python_path(str(folder), command, environ), files=files)

@@ -13,10 +13,12 @@ from typing import Any
 from swiftguard.core import SHORT_TRIAL_STEPS, Command, Job, Kind, Outcome, Policy, Settings, Trial
 from swiftguard.frameworks import Reading, TrialRun
 from swiftguard.guard import hooks
-from swiftguard.guard.channel import Channel
+from swiftguard.guard.channel import Channel, Event
+from swiftguard.guard.checkpoints import Checkpoint
 from swiftguard.guard.passing import tell_leftovers
 from swiftguard.guard.request import TimedOut
 from swiftguard.report.console import Console
+from swiftguard.search import is_searchable
 from swiftguard.store.files import write_side_files
 from swiftguard.store.logs import LaunchLog
 from swiftguard.store.secrets import Secrets
@@ -24,6 +26,9 @@ from swiftguard.supervise import Capture, Launch, Machine, Output, PassThrough, 
 from swiftguard.supervise.devices import Monitor
 
 _KILLED = 128 + signal.SIGKILL
+_ANOTHER_TRAINER = (
+    "a further Trainer of the script, with another batch, ran out of memory. Lower its batch size in the code"
+)
 
 
 @dataclass
@@ -37,10 +42,23 @@ class Running:
     scratch: Path
     has_probe: bool
 
-    def resolved(self, asked: Settings) -> tuple[Settings | None, dict[str, Any]]:
-        """What the trainer reported, if it has."""
-        event = next(iter(self.channel.events("resolved")), {})
-        return replace(asked, **event["settings"]) if event else None, event
+    def reports(self) -> list[Event]:
+        """One for each call of Trainer.train so far, from the first rank."""
+        events = self.channel.events("resolved")
+        return [event for event in events if event["source"] == events[0]["source"]]
+
+    def resolved(self, asked: Settings) -> tuple[Settings | None, Event]:
+        """What the first Trainer reported, if it has."""
+        report = next(iter(self.reports()), {})
+        return _settings_in(report, asked), report
+
+
+def _settings_in(report: Event, asked: Settings) -> Settings | None:
+    return replace(asked, **report["settings"]) if report else None
+
+
+def _with_split_of(source: Settings, settings: Settings) -> Settings:
+    return replace(settings, batch_size=source.batch_size, grad_accum=source.grad_accum)
 
 
 @dataclass
@@ -56,6 +74,7 @@ class Launcher:
     folder: Path
     deadline: float
     typed: Settings  # what the trainer made of the typed command
+    training: int | None = None  # the call of Trainer.train that reported `typed`, once one has
     last_capture: Capture | None = None
     _last: Running | None = None
     _born: int = field(default_factory=time.time_ns)
@@ -63,33 +82,51 @@ class Launcher:
     def command(
         self, settings: Settings, side_dir: Path, *, trial: TrialRun | None = None, resume: Path | None = None
     ) -> Command:
-        job, asked = self.job, settings
-        if settings.trains_like(self.typed):  # the arguments stay as they were typed
-            asked = job.settings if settings == self.typed else job.settings.with_allocator_of(settings)
+        job, typed = self.job, self.typed
+        if settings.trains_like(typed):  # the arguments stay as they were typed
+            asked = job.settings if settings == typed else job.settings.with_allocator_of(settings)
+            return self.reading.render(asked, side_dir, trial=trial, resume=resume)
+        by_flags = self._splits_by_flags(settings)
+        asked = settings if by_flags else _with_split_of(job.settings, settings)
         rendered = self.reading.render(asked, side_dir, trial=trial, resume=resume)
-        script_decides = job.set_in_code or (job.framework == "hf-trainer" and not self.typed.trains_like(job.settings))
-        if script_decides and not settings.trains_like(self.typed):
-            return hooks.with_arguments(rendered, self.environ, settings, side_dir)
-        return rendered
+        if job.framework != "hf-trainer" or (by_flags and typed.trains_like(job.settings)):
+            return rendered
+        own = _with_split_of(settings, typed) if by_flags else typed
+        return hooks.with_arguments(rendered, self.environ, own, settings, side_dir)
+
+    def _splits_by_flags(self, settings: Settings) -> bool:
+        """A flag reaches every Trainer of a script, and is wrong for one that takes only half of the split from it."""
+        job = self.job
+        if job.framework != "hf-trainer":
+            return True
+        if job.set_in_code or self.typed.window != job.settings.window:
+            return False
+        # DeepSpeed's config is filled in from the flags, before any Trainer is built.
+        return bool(settings.zero_stage) or (not job.adjusts_batch and self.typed.split == job.settings.split)
 
     def log_path(self, number: int) -> Path:
         return self.folder / f"launch-{number}.log"
 
-    def real(self, number: int, trial: Trial, resume: Path | None) -> Outcome:
-        command = self.command(trial.settings, self.folder / "files", resume=resume)
+    def real(
+        self, number: int, trial: Trial, resume: Checkpoint | None, on_reports: Callable[[list[Event]], None]
+    ) -> Outcome:
+        flag = resume.path if resume and resume.owner is None else None
+        command = self.command(trial.settings, self.folder / "files", resume=flag)
         # A script may ignore a flag, so what its Trainer really got is checked before any step is taken.
         versions = self.job.versions
         is_checked = self.job.framework == "hf-trainer" and (not versions or "transformers" in versions)
         wanted: dict[str, Any] = {"channel": True} if is_checked else {}
         if is_checked and resume is not None:
-            wanted["resume"] = str(resume)
+            wanted["resume"] = {"path": str(resume.path), "owner": resume.owner, "typed": self.job.resume_from}
         if (ledger := self._ledger(trial.settings)).exists():
             wanted["tokenised"] = str(ledger)
         running = self._start(number, command, PassThrough(), wanted)
         try:
             while not running.launch.is_over:
                 self.pump(running)
-                resolved = running.resolved(trial.settings)[0]
+                if reports := running.reports():
+                    on_reports(reports)
+                resolved = _settings_in(self._searched(reports, trial.settings), trial.settings)
                 if trial.settings != self.job.settings and resolved not in (None, trial.settings):
                     running.launch.kill()
             if not running.launch.output.ends_a_line:
@@ -124,6 +161,7 @@ class Launcher:
             wanted |= {
                 "arguments": arguments if rehearse else {**arguments, "max_steps": SHORT_TRIAL_STEPS},
                 "stop_after_training": True,
+                "stop_if_only_evaluating": self.policy.train and number == 1,
             }
         else:
             wanted["tokenised"] = str(self._ledger(settings))
@@ -152,8 +190,7 @@ class Launcher:
     def pump(self, running: Running, timeout: float = 1) -> None:
         running.launch.pump(timeout)
         running.log.touch()
-        has_more_to_say = isinstance(running.launch.output, Capture) or not running.channel.events("resolved")
-        if running.has_probe and has_more_to_say:
+        if running.has_probe:
             running.channel.listen()
         if time.monotonic() > self.deadline:
             raise TimedOut
@@ -166,9 +203,13 @@ class Launcher:
         if is_trial and failure and failure.kind is Kind.KILLED and self.has_overrun(running):
             failure = None
         running.log.close()
-        resolved, report = running.resolved(trial.work.launch if trial.work else trial.settings)
-        if report and not is_trial:
-            self.job = replace(self.job, output_dir=self.job.output_dir or report["output_dir"])
+        asked, reports = trial.work.launch if trial.work else trial.settings, running.reports()
+        report = self._searched(reports, asked)
+        if len(reports) > 1 and is_searchable(self.job, failure):
+            if asked == self.job.settings and self.training is None:
+                report = reports[-1]  # the search is for the Trainer that ran out of memory
+            elif not self._has_the_split(reports[-1], asked):
+                self.job = replace(self.job, unsearchable=_ANOTHER_TRAINER)
         return Outcome(
             trial,
             running.number,
@@ -178,8 +219,9 @@ class Launcher:
             monitor.peak,
             monitor.limit,
             launch.scanner.step,
-            resolved,
+            _settings_in(report, asked),
             report.get("ranks"),
+            training=len(reports) or 1,
             timeline=tuple(monitor.timeline),
         )
 
@@ -205,6 +247,18 @@ class Launcher:
         if self._last is not None:
             self._last.launch.monitor.wait_for_release(lambda: self.signals.stop)
         self.signals.raise_if_stopped()
+
+    def _searched(self, reports: list[Event], asked: Settings) -> Event:
+        """The report of the Trainer that the settings are meant for. A script may have others."""
+        reports = reports[(self.training or 1) - 1 :]
+        if self.training is None and not self.typed.trains_like(self.job.settings):  # a remembered recipe
+            reports = [report for report in reports if _settings_in(report, asked) == asked]
+        elif self.training is not None and not self._splits_by_flags(asked):
+            reports = [report for report in reports if self._has_the_split(report, asked)]
+        return next(iter(reports), {})
+
+    def _has_the_split(self, report: Event, asked: Settings) -> bool:
+        return replace(asked, **report["settings"]).split in (asked.split, self.typed.split)
 
     def _ledger(self, settings: Settings) -> Path:
         """Where trials note the data that they tokenised. Other caps give other data, and so may a later day."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 from math import inf
 from pathlib import Path
 
-from swiftguard.core import EXIT_OWN_ERROR, Job, Mode, Outcome, Status, Trial, UserError, Verdict
+from swiftguard.core import EXIT_OWN_ERROR, Job, Mode, Outcome, Phase, Status, Trial, UserError, Verdict
 from swiftguard.frameworks import Reading
 from swiftguard.guard.closing import Closing
 from swiftguard.guard.history import History
@@ -118,7 +118,8 @@ class Guard:
         number = self._history.next_launch
         self._narrator.launching(number, trial, launcher.typed)
         if trial.work is not None:  # the planner asks for its rung again once it has seen this launch's survey
-            self._rehearsal = LiveRehearsal(launcher, number, trial)
+            phases = [outcome.failure.phase for outcome in self._history.outcomes if outcome.failure]
+            self._rehearsal = LiveRehearsal(launcher, number, trial, has_evaluated=Phase.EVAL in phases)
             for outcome in self._rehearsal.survey():
                 self._record(outcome)
         elif trial.mode is Mode.SHORT:
@@ -146,6 +147,7 @@ class Guard:
     def _learn_from_the_trainer(self) -> None:
         """What it resolved overrides what parsing guessed."""
         launcher, job, outcomes = self._launcher, self._launcher.job, self._history.outcomes
+        launcher.training = next((outcome.training for outcome in outcomes if outcome.resolved), None)
         if launcher.typed == job.settings:
             launcher.typed = typed_settings(job, outcomes)
             if self._rehearsal is not None and self._rehearsal.settings.trains_like(job.settings):

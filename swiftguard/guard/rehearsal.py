@@ -34,7 +34,7 @@ _STAGES = {"eval": Phase.EVAL, "save": Phase.SAVE, "optimizer": Phase.OPTIMIZER}
 
 
 class LiveRehearsal:
-    def __init__(self, launcher: Launcher, number: int, trial: Trial) -> None:
+    def __init__(self, launcher: Launcher, number: int, trial: Trial, *, has_evaluated: bool) -> None:
         assert trial.work is not None
         job = launcher.job
         self._launcher = launcher
@@ -45,7 +45,7 @@ class LiveRehearsal:
         self._reported_until = 0.0
         config = {
             "on_cpu": job.on_cpu,
-            "evaluates": job.evaluates or job.set_in_code,
+            "evaluates": job.evaluates or has_evaluated,  # the probe adds what the Trainer's own arguments say
             "max_steps": job.max_steps,
             "trial_steps": min(SHORT_TRIAL_STEPS, job.max_steps or SHORT_TRIAL_STEPS),
             "min_length": launcher.policy.min_length,
@@ -66,6 +66,8 @@ class LiveRehearsal:
         launcher.wait_for_trial(running, "loading the model and the data", lambda: channel.events("attached"))
         if channel.events("attached"):
             return [self._answer(self._survey, STALL_SECONDS)]
+        if channel.events("only_evaluates"):
+            return [Outcome(self._survey, running.number, unprobed="its Trainer has nothing to train on")]
         outcome = launcher.outcome(running, self._survey)
         failure = outcome.failure
         if failure and outcome.step is None:

@@ -33,6 +33,9 @@ def replay(recipe: Recipe, request: Request, console: Console) -> Result:
     write_side_files(command.files)
     command = replace(command, cwd=os.path.abspath(command.cwd))
     environ = _environment(recipe, console)
+    if command.extends_python_path and environ.get("PYTHONPATH"):
+        folders = dict.fromkeys(f"{command.env['PYTHONPATH']}:{environ['PYTHONPATH']}".split(":"))
+        command = replace(command, env={**command.env, "PYTHONPATH": ":".join(folders)})
     if job := _job_of(command, environ, Machine().gpu_count):
         _check_ranks(recipe, job)
     for warning in (*_edits_without_effect(recipe, job), *_missing_secrets(recipe, environ)):

@@ -7,8 +7,9 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from swiftguard.core import Mode, Outcome, Status, Trial, Verdict
+from swiftguard.core import Mode, Outcome, Status, Trial, UserError, Verdict
 from swiftguard.guard import checkpoints
+from swiftguard.guard.channel import Event
 from swiftguard.guard.checkpoints import Checkpoint
 from swiftguard.guard.history import History
 from swiftguard.guard.launcher import Launcher
@@ -29,9 +30,10 @@ class Training:
         is_resumed, self._retry = self.newest_complete_checkpoint() is not None, None
         resume = self._resume_point(number, trial)
         launcher.wait_for_memory()
-        entry = RealLaunch(number, trial.settings, time.time(), checkpoints.existing(launcher.job))
-        self._history.add_real_launch(entry)
-        outcome = launcher.real(number, trial, resume)
+        known = (real.output_dir for real in reversed(self._history.real_launches) if real.output_dir)
+        existing = checkpoints.existing(next(known, launcher.job.output_dir))
+        self._history.add_real_launch(RealLaunch(number, trial.settings, time.time(), existing))
+        outcome = launcher.real(number, trial, resume, self._note_the_output_folder)
         if launcher.signals.stop is not None:  # a trainer that saves and exits with 0 has not finished either
             raise Interrupted(0 if outcome.passed else outcome.exit_code or 128 + launcher.signals.stop)
         if is_searchable(launcher.job, outcome.failure) and (newest := self.newest_complete_checkpoint()):
@@ -57,19 +59,31 @@ class Training:
         ranks = self._launcher.job.world_size
         return next((found for found in reversed(self._checkpoints()) if checkpoints.is_complete(found, ranks)), None)
 
+    def _note_the_output_folder(self, reports: list[Event]) -> None:
+        """At once, since swiftguard may be killed before the launch ends."""
+        *earlier, output_dir = (report["output_dir"] for report in reports)
+        entry, training = self._history.real_launches[-1], len(reports)
+        noted = replace(entry, output_dir=output_dir, training=training, shares_output=output_dir in earlier)
+        if noted != entry:
+            with contextlib.suppress(UserError):  # a full disk must not end the training
+                self._history.add_real_launch(noted)
+
     def _failed_otherwise(self, outcome: Outcome) -> bool:
         return outcome.failure is not None and not is_searchable(self._launcher.job, outcome.failure)
 
     def _checkpoints(self, launches: list[RealLaunch] | None = None) -> list[Checkpoint]:
         job, log_path = self._launcher.job, self._launcher.log_path
+        launches = launches or self._history.real_launches
+        furthest = max((launch.training for launch in launches), default=1)
         found = [
             checkpoint
-            for launch in launches or self._history.real_launches
+            for launch in launches
+            if launch.training == furthest
             for checkpoint in checkpoints.written_by(job, launch, log_path(launch.launch))
         ]
         return sorted(found, key=lambda checkpoint: checkpoint.step)
 
-    def _resume_point(self, number: int, trial: Trial) -> Path | None:
+    def _resume_point(self, number: int, trial: Trial) -> Checkpoint | None:
         job, console = self._launcher.job, self._launcher.console
         reached = max((o.step or 0 for o in self._history.outcomes if o.trial.mode is Mode.REAL), default=0)
         batch = trial.settings.batch_size * (job.data_parallel if job.world_size == 1 else 1)
@@ -77,12 +91,13 @@ class Training:
         if newest := self.newest_complete_checkpoint():
             again = f"; {wording.steps(reached - newest.step)} will be run again" * (reached > newest.step)
             console.say(f"resuming from step {newest.step}, {wording.short_path(newest.path)}{again}")
-            return checkpoints.linked_copy(newest.path, copies, batch)
+            is_as_typed = trial.settings.trains_like(self._launcher.typed)  # whose batch size may be only a guess
+            return replace(newest, path=checkpoints.linked_copy(newest.path, copies, None if is_as_typed else batch))
         if reached or self._history.cut_short:
             start = f"from {wording.short_path(job.resume_from)}" if job.resume_from else "from the beginning"
             lost = f", losing {wording.steps(reached)}" * bool(reached and not job.resume_from)
             console.warn(f"this run has no complete checkpoint, so training starts again {start}{lost}")
         if job.resume_from and trial.settings.batch_size != self._launcher.typed.batch_size:
             with contextlib.suppress(OSError, ValueError):  # the trainer says what is wrong with it
-                return checkpoints.linked_copy(Path(job.resume_from), copies, batch)
+                return Checkpoint(checkpoints.linked_copy(Path(job.resume_from), copies, batch), step=0)
         return None

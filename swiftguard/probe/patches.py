@@ -5,9 +5,13 @@ A recipe for a script that builds its own arguments carries a copy of this file,
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
+
+_WINDOW = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 class _AfterImport:
@@ -56,13 +60,66 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, wrapped)
 
 
-def override_arguments(values: dict[str, Any]) -> None:
-    def construct(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
-        for argument in (*args, *kwargs.values()):
-            if hasattr(argument, "per_device_train_batch_size"):
-                for name, value in values.items():
-                    if hasattr(argument, name):
-                        setattr(argument, name, value)
-        original(trainer, *args, **kwargs)
+def arguments_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The TrainingArguments in a call of Trainer(...), or None."""
+    return next((value for value in (*args, *kwargs.values()) if hasattr(value, _WINDOW[0])), None)
 
-    after_import("transformers.trainer", lambda module: wrap(module.Trainer, "__init__", construct))
+
+@contextlib.contextmanager
+def _changed(trainer: Any, arguments: Any, changes: dict[str, Any]) -> Iterator[None]:
+    def assign(values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            setattr(arguments, name, value)
+        trainer._train_batch_size = arguments.train_batch_size  # its own copy, from which it builds the loader
+
+    before = {name: getattr(arguments, name) for name in changes}
+    assign(changes)
+    try:
+        yield
+    finally:
+        assign(before)
+
+
+def override_arguments(values: dict[str, Any], **own: Any) -> None:
+    """Gives `values` to each Trainer that has the batch size and accumulation of `own`. Any other is left alone.
+
+    They hold only while that Trainer works, since the script may go on to build another from the same arguments.
+    """
+    changes = {name: value for name, value in values.items() if value != own[name]}
+
+    def is_meant(arguments: Any) -> bool:
+        return all(getattr(arguments, name, None) == own[name] for name in _WINDOW)
+
+    def construct(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+        arguments = arguments_among(args, kwargs)
+        # Older versions fix the accumulation here, so a Trainer that is built with other values cannot be changed.
+        trainer._takes_overrides = is_meant(arguments)
+        with _changed(trainer, arguments, changes) if trainer._takes_overrides else contextlib.nullcontext():
+            original(trainer, *args, **kwargs)
+
+    def work(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        sets_its_own = kwargs.get("trial") is not None  # a hyperparameter search
+        applies = getattr(trainer, "_takes_overrides", False) and is_meant(trainer.args) and not sets_its_own
+        with _changed(trainer, trainer.args, changes) if applies else contextlib.nullcontext():
+            return original(trainer, *args, **kwargs)
+
+    def patch(module: Any) -> None:
+        wrap(module.Trainer, "__init__", construct)
+        for method in ("train", "evaluate", "predict"):
+            wrap(module.Trainer, method, work)
+
+    after_import("transformers.trainer", patch)
+
+
+def run_hidden_sitecustomize() -> None:
+    """As a recipe's `sitecustomize`, this file hides the next one on the path."""
+    import importlib.machinery
+    import importlib.util
+
+    folders = list(dict.fromkeys(map(os.path.abspath, sys.path)))
+    later = folders[folders.index(os.path.dirname(os.path.abspath(__file__))) + 1 :]
+    others = [folder for folder in later if not os.path.exists(os.path.join(folder, "swiftguard.boot"))]
+    hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if hidden is not None and hidden.loader is not None:
+        sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(hidden)
+        hidden.loader.exec_module(module)

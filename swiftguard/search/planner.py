@@ -53,7 +53,9 @@ def _ending(evidence: Evidence) -> Verdict | None:
     failure = last.failure
     if failure is None or last.rejected:
         return None
-    if is_searchable(evidence.job, failure) and not evidence.job.unsearchable:
+    if evidence.job.unsearchable:
+        return Verdict(Status.FAILED, settings, failure=failure)
+    if is_searchable(evidence.job, failure):
         return None
     # Settings that swiftguard chose are to blame only if nothing has shown that they work.
     proven = any(evidence_mode is not Mode.SURVEY for evidence_mode in _modes_passed(evidence, settings))
@@ -82,7 +84,9 @@ def _search(evidence: Evidence) -> Trial | Verdict:
     job, policy = evidence.job, evidence.policy
     real_runs = [outcome for outcome in evidence.valid if outcome.trial.mode is Mode.REAL]
     # What a script that builds its own arguments does before its Trainer is unknown, so it first runs as typed.
-    rehearse_first = policy.rehearse and (not job.set_in_code or not policy.train or bool(real_runs))
+    # So does one that may only evaluate, since a trial of it would be the whole work.
+    typed_first = job.set_in_code or job.may_not_train
+    rehearse_first = policy.rehearse and (not typed_first or not policy.train or bool(real_runs))
     if job.unsearchable or (
         policy.train and not evidence.outcomes and not (rehearse_first and _can_rehearse(evidence))
     ):
@@ -94,7 +98,7 @@ def _search(evidence: Evidence) -> Trial | Verdict:
         return _resuming(
             evidence, checkpointed[-1].trial.settings if checkpointed else evidence.typed, bool(checkpointed)
         )
-    if rehearse_first and _can_rehearse(evidence) and (not real_runs or job.set_in_code) and len(real_runs) < 2:
+    if rehearse_first and _can_rehearse(evidence) and (not real_runs or typed_first) and len(real_runs) < 2:
         return Rehearsal(evidence).plan()
     return _bisect(evidence, evidence.space, _base(evidence, real_runs))
 
@@ -109,8 +113,14 @@ def _base(evidence: Evidence, real_runs: list[Outcome]) -> Settings:
 
 
 def _trials_are_useless(evidence: Evidence) -> bool:
-    """A rejected trial is cleared by a real run of the same settings that fails too."""
-    return any(outcome.rejected and not evidence.broken(outcome.trial.settings) for outcome in evidence.outcomes)
+    """Whether only a real run can tell what fits."""
+    outcomes = evidence.outcomes
+    # A real run of the same settings that fails too clears the trial of the blame.
+    rejected = any(outcome.rejected and not evidence.broken(outcome.trial.settings) for outcome in outcomes)
+    fails_in_a_later_training = any(outcome.training > 1 for outcome, _ in evidence.ooms)  # a trial ends at the first
+    has_run = any(outcome.trial.mode is Mode.REAL for outcome in outcomes)
+    only_evaluates = evidence.job.may_not_train and has_run and not any(outcome.resolved for outcome in outcomes)
+    return rejected or fails_in_a_later_training or only_evaluates
 
 
 def _can_rehearse(evidence: Evidence) -> bool:

@@ -22,12 +22,18 @@ _ONLY_WHILE_RUNNING = ("scratch-*", "files", "tokenised-*")  # in a run's folder
 
 @dataclass(frozen=True)
 class RealLaunch:
-    """Written before a real run starts, so that its checkpoints can be told from any others."""
+    """Written before a real run starts, so that its checkpoints can be told from any others.
+
+    It is written again whenever a script's Trainer says where it saves.
+    """
 
     launch: int
     settings: Settings
     started: float
     existing: tuple[str, ...] = ()  # what the output folder held
+    output_dir: str | None = None  # as the Trainer reported it; None: the job's
+    training: int = 1  # which of the script's calls of Trainer.train it had reached
+    shares_output: bool = False  # an earlier one saved to the same folder, so whose a checkpoint is cannot be told
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,7 @@ def run_of(folder: Path, records: list[Record]) -> Run:
     try:
         latest = {record["record"]: record for record in records}
         start = latest["start"]
+        launches = [decode(RealLaunch, record["launch"]) for record in records if record["record"] == "real"]
         return Run(
             folder,
             decode(Job, start["job"]),
@@ -66,7 +73,7 @@ def run_of(folder: Path, records: list[Record]) -> Run:
             start["date"],
             start["hardware"],
             [decode(Outcome, record["outcome"]) for record in records if record["record"] == "outcome"],
-            [decode(RealLaunch, record["launch"]) for record in records if record["record"] == "real"],
+            list({launch.launch: launch for launch in launches}.values()),
             decode(Verdict, latest["verdict"]["verdict"]) if "verdict" in latest else None,
             latest.get("verdict", {}).get("recipe"),
             end.exit_code if (end := end_of(records)) else None,

@@ -130,3 +130,91 @@ Trainer._get_train_sampler = lambda self, *_: range(len(self.train_dataset))
     assert "row 47 has no text" in guarded.stderr
     assert "launch 2, training: as typed" in guarded.stderr
     assert "launch 3" not in guarded.stderr
+
+
+STAGES = """
+import json, sys
+from dataclasses import replace
+from train import DataArguments, build_trainer
+from transformers import HfArgumentParser, TrainerCallback, TrainingArguments
+
+class Watch(TrainerCallback):
+    def on_train_begin(self, args, state, control, **_):
+        if "scratch" not in args.output_dir:
+            split = [args.per_device_train_batch_size, args.gradient_accumulation_steps]
+            with open("stages.jsonl", "a") as file:
+                print(json.dumps([args.output_dir, state.global_step, state.max_steps, *split]), file=file)
+
+def stage(data, args):
+    trainer = build_trainer(DataArguments("tiny", data), args)
+    trainer.eval_dataset = trainer.train_dataset
+    trainer.add_callback(Watch)
+    trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
+    return trainer
+"""
+BUILT = 'TrainingArguments("{}", per_device_train_batch_size={}, num_train_epochs=1, use_cpu=True, report_to="none")'
+
+
+def write_stages(trainer, main):
+    (trainer.folder / "stages.py").write_text(STAGES + main)
+
+
+def stages(trainer):
+    """For each training of a real run: its folder, first step, last step, batch size and accumulation."""
+    return [tuple(json.loads(line)) for line in (trainer.folder / "stages.jsonl").read_text().splitlines()]
+
+
+def test_arguments_set_in_code_change_for_their_own_trainer_only(trainer):
+    (trainer.folder / "site").mkdir()
+    (trainer.folder / "site/sitecustomize.py").write_text("import sys\nsys.was_customised = True\n")
+    write_stages(
+        trainer,
+        f"""
+assert sys.was_customised
+args = {BUILT.format("out", 12)}
+stage("late.jsonl", args)
+stage("short.jsonl", replace(args, output_dir="second", per_device_train_batch_size=16))
+""",
+    )
+    guarded = succeeded(trainer.guarded(*LIMIT, "python", "stages.py", env={"PYTHONPATH": "site"}))
+    recipe = trainer.recipe()
+    size, accumulation = recipe["settings"]["batch_size"], recipe["settings"]["grad_accum"]
+    assert (size * accumulation, recipe["effective_batch"]) == (12, 12)
+    assert stages(trainer) == [("out", 0, 12, 12, 1), ("out", 0, 12, size, accumulation), ("second", 0, 3, 16, 1)]
+    assert "eval_batch_size" not in changed(recipe), "the script never evaluates"
+    assert "to evaluate" not in guarded.stderr
+
+
+@pytest.mark.extended
+def test_the_second_trainer_is_rescued_and_resumed_alone(trainer):
+    write_stages(
+        trainer,
+        f"""
+stage("short.jsonl", {BUILT.format("first", 16)})
+stage("late.jsonl", replace({BUILT.format("out", 12)}, save_steps=1))
+""",
+    )
+    succeeded(trainer.guarded(*LIMIT, "python", "stages.py"))
+    first, second = stages(trainer)[::2], stages(trainer)[1::2]
+    assert set(first) == {("first", 0, 3, 16, 1)}
+    assert second[0] == ("out", 0, 12, 12, 1)
+    assert all(step > 0 and size < 12 == size * accumulation for _, step, _, size, accumulation in second[1:])
+    assert trainer.recipe()["original"]["batch_size"] == 12
+
+
+@pytest.mark.extended
+def test_flags_and_the_checkpoint_do_not_reach_a_second_trainer(trainer):
+    write_stages(
+        trainer,
+        """
+(args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()
+stage("late.jsonl", args)
+stage("short.jsonl", replace(args, output_dir="second", per_device_train_batch_size=16))
+""",
+    )
+    command = ["python", "stages.py", *FLAGS[2:], *rig.batch(12, 1), "--save_steps", "1"]
+    succeeded(trainer.guarded("--no-rehearse", *LIMIT, *command))
+    *_, (_, step, _, size, accumulation), second = stages(trainer)
+    assert step > 0
+    assert size < 12 == size * accumulation
+    assert second == ("second", 0, 3, 16, 1)
