@@ -16,6 +16,14 @@ from swiftguard.frameworks.wrappers import Surroundings
 LOOPBACK = "127.0.0.1"
 PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
 FRAMEWORK_PROGRAMS = frozenset({"swift", "megatron"})
+# What each starter of ranks tells them: their number, a rank's own place, and how many share its node.
+_RANK_VARIABLES = (
+    ("WORLD_SIZE", ("RANK", "LOCAL_RANK"), "LOCAL_WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_SIZE", ("OMPI_COMM_WORLD_RANK",), "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MV2_COMM_WORLD_SIZE", ("MV2_COMM_WORLD_RANK",), "MV2_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_SIZE", ("PMI_RANK",), "MPI_LOCALNRANKS"),
+)
+_SLURM_VARIABLES = ("SLURM_NTASKS", ("SLURM_PROCID",), "SLURM_NTASKS_PER_NODE")
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,7 @@ class Layout:
     origin: str = "no launcher"
     devices: str | None = None  # those that the launcher selects in place of CUDA_VISIBLE_DEVICES
     on_cpu: bool = False
+    started_outside: bool = False  # the command is one of the ranks
 
     @property
     def ranks(self) -> int:
@@ -59,6 +68,17 @@ def torchrun_layout(per_node: str, nodes: str, origin: str, visible: int | None,
         per_node = str(cores if on_cores else visible or 1)
     most_nodes = nodes.rpartition(":")[2]
     return Layout(read_count(per_node, origin, problems), read_count(most_nodes, "the node count", problems), origin)
+
+
+def outside_layout(variables: Mapping[str, str], *, reads_slurm: bool) -> Layout | None:
+    """Where the command is itself one of several ranks. Slurm's tasks are ranks only to a script that makes them so."""
+    for total, places, local in (*_RANK_VARIABLES, *[_SLURM_VARIABLES] * reads_slurm):
+        ranks = whole_number(variables.get(total)) or 1
+        if ranks > 1 and any(variables.get(place, "").isdecimal() for place in places):
+            per_node = whole_number(variables.get(local)) or ranks
+            per_node = per_node if per_node > 0 and ranks % per_node == 0 else ranks
+            return Layout(per_node, ranks // per_node, total, started_outside=True)
+    return None
 
 
 @dataclass

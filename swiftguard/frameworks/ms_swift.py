@@ -245,7 +245,7 @@ class SwiftReading(Reading):
     def _own_warnings(self) -> list[str]:
         arguments = self._arguments
         warnings = [*history.foreign_flags(arguments.names(), self._version), *self._pixels.warnings]
-        if self._splits_model and not self._has_launcher:
+        if self._splits_model and not (self._has_launcher or self._layout.started_outside):
             warnings.append(
                 f"{self._visible} GPUs are visible but NPROC_PER_NODE is not set, so one process splits the model over "
                 f"them. For data parallelism, export NPROC_PER_NODE={self._visible}."

@@ -15,8 +15,9 @@ from swiftguard.frameworks import allocator, objectives, pitfalls, zero
 from swiftguard.frameworks.files import ConfigFile, SideFiles
 from swiftguard.frameworks.flags import Flags
 from swiftguard.frameworks.invocation import DEVICE_VARIABLES, SHAPING_VARIABLE, Invocation, choosing_the_cpu
-from swiftguard.frameworks.launchers import Accelerate, DeepSpeedRunner, Layout, Torchrun, count_devices
+from swiftguard.frameworks.launchers import Accelerate, DeepSpeedRunner, Layout, Torchrun, count_devices, outside_layout
 from swiftguard.frameworks.models import Model
+from swiftguard.frameworks.sources import script_source
 
 ACCUMULATION = "gradient_accumulation_steps"
 CHECKPOINTING = "gradient_checkpointing"
@@ -78,6 +79,9 @@ class Reading(ABC):
         invocation.launcher.load(invocation.surroundings, self._arguments.problems)
         self._variables = invocation.variables()
         self._layout = self._read_layout(gpus)
+        if self._layout.ranks == 1 and not self._has_launcher:
+            reads_slurm = "SLURM_NTASKS" in self._variables and "SLURM_" in script_source(invocation)
+            self._layout = outside_layout(self._variables, reads_slurm=reads_slurm) or self._layout
         if self._layout.devices is not None:
             self._variables["CUDA_VISIBLE_DEVICES"] = self._layout.devices
         self._asks_for_cpu = (
@@ -216,7 +220,8 @@ class Reading(ABC):
             versions=dict(self._versions),
             origins=self._origins() | dict(job.origins),
             warnings=(*self._warnings(settings), *job.warnings),
-            unsearchable=job.unsearchable or ("it runs on several nodes" if self._layout.nodes > 1 else None),
+            unsearchable=job.unsearchable or self._why_not_relaunched(),
+            started_outside=self._layout.started_outside,
             unrehearsable=job.unrehearsable or ("its environment has no transformers" if lacks_trainer else None),
             fixed=fixed | dict(job.fixed),
             zero_stages=() if job.set_in_code else stages,
@@ -234,6 +239,12 @@ class Reading(ABC):
             warnings = (*job.warnings, *(f"{problem}." for problem in arguments.problems))
             return replace(job, unsearchable=arguments.problems[0], warnings=warnings)
         return job
+
+    def _why_not_relaunched(self) -> str | None:
+        layout = self._layout
+        if layout.started_outside:
+            return f"it is one of {layout.ranks} ranks ({layout.origin}). Put swiftguard before what starts them"
+        return "it runs on several nodes" if layout.nodes > 1 else None
 
     def _origins(self) -> dict[str, str]:
         origin = self._arguments.origin
@@ -262,7 +273,7 @@ class Reading(ABC):
         shown, selected = self._invocation.variables().get("CUDA_VISIBLE_DEVICES"), self._layout.devices
         if shown is not None and selected not in (None, shown):
             warnings.append(f"CUDA_VISIBLE_DEVICES={shown} has no effect: the launcher selects devices {selected}.")
-        if self._visible and self._layout.per_node > self._visible:
+        if self._visible and self._layout.per_node > self._visible and not self._layout.started_outside:
             warnings.append(f"{self._layout.per_node} ranks are started, but only {self._visible} GPU(s) are visible.")
         if self._arguments.boolean("auto_find_batch_size"):
             warnings.append("auto_find_batch_size changes the effective batch after running out of memory. Remove it.")

@@ -45,8 +45,9 @@ class History:
         """That of the same command if it was left unfinished, else a new one."""
         state.tidy()
         remove_abandoned_folders()
-        key += "r" if policy.train else "s"
-        if journal := _unfinished(state, key, console):
+        # One rank must not go on from a journal or a checkpoint that the others may not have.
+        key += "o" if job.started_outside else "r" if policy.train else "s"
+        if not job.started_outside and (journal := _unfinished(state, key, console)):
             torn = " Its last line was torn, and is passed over." * journal.was_torn
             console.say(f"going on from the unfinished journal {wording.short_path(journal.path)}.{torn}")
         else:

@@ -40,7 +40,7 @@ class RecipeKeeper:
         is_this_runs = history.recipe is not None and recipe.holds(self.destination, history.recipe)
         self._has_earlier = os.path.exists(self.destination) and not is_this_runs
         self.document: Record | None = None
-        self._remembers = request.remembers
+        self._remembers = request.remembers and not launcher.job.started_outside
         self._launcher, self._history = launcher, history
         self._state, self._key, self._hardware = state, key, hardware
         self._earlier_trials: list[Record] = []

@@ -76,7 +76,7 @@ def _job_of(
             for arguments in re.findall(r"(?m)^override_arguments\((\{.*:.*?\})", text):
                 argv += tuple(f"--{name}={value}" for name, value in ast.literal_eval(arguments).items())
     reading = frameworks.read(replace(command, argv=argv), environ, gpus, versions=versions)
-    return reading.job if reading and not reading.job.unsearchable else None
+    return reading.job if reading and (reading.job.started_outside or not reading.job.unsearchable) else None
 
 
 def _check_ranks(recipe: Recipe, job: Job) -> None:

@@ -276,3 +276,32 @@ def test_shell_scripts(work, line, expected):
 
 def test_devices_that_do_not_exist_are_not_counted(work):
     assert work.job(f"CUDA_VISIBLE_DEVICES=0,1,2,3 deepspeed {SCRIPT}", gpus=2).world_size == 2
+
+
+RANK = "WORLD_SIZE=16 RANK=0 LOCAL_RANK=0 LOCAL_WORLD_SIZE=8"
+
+
+@pytest.mark.parametrize(
+    ("line", "ranks", "is_outside"),
+    [
+        (f"{RANK} python {SCRIPT}", 16, True),
+        (f"WORLD_SIZE=2 LOCAL_RANK=1 CUDA_VISIBLE_DEVICES=1 python {SCRIPT}", 2, True),
+        (f"{RANK} swift sft --per_device_train_batch_size 2 --gradient_accumulation_steps 1", 16, True),
+        (f"OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3 python {SCRIPT}", 4, True),
+        ("SLURM_NTASKS=4 SLURM_PROCID=0 python slurm.py --per_device_train_batch_size 2", 4, True),
+        (f"SLURM_NTASKS=4 SLURM_PROCID=0 python {SCRIPT}", 1, False),
+        (f"WORLD_SIZE=16 python {SCRIPT}", 1, False),
+        (f"WORLD_SIZE=1 RANK=0 python {SCRIPT}", 1, False),
+        (f"{RANK} torchrun {SCRIPT}", 1, False),
+        (
+            f"{RANK} NPROC_PER_NODE=2 swift sft --per_device_train_batch_size 2 --gradient_accumulation_steps 1",
+            2,
+            False,
+        ),
+    ],
+)
+def test_ranks_that_were_started_outside(work, line, ranks, is_outside):
+    work.write("slurm.py", "os.environ['RANK'] = os.environ['SLURM_PROCID']\n")
+    job = work.job(line)
+    assert (job.world_size, job.effective_batch, job.warnings) == (ranks, 2 * ranks, ())
+    assert (job.started_outside, bool(job.unsearchable)) == (is_outside, is_outside)

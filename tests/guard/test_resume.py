@@ -172,3 +172,15 @@ def test_a_full_disk_is_named_and_loses_nothing(machine):
     assert "cannot write" in result.stderr
     assert machine.guard(f"{GUARD} {SWIFT}").returncode == 0
     assert machine.trained_steps() == steps((5, 12))
+
+
+@pytest.mark.slow
+def test_one_of_several_ranks_is_never_relaunched_or_given_a_remembered_recipe(machine):
+    assert machine.guard(f"{GUARD} {SCRIPT}").returncode == 0
+    machine.forget_events()
+    rank = {"WORLD_SIZE": "2", "RANK": "0", "LOCAL_RANK": "0"}
+    result = machine.guard(SCRIPT, env=rank)
+    assert result.returncode == 1
+    assert [launch["flags"]["per_device_train_batch_size"] for launch in machine.events("launch")] == ["6"]
+    assert "it is one of 2 ranks" in result.stderr
+    assert "would give 24" in machine.guard("replay r.yaml", env=rank).stderr
