@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from swiftguard.core import KNOBS, Job, PixelControl, Settings, UserError
@@ -21,6 +21,11 @@ TRL_CHECKPOINTS_SINCE = (0, 22)
 _DISTINCTIVE_FLAGS = frozenset(
     {"per_device_train_batch_size", "per_device_eval_batch_size", "per_gpu_train_batch_size", "save_strategy"}
     | {"eval_strategy", "evaluation_strategy", "save_total_limit", "overwrite_output_dir", "load_best_model_at_end"}
+)
+_BATCH_FLAGS = ("per_gpu_train_batch_size", "per_device_train_batch_size")
+# How other programs name their training batch, as a key or as the last part of a dotted flag or override.
+_OTHER_BATCH_KEY = re.compile(
+    r"(.*\.)?((micro|mini|global|total|local|train|training|per|device|gpu)_?)*(batch(_?size)?|bsz?|mbs)(_per_\w+)?"
 )
 _LENGTH_FLAGS = (
     *("max_seq_length", "model_max_length", "max_length", "max_seq_len", "cutoff_len", "block_size"),
@@ -49,11 +54,31 @@ def recognise(invocation: Invocation, versions: Callable[[], Mapping[str, str]],
     _attach_config(invocation, strict=parses)
     has_flags = not _DISTINCTIVE_FLAGS.isdisjoint(arguments.names())
     builds = not parses and bool(re.search(_ARGUMENT_CLASS + r"\(", re.sub(r"\bclass \w+", "", source)))
-    if not (parses or has_flags or builds):
+    if not (parses or builds or (has_flags and not _has_its_own_batch(invocation))):
         return None
     # A script that builds its arguments from flags of its own would reject those that a trial adds.
     set_in_code = builds and not (has_flags and re.search(_PARSER, source))
     return TrainerReading(invocation, versions(), gpus, source, set_in_code=set_in_code)
+
+
+def _has_its_own_batch(invocation: Invocation) -> bool:
+    """A program may borrow some of the Trainer's names, and yet keep its batch size under another."""
+    arguments = invocation.arguments
+    if "axolotl" in re.split(r"[./]", invocation.launcher.target[-1]):  # its config need not name the batch at all
+        return True
+    if arguments.given(*_BATCH_FLAGS):
+        return False
+    words = (word for item in arguments.flags.items for word in item.values)
+    overrides = [word.partition("=")[0].lstrip("+") for word in words if "=" in word]
+    in_file = _keys(arguments.config.content) if arguments.config else ()
+    return any(map(_OTHER_BATCH_KEY.fullmatch, (*arguments.names(), *overrides, *in_file)))
+
+
+def _keys(section: Mapping[str, object]) -> Iterator[str]:
+    for key, value in section.items():
+        yield str(key)
+        if isinstance(value, dict) and key != "deepspeed":  # whose batch fields follow the Trainer's
+            yield from _keys(value)
 
 
 def _attach_config(invocation: Invocation, *, strict: bool) -> None:
@@ -79,7 +104,7 @@ def _attach_config(invocation: Invocation, *, strict: bool) -> None:
 
 
 class TrainerReading(Reading):
-    _batch_flags = ("per_gpu_train_batch_size", "per_device_train_batch_size")
+    _batch_flags = _BATCH_FLAGS
     _eval_batch_flags = ("per_gpu_eval_batch_size", "per_device_eval_batch_size")
     _length_flags = _LENGTH_FLAGS
 

@@ -305,3 +305,25 @@ def test_ranks_that_were_started_outside(work, line, ranks, is_outside):
     job = work.job(line)
     assert (job.world_size, job.effective_batch, job.warnings) == (ranks, 2 * ranks, ())
     assert (job.started_outside, bool(job.unsearchable)) == (is_outside, is_outside)
+
+
+@pytest.mark.parametrize(
+    ("line", "config", "batch_size"),
+    [
+        ("accelerate launch -m axolotl.cli.train c.yml", "micro_batch_size: 2", None),
+        ("python -m axolotl.cli.train c.yml", "sequence_len: 2048", None),
+        ("python -m other.train --config c.yml", "train_batch_size: 2", None),
+        ("python other.py c.yml", "data: {batch_size: 2}", None),
+        ("python other.py c.yml trainer.micro_batch_size=2", "", None),
+        ("python other.py --save_strategy epoch --batch-size 2", "", None),
+        ("python -m trl.scripts.sft --config c.yml", "deepspeed: {train_batch_size: auto}", 8),
+        ("python -m llamafactory.launcher c.yml", "preprocessing_batch_size: 100", 8),
+        ("python -m llamafactory.launcher c.yml", "per_device_train_batch_size: 2\nbatch_size: 100", 2),
+        ("python parses.py c.yml", "batch_size: 100", 8),
+    ],
+)
+def test_a_program_with_its_own_name_for_the_batch_is_not_a_trainer_script(work, line, config, batch_size):
+    work.write("parses.py", "HfArgumentParser(TrainingArguments)\n")
+    work.write("c.yml", f"save_strategy: epoch\ngradient_accumulation_steps: 4\n{config}\n")
+    reading = work.read(line)
+    assert (reading and reading.job.settings.batch_size) == batch_size
