@@ -14,6 +14,7 @@ EXIT_NO_FIT = 123
 EXIT_OWN_ERROR = 125
 EXIT_NOT_EXECUTABLE = 126
 EXIT_NOT_FOUND = 127
+EXIT_HUNG = 143  # ended by SIGTERM after an OOM, whatever code it then chose
 
 
 class UserError(Exception):

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 
-from swiftguard.core import EXIT_NO_FIT, Kind, Mode, Status, Verdict
+from swiftguard.core import EXIT_HUNG, EXIT_NO_FIT, Kind, Mode, Status, Verdict
 from swiftguard.guard.checkpoints import Checkpoint
 from swiftguard.guard.history import History
 from swiftguard.guard.launcher import Launcher
@@ -82,7 +81,9 @@ class Closing:
             self._name("the newest checkpoint", self.training.newest_complete_checkpoint())
         if job.unsearchable and is_searchable(job, failure):
             console.say(f"not searched: {job.unsearchable}")
-        return last.exit_code or os.EX_SOFTWARE
+        if last.exit_code is None:  # a rehearsal reported its OOM, and was ended
+            return EXIT_NO_FIT
+        return last.exit_code or EXIT_HUNG
 
     def _name(self, which: str, checkpoint: Checkpoint | None) -> None:
         if checkpoint is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
-from swiftguard.core import Command, Kind, Policy
+from swiftguard.core import EXIT_HUNG, Command, Kind, Policy
 from swiftguard.guard import hooks
 from swiftguard.guard.request import Result
 from swiftguard.report import wording
@@ -35,7 +35,7 @@ def run_once(
     tell_leftovers(launch, console)
     if signals.stop is None:
         tell_diagnosis(launch, console, "swiftguard does not know this command, so it was not searched.")
-    return Result(launch.tree.exit_code or 0)
+    return Result(launch.tree.exit_code or (EXIT_HUNG if launch.failure() else 0))
 
 
 def tell_diagnosis(launch: Launch, console: Console, remark: str) -> None:

@@ -198,3 +198,18 @@ def test_a_recipe_is_remembered_until_something_changes(machine, change):
     assert result.returncode == 0
     assert ("using the recipe remembered" in result.stderr) == (change == "nothing")
     assert machine.events("launch")[0]["flags"]["per_device_train_batch_size"] == ("6" if change == "nothing" else "12")
+
+
+@pytest.mark.slow
+def test_a_command_that_hangs_after_its_oom_and_exits_with_0_when_ended_has_failed(machine):
+    machine.write(
+        "hang.py",
+        "import signal, sys, time\nsignal.signal(signal.SIGTERM, lambda *_: sys.exit(0))\n"
+        "print('torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB', file=sys.stderr)\n"
+        "time.sleep(600)\n",
+    )
+    lines = ("python hang.py --per_device_train_batch_size auto", "python hang.py")
+    processes = [machine.start(line) for line in lines]  # side by side, since each has to wait out the silence
+    for process in processes:
+        process.communicate(timeout=120)
+    assert [process.returncode for process in processes] == [143, 143]
