@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 import time
 from typing import Any
@@ -12,14 +13,25 @@ import torch
 from . import gpu_limit
 
 
+def _address_space() -> tuple[int, int]:
+    """The most that it has ever been, and how much of it is now not data. Some sandboxes give no peak."""
+    with open("/proc/self/status", "rb") as file:
+        sizes = {name: int(size) << 10 for name, size in re.findall(rb"Vm(\w+):\s+(\d+) kB", file.read())}
+    return sizes.get(b"Peak", 0), sizes.get(b"Size", 0) - sizes.get(b"Data", 0)
+
+
 class HostMeter:
-    """The data segment, which is what RLIMIT_DATA limits. The kernel keeps no peak of it, so a thread samples it."""
+    """The data segment, which is what RLIMIT_DATA limits. The kernel keeps no peak of it, so a thread samples it.
+
+    A spike between two samples still shows if it is the highest so far, since it raises VmPeak.
+    """
 
     def __init__(self) -> None:
         self.devices = [torch.device("cpu")]
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
         self._page = os.sysconf("SC_PAGE_SIZE")
         self._peak = 0
+        self._at_start = _address_space()
         self._measuring = threading.Event()
         usual = threading.stack_size(256 << 10)  # a thread's stack counts against the limit too
         threading.Thread(target=self._sample, daemon=True).start()
@@ -41,11 +53,14 @@ class HostMeter:
 
     def start(self) -> None:
         self._peak = 0
+        self._at_start = _address_space()
         self._measuring.set()
 
     def stop(self) -> list[int]:
         self._measuring.clear()
-        return [max(self._peak, *self.now())]
+        (earlier_most, earlier_other), (most, other) = self._at_start, _address_space()
+        spike = most - max(other, earlier_other) if most > earlier_most else 0
+        return [max(self._peak, spike, *self.now())]
 
     def synchronize(self) -> None:
         pass
