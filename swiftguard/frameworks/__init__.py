@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from swiftguard.core import Command
 from swiftguard.frameworks.installation import installed_versions
 from swiftguard.frameworks.invocation import Invocation
-from swiftguard.frameworks.shell import is_shell_script
+from swiftguard.frameworks.shell import is_shell_script, starts_a_python_program
 
 if TYPE_CHECKING:
     from swiftguard.frameworks.reading import Reading, SwiftConfig, TrialRun
 
-__all__ = ["Reading", "SwiftConfig", "TrialRun", "is_shell_script", "read"]
+__all__ = ["Reading", "SwiftConfig", "TrialRun", "is_shell_script", "read", "starts_a_python_program"]
 
 # Modules with a `recognise` function, asked in this order. Each is imported only for a command that runs Python.
 FRAMEWORKS = ("ms_swift", "hf_trainer")

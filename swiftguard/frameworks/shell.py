@@ -1,4 +1,4 @@
-"""Telling a shell script from a command that can be read."""
+"""Telling what kind of program a command starts: a shell script, or one in Python."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
+from swiftguard.core import Command
 from swiftguard.frameworks.installation import shebang
-from swiftguard.frameworks.launchers import is_launcher
+from swiftguard.frameworks.launchers import is_launcher, split_launcher
 from swiftguard.frameworks.wrappers import unwrap
 
 SHELLS = frozenset({"bash", "sh", "dash", "zsh"})
@@ -24,6 +25,17 @@ def is_shell_script(argv: Sequence[str], cwd: str | os.PathLike[str], environ: M
         return False
     interpreter = shebang(executable)
     return os.path.basename(interpreter[0]) in SHELLS if interpreter else executable.endswith(".sh")
+
+
+def starts_a_python_program(command: Command, environ: Mapping[str, str]) -> bool:
+    """Itself, as `trl` does, or through another, as `srun python train.py` does. Only then may it be a training."""
+    surroundings, words = unwrap(command.argv, command.cwd, environ, command.env)
+    for start, word in enumerate(words):
+        executable = surroundings.which(word)
+        interpreter = shebang(executable)[:1] if executable else []
+        if split_launcher(words[start:]) or any(map(is_launcher, interpreter)):
+            return True
+    return False
 
 
 def _has_operand(arguments: list[str]) -> bool:

@@ -46,6 +46,12 @@ def guard(command: Command, request: Request, console: Console, environ: Mapping
                 f"{command.argv[0]} is not a training command that swiftguard knows, so there is nothing to search."
             )
         _say_what_is_watched(machine, console)
+        if frameworks.starts_a_python_program(command, environ):
+            console.say(
+                "this command is not guarded: it is not a training command that swiftguard knows, so it runs once "
+                "as typed, and a lack of memory is only diagnosed",
+                "yellow",
+            )
         return run_once(command, request.policy, environ, machine, signals, console)
 
 
