@@ -37,7 +37,8 @@ _TUNABLE_IN_CODE = ("batch_size", "grad_accum", "eval_batch_size", "checkpointin
 _TRL_CONFIG = r"(SFT|DPO|KTO|ORPO|CPO|GRPO|GKD|PPO|Reward)Config"
 _ARGUMENT_CLASS = rf"(?:TrainingArguments|\b{_TRL_CONFIG})"
 _PARSER = r"HfArgumentParser|TrlParser"
-_ASSIGNS_BATCH = rf"(\.|[(,]\s*)(per_device_train_batch_size|{ACCUMULATION})\s*[*/]*=(?!=)"
+_IN_A_COPY = rf"(\breplace|{_ARGUMENT_CLASS})\((?:[^()]|\([^()]*\))*?\b"
+_ASSIGNS_BATCH = rf"(\.|{_IN_A_COPY})(per_device_train_batch_size|{ACCUMULATION})\s*[*/]*=(?!=)"
 _EVALUATES = r"\.(evaluate|predict)\("
 _SKIPS_TRAINING = re.compile(
     r"(eval|evaluate|test|predict)_only|only_(eval|evaluate|test|predict)|(skip|no)_train(ing)?"
@@ -165,7 +166,7 @@ class TrainerReading(Reading):
             truncation="right",
             pixel_control=control,
             evaluates=self._evaluates_during_training() or arguments.boolean("do_eval"),
-            adjusts_batch=bool(re.search(_ASSIGNS_BATCH, self._source)),
+            adjusts_batch="trainer" in self._source.lower() and bool(re.search(_ASSIGNS_BATCH, self._source)),
             may_not_train=self._may_not_train,
             output_dir=self._invocation.path(arguments.text("output_dir") or "trainer_output"),
             inputs=(script,) if script else (),

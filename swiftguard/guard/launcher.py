@@ -132,6 +132,7 @@ class Launcher:
             if not running.launch.output.ends_a_line:
                 self.console.end_line()
             tell_leftovers(running.launch, self.console)
+            self._warn_of_a_mixed_split(running.reports(), trial.settings)
             return self.outcome(running, trial)
         finally:
             self.close(running)
@@ -259,6 +260,18 @@ class Launcher:
 
     def _has_the_split(self, report: Event, asked: Settings) -> bool:
         return replace(asked, **report["settings"]).split in (asked.split, self.typed.split)
+
+    def _warn_of_a_mixed_split(self, reports: list[Event], asked: Settings) -> None:
+        """Where a module that was not read derives a further Trainer from the flags. It may also be a coincidence."""
+        if asked.split == self.typed.split or not self._splits_by_flags(asked):
+            return
+        for other in (replace(asked, **report["settings"]) for report in reports[1:]):
+            if (other.batch_size == asked.batch_size) != (other.grad_accum == asked.grad_accum):
+                self.console.warn(
+                    f"a further Trainer ran with batch {other.batch_size} × accumulation {other.grad_accum}. If it "
+                    "takes one of them from the changed flags, its effective batch has changed: set both in the code"
+                )
+                return
 
     def _ledger(self, settings: Settings) -> Path:
         """Where trials note the data that they tokenised. Other caps give other data, and so may a later day."""

@@ -1,5 +1,6 @@
 """A stand-in for `transformers.trainer`, with what the probe reads in a real run. It drives the simulated trainer."""
 
+import sys
 from dataclasses import asdict, dataclass
 from types import SimpleNamespace
 
@@ -21,6 +22,14 @@ class TrainingArguments:
     @property
     def train_batch_size(self):
         return self.per_device_train_batch_size
+
+
+class HfArgumentParser:
+    @staticmethod
+    def parse():
+        flags = simulated_trainer.parse(sys.argv[1:])
+        numbers = {name: int(value) for name, value in flags.items() if value.isdecimal()}
+        return TrainingArguments(flags["output_dir"], **numbers)
 
 
 class Trainer:

@@ -327,3 +327,23 @@ def test_a_program_with_its_own_name_for_the_batch_is_not_a_trainer_script(work,
     work.write("c.yml", f"save_strategy: epoch\ngradient_accumulation_steps: 4\n{config}\n")
     reading = work.read(line)
     assert (reading and reading.job.settings.batch_size) == batch_size
+
+
+@pytest.mark.parametrize(
+    ("code", "adjusts"),
+    [
+        ("args.per_device_train_batch_size *= 2", True),
+        ("replace(args, output_dir=join(a, b),\n    gradient_accumulation_steps=1)", True),
+        ("wandb.log(dict(gradient_accumulation_steps=args.gradient_accumulation_steps))", False),
+        ("replace(args, seed=1)\nassert args.per_device_train_batch_size == 2", False),
+    ],
+)
+def test_a_script_that_adjusts_its_batch(work, code, adjusts):
+    work.write("t.py", f"HfArgumentParser(TrainingArguments)\n{code}\nTrainer(args=args).train()\n")
+    assert work.job(f"python {SCRIPT}").adjusts_batch == adjusts
+
+
+@pytest.mark.parametrize(("ending", "evaluates"), [("", False), ("trainer.evaluate()", True)])
+def test_a_script_set_in_code_is_known_to_evaluate_by_its_call(work, ending, evaluates):
+    work.write("t.py", f"trainer = Trainer(args=TrainingArguments('x'), eval_dataset=rows)\ntrainer.train()\n{ending}")
+    assert work.job("python t.py").evaluates == evaluates

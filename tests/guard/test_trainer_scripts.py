@@ -10,6 +10,7 @@ from tests.guard.test_resume import kill_at_the_pause, steps
 pytestmark = pytest.mark.slow
 
 IMPORTS = "from dataclasses import replace\nfrom transformers.trainer import Trainer, TrainingArguments\n"
+PARSES = f"{IMPORTS}from transformers.trainer import HfArgumentParser\nargs = HfArgumentParser.parse()\n"
 GUARD = "--no-rehearse --recipe r.yaml"
 
 
@@ -91,7 +92,7 @@ def test_the_users_sitecustomize_runs_under_the_recipe_and_its_export(machine):
 def test_a_script_that_only_evaluates_does_so_once_in_its_own_folder(machine, flags):
     machine.write(
         "run.py",
-        f"{IMPORTS}import sys  # as HfArgumentParser would\ntrainer = Trainer(TrainingArguments(sys.argv[2]), None)\n"
+        f"{PARSES}import sys\ntrainer = Trainer(args, None)\n"
         "trainer.train() if len(sys.argv) == 3 else trainer.evaluate()",
     )
     result = machine.guard(f"python run.py --output_dir out {flags}")
@@ -102,12 +103,23 @@ def test_a_script_that_only_evaluates_does_so_once_in_its_own_folder(machine, fl
 
 def test_an_evaluation_that_is_too_large_is_run_to_its_end_only_once(machine):
     machine.workload(eval_row=1000)
-    machine.write(
-        "run.py",
-        f"{IMPORTS}import sys  # as HfArgumentParser would\n"
-        "Trainer(TrainingArguments(sys.argv[2], per_device_eval_batch_size=int(sys.argv[4])), None).evaluate()",
-    )
+    machine.write("run.py", f"{PARSES}Trainer(args, None).evaluate()")
     result = machine.guard("--recipe r.yaml python run.py --output_dir out --per_device_eval_batch_size 8 --do_eval")
     assert result.returncode == 0, result.stderr
     assert [event["output_dir"] for event in machine.events("evaluated")] == ["out"]
     assert machine.recipe()["settings"]["eval_batch_size"] < 8
+
+
+@pytest.mark.parametrize("place", ["train.py", "stages.py"])
+def test_changed_flags_reach_no_second_trainer_in_silence(machine, place):
+    machine.install(Card(5800))
+    machine.write("train.py", "import stages")
+    machine.write(
+        place,
+        f"{PARSES}Trainer(args).train()\nTrainer(replace(args, output_dir='b', per_device_train_batch_size=5)).train()",
+    )
+    result = machine.guard(f"{GUARD} python train.py --output_dir a --per_device_train_batch_size 12")
+    assert result.returncode == 0, result.stderr
+    is_read = place == "train.py"
+    assert trainings(machine) == ["a 12 1", "a 6 2", "b 5 1" if is_read else "b 5 2"]
+    assert ("a further Trainer ran with batch 5 × accumulation 2" in result.stderr) != is_read

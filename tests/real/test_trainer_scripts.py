@@ -136,7 +136,7 @@ STAGES = """
 import json, sys
 from dataclasses import replace
 from train import DataArguments, build_trainer
-from transformers import HfArgumentParser, TrainerCallback, TrainingArguments
+from transformers import TrainerCallback, TrainingArguments
 
 class Watch(TrainerCallback):
     def on_train_begin(self, args, state, control, **_):
@@ -207,6 +207,7 @@ def test_flags_and_the_checkpoint_do_not_reach_a_second_trainer(trainer):
     write_stages(
         trainer,
         """
+from transformers import HfArgumentParser
 (args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()
 stage("late.jsonl", args)
 stage("short.jsonl", replace(args, output_dir="second", per_device_train_batch_size=16))
@@ -218,3 +219,16 @@ stage("short.jsonl", replace(args, output_dir="second", per_device_train_batch_s
     assert step > 0
     assert size < 12 == size * accumulation
     assert second == ("second", 0, 3, 16, 1)
+
+
+@pytest.mark.extended
+def test_an_evaluation_that_is_set_in_code_is_rehearsed(trainer):
+    write_stages(
+        trainer,
+        f"""
+trainer = build_trainer(DataArguments("tiny", "short.jsonl"), {BUILT.format("out", 2)})
+trainer.eval_dataset, trainer.args.eval_strategy = trainer.train_dataset[:5], "epoch"
+trainer.train()
+""",
+    )
+    assert "5 to evaluate" in succeeded(trainer.guarded("search", *LIMIT, "python", "stages.py")).stderr
