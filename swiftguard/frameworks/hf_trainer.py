@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from swiftguard.core import KNOBS, Job, PixelControl, Settings, UserError
@@ -22,6 +22,11 @@ _DISTINCTIVE_FLAGS = frozenset(
     {"per_device_train_batch_size", "per_device_eval_batch_size", "per_gpu_train_batch_size", "save_strategy"}
     | {"eval_strategy", "evaluation_strategy", "save_total_limit", "overwrite_output_dir", "load_best_model_at_end"}
 )
+_BATCH_FLAGS = ("per_gpu_train_batch_size", "per_device_train_batch_size")
+# How other programs name their training batch, as a key or as the last part of a dotted flag or override.
+_OTHER_BATCH_KEY = re.compile(
+    r"(.*\.)?((micro|mini|global|total|local|train|training|per|device|gpu)_?)*(batch(_?size)?|bsz?|mbs)(_per_\w+)?"
+)
 _LENGTH_FLAGS = (
     *("max_seq_length", "model_max_length", "max_length", "max_seq_len", "cutoff_len", "block_size"),
     *("max_sequence_length", "seq_length", "max_source_length"),
@@ -32,6 +37,12 @@ _TUNABLE_IN_CODE = ("batch_size", "grad_accum", "eval_batch_size", "checkpointin
 _TRL_CONFIG = r"(SFT|DPO|KTO|ORPO|CPO|GRPO|GKD|PPO|Reward)Config"
 _ARGUMENT_CLASS = rf"(?:TrainingArguments|\b{_TRL_CONFIG})"
 _PARSER = r"HfArgumentParser|TrlParser"
+_IN_A_COPY = rf"(\breplace|{_ARGUMENT_CLASS})\((?:[^()]|\([^()]*\))*?\b"
+_ASSIGNS_BATCH = rf"(\.|{_IN_A_COPY})(per_device_train_batch_size|{ACCUMULATION})\s*[*/]*=(?!=)"
+_EVALUATES = r"\.(evaluate|predict)\("
+_SKIPS_TRAINING = re.compile(
+    r"(eval|evaluate|test|predict)_only|only_(eval|evaluate|test|predict)|(skip|no)_train(ing)?"
+)
 _QUANTISES = r"BitsAndBytesConfig\(|load_in_[48]bit\s*=\s*True|prepare_model_for_(kbit|int8)_training\("
 
 
@@ -44,11 +55,31 @@ def recognise(invocation: Invocation, versions: Callable[[], Mapping[str, str]],
     _attach_config(invocation, strict=parses)
     has_flags = not _DISTINCTIVE_FLAGS.isdisjoint(arguments.names())
     builds = not parses and bool(re.search(_ARGUMENT_CLASS + r"\(", re.sub(r"\bclass \w+", "", source)))
-    if not (parses or has_flags or builds):
+    if not (parses or builds or (has_flags and not _has_its_own_batch(invocation))):
         return None
     # A script that builds its arguments from flags of its own would reject those that a trial adds.
     set_in_code = builds and not (has_flags and re.search(_PARSER, source))
     return TrainerReading(invocation, versions(), gpus, source, set_in_code=set_in_code)
+
+
+def _has_its_own_batch(invocation: Invocation) -> bool:
+    """A program may borrow some of the Trainer's names, and yet keep its batch size under another."""
+    arguments = invocation.arguments
+    if "axolotl" in re.split(r"[./]", invocation.launcher.target[-1]):  # its config need not name the batch at all
+        return True
+    if arguments.given(*_BATCH_FLAGS):
+        return False
+    words = (word for item in arguments.flags.items for word in item.values)
+    overrides = [word.partition("=")[0].lstrip("+") for word in words if "=" in word]
+    in_file = _keys(arguments.config.content) if arguments.config else ()
+    return any(map(_OTHER_BATCH_KEY.fullmatch, (*arguments.names(), *overrides, *in_file)))
+
+
+def _keys(section: Mapping[str, object]) -> Iterator[str]:
+    for key, value in section.items():
+        yield str(key)
+        if isinstance(value, dict) and key != "deepspeed":  # whose batch fields follow the Trainer's
+            yield from _keys(value)
 
 
 def _attach_config(invocation: Invocation, *, strict: bool) -> None:
@@ -74,7 +105,7 @@ def _attach_config(invocation: Invocation, *, strict: bool) -> None:
 
 
 class TrainerReading(Reading):
-    _batch_flags = ("per_gpu_train_batch_size", "per_device_train_batch_size")
+    _batch_flags = _BATCH_FLAGS
     _eval_batch_flags = ("per_gpu_eval_batch_size", "per_device_eval_batch_size")
     _length_flags = _LENGTH_FLAGS
 
@@ -94,7 +125,7 @@ class TrainerReading(Reading):
         # The objective's rules go by the task's name, which for a script is only known from its source.
         job = replace(self._describe(bool(trl)), task=trl[1].lower() if trl else "script")
         if set_in_code:
-            job = _as_set_in_code(job)
+            job = replace(_as_set_in_code(job), evaluates=bool(re.search(_EVALUATES, source)))
         splits_model = self._spare_gpus or (self._places_model and (self._visible or 0) > 1)
         self.job = replace(self._complete(job, splits_model=splits_model, quantised=self._quantised), task="script")
 
@@ -135,6 +166,8 @@ class TrainerReading(Reading):
             truncation="right",
             pixel_control=control,
             evaluates=self._evaluates_during_training() or arguments.boolean("do_eval"),
+            adjusts_batch="trainer" in self._source.lower() and bool(re.search(_ASSIGNS_BATCH, self._source)),
+            may_not_train=self._may_not_train,
             output_dir=self._invocation.path(arguments.text("output_dir") or "trainer_output"),
             inputs=(script,) if script else (),
             trains_all_weights=not (adapts or self._quantised),
@@ -144,6 +177,17 @@ class TrainerReading(Reading):
     def _has_own_loop(self) -> bool:
         source = self._source
         return "Accelerator(" in source and "add_argument(" in source and not re.search(r"Trainer\b|" + _PARSER, source)
+
+    @property
+    def _may_not_train(self) -> bool:
+        arguments, source = self._arguments, self._source
+        if any(map(_SKIPS_TRAINING.fullmatch, arguments.names())):
+            return True
+        if arguments.boolean("do_train"):
+            return False
+        if re.search(r"\.do_train\b", source) or (re.search(_EVALUATES, source) and ".train(" not in source):
+            return True
+        return any(map(arguments.boolean, ("do_eval", "do_predict"))) and not self._evaluates_during_training()
 
     def _replicas(self) -> int:
         """One process with several GPUs gives each a micro-batch, through DataParallel."""

@@ -33,6 +33,9 @@ def replay(recipe: Recipe, request: Request, console: Console) -> Result:
     write_side_files(command.files)
     command = replace(command, cwd=os.path.abspath(command.cwd))
     environ = _environment(recipe, console)
+    if command.extends_python_path and environ.get("PYTHONPATH"):
+        folders = dict.fromkeys(f"{command.env['PYTHONPATH']}:{environ['PYTHONPATH']}".split(":"))
+        command = replace(command, env={**command.env, "PYTHONPATH": ":".join(folders)})
     if job := _job_of(command, environ, Machine().gpu_count):
         _check_ranks(recipe, job)
     for warning in (*_edits_without_effect(recipe, job), *_missing_secrets(recipe, environ)):
@@ -73,7 +76,7 @@ def _job_of(
             for arguments in re.findall(r"(?m)^override_arguments\((\{.*:.*?\})", text):
                 argv += tuple(f"--{name}={value}" for name, value in ast.literal_eval(arguments).items())
     reading = frameworks.read(replace(command, argv=argv), environ, gpus, versions=versions)
-    return reading.job if reading and not reading.job.unsearchable else None
+    return reading.job if reading and (reading.job.started_outside or not reading.job.unsearchable) else None
 
 
 def _check_ranks(recipe: Recipe, job: Job) -> None:

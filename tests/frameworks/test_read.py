@@ -276,3 +276,74 @@ def test_shell_scripts(work, line, expected):
 
 def test_devices_that_do_not_exist_are_not_counted(work):
     assert work.job(f"CUDA_VISIBLE_DEVICES=0,1,2,3 deepspeed {SCRIPT}", gpus=2).world_size == 2
+
+
+RANK = "WORLD_SIZE=16 RANK=0 LOCAL_RANK=0 LOCAL_WORLD_SIZE=8"
+
+
+@pytest.mark.parametrize(
+    ("line", "ranks", "is_outside"),
+    [
+        (f"{RANK} python {SCRIPT}", 16, True),
+        (f"WORLD_SIZE=2 LOCAL_RANK=1 CUDA_VISIBLE_DEVICES=1 python {SCRIPT}", 2, True),
+        (f"{RANK} swift sft --per_device_train_batch_size 2 --gradient_accumulation_steps 1", 16, True),
+        (f"OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3 python {SCRIPT}", 4, True),
+        ("SLURM_NTASKS=4 SLURM_PROCID=0 python slurm.py --per_device_train_batch_size 2", 4, True),
+        (f"SLURM_NTASKS=4 SLURM_PROCID=0 python {SCRIPT}", 1, False),
+        (f"WORLD_SIZE=16 python {SCRIPT}", 1, False),
+        (f"WORLD_SIZE=1 RANK=0 python {SCRIPT}", 1, False),
+        (f"{RANK} torchrun {SCRIPT}", 1, False),
+        (
+            f"{RANK} NPROC_PER_NODE=2 swift sft --per_device_train_batch_size 2 --gradient_accumulation_steps 1",
+            2,
+            False,
+        ),
+    ],
+)
+def test_ranks_that_were_started_outside(work, line, ranks, is_outside):
+    work.write("slurm.py", "os.environ['RANK'] = os.environ['SLURM_PROCID']\n")
+    job = work.job(line)
+    assert (job.world_size, job.effective_batch, job.warnings) == (ranks, 2 * ranks, ())
+    assert (job.started_outside, bool(job.unsearchable)) == (is_outside, is_outside)
+
+
+@pytest.mark.parametrize(
+    ("line", "config", "batch_size"),
+    [
+        ("accelerate launch -m axolotl.cli.train c.yml", "micro_batch_size: 2", None),
+        ("python -m axolotl.cli.train c.yml", "sequence_len: 2048", None),
+        ("python -m other.train --config c.yml", "train_batch_size: 2", None),
+        ("python other.py c.yml", "data: {batch_size: 2}", None),
+        ("python other.py c.yml trainer.micro_batch_size=2", "", None),
+        ("python other.py --save_strategy epoch --batch-size 2", "", None),
+        ("python -m trl.scripts.sft --config c.yml", "deepspeed: {train_batch_size: auto}", 8),
+        ("python -m llamafactory.launcher c.yml", "preprocessing_batch_size: 100", 8),
+        ("python -m llamafactory.launcher c.yml", "per_device_train_batch_size: 2\nbatch_size: 100", 2),
+        ("python parses.py c.yml", "batch_size: 100", 8),
+    ],
+)
+def test_a_program_with_its_own_name_for_the_batch_is_not_a_trainer_script(work, line, config, batch_size):
+    work.write("parses.py", "HfArgumentParser(TrainingArguments)\n")
+    work.write("c.yml", f"save_strategy: epoch\ngradient_accumulation_steps: 4\n{config}\n")
+    reading = work.read(line)
+    assert (reading and reading.job.settings.batch_size) == batch_size
+
+
+@pytest.mark.parametrize(
+    ("code", "adjusts"),
+    [
+        ("args.per_device_train_batch_size *= 2", True),
+        ("replace(args, output_dir=join(a, b),\n    gradient_accumulation_steps=1)", True),
+        ("wandb.log(dict(gradient_accumulation_steps=args.gradient_accumulation_steps))", False),
+        ("replace(args, seed=1)\nassert args.per_device_train_batch_size == 2", False),
+    ],
+)
+def test_a_script_that_adjusts_its_batch(work, code, adjusts):
+    work.write("t.py", f"HfArgumentParser(TrainingArguments)\n{code}\nTrainer(args=args).train()\n")
+    assert work.job(f"python {SCRIPT}").adjusts_batch == adjusts
+
+
+@pytest.mark.parametrize(("ending", "evaluates"), [("", False), ("trainer.evaluate()", True)])
+def test_a_script_set_in_code_is_known_to_evaluate_by_its_call(work, ending, evaluates):
+    work.write("t.py", f"trainer = Trainer(args=TrainingArguments('x'), eval_dataset=rows)\ntrainer.train()\n{ending}")
+    assert work.job("python t.py").evaluates == evaluates
