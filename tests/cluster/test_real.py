@@ -54,6 +54,7 @@ def test_each_pair_gets_its_status_and_each_recipe_runs_alone(trainer, team):
         assert recipe["effective_batch"] == 12
 
 
+@pytest.mark.extended
 @pytest.mark.trainer(env="swift4")
 def test_a_longer_row_is_a_regression(trainer, team):
     team.plan([{"name": "job", "command": sft("rows.jsonl")}], CPUS[:1])

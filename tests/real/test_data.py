@@ -42,6 +42,7 @@ def test_truncation_takes_the_largest_length_that_fits(trainer, side):
     assert launches(recipe) == [("rehearsal", "host_oom")]
 
 
+@pytest.mark.extended
 def test_a_long_validation_row_changes_only_the_eval_batch(trainer):
     flags = ["--val_dataset", "validation.jsonl", "--per_device_eval_batch_size", "8"]
     succeeded(trainer.guarded(*LIMIT, *sft("short.jsonl", 8, 1, *flags)))
@@ -59,10 +60,11 @@ def test_a_long_prompt_beside_a_short_one_outweighs_two_long_prompts(trainer):
     assert launches(trainer.recipe()) == [("rehearsal", "host_oom")]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("flags", "evidence"),
     [
-        pytest.param(["--lazy_tokenize", "true"], "worst-case", marks=pytest.mark.extended),
+        (["--lazy_tokenize", "true"], "worst-case"),
         (["--streaming", "true", "--max_steps", "12"], "sampled"),
     ],
     ids=["lazy", "stream"],
@@ -83,9 +85,10 @@ def test_checkpointing_is_switched_on_within_the_launch(trainer):
     assert launches(trainer.recipe()) == [("rehearsal", "host_oom")]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "text",
-    [pytest.param("", marks=pytest.mark.extended), json.dumps(build.chat(random.Random(0), 3, 3)) + "\n{broken\n"],
+    ["", json.dumps(build.chat(random.Random(0), 3, 3)) + "\n{broken\n"],
     ids=["empty", "broken row"],
 )
 def test_bad_data_gets_the_trainers_own_error_from_the_typed_command(trainer, text):
@@ -105,11 +108,12 @@ SftArguments._check_padding_free = lambda self: setattr(self, "padding_free", se
 """
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "flags",
     [
         ["--packing", "true", "--max_length", "512"],
-        pytest.param(["--padding_free", "true"], marks=pytest.mark.extended),
+        ["--padding_free", "true"],
     ],
     ids=["packing", "padding-free"],
 )

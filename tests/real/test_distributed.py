@@ -69,6 +69,7 @@ def test_optimizer_state_fits_only_with_zero(trainer):
     assert [step for step, _ in rig.logged_steps(trainer.folder / "out")] == [1, 2]
 
 
+@pytest.mark.extended
 def test_dpo_with_one_long_pair(trainer):
     command = ["swift", "rlhf", "--rlhf_type", "dpo", *sft("pairs.jsonl", 4, 1)[2:]]
     succeeded(trainer.guarded(*LIMIT, *command))

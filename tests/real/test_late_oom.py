@@ -11,6 +11,7 @@ from tests.real.checks import LIMIT, OOM, assert_same_losses, changed, launches,
 swift4 = pytest.mark.trainer(env="swift4")
 
 
+@pytest.mark.extended
 @swift4
 def test_without_a_rehearsal_it_finishes_and_the_recipe_stands_alone(trainer):
     unlimited = unlimited_steps(trainer, rig.LATE_OOM)

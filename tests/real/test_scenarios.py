@@ -31,6 +31,7 @@ def test_large_images(trainer):
     assert len(rig.logged_steps(trainer.folder / "out")) == 2
 
 
+@pytest.mark.extended
 @pytest.mark.trainer(env="swift4")
 def test_one_long_pair(trainer):
     _, recipe = run(trainer, "one-long-pair")
@@ -39,6 +40,7 @@ def test_one_long_pair(trainer):
     assert launches(recipe) == [("rehearsal", "host_oom")]
 
 
+@pytest.mark.extended
 @pytest.mark.trainer(env="swift4")
 def test_spikes(trainer):
     guarded, recipe = run(trainer, "spikes", env={"VENV": str(rig.ENVS / "swift4"), "PATH": "/usr/bin:/bin"})

@@ -33,11 +33,12 @@ AddLengthPreprocessor.preprocess = preprocess
 """
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "version",
     [
         pytest.param("swift4", marks=pytest.mark.trainer(env="swift4")),
-        pytest.param("swift3", marks=[pytest.mark.trainer(env="swift3"), pytest.mark.extended]),
+        pytest.param("swift3", marks=pytest.mark.trainer(env="swift3")),
     ],
 )
 def test_the_real_run_reads_what_the_rehearsal_tokenised(trainer, version):

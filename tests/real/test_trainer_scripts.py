@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from examples.tiny import rig
-from tests.real.checks import LIMIT, changed, launches, succeeded, two_ranks
+from examples.tiny.rig import succeeded
+from tests.real.checks import LIMIT, changed, launches, two_ranks
 
 pytestmark = pytest.mark.trainer(env="swift4")
 
@@ -61,6 +62,7 @@ def test_a_script_that_ignores_the_resume_flag_is_resumed(trainer):
     assert guarded.stdout.count("'loss'") == 12
 
 
+@pytest.mark.extended
 def test_the_scripts_own_length_flag_is_lowered(trainer):
     command = [
         "python",
@@ -110,7 +112,8 @@ Trainer.training_step = fussy
     assert state(trainer)["global_step"] == 4
 
 
-@pytest.mark.parametrize("is_reached", [True, pytest.param(False, marks=pytest.mark.extended)])
+@pytest.mark.extended
+@pytest.mark.parametrize("is_reached", [True, False])
 def test_a_broken_row_ends_the_run_only_if_the_run_would_reach_it(trainer, is_reached):
     broken = """
 class Rows(list):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from swiftguard.core import GIB, MIB, Failure, Kind, Mode, Outcome, Phase, Policy, Settings, Status, Trial
-from swiftguard.search import plan
+from swiftguard.search import plan, rejects_expandable
 from tests.search.simulation import World, job_of, search
 
 TYPED = Settings(2, 1, checkpointing=True)
@@ -72,10 +72,10 @@ def test_where_they_do_not_work_the_command_goes_on_without_them(facts):
     assert plan(job, Policy(), [Outcome(first, 1, **facts)]).settings == TYPED
 
 
-def test_any_other_error_of_the_first_launch_is_the_commands_own():
+def test_any_other_error_is_not_blamed_on_them():
     job = job_of(TYPED)
     failed = Outcome(plan(job, Policy(), []), 1, Failure(Kind.OTHER_ERROR, message="ValueError: no such column"))
-    assert plan(job, Policy(), [failed]).status is Status.FAILED
+    assert not rejects_expandable(job, failed)
 
 
 def test_a_driver_error_in_mid_run_is_not_blamed_on_them():
