@@ -111,7 +111,7 @@ def summary(name, measured):
         len(measured),
         len(finished),
         sum(abs(value) <= TOLERANCE for value in errors),
-        f"{errors[0]:+.1%} to {errors[-1]:+.1%}, median {median(errors):+.1%}",
+        f"{errors[0]:+.1%} to {errors[-1]:+.1%}",
         f"{fills[0]:.0%} to {fills[-1]:.0%}, median {median(fills):.0%}",
     ]
 

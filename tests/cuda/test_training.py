@@ -15,6 +15,7 @@ from tests.emulator.workspace import command
 from tests.real.checks import changed, two_ranks
 
 pytestmark = pytest.mark.trainer(env="vision")
+FLOAT16 = ["--torch_dtype", "float16", "--fp16", "true"]
 ONE_LONG_ROW = [*hollow.uneven(16, 300, 1500), 8000, *hollow.uneven(15, 300, 1500)]
 
 
@@ -49,7 +50,7 @@ def test_fragmentation_in_the_real_run_is_cured_with_no_row_lost(cards):
 
 @pytest.mark.extended
 def test_float16_saves_and_resumes_with_the_same_losses(cards):
-    typed = [*LATE_OOM, "--torch_dtype", "float16", "--save_steps", "4"]
+    typed = [*LATE_OOM, *FLOAT16, "--save_steps", "4"]
     unlimited, workspace = cards(8, shapes=False), cards(2, shapes=False)
     succeeded(unlimited.plain(*typed))
     assert "resuming from step 8" in succeeded(workspace.guarded("--no-rehearse", *typed)).stderr
@@ -63,7 +64,7 @@ def test_a_float16_overflow_does_not_hide_the_optimizers_state(cards):
     (workspace.folder / "overflow.py").write_text(
         "import torch\ntorch.amp.GradScaler.__init__.__defaults__ = ('cuda', 2.0**30, 2.0, 0.25, 2000, True)\n"
     )
-    flags = ["--dataset", "short.jsonl", "--torch_dtype", "float16", "--lora_rank", "512", *rig.batch(2, 1)]
+    flags = ["--dataset", "short.jsonl", *FLOAT16, "--lora_rank", "512", *rig.batch(2, 1)]
     recipe, _ = trains_once(workspace, *LATE_OOM, *flags, "--external_plugins", "peaks.py", "overflow.py")
     log = next(workspace.folder.glob("out/*/logging.jsonl")).read_text()
     assert not math.isfinite(float(re.search(r'"grad_norm": "?([\w.]+)', log)[1])), "the first step overflowed"

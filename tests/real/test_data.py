@@ -76,6 +76,7 @@ def test_other_kinds_of_data_set(trainer, flags, evidence):
     assert ("only a sample" in guarded.stderr) == (evidence == "sampled")
 
 
+@pytest.mark.extended
 def test_checkpointing_is_switched_on_within_the_launch(trainer):
     flags = ["--gradient_checkpointing", "false", "--attn_impl", "eager", "--keep", "max_length"]
     rng = random.Random(0)
