@@ -40,7 +40,7 @@ class OutOfTime(Exception):
 
 class Timed(Workspace):
     shortened = SHORTENED
-    deadline = float("inf")
+    deadline = None  # set once the check begins
 
     def plain(self, *argv, env=None):
         result = super().plain("timeout", max(1, round(self.deadline - time.monotonic())), *argv, env=env)

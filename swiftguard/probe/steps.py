@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import sys
 from typing import Any, Callable, Iterator
 
 import torch
 
 from .measurement import Measurement
-from .meters import CudaMeter, HostMeter
+from .meters import CudaMeter, HostMeter, plain_optimizer, state_of
 
 _MOST_SKIPPED_STEPS = 24  # float16 skips steps, and makes no optimizer state, until its loss scale has come down
 
@@ -21,6 +22,7 @@ class Stepper:
         self._meter = meter
         self._progress = progress
         self._model = trainer.model_wrapped
+        self._has_overflowed = False
         self.stage = "forward"
         self.step_peaks = [0] * len(meter.devices)
         head = getattr(trainer.model, "get_output_embeddings", lambda: None)()
@@ -30,7 +32,9 @@ class Stepper:
         """One optimizer step that is really applied. The result is for the batch at the position `measured`."""
         for _ in range(_MOST_SKIPPED_STEPS):
             result = self.window(make_batches(), measured)
-            if not self._trainer.accelerator.optimizer_step_was_skipped:
+            # ms-swift drops gradients that are not finite, and a fused optimizer then reports a step with no state.
+            was_empty = self._has_overflowed and not state_of(plain_optimizer(self._trainer))
+            if not (was_empty or self._trainer.accelerator.optimizer_step_was_skipped):
                 return result
         raise NotImplementedError("every optimizer step was skipped")
 
@@ -59,7 +63,8 @@ class Stepper:
         self.stage = "optimizer"
         with self._measuring_step() if metered else contextlib.nullcontext():
             if trainer.args.max_grad_norm and not trainer.is_deepspeed_enabled:
-                accelerator.clip_grad_norm_(self._model.parameters(), trainer.args.max_grad_norm)
+                norm = accelerator.clip_grad_norm_(self._model.parameters(), trainer.args.max_grad_norm)
+                self._has_overflowed = metered and norm is not None and not math.isfinite(norm)
             trainer.optimizer.step()
             self._model.zero_grad()
         self.stage = "forward"

@@ -68,7 +68,7 @@ def test_a_float16_overflow_does_not_hide_the_optimizers_state(cards):
     recipe, _ = trains_once(workspace, *LATE_OOM, *flags, "--external_plugins", "peaks.py", "overflow.py")
     log = next(workspace.folder.glob("out/*/logging.jsonl")).read_text()
     assert not math.isfinite(float(re.search(r'"grad_norm": "?([\w.]+)', log)[1])), "the first step overflowed"
-    assert recipe["peak_parts_gib"]["optimizer"] > 0
+    assert recipe["peak_parts_gib"]["optimizer"] > 0.02 * recipe["memory"]["peak_gib"], "so the peak would show it"
 
 
 @pytest.mark.extended
