@@ -163,10 +163,13 @@ def with_longest_length(forecast: Forecast, capped: Settings) -> Settings:
         if is_alike and outcome.trial.mode is Mode.CONFIRM:
             return tried
 
+    # No such row is run, and the host's readings are too rough to predict up to the limit.
+    budget = forecast.budget(max(MARGIN, evidence.policy.headroom) if evidence.job.on_cpu else MARGIN)
+
     def is_too_long(candidate: int) -> bool:
         row = replace(dropped, length=candidate, prompt=0, supervised=candidate)
         sides = zip(forecast.sides(capped), (capped.batch_size, capped.eval_batch_size), strict=True)
-        return any(side.batches and side.peak_of((row,) * size) > forecast.budget(MARGIN) for side, size in sides)
+        return any(side.batches and side.peak_of((row,) * size) > budget for side, size in sides)
 
     return replace(capped, max_length=max(length, length + bisect_left(lengths, True, key=is_too_long) - 1))
 

@@ -1,5 +1,6 @@
 """The examples in examples/scenarios that run on the CPU, each through its own shell script."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -35,9 +36,17 @@ def test_large_images(trainer):
 @pytest.mark.trainer(env="swift4")
 def test_one_long_pair(trainer):
     _, recipe = run(trainer, "one-long-pair")
-    assert changed(recipe) == {"max_length": 512}
+    assert set(changed(recipe)) == {"max_length"}
     assert recipe["data_loss"] == {"rows": 1, "of": 24}
     assert launches(recipe) == [("rehearsal", "host_oom")]
+    length = recipe["settings"]["max_length"]
+    assert 512 < length < 900, "a pair of 900 tokens takes 1 GiB of logits"
+    answer = "w101 " * (length - 25)
+    messages = [{"role": "user", "content": "w100"}, {"role": "assistant", "content": answer}]
+    (trainer.folder / "longest.jsonl").write_text(
+        json.dumps({"messages": messages, "rejected_response": answer + "w7"})
+    )
+    succeeded(trainer.plain(*recipe["command"], "--dataset", "longest.jsonl", env=recipe["env"], limit_mib=2600))
 
 
 @pytest.mark.extended
