@@ -8,6 +8,7 @@ import pytest
 from swiftguard.core import GIB, MIB, Policy, Settings, Status
 from tests.search.simulation import World, job_of, search
 
+pytestmark = pytest.mark.slow
 POLICY = Policy(train=False, keep=("max_length",))
 
 

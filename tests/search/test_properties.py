@@ -104,6 +104,7 @@ def test_no_real_run_fails_after_a_rehearsal(seed):
         assert result.proof.loss.rows <= 0.05 * len(kept)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_budget_and_kept_knobs(seed):
     rng = random.Random(seed)
