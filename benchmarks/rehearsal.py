@@ -17,9 +17,9 @@ from pathlib import Path
 
 from examples.tiny import build, rig
 from swiftguard.core import MIB, Mode
-from swiftguard.search.evidence import Evidence
-from swiftguard.search.forecast import Forecast
-from swiftguard.search.space import divisors
+from swiftguard.search.candidates import divisors
+from swiftguard.search.history import Evidence
+from swiftguard.search.memory.forecast import Forecast
 from swiftguard.store.runs import StateFolder, read_run
 
 ENV = "peers"

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+
+from swiftguard.knobs import Settings
+from swiftguard.probe.protocol import Batch, Measure, Parts, Row, Survey
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -23,63 +25,6 @@ class UserError(Exception):
     def __init__(self, message: str, exit_code: int = EXIT_OWN_ERROR) -> None:
         super().__init__(message)
         self.exit_code = exit_code
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The knobs. Their names are those of the recipe and of `--keep`."""
-
-    batch_size: int = 1
-    grad_accum: int = 1
-    eval_batch_size: int = 1
-    max_length: int | None = None  # None: unlimited, or the model's own maximum
-    max_pixels: int | None = None  # None: the model family's default
-    checkpointing: bool = False
-    zero_stage: int = 0
-    offload: bool = False
-    expandable_segments: bool = False
-    vision_checkpointing: bool | None = None  # None: no vision tower is trained
-
-    @property
-    def window(self) -> int:
-        """Rows that one rank takes for an optimizer step."""
-        return self.batch_size * self.grad_accum
-
-    @property
-    def zero(self) -> tuple[int, bool]:
-        """Where weights, gradients and optimizer state are kept."""
-        return self.zero_stage, self.offload
-
-    @property
-    def caps(self) -> tuple[int | None, int | None]:
-        """The knobs that change the data."""
-        return self.max_length, self.max_pixels
-
-    @property
-    def split(self) -> tuple[int, int]:
-        """How the window is divided."""
-        return self.batch_size, self.grad_accum
-
-    def with_batch(self, batch_size: int) -> Settings:
-        """The only way in which the micro-batch changes, so that the window cannot."""
-        grad_accum, remainder = divmod(self.window, batch_size)
-        if remainder:
-            raise ValueError(f"{batch_size} does not divide {self.window}")
-        return replace(self, batch_size=batch_size, grad_accum=grad_accum)
-
-    def with_allocator_of(self, other: Settings) -> Settings:
-        return replace(self, expandable_segments=other.expandable_segments)
-
-    def trains_like(self, other: Settings) -> bool:
-        """Equal but for the allocator, which changes no argument and no result."""
-        return self.with_allocator_of(other) == other
-
-    def changes_from(self, original: Settings) -> dict[str, tuple[Any, Any]]:
-        pairs = {knob: (getattr(original, knob), getattr(self, knob)) for knob in KNOBS}
-        return {knob: pair for knob, pair in pairs.items() if pair[0] != pair[1]}
-
-
-KNOBS = tuple(knob.name for knob in fields(Settings))
 
 
 @dataclass(frozen=True)
@@ -210,78 +155,6 @@ class Policy:
     min_length: int = 512
     min_pixels: int = 200_704
     max_trials: int = 12
-
-
-@dataclass(frozen=True)
-class Row:
-    """The shape of one row of data, as far as memory is concerned."""
-
-    index: int
-    length: int  # tokens in its longest sequence
-    prompt: int = 0  # tokens before the first one that is trained on
-    supervised: int = 0
-    sequences: int = 1  # 2 for a preference pair
-    images: tuple[int, ...] = ()  # pixels of each image or frame, as the model sees it
-    count: int = 1  # how many rows of this shape it stands for
-    text: str = ""  # a few words by which the user can find it
-    opens_step: bool = False  # its batch is the first of an optimizer step, and so meets no gradients
-    rank: int = 0  # that meets its batch, in `Split.worst`
-
-
-Batch = tuple[Row, ...]
-
-
-@dataclass(frozen=True)
-class Split:
-    """The training or the evaluation data, as the probe found it."""
-
-    size: int
-    worst: Mapping[int, tuple[Batch, ...]]  # for each micro-batch size, the heaviest batches that the run can meet
-    rows: tuple[Row, ...]  # one of each shape, longest first; their counts add up to `size`
-    sample: tuple[Row, ...]  # ordinary windows of the run; empty for the evaluation
-    image_areas: Mapping[int, int] = field(default_factory=dict)  # pixels to number of images
-    sampled: bool = False  # only a part of the data could be seen
-    counted_above: int = 0  # rows longer than this were measured, shorter ones may be estimates
-
-
-@dataclass(frozen=True)
-class Parts:
-    """What a peak is made of."""
-
-    weights: int = 0
-    gradients: int = 0
-    optimizer: int = 0
-    activations: int = 0
-    logits: int = 0
-    runtime: int = 0  # libraries, the CUDA context, communication buffers
-
-
-@dataclass(frozen=True)
-class Survey:
-    """What the probe saw just before step 1."""
-
-    train: Split
-    eval: Split | None
-    parts: Parts  # gradients and optimizer state are estimates: they do not exist yet
-    padded: bool = True  # False: the rows of a batch are joined into one sequence
-    logits: str = "all"  # which positions get logits: all, tail (from the first trained one), supervised
-    substitutes: bool = False  # an over-long row is replaced by another, not dropped
-    pixels_per_token: int | None = None
-    seconds: float = 0.0  # that finding the worst batches took
-    eager_attention: bool = False  # its memory grows with the square of the length
-
-
-@dataclass(frozen=True)
-class Measure:
-    """One batch through the model. The tuples have two entries for each device: the loss, and the rest of the step."""
-
-    batch: Batch
-    evaluation: bool
-    peaks: tuple[int, ...]
-    resident: tuple[int, ...]  # in use before the forward pass
-    logits: tuple[int, ...]  # the share of the peak that the logits and the loss took
-    seconds: float
-    excesses: tuple[int, ...] = ()  # see `Outcome.excess`
 
 
 class Mode(str, Enum):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from swiftguard import frameworks
 from swiftguard.core import Command, UserError
-from swiftguard.frameworks.invocation import RANK_COUNT_VARIABLES
+from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES
 from swiftguard.report import wording
 from swiftguard.store.files import is_stream, write_side_files
 from swiftguard.store.recipe import Recipe

@@ -10,11 +10,11 @@ from typing import Any
 import click
 
 import swiftguard
-from swiftguard import guard
 from swiftguard.cli.options import command_of, json_option, option, request_of, search_options
 from swiftguard.core import UserError
 from swiftguard.report import wording
 from swiftguard.report.console import Console, print_result
+from swiftguard.shell import entry
 
 _WRAPS_A_COMMAND = {"allow_interspersed_args": False}
 _command_argument = click.argument("command", nargs=-1, type=click.UNPROCESSED)
@@ -72,7 +72,7 @@ def cli() -> None:
 @_command_argument
 def run(command: tuple[str, ...], **options: Any) -> int:
     """Find what fits, train, and guard the run."""
-    return guard.guard(command_of(command), request_of(options, train=True), Console()).exit_code
+    return entry.guard(command_of(command), request_of(options, train=True), Console()).exit_code
 
 
 @cli.command(context_settings=_WRAPS_A_COMMAND)
@@ -80,7 +80,7 @@ def run(command: tuple[str, ...], **options: Any) -> int:
 @_command_argument
 def search(command: tuple[str, ...], **options: Any) -> int:
     """Find what fits and write the recipe, but do not train."""
-    return guard.guard(command_of(command), request_of(options, train=False), Console()).exit_code
+    return entry.guard(command_of(command), request_of(options, train=False), Console()).exit_code
 
 
 @cli.command(context_settings=_WRAPS_A_COMMAND)
@@ -93,7 +93,7 @@ def explain(command: tuple[str, ...], as_json: bool, run_script: bool, **options
     from swiftguard.report.explanation import as_text
 
     policy = request_of(options, train=False).policy
-    explanation = guard.explain(command_of(command), policy, Console(), run_script=run_script)
+    explanation = entry.explain(command_of(command), policy, Console(), run_script=run_script)
     print_result(json.dumps(explanation, indent=2) if as_json else as_text(explanation))
 
 
@@ -116,9 +116,10 @@ def diagnose(log: Any, as_json: bool) -> None:
 @click.argument("recipe_file", metavar="RECIPE", type=click.Path(path_type=Path))
 def replay(recipe_file: Path, **options: Any) -> int:
     """Train with a recipe, guarded."""
-    from swiftguard.guard.replay import replay
+    from swiftguard.run.replay import prepare
     from swiftguard.store.recipe import read_recipe
 
-    recipe = read_recipe(recipe_file)
+    recipe, console = read_recipe(recipe_file), Console()
     request = request_of({**options, "no_rehearse": not options["fastest"]}, train=True)
-    return replay(recipe, request, Console()).exit_code
+    command, environ = prepare(recipe, console)
+    return entry.guard(command, request, console, environ).exit_code

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 
 import click
 
-from swiftguard.core import KNOBS, Command, Policy, UserError
-from swiftguard.guard import Request
+from swiftguard.core import Command, Policy, UserError
+from swiftguard.knobs import KNOBS
+from swiftguard.run.request import Request
 from swiftguard.units import parse_percent, parse_size
 
 F = TypeVar("F", bound=Callable[..., Any])

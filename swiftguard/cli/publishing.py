@@ -67,7 +67,7 @@ def report(run: Path | None, state_dir: str, output: Path | None) -> None:
 def export(recipe_file: Path, form: str, output: Path | None) -> None:
     """Turn a recipe into something that needs no swiftguard."""
     from swiftguard.export import as_shell, as_swift, check_output
-    from swiftguard.guard.replay import edits_without_effect
+    from swiftguard.run.replay import edits_without_effect
     from swiftguard.store.files import write_atomically
     from swiftguard.store.recipe import read_recipe
 

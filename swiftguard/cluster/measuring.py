@@ -13,11 +13,12 @@ from pathlib import Path
 
 from swiftguard.cluster.findings import DOES_NOT_FIT, ERROR, FITS, TIMED_OUT, Finding, Search
 from swiftguard.core import Policy, Status, UserError
-from swiftguard.guard import Placement, Request, Result, TimedOut, guard
-from swiftguard.guard.placement import DEVICES, OWNED
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.report.excerpts import last_launch_log, log_tail
+from swiftguard.run.placement import DEVICES, OWNED
+from swiftguard.run.request import Placement, Request, Result, TimedOut
+from swiftguard.shell.entry import guard
 from swiftguard.store.files import write_side_files, writing
 from swiftguard.store.logs import LaunchLog
 from swiftguard.store.runs import StateFolder, read_run

@@ -12,10 +12,10 @@ from swiftguard.cluster.connection import connected, require_ray
 from swiftguard.cluster.findings import CONCLUSIVE, FITS, UNSCHEDULABLE, Finding, Search
 from swiftguard.cluster.output import Output
 from swiftguard.cluster.plan import Plan, read_plan
-from swiftguard.guard.hooks import own_environment
 from swiftguard.report import results, wording
 from swiftguard.report.console import Console
 from swiftguard.report.pages import write_report
+from swiftguard.run.hooks import own_environment
 
 
 def run_night(path: Path, address: str | None, patience: float, console: Console) -> int:

@@ -11,11 +11,11 @@ from dataclasses import replace
 from swiftguard.core import Failure, Kind, Phase
 from swiftguard.diagnose.advice import advise
 from swiftguard.diagnose.cause import Cause, find_cause
+from swiftguard.diagnose.line_finder import Sieve, last_hits
 from swiftguard.diagnose.lines import LONGEST_LINE, decode
 from swiftguard.diagnose.patterns import lazy
 from swiftguard.diagnose.progress import BAR_CUE, LOG_CUE, Progress
 from swiftguard.diagnose.reports import Report, is_genuine, read_report
-from swiftguard.diagnose.sieve import Sieve, last_hits
 from swiftguard.diagnose.signatures import Weight
 from swiftguard.diagnose.transcript import Transcript
 

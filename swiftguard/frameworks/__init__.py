@@ -7,12 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from swiftguard.core import Command
-from swiftguard.frameworks.installation import installed_versions
-from swiftguard.frameworks.invocation import Invocation
-from swiftguard.frameworks.shell import is_shell_script, starts_a_python_program
+from swiftguard.frameworks.command.installation import installed_versions
+from swiftguard.frameworks.command.invocation import Invocation
+from swiftguard.frameworks.command.shell import is_shell_script, starts_a_python_program
 
 if TYPE_CHECKING:
-    from swiftguard.frameworks.reading import Reading, SwiftConfig, TrialRun
+    from swiftguard.frameworks.trainer_base import Reading, SwiftConfig, TrialRun
 
 __all__ = ["Reading", "SwiftConfig", "TrialRun", "is_shell_script", "read", "starts_a_python_program"]
 
@@ -24,7 +24,7 @@ def __getattr__(name: str) -> object:
     """A command that does not train never waits for `reading` to be imported."""
     if name not in __all__:
         raise AttributeError(name)
-    return getattr(import_module(f"{__name__}.reading"), name)
+    return getattr(import_module(f"{__name__}.trainer_base"), name)
 
 
 def read(

@@ -6,14 +6,15 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from swiftguard.core import KNOBS, Job, PixelControl, Settings, UserError
-from swiftguard.frameworks.arguments import Arguments, Precedence, whole_number
-from swiftguard.frameworks.files import ConfigFile
-from swiftguard.frameworks.installation import parse_version
-from swiftguard.frameworks.invocation import Invocation
+from swiftguard.core import Job, PixelControl, UserError
+from swiftguard.frameworks.command.arguments import Arguments, Precedence, whole_number
+from swiftguard.frameworks.command.files import ConfigFile
+from swiftguard.frameworks.command.installation import parse_version
+from swiftguard.frameworks.command.invocation import Invocation
+from swiftguard.frameworks.command.sources import script_path, script_source
 from swiftguard.frameworks.pixels import find_family
-from swiftguard.frameworks.reading import ACCUMULATION, CHECKPOINTING, Reading
-from swiftguard.frameworks.sources import script_path, script_source
+from swiftguard.frameworks.trainer_base import ACCUMULATION, CHECKPOINTING, Reading
+from swiftguard.knobs import KNOBS, Settings
 
 DEFAULT_BATCH = 8
 TRL_CHECKPOINTS_SINCE = (0, 22)

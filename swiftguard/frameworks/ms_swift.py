@@ -9,16 +9,17 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from swiftguard.core import Job, Settings
+from swiftguard.core import Job
 from swiftguard.frameworks import swift_config
 from swiftguard.frameworks import swift_versions as history
-from swiftguard.frameworks.files import SideFiles
-from swiftguard.frameworks.installation import parse_version
-from swiftguard.frameworks.invocation import Invocation
-from swiftguard.frameworks.launchers import FRAMEWORK_PROGRAMS, LOOPBACK, Layout, count_devices, torchrun_layout
+from swiftguard.frameworks.command.files import SideFiles
+from swiftguard.frameworks.command.installation import parse_version
+from swiftguard.frameworks.command.invocation import Invocation
+from swiftguard.frameworks.command.launchers import FRAMEWORK_PROGRAMS, LOOPBACK, Layout, count_devices, torchrun_layout
+from swiftguard.frameworks.command.sources import script_source
 from swiftguard.frameworks.pixels import Pixels, find_family
-from swiftguard.frameworks.reading import ACCUMULATION, CHECKPOINTING, Reading, SwiftConfig, TrialRun
-from swiftguard.frameworks.sources import script_source
+from swiftguard.frameworks.trainer_base import ACCUMULATION, CHECKPOINTING, Reading, SwiftConfig, TrialRun
+from swiftguard.knobs import Settings
 
 RLHF_SHORTCUTS = ("dpo", "orpo", "simpo")
 SUBCOMMANDS = ("sft", "pt", "rlhf", *RLHF_SHORTCUTS)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from swiftguard.core import Job
-from swiftguard.frameworks.arguments import FALSE_WORDS, Arguments
+from swiftguard.frameworks.command.arguments import FALSE_WORDS, Arguments
 
 _TOKEN_MEAN_TASKS = frozenset({"orpo", "cpo", "simpo"})
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from swiftguard.frameworks.arguments import Arguments, Precedence
-from swiftguard.frameworks.invocation import SHAPING_VARIABLE
+from swiftguard.frameworks.command.arguments import Arguments, Precedence
+from swiftguard.frameworks.command.invocation import SHAPING_VARIABLE
 
 # Real variables that lie within a typing slip of ours.
 _LOOKALIKES = frozenset({"MUSA_VISIBLE_DEVICES", "MACA_VISIBLE_DEVICES", "PYTORCH_XPU_ALLOC_CONF"})

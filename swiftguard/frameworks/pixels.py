@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from swiftguard.core import PixelControl
-from swiftguard.frameworks.arguments import whole_number
-from swiftguard.frameworks.installation import Version
-from swiftguard.frameworks.invocation import Invocation
+from swiftguard.frameworks.command.arguments import whole_number
+from swiftguard.frameworks.command.installation import Version
+from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.models import Model
 
 PIXELS, TOKENS = "MAX_PIXELS", "IMAGE_MAX_TOKEN_NUM"

@@ -9,11 +9,11 @@ from typing import Any
 
 from swiftguard.documents import to_text
 from swiftguard.frameworks import swift_versions as history
-from swiftguard.frameworks.arguments import Arguments, Precedence
-from swiftguard.frameworks.files import ConfigFile
-from swiftguard.frameworks.installation import Version
-from swiftguard.frameworks.invocation import SHAPING_VARIABLE, Invocation
-from swiftguard.frameworks.reading import SwiftConfig
+from swiftguard.frameworks.command.arguments import Arguments, Precedence
+from swiftguard.frameworks.command.files import ConfigFile
+from swiftguard.frameworks.command.installation import Version
+from swiftguard.frameworks.command.invocation import SHAPING_VARIABLE, Invocation
+from swiftguard.frameworks.trainer_base import SwiftConfig
 
 ENV_BLOCK = "ENV"
 

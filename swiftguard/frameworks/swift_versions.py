@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import TypeVar
 
-from swiftguard.frameworks.arguments import Precedence
-from swiftguard.frameworks.installation import Version
+from swiftguard.frameworks.command.arguments import Precedence
+from swiftguard.frameworks.command.installation import Version
 from swiftguard.frameworks.zero import Presets
 
 T = TypeVar("T")

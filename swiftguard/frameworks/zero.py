@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from swiftguard.core import Settings
-from swiftguard.frameworks.arguments import whole_number
-from swiftguard.frameworks.files import ConfigFile, SideFiles
-from swiftguard.frameworks.invocation import Invocation
-from swiftguard.frameworks.launchers import Accelerate
+from swiftguard.frameworks.command.arguments import whole_number
+from swiftguard.frameworks.command.files import ConfigFile, SideFiles
+from swiftguard.frameworks.command.invocation import Invocation
+from swiftguard.frameworks.command.launchers import Accelerate
+from swiftguard.knobs import Settings
 
 Presets = Mapping[str, tuple[int, bool]]  # name to stage and offload
 

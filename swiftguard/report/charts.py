@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from swiftguard.core import GIB, MIB, Outcome, Row
+from swiftguard.core import GIB, MIB, Outcome
+from swiftguard.probe.protocol import Row
 
 WIDTH, HEIGHT = 520, 260
 LEFT, RIGHT, TOP, BOTTOM = 58, 504, 16, 218

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
-from swiftguard.core import KNOBS, Job, Policy
+from swiftguard.core import Job, Policy
+from swiftguard.knobs import KNOBS
 from swiftguard.report import wording
 from swiftguard.search import Space
 

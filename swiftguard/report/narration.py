@@ -8,7 +8,9 @@ import os
 from dataclasses import asdict
 from statistics import median
 
-from swiftguard.core import GIB, Job, Mode, Outcome, Phase, Policy, Row, Settings, Status, Trial, Verdict
+from swiftguard.core import GIB, Job, Mode, Outcome, Phase, Policy, Status, Trial, Verdict
+from swiftguard.knobs import Settings
+from swiftguard.probe.protocol import Row
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.search import may_fragment, rejects_expandable

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from swiftguard.core import Settings, UserError
+from swiftguard.core import UserError
+from swiftguard.knobs import Settings
 from swiftguard.report import wording
 from swiftguard.store.codec import decode
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from swiftguard.core import Command, Kind, Mode, Outcome, Settings, Status, Verdict
+from swiftguard.core import Command, Kind, Mode, Outcome, Status, Verdict
+from swiftguard.knobs import Settings
 from swiftguard.report import charts, wording
 from swiftguard.report.excerpts import last_launch_log, log_tail
 from swiftguard.search import typed_settings

@@ -7,7 +7,9 @@ import shlex
 from dataclasses import asdict
 from math import isqrt
 
-from swiftguard.core import Command, DataLoss, Failure, Job, Kind, Parts, Settings
+from swiftguard.core import Command, DataLoss, Failure, Job, Kind
+from swiftguard.knobs import Settings
+from swiftguard.probe.protocol import Parts
 from swiftguard.units import format_size
 
 _users_folder = os.curdir

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from swiftguard.core import KNOBS, Job, Kind, Mode, Outcome, Policy, Settings, Status, Trial, Verdict
-from swiftguard.search.bisection import Bisection, failed_late, uncounted_loss
-from swiftguard.search.evidence import Evidence, is_searchable, launched_with, rejects_expandable, typed_settings
-from swiftguard.search.forecast import Forecast
-from swiftguard.search.fragmentation import with_allocator_settled
-from swiftguard.search.least_memory import no_fit
-from swiftguard.search.rehearsal import Rehearsal
-from swiftguard.search.space import Space
+from swiftguard.core import Job, Kind, Mode, Outcome, Policy, Status, Trial, Verdict
+from swiftguard.knobs import KNOBS, Settings
+from swiftguard.search.candidates import Space
+from swiftguard.search.history import Evidence, is_searchable, launched_with, rejects_expandable, typed_settings
+from swiftguard.search.memory.forecast import Forecast
+from swiftguard.search.memory.fragmentation import with_allocator_settled
+from swiftguard.search.strategies.bisection import Bisection, failed_late, uncounted_loss
+from swiftguard.search.strategies.least_memory import no_fit
+from swiftguard.search.strategies.rehearsal import Rehearsal
 
 _SURVIVE_A_CHECKPOINT = frozenset(
     {"batch_size", "grad_accum", "eval_batch_size", "checkpointing", "vision_checkpointing", "expandable_segments"}

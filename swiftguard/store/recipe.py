@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from swiftguard import __version__
-from swiftguard.core import Command, Job, Mode, Outcome, Settings, UserError, Verdict
+from swiftguard.core import Command, Job, Mode, Outcome, UserError, Verdict
 from swiftguard.documents import read_document
+from swiftguard.knobs import Settings
 from swiftguard.store.codec import encode
 from swiftguard.store.files import is_stream, write_atomically
 from swiftguard.store.secrets import Secrets

@@ -11,7 +11,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from swiftguard.core import Job, Outcome, Policy, Settings, UserError, Verdict
+from swiftguard.core import Job, Outcome, Policy, UserError, Verdict
+from swiftguard.knobs import Settings
 from swiftguard.store.codec import decode, encode
 from swiftguard.store.files import write_atomically
 from swiftguard.store.journal import FORMAT, Busy, Journal, Record, read_journal

@@ -61,7 +61,7 @@ def test_a_deleted_folder_is_one_line(machine, line):
     assert "the current folder has been deleted" in result.stderr
 
 
-@pytest.mark.parametrize("module", ["click", "psutil", "swiftguard.guard.loop"])
+@pytest.mark.parametrize("module", ["click", "psutil", "swiftguard.run.controller"])
 def test_ctrl_c_during_start_up_is_no_traceback(machine, module):
     start = (
         "import runpy, signal, sys\n"

@@ -8,7 +8,7 @@ import pytest
 
 from examples.tiny import build, rig
 from examples.tiny.rig import succeeded
-from swiftguard.guard.hooks import BOOT_FOLDER
+from swiftguard.run.hooks import BOOT_FOLDER
 from tests.real.checks import LIMIT, sft
 
 SLOW_AND_COUNTED = """

@@ -10,20 +10,16 @@ from swiftguard.core import (
     Failure,
     Job,
     Kind,
-    Measure,
     Mode,
     Outcome,
-    Parts,
     Policy,
-    Row,
-    Settings,
-    Split,
     Status,
-    Survey,
     Trial,
     Verdict,
     Work,
 )
+from swiftguard.knobs import Settings
+from swiftguard.probe.protocol import Measure, Parts, Row, Split, Survey
 from swiftguard.store import recipe
 from swiftguard.store.codec import encode
 from swiftguard.store.runs import StateFolder

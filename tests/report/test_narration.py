@@ -1,6 +1,7 @@
 import pytest
 
-from swiftguard.core import GIB, Policy, Settings, Status, Verdict
+from swiftguard.core import GIB, Policy, Status, Verdict
+from swiftguard.knobs import Settings
 from swiftguard.report.console import Console
 from swiftguard.report.narration import Narrator
 from tests.search.simulation import job_of

@@ -11,22 +11,18 @@ from swiftguard.core import (
     Failure,
     Job,
     Kind,
-    Measure,
     Mode,
     Outcome,
-    Parts,
     Phase,
     PixelControl,
-    Row,
-    Split,
     Status,
-    Survey,
     Trial,
     Verdict,
     Work,
 )
+from swiftguard.probe.protocol import Measure, Parts, Row, Split, Survey
 from swiftguard.search import plan
-from swiftguard.search.space import divisors
+from swiftguard.search.candidates import divisors
 
 PER_TOKEN = 28 * 28
 QWEN = PixelControl("MAX_PIXELS", PER_TOKEN, PER_TOKEN, 16_384 * PER_TOKEN)

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from swiftguard.core import GIB, MIB, Failure, Kind, Mode, Outcome, Phase, Policy, Settings, Status, Trial
+from swiftguard.core import GIB, MIB, Failure, Kind, Mode, Outcome, Phase, Policy, Status, Trial
+from swiftguard.knobs import Settings
 from swiftguard.search import plan, rejects_expandable
 from tests.search.simulation import World, job_of, search
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from swiftguard.core import GIB, MIB, Policy, Settings, Status
+from swiftguard.core import GIB, MIB, Policy, Status
+from swiftguard.knobs import Settings
 from tests.search.simulation import World, job_of, search
 
 pytestmark = pytest.mark.slow

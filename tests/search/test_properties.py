@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from swiftguard.core import GIB, MIB, Mode, Policy, Settings, Status
+from swiftguard.core import GIB, MIB, Mode, Policy, Status
+from swiftguard.knobs import Settings
 from swiftguard.search import Space
 from tests.search.simulation import QWEN, World, job_of, search
 

@@ -1,0 +1,1 @@
+"""The syntax of a command, which knows no trainer."""

@@ -1,0 +1,158 @@
+"""A trainer's arguments: its flags, and the config file that lies under or over them."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from swiftguard.core import UserError
+from swiftguard.documents import parse_document, to_json
+from swiftguard.frameworks.command.files import ConfigFile, SideFiles
+from swiftguard.frameworks.command.flags import Flag, Flags, Value, canonical
+
+TRUE_WORDS = frozenset({"true", "yes", "t", "y", "1"})
+FALSE_WORDS = frozenset({"false", "no", "f", "n", "0"})
+
+
+class Precedence(Enum):
+    FLAGS_WIN = "flags"
+    FILE_WINS = "file"
+    FILE_ONLY = "file only"
+
+
+@dataclass
+class Arguments:
+    """Methods that take several names treat them as aliases: the first one that is given counts."""
+
+    flags: Flags
+    config: ConfigFile | None = None
+    config_flag: Flag | None = None  # the item of `flags` whose first value names the file
+    precedence: Precedence = Precedence.FLAGS_WIN
+    problems: list[str] = field(default_factory=list)  # what the trainer itself will reject
+
+    def names(self) -> list[str]:
+        in_file = [canonical(str(key)) for key in self.config.content] if self.config else []
+        typed = [item.name for item in self.flags.items if item.spelling and item is not self.config_flag]
+        return [name for name in dict.fromkeys(in_file + typed) if self.values(name) is not None]
+
+    def given(self, *names: str) -> str | None:
+        return next((name for name in names if self.values(name) is not None), None)
+
+    def in_file(self, name: str) -> bool:
+        """Whether the value that counts is the config file's."""
+        if self.config is None:
+            return False
+        if self.precedence is Precedence.FILE_ONLY:
+            return True
+        return self._key(name) is not None and (self.precedence is Precedence.FILE_WINS or not self.flags.find(name))
+
+    def values(self, name: str) -> list[str] | None:
+        if self.config and self.in_file(name):
+            value = self.config.content.get(self._key(name) or name)
+            if value is None:
+                return None
+            return [_word(item) for item in value] if isinstance(value, list) else [_word(value)]
+        item = self.flags.find(name)
+        if item is None:
+            return None
+        return ["false"] if item.negated else item.values
+
+    def text(self, *names: str) -> str | None:
+        name = self.given(*names)
+        values = self.values(name) if name else None
+        return values[0] if values else None
+
+    def integer(self, *names: str, minimum: int | None = 1) -> int | None:
+        name = self.given(*names)
+        if name is None:
+            return None
+        number = whole_number(self.text(name))
+        if number is None or (minimum is not None and number < minimum):
+            self._reject(name, "a whole number" if minimum is None else f"a whole number of at least {minimum}")
+            return None
+        return number
+
+    def number(self, name: str, default: float) -> float:
+        text = self.text(name)
+        try:
+            return default if text is None else float(text)
+        except ValueError:
+            self._reject(name, "a number")
+            return default
+
+    def boolean(self, name: str, default: bool = False) -> bool:
+        values = self.values(name)
+        if values is None:
+            return default
+        word = values[0].lower() if values else "true"
+        if word not in TRUE_WORDS | FALSE_WORDS:
+            self._reject(name, "true or false")
+            return default
+        return word in TRUE_WORDS
+
+    def mapping(self, name: str) -> dict[str, Any]:
+        """The value of a flag that holds a JSON object."""
+        text = self.text(name) or ""
+        try:
+            return parse_document(text.encode(errors="replace"), name, as_json=True) if text.strip() else {}
+        except UserError:
+            return {}
+
+    def origin(self, *names: str, default: str) -> str:
+        name = self.given(*names)
+        if name is None:
+            return default
+        item = self.flags.find(name)
+        if self.config and self.in_file(name):
+            return f"{name} in {os.path.basename(self.config.path)}"
+        return item.spelling if item else default
+
+    def set(self, name: str, value: Value) -> None:
+        if self.config and self.in_file(name) and self.precedence is not Precedence.FLAGS_WIN:
+            key = self._key(name) or name
+            if self.config.content.get(key) != value:
+                self.config.content[key] = value
+                self.config.edited = True
+        elif self.text(name) != str(value):
+            self.flags.set(name, value)
+
+    def replace(self, name: str, value: Value) -> None:
+        """Only where the user gave it, which proves that this trainer has the flag."""
+        if self.given(name):
+            self.set(name, value)
+
+    def remove(self, *names: str) -> None:
+        self.flags.remove(*names)
+        for key in filter(None, map(self._key, names)):
+            assert self.config
+            del self.config.content[key]
+            self.config.edited = True
+
+    def words(self, side: SideFiles) -> list[str]:
+        if self.config and self.config_flag and self.config.edited:
+            self.config_flag.values[0] = self.config.copy_to(side)
+        return self.flags.words()
+
+    def _key(self, name: str) -> str | None:
+        keys = self.config.content if self.config else ()
+        return next((key for key in keys if canonical(str(key)) == name), None)
+
+    def _reject(self, name: str, expected: str) -> None:
+        problem = f"{self.origin(name, default=name)} is {self.text(name) or ''!r}, which is not {expected}"
+        if problem not in self.problems:
+            self.problems.append(problem)
+
+
+def whole_number(value: object) -> int | None:
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    try:
+        return int(str(value))
+    except ValueError:
+        return None
+
+
+def _word(value: object) -> str:
+    return to_json(value) if isinstance(value, dict) else str(value)

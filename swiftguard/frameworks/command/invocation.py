@@ -1,0 +1,86 @@
+"""A command taken apart, so that each part can be edited and the whole put together again."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from swiftguard.core import Command
+from swiftguard.frameworks.command.arguments import Arguments
+from swiftguard.frameworks.command.files import SideFiles, absolute
+from swiftguard.frameworks.command.flags import Flags
+from swiftguard.frameworks.command.launchers import Launcher, split_launcher
+from swiftguard.frameworks.command.wrappers import Surroundings, unwrap
+
+# A list of what may be recorded, not of what may not, so that no secret gets through.
+SHAPING_VARIABLE = re.compile(
+    r"""(CUDA|HIP|ROCR|ASCEND_RT)_VISIBLE_DEVICES | CUDA_DEVICE_ORDER | NPROC_PER_NODE | NNODES | NODE_RANK
+    | MASTER_(ADDR|PORT) | DS_ACCELERATOR | ACCELERATE_USE_CPU | USE_HF | SWIFT_SINGLE_DEVICE_MODE | INFONCE_USE_BATCH
+    | PYTORCH_(CUDA_|HIP_|NPU_)?ALLOC_CONF | (VIDEO_)?(MAX|MIN|TOTAL)_PIXELS | (IMAGE|VIDEO)_(MAX|MIN)_TOKEN_NUM
+    | (VIDEO_)?MAX_(NUM|SLICE_NUMS) | MAX_PARTITION | INPUT_SIZE | (SIZE|IMAGE)_FACTOR | VIDEO_SEGMENTS
+    | FPS(_(MAX|MIN)_FRAMES)? | (MAX_)?NUM_FRAMES | NFRAMES | MODEL_SEQ_LEN""",
+    re.VERBOSE,
+)
+# Those of them that say where a run goes. A scheduler sets them anew for each job.
+PLACING_VARIABLE = re.compile(
+    r"(CUDA|HIP|ROCR|ASCEND_RT)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|MASTER_(ADDR|PORT)|NODE_RANK"
+)
+RANK_COUNT_VARIABLES = ("NPROC_PER_NODE", "NNODES")
+DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+_MEAN_THE_CPU = {"ACCELERATE_USE_CPU": ("1", "true"), "DS_ACCELERATOR": ("cpu",)}
+
+
+def choosing_the_cpu(variables: Mapping[str, str]) -> list[str]:
+    """The names of those that send the training to the CPU."""
+    return [name for name, values in _MEAN_THE_CPU.items() if variables.get(name, "").lower() in values]
+
+
+@dataclass
+class Invocation:
+    typed: Command
+    surroundings: Surroundings
+    launcher: Launcher
+    arguments: Arguments
+    env_block: str | None = None  # the config file's key that holds variables
+    env_block_wins: bool = False
+    notes: list[str] = field(default_factory=list)  # warnings met while taking it apart
+
+    @classmethod
+    def split(cls, command: Command, environ: Mapping[str, str]) -> Invocation | None:
+        surroundings, words = unwrap(command.argv, command.cwd, environ, command.env)
+        parts = split_launcher(words)
+        return cls(command, surroundings, parts[0], Arguments(Flags.parse(parts[1]))) if parts else None
+
+    def path(self, typed: str) -> str:
+        return absolute(typed, self.surroundings.cwd)
+
+    def block(self) -> dict[str, Any]:
+        config = self.arguments.config
+        block = config.content.get(self.env_block) if config and self.env_block else None
+        return block if isinstance(block, dict) else {}
+
+    def variables(self) -> dict[str, str]:
+        block = {str(name): str(value) for name, value in self.block().items()}
+        outside = self.surroundings.variables()
+        return outside | block if self.env_block_wins else block | outside
+
+    def set_variable(self, name: str, value: str) -> None:
+        if self.variables().get(name) == value:
+            return
+        if self.arguments.config and self.env_block_wins and name in self.block():
+            self.block()[name] = value
+            self.arguments.config.edited = True
+        else:
+            self.surroundings.set(name, value)
+
+    def remove_variable(self, name: str) -> None:
+        self.surroundings.remove(name)
+        if self.arguments.config and name in self.block():
+            del self.block()[name]
+            self.arguments.config.edited = True
+
+    def join(self, side: SideFiles) -> Command:
+        argv = (*self.surroundings.words(), *self.launcher.words(side), *self.arguments.words(side))
+        return Command(argv, self.surroundings.typed, self.typed.cwd, {**self.typed.files, **side.texts})

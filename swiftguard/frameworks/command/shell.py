@@ -1,0 +1,48 @@
+"""Telling what kind of program a command starts: a shell script, or one in Python."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from swiftguard.core import Command
+from swiftguard.frameworks.command.installation import shebang
+from swiftguard.frameworks.command.launchers import is_launcher, split_launcher
+from swiftguard.frameworks.command.wrappers import unwrap
+
+SHELLS = frozenset({"bash", "sh", "dash", "zsh"})
+
+
+def is_shell_script(argv: Sequence[str], cwd: str | os.PathLike[str], environ: Mapping[str, str]) -> bool:
+    surroundings, words = unwrap(argv, os.fspath(cwd), environ, {})
+    if not words or is_launcher(words[0]):
+        return False
+    if os.path.basename(words[0]) in SHELLS:
+        return _has_operand(words[1:])
+    executable = surroundings.which(words[0])
+    if executable is None:
+        return False
+    interpreter = shebang(executable)
+    return os.path.basename(interpreter[0]) in SHELLS if interpreter else executable.endswith(".sh")
+
+
+def starts_a_python_program(command: Command, environ: Mapping[str, str]) -> bool:
+    """Itself, as `trl` does, or through another, as `srun python train.py` does. Only then may it be a training."""
+    surroundings, words = unwrap(command.argv, command.cwd, environ, command.env)
+    for start, word in enumerate(words):
+        executable = surroundings.which(word)
+        interpreter = shebang(executable)[:1] if executable else []
+        if split_launcher(words[start:]) or any(map(is_launcher, interpreter)):
+            return True
+    return False
+
+
+def _has_operand(arguments: list[str]) -> bool:
+    words = iter(arguments)
+    for word in words:
+        if not word.startswith(("-", "+")):
+            return True
+        if re.fullmatch(r"[-+][A-Za-z]*[oO]|--rcfile|--init-file", word):
+            next(words, None)
+    return False

@@ -1,0 +1,419 @@
+"""What every framework built on transformers' Trainer shares: from a command to a Job, and back."""
+
+from __future__ import annotations
+
+import copy
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import MappingProxyType
+
+from swiftguard.core import Command, Job, UserError
+from swiftguard.frameworks import allocator, objectives, pitfalls, zero
+from swiftguard.frameworks.command.files import ConfigFile, SideFiles
+from swiftguard.frameworks.command.flags import Flags
+from swiftguard.frameworks.command.invocation import DEVICE_VARIABLES, SHAPING_VARIABLE, Invocation, choosing_the_cpu
+from swiftguard.frameworks.command.launchers import (
+    Accelerate,
+    DeepSpeedRunner,
+    Layout,
+    Torchrun,
+    count_devices,
+    outside_layout,
+)
+from swiftguard.frameworks.command.sources import script_source
+from swiftguard.frameworks.models import Model
+from swiftguard.knobs import Settings
+
+ACCUMULATION = "gradient_accumulation_steps"
+CHECKPOINTING = "gradient_checkpointing"
+
+_TRACKERS_OFF = {"WANDB_MODE": "disabled", "SWANLAB_MODE": "disabled", "COMET_MODE": "disabled"}
+_OUTPUT_FLAGS = (
+    *("logging_dir", "log_dir", "log_file", "log_path", "tensorboard_dir", "save_dir", "save_path"),
+    *("output_path", "output_file", "out_dir", "final_model_dir", "merged_output_dir"),
+)
+_NOT_IN_A_TRIAL = (
+    *("resume_from_checkpoint", "resume_only_model", "ignore_data_skip", "load_best_model_at_end"),
+    *("create_checkpoint_symlink", "enable_jit_checkpoint", "eval_on_start", "eval_delay", "do_predict"),
+)
+_NOT_INPUTS = frozenset({"output_dir", "cache_dir", "resume_from_checkpoint", "run_name", *_OUTPUT_FLAGS})
+_NOT_PATHS = frozenset({"true", "false", "none"})
+_FSDP_CHECKPOINTING = ("activation_checkpointing", "fsdp_activation_checkpointing")
+_INPUT_WORDS = ("data", "model", "file", "path", "config", "adapters", "plugins", "tokenizer", "folder", "system")
+
+
+@dataclass(frozen=True)
+class TrialRun:
+    """A throw-away run of `steps` optimizer steps that writes only to `output_dir`."""
+
+    output_dir: Path
+    steps: int
+    evaluate: bool
+
+
+@dataclass(frozen=True)
+class SwiftConfig:
+    text: str
+    suffix: str
+    env: Mapping[str, str]  # must still be set outside the file
+    words_before_path: tuple[str, ...]
+
+    def argv(self, path: str | os.PathLike[str]) -> tuple[str, ...]:
+        return (*self.words_before_path, os.fspath(path))
+
+
+class Reading(ABC):
+    """A training command, understood. A subclass sets `job` and supplies what its framework does differently."""
+
+    job: Job
+
+    _batch_flags: Sequence[str] = ("per_device_train_batch_size",)
+    _eval_batch_flags: Sequence[str] = ("per_device_eval_batch_size",)
+    _length_flags: Sequence[str] = ("max_length",)
+    _eval_strategy_flags: Sequence[str] = ("eval_strategy", "evaluation_strategy")
+    _variables_read: Sequence[str] = ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF")
+    _zero_presets: zero.Presets = MappingProxyType({})
+    _zero_stages: tuple[int, ...] = (0, 1, 2, 3)
+    _ranks_per_row = 1
+    _derives_accumulation = False  # its default depends on other settings, so it is always stated
+
+    def __init__(self, invocation: Invocation, versions: Mapping[str, str], gpus: int | None) -> None:
+        self._invocation = invocation
+        self._arguments = invocation.arguments
+        self._versions = versions
+        invocation.launcher.load(invocation.surroundings, self._arguments.problems)
+        self._variables = invocation.variables()
+        self._layout = self._read_layout(gpus)
+        if self._layout.ranks == 1 and not self._has_launcher:
+            reads_slurm = "SLURM_NTASKS" in self._variables and "SLURM_" in script_source(invocation)
+            self._layout = outside_layout(self._variables, reads_slurm=reads_slurm) or self._layout
+        if self._layout.devices is not None:
+            self._variables["CUDA_VISIBLE_DEVICES"] = self._layout.devices
+        self._asks_for_cpu = (
+            self._layout.on_cpu
+            or any(map(self._arguments.boolean, ("use_cpu", "no_cuda")))
+            or bool(choosing_the_cpu(self._variables))
+            or count_devices(self._variables.get("CUDA_VISIBLE_DEVICES"), None) == 0
+        )
+        self._visible = 0 if self._asks_for_cpu else count_devices(self._variables.get("CUDA_VISIBLE_DEVICES"), gpus)
+        name = self._arguments.text("model", "model_id_or_path", "model_name_or_path", "model_path", "model_name")
+        self._model = Model.inspect(name, invocation.path(name)) if name else Model()
+
+    def render(
+        self, settings: Settings, side_dir: Path, *, trial: TrialRun | None = None, resume: Path | None = None
+    ) -> Command:
+        """The command with the fewest changes. The files that it needs are returned in it, not written."""
+        typed = self.job.settings
+        if settings == typed and trial is None and resume is None:
+            return self.job.command
+        draft, side = copy.deepcopy(self._invocation), SideFiles(side_dir)
+        if settings.expandable_segments != typed.expandable_segments:
+            for name, options in allocator.with_expandable(self._variables, settings.expandable_segments).items():
+                draft.set_variable(name, options)
+        if trial:
+            for name, value in _TRACKERS_OFF.items():
+                draft.set_variable(name, value)
+            if "TENSORBOARD_LOGGING_DIR" in self._variables:
+                draft.set_variable("TENSORBOARD_LOGGING_DIR", str(trial.output_dir / "runs"))
+        if self.job.set_in_code or (settings.trains_like(typed) and trial is None and resume is None):
+            return draft.join(side)
+        self._write_settings(draft, settings, self.job.world_size, side)
+        if settings.zero_stage and not self._zero.used:
+            self._set_ranks(draft, self.job.world_size, None)
+        if trial:
+            self._write_trial(draft, trial)
+        if resume:
+            draft.arguments.remove("resume_only_model", "ignore_data_skip")
+            draft.arguments.set("resume_from_checkpoint", str(resume))
+        return draft.join(side)
+
+    def retarget(self, *, gpus: int, port: int, effective_batch: int | None = None, side_dir: Path) -> Command:
+        """The command for one node with a rank on each GPU. The caller sets CUDA_VISIBLE_DEVICES."""
+        ranks = max(gpus, 1)
+        settings = self._spread(effective_batch, ranks)
+        draft, side = copy.deepcopy(self._invocation), SideFiles(side_dir)
+        for name in DEVICE_VARIABLES:
+            draft.remove_variable(name)
+        sharded = self._zero.used or self._uses_fsdp
+        if gpus:
+            draft.arguments.remove("use_cpu", "no_cuda")
+            for name in choosing_the_cpu(self._variables):
+                draft.remove_variable(name)
+        if ranks > 1 or not gpus:
+            draft.arguments.remove("device_map", "device_map_config", "max_memory", "device_max_memory")
+        if not self.job.set_in_code:
+            self._write_settings(draft, settings, ranks, side)
+        if not gpus and self._variables.get("DS_ACCELERATOR") != "cpu":
+            side.texts.clear()
+            self._move_to_cpu(draft)
+            sharded = False
+        if ranks > 1 or sharded or self._has_launcher:
+            self._set_ranks(draft, ranks, port)
+        return draft.join(side)
+
+    def as_swift_config(self) -> SwiftConfig:
+        raise UserError("only an ms-swift command can become an ms-swift config. Export it as a shell script instead.")
+
+    @abstractmethod
+    def _write_pixels(self, draft: Invocation, cap: int | None) -> None: ...
+
+    @abstractmethod
+    def _evaluates_during_training(self) -> bool: ...
+
+    def _read_layout(self, gpus: int | None) -> Layout:
+        return self._invocation.launcher.layout(self._variables, gpus, self._arguments.problems)
+
+    def _read_zero(self) -> zero.Zero:
+        self._zero = zero.Zero.read(self._invocation, self._zero_presets)
+        return self._zero
+
+    @property
+    def _has_launcher(self) -> bool:
+        return self._invocation.launcher.distributes or isinstance(self._invocation.launcher, Accelerate)
+
+    @property
+    def _uses_fsdp(self) -> bool:
+        launcher = self._invocation.launcher
+        typed = self._arguments.values("fsdp")
+        by_flag = typed is not None and " ".join(typed or ["true"]).lower() not in ("", "false")
+        return by_flag or (isinstance(launcher, Accelerate) and launcher.mode == "FSDP")
+
+    def _fsdp_checkpoints(self) -> bool:
+        launcher = self._invocation.launcher
+        if (
+            isinstance(launcher, Accelerate)
+            and str(launcher.setting("fsdp_activation_checkpointing")).lower() == "true"
+        ):
+            return True
+        for name in ("fsdp", "fsdp_config"):
+            config, typed = self._arguments.mapping(name), self._arguments.text(name) or ""
+            if typed.endswith(".json"):
+                file = ConfigFile.load(self._invocation.path(typed), "the FSDP config", self._arguments.problems)
+                config = file.content if file else {}
+            options = config.get("fsdp_config", config)
+            if typed == "fsdp2" or (isinstance(options, dict) and any(map(options.get, _FSDP_CHECKPOINTING))):
+                return True
+        return False
+
+    def _complete(self, job: Job, *, splits_model: bool, quantised: bool, groups_per_step: bool = False) -> Job:
+        """Adds to a framework's own findings those that hold for any Trainer."""
+        arguments, variables = self._arguments, self._variables
+        expandable = allocator.is_expandable(variables)
+        settings = replace(
+            job.settings, zero_stage=self._zero.stage, offload=self._zero.offload, expandable_segments=expandable
+        )
+        stages, offload_stages, fixed = self._zero_offer(splits_model, quantised or self._model.quantised)
+        if expandable:
+            fixed["expandable_segments"] = "it is already on"
+        elif not allocator.is_torchs_own(variables):
+            fixed["expandable_segments"] = "the allocator is cudaMallocAsync"
+        if self._uses_fsdp and self._fsdp_checkpoints():
+            settings = replace(settings, checkpointing=True)
+            fixed["checkpointing"] = "FSDP's activation checkpointing is on"
+        if settings.vision_checkpointing is None:
+            fixed["vision_checkpointing"] = "no vision tower is known to be trained"
+        max_steps = arguments.integer("max_steps", minimum=None) or 0
+        resume = arguments.text("resume_from_checkpoint")
+        grouped = arguments.boolean("group_by_length") or arguments.text("train_sampling_strategy") == "group_by_length"
+        lacks_trainer = bool(self._versions) and "transformers" not in self._versions
+        job = replace(
+            job,
+            settings=settings,
+            world_size=self._layout.ranks,
+            on_cpu=self._asks_for_cpu,
+            env={name: value for name, value in sorted(variables.items()) if SHAPING_VARIABLE.fullmatch(name)},
+            versions=dict(self._versions),
+            origins=self._origins() | dict(job.origins),
+            warnings=(*self._warnings(settings), *job.warnings),
+            unsearchable=job.unsearchable or self._why_not_relaunched(),
+            started_outside=self._layout.started_outside,
+            unrehearsable=job.unrehearsable or ("its environment has no transformers" if lacks_trainer else None),
+            fixed=fixed | dict(job.fixed),
+            zero_stages=() if job.set_in_code else stages,
+            offload_stages=() if job.set_in_code else offload_stages,
+            model_max_length=self._model.max_length,
+            packing=arguments.boolean("packing"),
+            max_steps=max_steps if max_steps > 0 else None,
+            order_follows_batch=grouped,
+            resume_from=self._invocation.path(resume) if resume and resume.lower() not in _NOT_PATHS else None,
+            inputs=tuple(dict.fromkeys((*job.inputs, *self._inputs()))),
+            weights_size=self._model.weights_size,
+        )
+        job = objectives.constrain(job, arguments, variables, groups_per_step=groups_per_step)
+        if arguments.problems:
+            warnings = (*job.warnings, *(f"{problem}." for problem in arguments.problems))
+            return replace(job, unsearchable=arguments.problems[0], warnings=warnings)
+        return job
+
+    def _why_not_relaunched(self) -> str | None:
+        layout = self._layout
+        if layout.started_outside:
+            return f"it is one of {layout.ranks} ranks ({layout.origin}). Put swiftguard before what starts them"
+        return "it runs on several nodes" if layout.nodes > 1 else None
+
+    def _origins(self) -> dict[str, str]:
+        origin = self._arguments.origin
+        return {
+            "batch_size": origin(*self._batch_flags, default="default"),
+            "grad_accum": origin(ACCUMULATION, default="default"),
+            "eval_batch_size": origin(*self._eval_batch_flags, default="default"),
+            "max_length": origin(*self._length_flags, default="default"),
+            "max_pixels": "default",
+            "checkpointing": origin(CHECKPOINTING, default="default"),
+            "zero_stage": self._zero.origin,
+            "offload": self._zero.origin,
+            "expandable_segments": allocator.variable_in_force(self._variables) or "default",
+            "vision_checkpointing": "default",
+            "world_size": self._layout.origin,
+        }
+
+    def _warnings(self, settings: Settings) -> list[str]:
+        knobs = (*self._batch_flags, *self._eval_batch_flags, *self._length_flags, ACCUMULATION, CHECKPOINTING)
+        warnings = [
+            *self._invocation.notes,
+            *pitfalls.misspelt_variables(self._variables, self._variables_read),
+            *pitfalls.overridden_flags(self._arguments, (*knobs, "max_pixels", "deepspeed")),
+            *self._zero.mismatches(self._invocation, settings, self._layout.ranks),
+        ]
+        shown, selected = self._invocation.variables().get("CUDA_VISIBLE_DEVICES"), self._layout.devices
+        if shown is not None and selected not in (None, shown):
+            warnings.append(f"CUDA_VISIBLE_DEVICES={shown} has no effect: the launcher selects devices {selected}.")
+        if self._visible and self._layout.per_node > self._visible and not self._layout.started_outside:
+            warnings.append(f"{self._layout.per_node} ranks are started, but only {self._visible} GPU(s) are visible.")
+        if self._arguments.boolean("auto_find_batch_size"):
+            warnings.append("auto_find_batch_size changes the effective batch after running out of memory. Remove it.")
+        return warnings
+
+    def _zero_offer(
+        self, splits_model: bool, quantised: bool
+    ) -> tuple[tuple[int, ...], tuple[int, ...], dict[str, str]]:
+        known = self._versions.keys() & {"ms-swift", "transformers"}
+        launcher = self._invocation.launcher
+        reason = None
+        if self._uses_fsdp:
+            reason = "the run uses FSDP"
+        elif splits_model:
+            reason = "DeepSpeed cannot train a model that one process spreads over several devices"
+        elif known and "deepspeed" not in self._versions and not self._zero.used:
+            reason = "DeepSpeed is not installed"
+        elif isinstance(launcher, Accelerate) and not launcher.distributes and self._layout.ranks == 1:
+            reason = "accelerate starts no process group here"
+        if reason:
+            return (), (), {"zero_stage": reason, "offload": reason}
+        stages = tuple(stage for stage in self._zero_stages if stage < 3 or not quantised)
+        offload_stages = () if self._visible == 0 else tuple(stage for stage in stages if stage >= 2)
+        fixed = {} if offload_stages else {"offload": "the run is in host memory already"}
+        if self._layout.ranks == 1:
+            return (), offload_stages, fixed | {"zero_stage": "one rank has none to share its state with"}
+        return stages, offload_stages, fixed
+
+    def _inputs(self) -> list[str]:
+        launcher, config = self._invocation.launcher, self._arguments.config
+        launcher_config = launcher.config if isinstance(launcher, Accelerate) else None
+        paths = [self._zero.path, config and config.path, launcher_config and launcher_config.path]
+        for name in self._arguments.names():
+            if name not in _NOT_INPUTS and any(word in name for word in _INPUT_WORDS):
+                # ms-swift writes a sample count after `#`, and subsets after `:`.
+                for value in filter(None, self._arguments.values(name) or []):
+                    spellings = (value, value.partition("#")[0], value.partition("#")[0].partition(":")[0])
+                    found = filter(os.path.exists, map(self._invocation.path, filter(None, spellings)))
+                    paths.append(next(found, None))
+        return [path for path in paths if path]
+
+    def _write_settings(self, draft: Invocation, settings: Settings, ranks: int, side: SideFiles) -> None:
+        arguments, typed = draft.arguments, self.job.settings
+
+        def write(names: Sequence[str], value: int) -> None:
+            arguments.set(arguments.given(*names) or names[-1], value)
+
+        if settings.batch_size != typed.batch_size:
+            write(self._batch_flags, settings.batch_size)
+        if settings.split != typed.split or self._derives_accumulation:
+            arguments.set(ACCUMULATION, settings.grad_accum)
+        if settings.eval_batch_size != self._eval_batch_if_unchanged(settings):
+            write(self._eval_batch_flags, settings.eval_batch_size)
+        if settings.max_length != typed.max_length:
+            self._write_length(draft, settings.max_length)
+        if settings.max_pixels != typed.max_pixels:
+            self._write_pixels(draft, settings.max_pixels)
+        if settings.checkpointing != typed.checkpointing:
+            arguments.set(CHECKPOINTING, settings.checkpointing)
+        objectives.keep_generation_batch(arguments, typed.batch_size * self.job.world_size, settings.batch_size * ranks)
+        self._zero.write(draft, settings, ranks, self._zero_presets, side)
+
+    def _eval_batch_if_unchanged(self, settings: Settings) -> int:
+        return self.job.settings.eval_batch_size
+
+    def _write_length(self, draft: Invocation, length: int | None) -> None:
+        if length is None:
+            draft.arguments.remove(*self._length_flags)
+        elif name := draft.arguments.given(*self._length_flags):
+            draft.arguments.set(name, length)
+
+    def _write_trial(self, draft: Invocation, trial: TrialRun) -> None:
+        arguments = draft.arguments
+        steps = min(trial.steps, self.job.max_steps or trial.steps)
+        if arguments.boolean("load_best_model_at_end") and not arguments.given("metric_for_best_model"):
+            arguments.set("metric_for_best_model", "loss")  # the flag implied it, and early stopping insists on it
+        arguments.remove(*_NOT_IN_A_TRIAL)
+        arguments.set("output_dir", str(trial.output_dir))
+        for name in _OUTPUT_FLAGS:
+            arguments.replace(name, str(trial.output_dir / name))
+        arguments.set("max_steps", steps)
+        arguments.set("save_strategy", "no")
+        arguments.set("report_to", ["none"])
+        arguments.replace("push_to_hub", False)
+        if self._evaluates_during_training():
+            # Always stated: ms-swift would follow save_strategy, and then keep no validation split.
+            arguments.set(arguments.given(*self._eval_strategy_flags) or self._eval_strategy_flags[0], "steps")
+            arguments.set("eval_steps", steps if trial.evaluate else steps + 1)
+
+    def _spread(self, effective_batch: int | None, ranks: int) -> Settings:
+        typed = self.job.settings
+        rows = self.job.effective_batch if effective_batch is None else effective_batch
+        data_parallel, spare_ranks = divmod(ranks, self._ranks_per_row)
+        if spare_ranks:
+            raise UserError(
+                f"sequence_parallel_size {self._ranks_per_row} does not divide the target's {ranks} rank(s)."
+            )
+        if self.job.set_in_code:
+            if effective_batch is not None or data_parallel != self.job.data_parallel:
+                raise UserError(
+                    "the script sets its batch size in code, so its effective batch cannot be held on this target. "
+                    "Give it a target with its own number of ranks and no effective_batch."
+                )
+            return typed
+        window, spare_rows = divmod(rows, data_parallel)
+        if spare_rows or window < 1:
+            raise UserError(
+                f"an effective batch of {rows} cannot be divided among {data_parallel} ranks. "
+                f"Set effective_batch to a multiple of {data_parallel}."
+            )
+        batch_size = next(size for size in range(min(typed.batch_size, window), 0, -1) if window % size == 0)
+        return replace(typed, batch_size=batch_size, grad_accum=window // batch_size)
+
+    def _move_to_cpu(self, draft: Invocation) -> None:
+        launcher = draft.launcher
+        if isinstance(launcher, Accelerate):
+            launcher.set_mode("NO")
+            launcher.options.remove("deepspeed_config_file")
+        elif isinstance(launcher, DeepSpeedRunner):
+            options = Flags([item for item in launcher.options.items if item.name in ("module", "no_python")])
+            torchrun = os.path.join(os.path.dirname(launcher.program), "torchrun")
+            draft.launcher = Torchrun([torchrun], launcher.target, options, launcher.is_module)
+        if not self.job.set_in_code:
+            draft.arguments.remove(*zero.FLAG_NAMES, "fsdp", "fsdp_config")
+            draft.arguments.replace("ddp_backend", "gloo")
+            self._write_cpu_flag(draft)
+
+    def _write_cpu_flag(self, draft: Invocation) -> None:
+        if not draft.arguments.boolean("no_cuda"):
+            draft.arguments.set("use_cpu", True)
+
+    def _set_ranks(self, draft: Invocation, ranks: int, port: int | None) -> None:
+        """With no port, only makes sure of a process group, which DeepSpeed needs even for one rank."""
+        if port is not None or not self._has_launcher:
+            draft.launcher = draft.launcher.with_ranks(ranks, port)

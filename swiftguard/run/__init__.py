@@ -1,0 +1,1 @@
+"""One training command: ask the planner, launch, record, and go on until there is a verdict."""

@@ -1,0 +1,45 @@
+"""Moving a training command onto the devices that were reserved for it, whatever it says about devices and ranks."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from swiftguard import frameworks
+from swiftguard.core import Command
+from swiftguard.frameworks.command.invocation import DEVICE_VARIABLES, choosing_the_cpu
+from swiftguard.run.request import Placement
+from swiftguard.store.files import write_side_files
+
+DEVICES, _DEVICE_ORDER = OWNED = DEVICE_VARIABLES
+
+
+def placed(command: Command, environ: Mapping[str, str], placement: Placement) -> tuple[Command, dict[str, str]]:
+    """The command and its environment. A shell script stays as it is: its training command comes here in its turn."""
+    # What a script has exported counts as typed, since only what is typed can be taken away.
+    typed = {name: environ[name] for name in choosing_the_cpu(environ)}
+    if environ.get(DEVICES, placement.devices) != placement.devices:
+        typed[DEVICES] = environ[DEVICES]
+    command = replace(command, env={**typed, **command.env})
+    inherited = {name: value for name, value in environ.items() if name not in (*OWNED, *typed)}
+    # Read apart from this node's devices, so that the command's own effective batch is the same on every target.
+    reading = frameworks.read(command, inherited, None)
+    if reading is None:
+        command = replace(command, env={name: value for name, value in command.env.items() if name not in OWNED})
+    else:
+        command = reading.retarget(
+            gpus=placement.gpus,
+            port=_free_port(),
+            effective_batch=placement.effective_batch,
+            side_dir=Path(placement.side_dir),
+        )
+        write_side_files(command.files, 0o600)
+    return command, {**inherited, DEVICES: placement.devices, _DEVICE_ORDER: "PCI_BUS_ID"}  # Ray counts as NVML does
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

@@ -1,0 +1,105 @@
+"""Keeping what fits: the recipe for the user, and the memory of it for the next run of the same command."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from dataclasses import replace
+from math import inf
+from pathlib import Path
+
+from swiftguard.core import Command, Status, Verdict
+from swiftguard.frameworks.command.invocation import PLACING_VARIABLE
+from swiftguard.knobs import Settings
+from swiftguard.run.history import History
+from swiftguard.run.launcher import Launcher
+from swiftguard.run.request import Request
+from swiftguard.search import may_fragment
+from swiftguard.store import recipe
+from swiftguard.store.files import is_stream, write_side_files
+from swiftguard.store.journal import Record
+from swiftguard.store.runs import StateFolder
+
+_MORE_MEMORY = 1.05  # with this much more than a remembered change was made for, the search is repeated
+_LESS_MEMORY = 0.99
+
+
+class RecipeKeeper:
+    def __init__(
+        self,
+        request: Request,
+        launcher: Launcher,
+        history: History,
+        state: StateFolder,
+        key: str,
+        hardware: list[Record],
+    ) -> None:
+        self._own_path = history.folder / "recipe.yaml"
+        self.destination = Path(request.recipe).absolute() if request.recipe else self._own_path
+        self.path = self.destination  # where `document` is
+        # What the destination holds from before stays there until a new recipe is certain.
+        is_this_runs = history.recipe is not None and recipe.holds(self.destination, history.recipe)
+        self._has_earlier = os.path.exists(self.destination) and not is_this_runs
+        self.document: Record | None = None
+        self._remembers = request.remembers and not launcher.job.started_outside
+        self._launcher, self._history = launcher, history
+        self._state, self._key, self._hardware = state, key, hardware
+        self._earlier_trials: list[Record] = []
+
+    @property
+    def keeps_an_earlier_one(self) -> bool:
+        return self._has_earlier and not is_stream(self.destination) and self.destination != self._own_path
+
+    def recall(self) -> Verdict | None:
+        """What an earlier run of the same command found, if it still holds."""
+        recalled = self._state.recall(self._key) if self._remembers and not self._history.outcomes else None
+        if recalled is None:
+            return None
+        verdict, typed, trials = recalled
+        if not self._history.cut_short and not self._still_holds(verdict, typed):
+            return None
+        self._launcher.typed, self._earlier_trials = typed, trials
+        return replace(verdict, status=Status.FITS)
+
+    def _still_holds(self, verdict: Verdict, typed: Settings) -> bool:
+        policy, limit = self._launcher.policy, self._launcher.monitor(is_trial=False).limit
+        if verdict.evidence == "first-steps" and policy.rehearse and not self._launcher.job.unrehearsable:
+            return False
+        if not limit or not verdict.limit:
+            return True
+        now = replace(verdict, limit=min(limit, verdict.limit))
+        if verdict.evidence != "full-run" and verdict.parts and may_fragment(self._launcher.job, now):
+            return False  # less is free, or it was found by a version that did not allow for fragmentation
+        if limit < verdict.limit * _LESS_MEMORY:
+            return (verdict.peak or inf) <= limit * (1 - policy.headroom)
+        return typed.trains_like(verdict.settings or typed) or limit <= verdict.limit * _MORE_MEMORY
+
+    def command(self, settings: Settings) -> Command:
+        beside = self._own_path if is_stream(self.destination) else self.destination
+        return self._launcher.command(settings, beside.with_suffix(".files"))
+
+    def store(self, verdict: Verdict) -> None:
+        assert verdict.settings is not None
+        job, typed, command = self._launcher.job, self._launcher.typed, self.command(verdict.settings)
+        # Devices and ports are kept only if they were typed. An empty list of devices chooses the CPU, on any machine.
+        shaping = {name: value for name, value in job.env.items() if not (value and PLACING_VARIABLE.fullmatch(name))}
+        command = replace(command, env={**shaping, **command.env})
+        trials = [*self._earlier_trials, *recipe.trials_of(self._history.outcomes, typed)]
+        document = recipe.compose(job, typed, verdict, command, trials, self._hardware, self._launcher.secrets)
+        write_side_files(document.get("files", {}))
+        is_to_be_trained = verdict.status is Status.FITS and self._launcher.policy.train
+        path = self._own_path if self._has_earlier and is_to_be_trained else self.destination
+        recipe.write_recipe(path, document)
+        self.path, self.document = path, document
+        self._history.add_verdict(verdict, document)
+        if self._remembers:
+            self._state.remember(self._key, replace(verdict, loss=replace(verdict.loss, examples=())), typed, trials)
+
+    def retract(self) -> None:
+        """The real run has shown it to be wrong."""
+        self._state.forget(self._key)
+        disproved, self.document = self.document or self._history.recipe, None
+        path = self._own_path if self._has_earlier else self.destination
+        if disproved and recipe.holds(path, disproved):
+            with contextlib.suppress(OSError):
+                path.resolve().unlink()

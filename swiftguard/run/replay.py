@@ -1,0 +1,130 @@
+"""Training with a recipe as it was measured, and saying where that cannot be done."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from swiftguard import frameworks
+from swiftguard.core import Command, Job, UserError
+from swiftguard.frameworks.command.invocation import PLACING_VARIABLE, SHAPING_VARIABLE
+from swiftguard.frameworks.command.launchers import Layout
+from swiftguard.report import wording
+from swiftguard.report.console import Console
+from swiftguard.run import hooks
+from swiftguard.store.files import write_side_files
+from swiftguard.store.recipe import Recipe
+from swiftguard.store.secrets import MASK
+from swiftguard.supervise import Machine
+
+
+def prepare(recipe: Recipe, console: Console) -> tuple[Command, dict[str, str]]:
+    """The recipe's command, with its side files written, and the environment to run it in."""
+    command = recipe.command
+    if not os.path.isdir(command.cwd):
+        console.warn(f"the recipe's workdir {command.cwd} is not here, so it runs in this folder")
+        command = replace(command, cwd=".")
+    write_side_files(command.files)
+    command = replace(command, cwd=os.path.abspath(command.cwd))
+    environ = _environment(recipe, console)
+    if command.extends_python_path and environ.get("PYTHONPATH"):
+        folders = dict.fromkeys(f"{command.env['PYTHONPATH']}:{environ['PYTHONPATH']}".split(":"))
+        command = replace(command, env={**command.env, "PYTHONPATH": ":".join(folders)})
+    if job := _job_of(command, environ, Machine().gpu_count):
+        _check_ranks(recipe, job)
+    for warning in (*_edits_without_effect(recipe, job), *_missing_secrets(recipe, environ)):
+        console.warn(warning)
+    return replace(command, files={}), environ
+
+
+def edits_without_effect(recipe: Recipe) -> list[str]:
+    """Read apart from this machine, for an export."""
+    with contextlib.suppress(UserError):  # the export names a broken config, if it needs it
+        return _edits_without_effect(recipe, _job_of(recipe.command, {}, None, recipe.document["versions"]))
+    return []
+
+
+def _environment(recipe: Recipe, console: Console) -> dict[str, str]:
+    environ, own = hooks.own_environment(), recipe.command.env
+    for name, value in list(environ.items()):
+        if not SHAPING_VARIABLE.fullmatch(name) or own.get(name) == value:
+            continue
+        if name in own:
+            console.warn(f"the exported {name}={value} is not used: the recipe's `env` sets it to {own[name]!r}")
+        elif recipe.is_measured and not PLACING_VARIABLE.fullmatch(name):
+            del environ[name]
+            console.warn(
+                f"the exported {name}={value} is not used: the recipe was measured without it. "
+                "To use it, add it to the recipe's `env`."
+            )
+    return environ
+
+
+def _job_of(
+    command: Command, environ: Mapping[str, str], gpus: int | None, versions: Mapping[str, str] | None = None
+) -> Job | None:
+    """None if the command does not say how it trains. What a side file sets in a script's Trainer counts as flags."""
+    argv = command.argv
+    for text in command.files.values():
+        with contextlib.suppress(ValueError, SyntaxError):
+            for arguments in re.findall(r"(?m)^override_arguments\((\{.*:.*?\})", text):
+                argv += tuple(f"--{name}={value}" for name, value in ast.literal_eval(arguments).items())
+    reading = frameworks.read(replace(command, argv=argv), environ, gpus, versions=versions)
+    return reading.job if reading and (reading.job.started_outside or not reading.job.unsearchable) else None
+
+
+def _check_ranks(recipe: Recipe, job: Job) -> None:
+    measured, settings = recipe.document.get("effective_batch"), _mapping(recipe, "settings")
+    batch, accumulation = settings.get("batch_size"), settings.get("grad_accum")
+    if not (isinstance(measured, int) and isinstance(batch, int) and isinstance(accumulation, int)):
+        return
+    may_start_its_own = job.origins.get("world_size") == Layout().origin and recipe.document.get("world_size") != 1
+    here = batch * accumulation * job.data_parallel
+    if measured not in (here, job.effective_batch) and not may_start_its_own:
+        raise UserError(
+            f"the recipe has an effective batch of {measured}, but here its settings would give {here}: {batch} × "
+            f"{accumulation} on each of {job.data_parallel} device(s). Give it as many as it was measured on, as with "
+            f"CUDA_VISIBLE_DEVICES, or accept the change by writing `effective_batch: {here}` in the recipe."
+        )
+
+
+def _edits_without_effect(recipe: Recipe, job: Job | None) -> list[str]:
+    warnings = [
+        f"the side file {name} differs from its text in the recipe, and the file is what runs. "
+        "Delete it to have it written from the recipe."
+        for name, text in recipe.command.files.items()
+        if os.path.isfile(name) and Path(name).read_bytes() != text.encode(errors="surrogateescape")
+    ]
+    if job is None:
+        return warnings
+    settings, original = _mapping(recipe, "settings"), _mapping(recipe, "original")
+    for knob, runs in asdict(job.settings).items():
+        stated = settings.get(knob, runs)
+        # Where the command is silent, the trainer may have chosen another value than its documented default.
+        is_assumed = job.origins.get(knob, "default").startswith(("default", "unknown"))
+        if stated != runs and not (is_assumed and stated == original.get(knob)):
+            warnings.append(
+                f"the recipe's `settings` say {knob} {wording.value(stated)}, but its command gives "
+                f"{wording.value(runs)}. The command is what runs: make any change there."
+            )
+    return warnings
+
+
+def _missing_secrets(recipe: Recipe, environ: Mapping[str, str]) -> list[str]:
+    command, warnings = recipe.command, []
+    if missing := [name for name in recipe.omitted_secrets if name not in environ]:
+        warnings.append(f"the recipe leaves out these secrets, and runs without them: {', '.join(missing)}")
+    if any(MASK in word for word in (*command.argv, *command.env.values())):
+        warnings.append("a word of the recipe's command was masked when it was stored. Type it in again.")
+    return warnings
+
+
+def _mapping(recipe: Recipe, key: str) -> Mapping[str, Any]:
+    value = recipe.document.get(key)
+    return value if isinstance(value, dict) else {}

@@ -1,0 +1,161 @@
+"""What the outcomes so far prove. Nothing here is a prediction."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from math import inf
+
+from swiftguard.core import Failure, Job, Kind, Mode, Outcome, Phase, Policy
+from swiftguard.knobs import Settings
+from swiftguard.search.candidates import Space
+
+# In these phases no batch is in memory.
+STATIC_PHASES = (Phase.LOAD, Phase.OPTIMIZER, Phase.SAVE)
+_REPORTED_KNOBS = ("batch_size", "grad_accum", "eval_batch_size", "checkpointing", "zero_stage")
+# Expandable segments need the driver's virtual memory and NVML, and sharing them between processes needs pidfd.
+_REJECTS_EXPANDABLE = re.compile(r"CUDA (?:driver )?error(?!: device-side)|NVML|NCCL|[Ee]xpandable.segments|pidfd")
+
+
+def launched_with(outcome: Outcome) -> Settings:
+    return outcome.trial.work.launch if outcome.trial.work else outcome.trial.settings
+
+
+def typed_settings(job: Job, outcomes: Sequence[Outcome]) -> Settings:
+    """What the typed command means: the trainer's own word where there is one, else what parsing found."""
+    for outcome in outcomes:
+        launch = launched_with(outcome)
+        if outcome.resolved and launch.trains_like(job.settings):
+            return outcome.resolved if launch == job.settings else outcome.resolved.with_allocator_of(job.settings)
+    return job.settings
+
+
+def as_resolved(launch: Settings, job: Job, typed: Settings) -> Settings:
+    """What a launch of the typed arguments turned out to be."""
+    return typed if launch == job.settings else typed.with_allocator_of(launch)
+
+
+def rejects_expandable(job: Job, outcome: Outcome) -> bool:
+    """Whether swiftguard turned expandable segments on, and they had no effect or broke the launch before step 1."""
+    if launched_with(outcome).expandable_segments <= job.settings.expandable_segments:
+        return False
+    failure = outcome.failure
+    error = failure.message if failure and failure.kind is Kind.OTHER_ERROR else outcome.unprobed
+    is_ignored = outcome.resolved is not None and not outcome.resolved.expandable_segments
+    return is_ignored or bool(error and not outcome.step and _REJECTS_EXPANDABLE.search(error))
+
+
+def is_searchable(job: Job, failure: Failure | None) -> bool:
+    """Whether the device that the command trains on ran out, for a reason that a knob can cure."""
+    if failure is None or failure.held_by_others:
+        return False
+    return failure.kind is Kind.GPU_OOM or (failure.kind is Kind.HOST_OOM and job.on_cpu and not failure.killed)
+
+
+def may_be_fragmentation(failure: Failure) -> bool:
+    """Some messages give no sizes, as on MIG."""
+    has_no_sizes = failure.kind is Kind.GPU_OOM and failure.reserved_unused is None
+    return failure.is_fragmentation or (has_no_sizes and not failure.in_vllm and failure.phase is not Phase.LOAD)
+
+
+def spares(candidate: Settings, failed: Settings, failure: Failure) -> bool:
+    """Whether `candidate` may need less memory than `failed` did, at the place where that ran out."""
+    if candidate.expandable_segments and not failed.expandable_segments and may_be_fragmentation(failure):
+        return True
+    if failure.in_vllm:
+        return False
+    if failure.phase is Phase.LOAD:
+        # Under ZeRO, loading includes the optimizer's copy of the weights, which offload moves.
+        offloads = failed.zero_stage > 0 and candidate.offload > failed.offload
+        return offloads or (candidate.zero_stage == 3 and failed.zero_stage < 3)
+    # Any other stage counts, since a higher one can need more.
+    resharded = candidate.zero_stage != failed.zero_stage or candidate.offload > failed.offload
+    if failure.phase in STATIC_PHASES:
+        return resharded
+    if failure.requested and failure.capacity and failure.requested > failure.capacity:
+        resharded = False  # one tensor is larger than the device
+    less_data = (candidate.max_length or inf) < (failed.max_length or inf) or (
+        (candidate.max_pixels or inf) < (failed.max_pixels or inf)
+    )
+    lighter_evaluation = candidate.eval_batch_size < failed.eval_batch_size
+    lighter_training = (
+        candidate.batch_size < failed.batch_size
+        or candidate.checkpointing > failed.checkpointing
+        or bool(candidate.vision_checkpointing) > bool(failed.vision_checkpointing)
+    )
+    if failure.phase is Phase.EVAL:
+        return resharded or less_data or lighter_evaluation
+    return resharded or less_data or lighter_training or (failure.phase is None and lighter_evaluation)
+
+
+class Evidence:
+    def __init__(self, job: Job, policy: Policy, outcomes: Sequence[Outcome]) -> None:
+        self.job = job
+        self.policy = policy
+        self.typed = typed_settings(job, outcomes)
+        self.launches = len({outcome.launch for outcome in outcomes})
+        self.recorded = outcomes
+        # With the typed settings as the trainer resolved them. A sizing rung proves nothing about what fits.
+        self.outcomes = [outcome for outcome in outcomes if outcome.trial.mode is not Mode.SIZING]
+        for position, outcome in enumerate(self.outcomes):
+            if launched_with(outcome).trains_like(job.settings) and job.settings != self.typed:
+                launch = as_resolved(launched_with(outcome), job, self.typed)
+                work = outcome.trial.work and replace(outcome.trial.work, launch=launch)
+                self.outcomes[position] = replace(outcome, trial=replace(outcome.trial, settings=launch, work=work))
+                if outcome.resolved:
+                    break
+        self.unapplied = frozenset(knob for outcome in self.outcomes for knob in self.ignored_knobs(outcome))
+        self.space = Space(job, policy, self.unapplied)
+        self.valid = [outcome for outcome in self.outcomes if not self.ignored_knobs(outcome)]
+        self.ooms = [(o, o.failure) for o in self.valid if o.failure and is_searchable(job, o.failure)]
+        self._broken = {
+            outcome.trial.settings
+            for outcome in self.valid
+            if outcome.failure and not is_searchable(job, outcome.failure) and not outcome.rejected
+        }
+
+    @property
+    def baseline(self) -> Settings:
+        """What a search starts from: the typed settings, with the allocator under which a measured peak holds."""
+        expandable = replace(self.typed, expandable_segments=True)
+        is_needed = self.job.on_cuda or any(failure.is_fragmentation for _, failure in self.ooms)
+        is_usable = self.space.allows("expandable_segments") and not self.broken(expandable)
+        return expandable if is_needed and is_usable else self.typed
+
+    def before(self, launch: int) -> Evidence:
+        return Evidence(self.job, self.policy, [outcome for outcome in self.recorded if outcome.launch < launch])
+
+    def ignored_knobs(self, outcome: Outcome) -> list[str]:
+        """The knobs that the trainer did not take. They make the trial void."""
+        asked, resolved = launched_with(outcome), outcome.resolved
+        ignored = [knob for knob in _REPORTED_KNOBS if resolved and getattr(resolved, knob) != getattr(asked, knob)]
+        ours = asked.expandable_segments > self.typed.expandable_segments
+        return ignored + ["expandable_segments"] * (ours and rejects_expandable(self.job, outcome))
+
+    def refuted(self, settings: Settings, phases: Iterable[Phase | None] = (None, *Phase)) -> bool:
+        """Whether an OOM was seen at these settings, or at ones that need no more."""
+        return any(
+            failure.phase in phases and not spares(settings, outcome.trial.settings, failure)
+            for outcome, failure in self.ooms
+        )
+
+    def broken(self, settings: Settings) -> bool:
+        """Whether these very settings failed for another reason than memory."""
+        return settings in self._broken
+
+    def passed(self, settings: Settings, mode: Mode) -> Outcome | None:
+        found = (o for o in reversed(self.valid) if o.passed and o.trial.mode is mode and o.trial.settings == settings)
+        return None if self.refuted(settings) or self.broken(settings) else next(found, None)
+
+    @property
+    def last_oom(self) -> Failure | None:
+        return self.ooms[-1][1] if self.ooms else None
+
+    @property
+    def limit(self) -> int | None:
+        return next((outcome.limit for outcome in reversed(self.outcomes) if outcome.limit), None)
+
+    @property
+    def trials_left(self) -> int:
+        return self.policy.max_trials - self.launches

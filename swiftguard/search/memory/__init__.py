@@ -1,0 +1,1 @@
+"""Predictions of memory. They choose what to try, and prove nothing."""

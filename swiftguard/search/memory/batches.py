@@ -1,0 +1,130 @@
+"""The data as given settings would see it: its worst batches, and what it loses."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import inf
+
+from swiftguard.core import DataLoss, Mode, Work
+from swiftguard.knobs import Settings
+from swiftguard.probe.protocol import Batch, Row, Split, Survey
+from swiftguard.search.history import Evidence, launched_with
+from swiftguard.search.memory import loads
+
+_EXAMPLES = 10
+
+
+def startup_of(settings: Settings, evidence: Evidence) -> Settings:
+    """The launch that can confirm `settings`: the knobs that the probe cannot turn, on top of the typed ones."""
+    job, typed = evidence.job, evidence.typed
+    probe_sets_length = job.framework == "ms-swift" and not job.packing and job.truncation != "split"
+    return replace(
+        typed,
+        zero_stage=settings.zero_stage,
+        offload=settings.offload,
+        expandable_segments=settings.expandable_segments,
+        max_pixels=settings.max_pixels,
+        max_length=typed.max_length if probe_sets_length else settings.max_length,
+    )
+
+
+def nearest_view(settings: Settings, evidence: Evidence) -> View | None:
+    """Through the survey whose own caps are closest above these. None if no launch with this sharding has surveyed."""
+
+    def caps(of: Settings) -> tuple[float, float]:
+        return of.max_pixels or inf, of.max_length or inf
+
+    def start(of: Settings) -> tuple[tuple[int, bool], bool]:
+        return of.zero, of.expandable_segments
+
+    surveys = {
+        launched_with(outcome): outcome.survey
+        for outcome in evidence.valid
+        if outcome.trial.mode is Mode.SURVEY and outcome.survey is not None
+    }
+    usable = [
+        launch
+        for launch in surveys
+        if start(launch) == start(settings) and all(a >= b for a, b in zip(caps(launch), caps(settings), strict=True))
+    ]
+    if not usable:
+        return None
+    launch = min(usable, key=caps)
+    return View(settings, launch, surveys[launch], evidence.job.truncation)
+
+
+class View:
+    def __init__(self, settings: Settings, launch: Settings, survey: Survey, truncation: str) -> None:
+        self.settings = settings
+        self.launch = launch
+        self.survey = survey
+        self._truncation = truncation
+        self._keep_head = truncation in ("right", "split")
+        self._pixels = settings.max_pixels if settings.max_pixels != launch.max_pixels else None
+        self._length = settings.max_length if settings.max_length != launch.max_length else None
+
+    def under(self, settings: Settings) -> View:
+        return View(settings, self.launch, self.survey, self._truncation)
+
+    def split(self, evaluation: bool) -> Split | None:
+        return self.survey.eval if evaluation else self.survey.train
+
+    def batches(self, evaluation: bool) -> tuple[Batch, ...]:
+        split = self.split(evaluation)
+        if split is None:
+            return ()
+        size = self.settings.eval_batch_size if evaluation else self.settings.batch_size
+        if surveyed := self.surveyed_batches(evaluation):
+            return loads.undominated(list(surveyed), self.survey)
+        # Dropping a row reshuffles the rest, and a cap changes which batches are the heaviest.
+        rows = self.rows(evaluation)
+        return loads.upper_bound(rows, size, self.survey) if rows else ()
+
+    def surveyed_batches(self, evaluation: bool) -> tuple[Batch, ...]:
+        """The heaviest that each rank will meet, if the survey's order holds for these settings."""
+        split = self.split(evaluation)
+        size = self.settings.eval_batch_size if evaluation else self.settings.batch_size
+        return split.worst.get(size, ()) if split and self._length is None and self._pixels is None else ()
+
+    def rows(self, evaluation: bool) -> list[Row]:
+        split = self.split(evaluation)
+        return self._staying(split.rows) if split else []
+
+    def ordinary_rows(self, count: int) -> list[Row]:
+        rows = self._staying(self.survey.train.sample) or self.rows(False)[-1:]
+        return [rows[position % len(rows)] for position in range(count)]
+
+    def work(self, batches: tuple[Batch, ...] = (), eval_batches: tuple[Batch, ...] = ()) -> Work:
+        size = self.settings.batch_size
+        by_length = sorted(self.ordinary_rows(len(self.survey.train.sample)), key=lambda row: row.length)
+        filler = (by_length[len(by_length) // 2],) * size
+        cut = None if self._truncation == "delete" else self._length
+        return Work(self.launch, batches, eval_batches, filler, cut, self._keep_head, self._pixels)
+
+    def scaled_rows(self) -> list[Row]:
+        splits = filter(None, (self.survey.train, self.survey.eval))
+        return [loads.scaled(row, self._pixels, self.survey) for split in splits for row in split.rows]
+
+    def loss(self) -> DataLoss:
+        """Against the launch that surveyed, so the user's loss is that of the view through the typed launch."""
+        splits = list(filter(None, (self.survey.train, self.survey.eval)))
+        areas = [(area, count) for split in splits for area, count in split.image_areas.items()]
+        lost = [row for row in self.scaled_rows() if row.length > (self._length or inf)]
+        uncountable = any(split.sampled or (self._length or inf) < split.counted_above for split in splits)
+        deleted = "substituted" if self.survey.substitutes else "dropped"
+        scaled = sum(count for area, count in areas if area > (self._pixels or inf))
+        sampled = any(split.sampled for split in splits)
+        return DataLoss(
+            rows=None if self._length and uncountable else sum(row.count for row in lost),
+            of=None if sampled else sum(split.size for split in splits),
+            fate={"delete": deleted, "split": "split"}.get(self._truncation, "truncated") if self._length else None,
+            images_scaled=None if self._pixels and sampled else scaled,
+            images=None if sampled else sum(count for _, count in areas),
+            examples=tuple(sorted(lost, key=lambda row: -row.length)[:_EXAMPLES]),
+        )
+
+    def _staying(self, rows: tuple[Row, ...]) -> list[Row]:
+        scaled = (loads.scaled(row, self._pixels, self.survey) for row in rows)
+        if self._truncation == "delete":
+            return [row for row in scaled if row.length <= (self._length or inf)]
+        return [loads.cut(row, self._length, keep_head=self._keep_head) for row in scaled]

@@ -1,0 +1,83 @@
+"""The memory model of one device: a resident part, the logits, and activations that grow with tokens and pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+from swiftguard.search.memory.loads import Load
+
+_FEATURES = ("tokens", "attention", "pixels", "vision_attention")
+
+
+class Point(NamedTuple):
+    load: Load
+    peak: int
+    resident: int
+    logits: int
+
+
+class MemoryModel:
+    def __init__(self, points: Sequence[Point], noise: float) -> None:
+        """`noise` is the error that a further term must remove to be believed."""
+        self._points = points
+        with_most_logits = max(points, key=lambda point: point.load.logits)
+        self._per_logit = with_most_logits.logits / max(1, with_most_logits.load.logits)
+        self.resident = min(point.resident for point in points)
+        samples = [(point.load, point.peak - self.logits(point.load)) for point in points]
+        if len({load for load, _ in samples}) < 2:
+            samples.append((Load(), self.resident))
+        fits = (_fit(names, samples) for size in range(len(_FEATURES) + 1) for names in combinations(_FEATURES, size))
+        # Growth with tokens is certain, so only the other terms have to earn their place.
+        self._terms = min(
+            (fit for fit in fits if fit is not None),
+            key=lambda fit: fit.error + noise * len(set(fit.slopes) - {"tokens"}),
+        )
+
+    def logits(self, load: Load) -> float:
+        return self._per_logit * load.logits
+
+    def predict(self, load: Load) -> int:
+        """The fit, shifted to agree with the nearest measurement."""
+        nearest = min(reversed(self._points), key=lambda point: abs(self._raw(point.load) - self._raw(load)))
+        return round(nearest.peak + self._raw(load) - self._raw(nearest.load))
+
+    def _raw(self, load: Load) -> float:
+        return self.logits(load) + sum(slope * int(getattr(load, name)) for name, slope in self._terms.slopes.items())
+
+
+class _Fit(NamedTuple):
+    slopes: dict[str, float]
+    error: float
+
+
+def _fit(names: tuple[str, ...], samples: list[tuple[Load, float]]) -> _Fit | None:
+    """Least squares with an intercept. None if a slope is negative or the samples cannot tell the terms apart."""
+    scales = [max(getattr(load, name) for load, _ in samples) or 1 for name in names]
+    rows = [
+        [1.0, *(getattr(load, name) / scale for name, scale in zip(names, scales, strict=True))] for load, _ in samples
+    ]
+    values = [value for _, value in samples]
+    width = len(names) + 1
+    # The normal equations, solved by elimination: five unknowns do not justify numpy in the user's environment.
+    system = [
+        [sum(row[i] * row[j] for row in rows) for j in range(width)]
+        + [sum(row[i] * value for row, value in zip(rows, values, strict=True))]
+        for i in range(width)
+    ]
+    for i in range(width):
+        if system[i][i] < 1e-9:
+            return None
+        system[i] = [entry / system[i][i] for entry in system[i]]
+        for j in range(width):
+            if j != i:
+                system[j] = [a - system[j][i] * b for a, b in zip(system[j], system[i], strict=True)]
+    solution = [equation[-1] for equation in system]
+    if any(slope < 0 for slope in solution[1:]):
+        return None
+    errors = (
+        sum(a * b for a, b in zip(row, solution, strict=True)) - value for row, value in zip(rows, values, strict=True)
+    )
+    slopes = {name: slope / scale for name, slope, scale in zip(names, solution[1:], scales, strict=True)}
+    return _Fit(slopes, max(map(abs, errors)))

@@ -1,0 +1,127 @@
+"""Both sides of a rehearsal, training and evaluation, for any settings; and the best settings of one launch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from swiftguard.core import Mode, Trial, Work
+from swiftguard.knobs import Settings
+from swiftguard.probe.protocol import Parts
+from swiftguard.search.candidates import Found
+from swiftguard.search.history import STATIC_PHASES, Evidence
+from swiftguard.search.memory.batches import View, nearest_view, startup_of
+from swiftguard.search.memory.predictor import Ladder
+
+MARGIN = 0.02  # of the limit: a prediction closer to it than this is not relied on
+
+
+class Forecast:
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self.limit = evidence.limit or 0
+        self._ladders: dict[tuple[Settings, bool], Ladder] = {}
+
+    def is_surveyed(self, settings: Settings) -> bool:
+        return nearest_view(settings, self.evidence) is not None
+
+    def view(self, settings: Settings) -> View:
+        view = nearest_view(settings, self.evidence)
+        assert view is not None
+        return view
+
+    def ladder(self, settings: Settings, evaluation: bool = False) -> Ladder:
+        key = (settings, evaluation)
+        if key not in self._ladders:
+            self._ladders[key] = Ladder(self.evidence, self.view(settings), evaluation=evaluation)
+        return self._ladders[key]
+
+    def sides(self, settings: Settings) -> tuple[Ladder, Ladder]:
+        return self.ladder(settings), self.ladder(settings, evaluation=True)
+
+    def peak(self, settings: Settings) -> int:
+        return max(side.peak() for side in self.sides(settings))
+
+    def parts(self, settings: Settings) -> Parts:
+        return max(self.sides(settings), key=Ladder.peak).parts()
+
+    def refuted(self, settings: Settings) -> bool:
+        if self.evidence.refuted(settings):
+            return True
+        return self.is_surveyed(settings) and any(side.refuted() for side in self.sides(settings))
+
+    def is_hopeless(self, sharding: Settings) -> bool:
+        """Whether it failed before any batch mattered, or cannot start at all."""
+        return self.evidence.refuted(sharding, STATIC_PHASES) or self.evidence.broken(
+            startup_of(sharding, self.evidence)
+        )
+
+    def budget(self, headroom: float) -> float:
+        return self.limit * (1 - headroom)
+
+    def next_rung(self, settings: Settings) -> Trial | None:
+        return next(filter(None, (side.next_rung() for side in self.sides(settings))), None)
+
+    def survey(self, settings: Settings, reason: str) -> Trial:
+        launch = startup_of(settings, self.evidence)
+        return Trial(Mode.SURVEY, launch, reason, Work(launch))
+
+    def confirm(self, settings: Settings, reason: str) -> Trial | Settings:
+        """The settings once a confirmation has passed, and until then the trial that leads to one."""
+        if self.evidence.passed(settings, Mode.CONFIRM):
+            return settings
+        if not self.is_surveyed(settings) or self.view(settings).launch != startup_of(settings, self.evidence):
+            return self.survey(settings, reason)
+        view = self.view(settings)
+        return Trial(Mode.CONFIRM, settings, reason, view.work(view.batches(False), view.batches(True)))
+
+    def choose(self, base: Settings, *, with_headroom: bool) -> Found:
+        """The fastest micro-batch, checkpointing and eval batch for `base` that are predicted to fit."""
+        space = self.evidence.space
+        options = [settings for chain in space.chains(base) for settings in chain]
+        training = self._first_fitting(options, evaluation=False, with_headroom=with_headroom)
+        if not isinstance(training, Settings):
+            return training
+        options = [replace(training, eval_batch_size=size) for size in space.eval_batch_sizes(base)]
+        return self._first_fitting(options, evaluation=True, with_headroom=with_headroom)
+
+    def _first_fitting(self, options: list[Settings], *, evaluation: bool, with_headroom: bool) -> Found:
+        typed, headroom = self.evidence.typed, self.evidence.policy.headroom
+        as_typed = options[0] if options[0].zero == typed.zero else None
+        fitting: dict[Settings, int] = {}
+        for settings in options:
+            ladder = self.ladder(settings, evaluation)
+            if ladder.refuted() or self.evidence.broken(settings):
+                continue
+            rung = ladder.next_rung()
+            if rung is not None:
+                return rung
+            # What was seen to pass fits, even where the reading says otherwise.
+            if ladder.is_measured() or ladder.peak() <= self.budget(MARGIN):
+                # Headroom is asked of what swiftguard chose, not of what the user typed.
+                if settings == as_typed or ladder.has_room(headroom):
+                    return settings
+                fitting[settings] = ladder.peak()
+        if with_headroom or not fitting:
+            return None
+        least = min(fitting.values())
+        return next(settings for settings, peak in fitting.items() if peak <= least + self.limit * MARGIN)
+
+    def sharding_gain(self, settings: Settings, sharding: Settings) -> int:
+        """The most that going from the sharding of `settings` to another can save. Negative when going down."""
+        leaves_ddp = settings.zero_stage == 0 and sharding.zero_stage > 0 and self.evidence.job.data_parallel > 1
+        second_copy = self.ladder(settings).parts().gradients if leaves_ddp else 0  # which DDP holds
+        return self.model_state(settings, settings) - self.model_state(settings, sharding) + second_copy
+
+    def model_state(self, surveyed: Settings, sharding: Settings) -> int:
+        """The optimizer state, gradients and weights that one device would keep under `sharding`."""
+        parts, ranks = self.ladder(surveyed).parts(), self.evidence.job.data_parallel
+
+        def kept(of: Settings) -> tuple[float, float, float]:
+            shares = [1 / ranks if of.zero_stage >= stage else 1.0 for stage in (1, 2, 3)]
+            if of.offload:
+                shares = [0.0, 0.0, 0.0 if of.zero_stage == 3 else 1.0]
+            return shares[0], shares[1], shares[2]
+
+        sizes = (parts.optimizer, parts.gradients, parts.weights)
+        shares = zip(sizes, kept(surveyed), kept(sharding), strict=True)
+        return round(sum(size * new / old if old else size for size, old, new in shares))

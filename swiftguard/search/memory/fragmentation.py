@@ -1,0 +1,36 @@
+"""Without expandable segments, torch's allocator needs more than it has allocated. This says how much to allow."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from swiftguard.core import Job, Verdict
+from swiftguard.knobs import Settings
+from swiftguard.search.history import Evidence
+
+_UNSEEN = 0.2  # of the limit: the most that split segments have been seen to strand
+
+
+def allowance(job: Job, settings: Settings, transient: int) -> int:
+    """A batch leaves its segments in the cache. Once split, they can be useless to a slightly larger batch."""
+    return 0 if job.on_cpu or settings.expandable_segments else transient
+
+
+def may_fragment(job: Job, verdict: Verdict) -> bool:
+    """Whether fragmentation can take more than the room that the verdict's peak leaves."""
+    if verdict.settings is None or not verdict.peak or not verdict.limit:
+        return False
+    stranded = allowance(job, verdict.settings, verdict.transient or round(verdict.limit * _UNSEEN))
+    return stranded > max(0, verdict.limit - verdict.peak)
+
+
+def with_allocator_settled(evidence: Evidence, fits: Verdict) -> Verdict:
+    """A typed command with room to spare keeps its own allocator. Where that may not hold, the evidence says so."""
+    job, typed = evidence.job, evidence.typed
+    if fits.settings == evidence.baseline != typed and fits.limit and not evidence.refuted(typed):
+        # The typed allocator has not run, so what loading the model strands under it is unknown too.
+        unseen = max(fits.transient or 0, round(fits.limit * _UNSEEN))
+        if not may_fragment(job, replace(fits, settings=typed, transient=unseen)):
+            return replace(fits, settings=typed)
+    is_overstated = fits.evidence == "worst-case" and may_fragment(job, fits)
+    return replace(fits, evidence="first-steps") if is_overstated else fits

@@ -1,0 +1,1 @@
+"""The ways of searching, among which the planner chooses."""

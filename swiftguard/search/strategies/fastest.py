@@ -1,0 +1,123 @@
+"""`--fastest`: of the settings that keep the same training and fit, the one with the most rows a second."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import ceil
+from statistics import median
+
+from swiftguard.core import Mode, Trial
+from swiftguard.knobs import Settings
+from swiftguard.search.candidates import with_checkpointing
+from swiftguard.search.memory.forecast import Forecast
+
+_LEAST_GAIN = 0.03
+_TIMED_WINDOWS = 4
+_CLOSE = 1.3  # settings that take no more than this many times the best are timed again
+_CLOSE_WHILE_ROUGH = 2  # one busy moment must not put the best out of the running
+_ROUGH_ROUNDS = 3
+_MOST_RIVALS = 4
+_MOST_ROUNDS = 8
+_ENOUGH_SECONDS = 10  # of timed windows; a shorter timing is noisy, and cheap to repeat
+
+Timings = dict[Settings, tuple[float, ...]]  # seconds for each window
+Rounds = dict[Settings, list[tuple[float, ...]]]
+
+
+def fastest(forecast: Forecast, fitting: Settings) -> Trial | Settings:
+    """`fitting` is known to fit. It is kept unless other settings are faster by more than the noise."""
+    timings: Timings = {}
+    rounds: Rounds = {}
+    for outcome in forecast.evidence.valid:
+        if outcome.passed and outcome.trial.mode is Mode.TIMING:
+            rounds.setdefault(outcome.trial.settings, []).append(outcome.timings)
+    for sharding in _shardings(forecast, fitting):
+        if not forecast.is_surveyed(sharding):
+            return forecast.survey(sharding, "a lower ZeRO stage may be faster")
+        first = _first_round(forecast, rounds, sharding, fitting)
+        timed = first if isinstance(first, Trial) else _run_off(forecast, first, fitting)
+        if isinstance(timed, Trial):
+            return timed
+        timings |= timed
+    best = min(timings, key=lambda settings: sum(timings[settings]), default=fitting)
+    if fitting in timings and not _is_clearly_faster(timings[best], timings[fitting]):
+        return fitting
+    return forecast.confirm(best, "the fastest that fits")
+
+
+def _first_round(forecast: Forecast, rounds: Rounds, sharding: Settings, fitting: Settings) -> Trial | Rounds:
+    evidence = forecast.evidence
+    candidates: Rounds = {}
+    covered = 0  # a micro-batch that fits without checkpointing cannot be faster with it
+    for variant in _variants(forecast, sharding):
+        for size in reversed(evidence.space.batch_sizes(variant, upward=True)):
+            settings = variant.with_batch(size)
+            if settings != fitting:
+                if size <= covered or forecast.refuted(settings) or evidence.broken(settings):
+                    continue
+                ladder = forecast.ladder(settings)
+                rung = ladder.next_rung()
+                if rung is not None:
+                    return rung
+                if not ladder.has_room(evidence.policy.headroom):
+                    continue
+            if settings not in rounds:
+                return _timing(forecast, settings)
+            candidates[settings] = rounds[settings]
+            covered = max(covered, size)
+    return candidates
+
+
+def _run_off(forecast: Forecast, rounds: Rounds, fitting: Settings) -> Trial | Timings:
+    """Close rivals take turns. Other work on the machine only ever adds time, so each window's least time counts."""
+    least = {settings: tuple(map(min, zip(*own, strict=True))) for settings, own in rounds.items()}
+    ranked = sorted(least, key=lambda settings: sum(least[settings]))
+    best = min(map(sum, least.values()), default=0)
+
+    def is_rival(place: int, settings: Settings) -> bool:
+        seconds, count = sum(least[settings]), len(rounds[settings])
+        if count < _ROUGH_ROUNDS and seconds * count < _ENOUGH_SECONDS:
+            return seconds <= best * _CLOSE_WHILE_ROUGH
+        return seconds <= best * _CLOSE and (place < _MOST_RIVALS or settings == fitting)
+
+    rivals = [settings for place, settings in enumerate(ranked) if is_rival(place, settings)]
+    if len(rivals) > 1:
+        due = min(rivals, key=lambda settings: len(rounds[settings]))
+        if len(rounds[due]) < min(_MOST_ROUNDS, max(2, ceil(_ENOUGH_SECONDS / best))):
+            return _timing(forecast, due)
+    return least
+
+
+def _variants(forecast: Forecast, sharding: Settings) -> list[Settings]:
+    variants = dict.fromkeys([with_checkpointing(sharding, False), sharding, with_checkpointing(sharding, True)])
+    return [variant for variant in variants if forecast.evidence.space.allows(*variant.changes_from(sharding))]
+
+
+def _shardings(forecast: Forecast, fitting: Settings) -> Iterator[Settings]:
+    yield fitting
+    evidence = forecast.evidence
+    lean = evidence.space.leanest(fitting)
+    for stage in sorted(evidence.job.zero_stages, reverse=True):
+        lower = replace(fitting, zero_stage=stage)
+        if stage >= fitting.zero_stage or fitting.offload or not evidence.space.allows("zero_stage"):
+            continue
+        affordable = forecast.is_surveyed(lower) or evidence.trials_left > 1
+        roomy = forecast.peak(lean) - forecast.sharding_gain(lean, lower) <= forecast.budget(evidence.policy.headroom)
+        if affordable and roomy and not forecast.is_hopeless(lower):
+            yield lower
+
+
+def _timing(forecast: Forecast, settings: Settings) -> Trial:
+    """Every candidate is timed on the same rows, so that padding costs what it will in the run."""
+    view = forecast.view(settings)
+    rows = view.ordinary_rows(settings.window * _TIMED_WINDOWS)
+    size = settings.batch_size
+    batches = tuple(tuple(rows[start : start + size]) for start in range(0, len(rows), size))
+    return Trial(Mode.TIMING, settings, "timing", view.work(batches))
+
+
+def _is_clearly_faster(seconds: tuple[float, ...], baseline: tuple[float, ...]) -> bool:
+    gains = [1 - mine / theirs for mine, theirs in zip(seconds, baseline, strict=True)]
+    spread = median(abs(gain - median(gains)) for gain in gains)
+    return median(gains) > max(_LEAST_GAIN, 2 * spread)

@@ -1,0 +1,91 @@
+"""When nothing fits: the least memory that would, with no data lost."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from swiftguard.core import Mode, Outcome, Phase, Status, Trial, Verdict
+from swiftguard.knobs import Settings
+from swiftguard.search.history import Evidence, launched_with
+from swiftguard.search.memory.batches import startup_of
+from swiftguard.search.memory.forecast import Forecast
+
+_SAFETY = 1.04  # the figure is a prediction, and must be enough
+_RUNGS_USED = 3
+_REASON = "nothing fits; measuring how much memory would"
+
+
+def no_fit(forecast: Forecast) -> Trial | Verdict:
+    """The verdict, or a trial that its figure still needs."""
+    evidence = forecast.evidence
+    verdict = Verdict(Status.NO_FIT, limit=evidence.limit, failure=evidence.last_oom)
+    sources: dict[Settings, Forecast] = {}
+    for sharding in evidence.space.shardings(evidence.baseline):
+        lean = evidence.space.leanest(sharding)
+        source, trial = _source(forecast, lean)
+        if trial is not None and _is_affordable(evidence, trial) and _may_need_less(forecast, lean, sources):
+            return replace(trial, reason=_REASON)
+        if source.is_surveyed(lean):
+            sources[lean] = source
+    if not sources:
+        return verdict
+    measured = [lean for lean, source in sources.items() if all(side.has_rungs for side in source.sides(lean))]
+    lean = min(measured or sources, key=lambda lean: sources[lean].peak(lean))
+    source = sources[lean]
+    verdict = replace(verdict, settings=lean, parts=source.parts(lean))
+    is_unsure = any(side.may_hide_a_square() for side in source.sides(lean))
+    need = round(source.peak(lean) * (1 if is_unsure else _SAFETY))
+    # A prediction under the limit is known to be wrong, and is not passed on.
+    return replace(verdict, peak=need, may_need_more=is_unsure) if measured and need > forecast.limit else verdict
+
+
+def _source(forecast: Forecast, lean: Settings) -> tuple[Forecast, Trial | None]:
+    """What best predicts the peak of `lean`, and the trial that would improve it."""
+    evidence = forecast.evidence
+    cannot_start = evidence.refuted(lean, [Phase.LOAD]) or evidence.broken(startup_of(lean, evidence))
+    if not forecast.is_surveyed(lean):
+        is_of_use = not cannot_start and not (lean.zero_stage and forecast.is_hopeless(lean))
+        return forecast, forecast.survey(lean, _REASON) if is_of_use else None
+    training, evaluation = forecast.sides(lean)
+    if lean.zero_stage or not training.is_crowded_out():
+        return forecast, evaluation.next_rung() if training.has_rungs and not evaluation.has_rungs else None
+    sized = Forecast(_as_on_a_larger_device(evidence))
+    # Training climbs until it runs out, which ends the launch, so evaluation goes first.
+    rung = sized.ladder(lean, evaluation=True).next_rung() or sized.ladder(lean).next_heavier()
+    has_failed = any(outcome.trial.mode is Mode.SIZING and not outcome.passed for outcome in evidence.recorded)
+    trial = None if rung is None or has_failed else replace(rung, mode=Mode.SIZING)
+    return sized if sized.ladder(lean).has_rungs else forecast, trial
+
+
+def _may_need_less(forecast: Forecast, lean: Settings, sources: dict[Settings, Forecast]) -> bool:
+    """A launch goes to another sharding only if that is the leanest on offer, and may save enough to matter."""
+    evidence = forecast.evidence
+    if forecast.is_surveyed(lean) or lean.zero == evidence.typed.zero:
+        return True
+    is_leanest = lean.zero == evidence.space.shardings(evidence.baseline)[-1].zero
+    gains = (source.sharding_gain(known, lean) / source.peak(known) for known, source in sources.items())
+    return is_leanest and min(gains, default=1) > _SAFETY - 1
+
+
+def _as_on_a_larger_device(evidence: Evidence) -> Evidence:
+    """The sizing rungs as ordinary ones, on a device that also has room for what they leave out."""
+
+    def ordinary(outcome: Outcome) -> Outcome:
+        assert outcome.limit and outcome.parts
+        limit = outcome.limit + outcome.parts.gradients + outcome.parts.optimizer
+        return replace(outcome, trial=replace(outcome.trial, mode=Mode.RUNG), limit=limit)
+
+    passed = [outcome for outcome in evidence.recorded if outcome.passed]
+    surveys = [outcome for outcome in passed if outcome.survey]
+    rungs = [ordinary(outcome) for outcome in passed if outcome.trial.mode is Mode.SIZING]
+    # Light rungs peak at other moments of the step than heavy ones do, and would bend the line.
+    evaluations = [rung for rung in rungs if rung.measures[0].evaluation]
+    heaviest = [rung for rung in rungs if not rung.measures[0].evaluation][-_RUNGS_USED:]
+    return Evidence(evidence.job, evidence.policy, surveys + evaluations + heaviest)
+
+
+def _is_affordable(evidence: Evidence, trial: Trial) -> bool:
+    last = evidence.recorded[-1]
+    is_live = last.passed and trial.work is not None and launched_with(last) == trial.work.launch
+    is_repeated = any((o.trial.mode, o.trial.work) == (trial.mode, trial.work) for o in evidence.recorded)
+    return not is_repeated and (is_live or evidence.trials_left > 0)

@@ -1,0 +1,163 @@
+"""The search inside a rehearsal: predict, confirm the best replacement, and only then meet the likely OOM."""
+
+from __future__ import annotations
+
+from swiftguard.core import Mode, Status, Trial, Verdict
+from swiftguard.knobs import Settings
+from swiftguard.search.candidates import Found
+from swiftguard.search.history import Evidence, launched_with
+from swiftguard.search.memory.forecast import Forecast
+from swiftguard.search.strategies.data_limits import Caps, loss_of, with_longest_length
+from swiftguard.search.strategies.fastest import fastest
+from swiftguard.search.strategies.least_memory import no_fit
+
+_WORTH_A_LAUNCH = 0.05  # of the limit: the least that sharding must promise to save
+
+
+class Rehearsal:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence = evidence
+        self._space = evidence.space
+        self._baseline = evidence.baseline
+        self._forecast = Forecast(evidence)
+
+    def plan(self) -> Trial | Verdict:
+        found = self._lossless()
+        if found is None:
+            found = self._lossy()
+        witness = self._witness(found)
+        if isinstance(found, Trial) and not self._leaves_the_launch(found):
+            return found
+        if isinstance(found, Settings) and self._evidence.policy.fastest and not self._loses_data(found):
+            found, witness = fastest(self._forecast, found), None
+        if witness is not None:
+            return witness
+        if isinstance(found, Trial):
+            return found
+        return no_fit(self._forecast) if found is None else self._fits(found)
+
+    def _lossless(self) -> Found:
+        forecast = self._forecast
+        if self._evidence.passed(self._baseline, Mode.CONFIRM):
+            return self._baseline
+        shardings = self._shardings()
+        # Headroom yields to data, and to the slowness of offload.
+        for offload in (False, True):
+            for with_headroom in (True, False):
+                for sharding in shardings:
+                    if (sharding.offload > self._baseline.offload) != offload:
+                        continue
+                    if not forecast.is_surveyed(sharding):
+                        headroom = self._evidence.policy.headroom if with_headroom else 0
+                        if self._may_suffice(sharding, forecast.budget(headroom)):
+                            return forecast.survey(sharding, self._why_launch(sharding))
+                        continue
+                    found = forecast.choose(sharding, with_headroom=with_headroom)
+                    if found is not None:
+                        return self._confirmed(found)
+        return None
+
+    def _lossy(self) -> Found:
+        forecast = self._forecast
+        for sharding in self._shardings_for_caps():
+            if not forecast.is_surveyed(sharding):
+                return forecast.survey(sharding, "sharding leaves more room for the data")
+            found = Caps(forecast, sharding).choose()
+            if isinstance(found, Settings):
+                capped = found
+                found = forecast.choose(capped, with_headroom=True) or forecast.choose(capped, with_headroom=False)
+                found = with_longest_length(forecast, found) if isinstance(found, Settings) else found
+            if found is not None:
+                return self._confirmed(found)
+        return None
+
+    def _confirmed(self, found: Trial | Settings) -> Trial | Settings:
+        if isinstance(found, Trial):
+            return found
+        return self._forecast.confirm(found, "as typed" if found == self._baseline else "predicted to fit")
+
+    def _witness(self, found: Found) -> Trial | None:
+        """The OOM that must still be seen before `found` may be taken, or before this launch is left."""
+        if isinstance(found, Settings) and not self._loses_data(found):
+            suspect = self._baseline
+            if found == suspect:
+                return None
+        else:
+            surveyed = [sharding for sharding in self._shardings() if self._forecast.is_surveyed(sharding)]
+            if not surveyed:
+                return None
+            suspect = min(map(self._space.leanest, surveyed), key=self._forecast.peak)
+            if isinstance(found, Trial) and not self._loses_data(found.settings):
+                suspect = self._baseline
+        if self._forecast.refuted(suspect) or self._evidence.broken(suspect):
+            return None
+        trial = self._forecast.confirm(suspect, "predicted not to fit")
+        return trial if isinstance(trial, Trial) else None
+
+    def _shardings(self) -> list[Settings]:
+        shardings = self._space.shardings(self._baseline)
+        return [sharding for sharding in shardings if not self._forecast.is_hopeless(sharding)]
+
+    def _shardings_for_caps(self) -> list[Settings]:
+        shardings = self._shardings()
+        if len(shardings) < 2 or not self._forecast.is_surveyed(shardings[0]):
+            return [sharding for sharding in shardings if self._forecast.is_surveyed(sharding)]
+        if not (self._space.allows("max_length") or self._space.allows("max_pixels")):
+            return []
+        first, lean = shardings[0], self._space.leanest(shardings[0])
+        gains = {sharding: self._forecast.sharding_gain(lean, sharding) for sharding in shardings[1:]}
+        worthwhile = [sharding for sharding, gain in gains.items() if gain > self._forecast.limit * _WORTH_A_LAUNCH]
+        on_device = [sharding for sharding in worthwhile if not sharding.offload]
+        ordered = [first, *on_device[-1:], *worthwhile[-1:]]
+        if on_device and gains[on_device[-1]] > self._forecast.limit / 4:
+            ordered.insert(0, on_device[-1])
+        return list(dict.fromkeys(ordered))
+
+    def _may_suffice(self, sharding: Settings, budget: float) -> bool:
+        """Hopeful on purpose: a wrong yes costs a launch, a wrong no may cost data."""
+        known = self._space.leanest(self._baseline)
+        if not self._forecast.is_surveyed(known) or sharding.zero == known.zero:
+            return True
+        if self._forecast.is_hopeless(known):
+            # The optimizer's state is only an estimate, so it may rule out any stage but the highest.
+            stages = [other.zero_stage for other in self._space.shardings(known) if other.offload == sharding.offload]
+            may_fit = self._forecast.model_state(known, sharding) <= self._forecast.limit
+            return may_fit or sharding.zero_stage == max(stages)
+        gain = self._forecast.sharding_gain(known, sharding)
+        return gain > self._forecast.limit * 0.01 and self._forecast.peak(known) - gain <= budget
+
+    def _why_launch(self, sharding: Settings) -> str:
+        if sharding != self._baseline:
+            return "no smaller batch is enough"
+        is_fragmented = any(failure.is_fragmentation for _, failure in self._evidence.ooms)
+        return "memory is fragmented" if is_fragmented else "as typed"
+
+    def _leaves_the_launch(self, trial: Trial) -> bool:
+        last = self._evidence.outcomes[-1:]
+        return bool(last and last[0].passed and trial.work and trial.work.launch != launched_with(last[0]))
+
+    def _loses_data(self, settings: Settings) -> bool:
+        return settings.caps != self._baseline.caps
+
+    def _fits(self, settings: Settings) -> Verdict:
+        confirmed = self._evidence.passed(settings, Mode.CONFIRM)
+        assert confirmed is not None
+        survey = self._forecast.view(settings).survey
+        sampled = survey.train.sampled or bool(survey.eval and survey.eval.sampled)
+        loss = loss_of(self._forecast, settings) if self._loses_data(settings) else self._forecast.view(settings).loss()
+        evidence = "sampled" if sampled else "worst-case"
+        assert confirmed.peak is not None and confirmed.limit is not None
+        (training, evaluation), peak, excess = self._forecast.sides(settings), confirmed.peak, confirmed.excess
+        own = training.peak_of_each_ranks_own()
+        if own and max(evaluation.peak(), confirmed.step_peak or 0) < own[0] < peak:
+            peak, excess = own
+        return Verdict(
+            Status.FITS,
+            settings,
+            evidence,
+            peak + excess,
+            confirmed.limit + excess,
+            self._forecast.parts(settings),
+            loss,
+            transient=max(training.transient(), evaluation.transient()),
+        )

@@ -1,0 +1,104 @@
+"""Deciding what a command is: training, a shell script, or neither."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from swiftguard import frameworks
+from swiftguard.core import Command, Job, Policy, UserError
+from swiftguard.report.console import Console
+from swiftguard.run import hooks
+from swiftguard.run.passing import run_once
+from swiftguard.run.request import Request, Result
+from swiftguard.store.secrets import Secrets
+from swiftguard.supervise import Machine, Signals, check_runnable
+
+_OFFLOAD_FULL = 8  # times the 16-bit weights: their 32-bit copy, gradients and two moments
+
+
+def guard(command: Command, request: Request, console: Console, environ: Mapping[str, str] | None = None) -> Result:
+    """Search, and train unless the policy says otherwise. Bad input raises UserError, and a timeout TimedOut."""
+    environ = hooks.own_environment() if environ is None else environ
+    machine = Machine({**environ, **command.env})
+    console.hide = Secrets(command, environ).hide
+    if request.placement is not None:
+        from swiftguard.run.placement import placed
+
+        command, environ = placed(command, environ, request.placement)
+    check_runnable(command, environ)
+    reading = frameworks.read(command, environ, machine.gpu_count)
+    with Signals() as signals:
+        if reading is not None:
+            from swiftguard.run.controller import Guard  # a command that is only passed through does not wait for these
+
+            machine = Machine(reading.job.env)
+            job = _on_this_machine(reading.job, machine)
+            _introduce(job, request.policy, machine, console)
+            return Guard(reading, job, request, environ, machine, signals, console).run()
+        if frameworks.is_shell_script(command.argv, command.cwd, {**environ, **command.env}):
+            from swiftguard.shell.scripts import Script
+
+            return Script(command, request, environ, signals, console).run()
+        if not request.policy.train:
+            raise UserError(
+                f"{command.argv[0]} is not a training command that swiftguard knows, so there is nothing to search."
+            )
+        _say_what_is_watched(machine, console)
+        if frameworks.starts_a_python_program(command, environ):
+            console.say(
+                "this command is not guarded: it is not a training command that swiftguard knows, so it runs once "
+                "as typed, and a lack of memory is only diagnosed",
+                "yellow",
+            )
+        return run_once(command, request.policy, environ, machine, signals, console)
+
+
+def explain(command: Command, policy: Policy, console: Console, *, run_script: bool = False) -> dict[str, Any]:
+    from swiftguard.report import explanation
+    from swiftguard.store.codec import encode
+
+    environ, machine = hooks.own_environment(), Machine()
+    reading = frameworks.read(command, environ, machine.gpu_count)
+    if reading is None and frameworks.is_shell_script(command.argv, command.cwd, {**environ, **command.env}):
+        from swiftguard.shell.scripts import Script
+
+        if not run_script:
+            raise UserError(
+                "a shell script has to run, up to its training command, to be explained. Allow that with --run-script."
+            )
+        check_runnable(command, environ)
+        with Signals() as signals:
+            return Script(command, Request(policy), environ, signals, console).explain()
+    machine = Machine(reading.job.env) if reading else machine
+    found = explanation.explain(_on_this_machine(reading.job, machine) if reading else None, policy)
+    return dict(encode(found, Secrets(command, environ).hide))
+
+
+def _on_this_machine(job: Job, machine: Machine) -> Job:
+    on_cpu = job.on_cpu or not machine.has_accelerator(job.env.get("CUDA_VISIBLE_DEVICES"))
+    job = replace(job, on_cpu=on_cpu, on_cuda=not on_cpu and machine.has_nvidia_cards)
+    needed = (job.weights_size or 0) * (_OFFLOAD_FULL if job.trains_all_weights else 1)
+    if job.offload_stages and not job.settings.offload and needed > machine.free_host_memory():
+        return replace(job, offload_stages=(), fixed={**job.fixed, "offload": "the host has too little free memory"})
+    return job
+
+
+def _introduce(job: Job, policy: Policy, machine: Machine, console: Console) -> None:
+    if job.unsearchable and not policy.train:
+        raise UserError(
+            f"this command cannot be searched: {job.unsearchable}. Run it with `swiftguard run` for a diagnosis."
+        )
+    _say_what_is_watched(machine, console)
+    for warning in job.warnings:
+        console.warn(warning)
+    if job.unsearchable:
+        console.say(f"it runs once as typed: {job.unsearchable}")
+    elif "batch_size" in job.fixed and job.settings.batch_size > 1:
+        console.say(f"batch_size is left alone: {job.fixed['batch_size']}")
+
+
+def _say_what_is_watched(machine: Machine, console: Console) -> None:
+    if not machine.has_nvml:
+        console.say("NVML is not available, so host memory is watched")

@@ -1,0 +1,157 @@
+"""A shell script: it runs once, and a swiftguard of its own takes over each training command in it (`takeover.py`)."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from math import inf
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from swiftguard.core import Command, UserError
+from swiftguard.frameworks.command.invocation import PLACING_VARIABLE
+from swiftguard.frameworks.command.shell import SHELLS
+from swiftguard.report.console import Console
+from swiftguard.run.channel import Channel, Event
+from swiftguard.run.passing import tell_diagnosis, tell_leftovers
+from swiftguard.run.request import Request, Result, TimedOut
+from swiftguard.shell.interception import intercepted
+from swiftguard.shell.script_text import ScriptText
+from swiftguard.store.codec import encode
+from swiftguard.store.files import writing
+from swiftguard.supervise import Launch, PassThrough, Signals
+from swiftguard.supervise.devices import Monitor
+from swiftguard.supervise.scratch import temporary_folder
+
+# How long a background job has, once the script has ended, to reach its training command.
+_START_SECONDS = 5
+_SHELL_START_SECONDS = 60  # a shell, when nothing has trained yet: it may have an environment to activate first
+_RELAY_SECONDS = 0.02
+
+
+class Script:
+    def __init__(
+        self, command: Command, request: Request, environ: Mapping[str, str], signals: Signals, console: Console
+    ) -> None:
+        self._command, self._request, self._environ = command, request, environ
+        self._signals, self._console = signals, console
+        self._text = ScriptText.of(command)
+        self._ended_at, self._last_wanted = inf, 0.0
+        self._announced = False
+        self._subshells: set[psutil.Process] = set()
+
+    def run(self) -> Result:
+        launch, channel = self._supervise("run" if self._request.policy.train else "search")
+        started, results = channel.events("started"), channel.events("result")
+        tell_leftovers(launch, self._console)
+        for result in results:
+            self._text.show_edits(result["edits"], self._console)
+        if not started and self._signals.stop is None:
+            tell_diagnosis(launch, self._console, "")
+            missed = "nothing was searched" + " or limited" * bool(self._request.policy.memory_limit)
+            self._console.say(f"the script reached no training command that swiftguard could take over, so {missed}")
+        # A search stops the script at its training command.
+        codes = [0 if results and not self._request.policy.train else launch.tree.exit_code]
+        codes += [result["exit_code"] for result in results]
+        if len(results) < len(started):
+            codes.append(128 + (self._signals.stop or signal.SIGKILL))
+        last = results[-1] if results else {}
+        return Result(
+            next(filter(None, codes), 0),
+            folder=last.get("folder"),
+            recipe_path=last.get("recipe_path"),
+            recipe=last.get("recipe"),
+            error=last.get("error"),
+        )
+
+    def explain(self) -> dict[str, Any]:
+        launch, channel = self._supervise("explain")
+        for result in channel.events("result"):
+            if "explanation" not in result:
+                raise UserError("the script's training command cannot be explained; see above.", result["exit_code"])
+            return dict(result["explanation"])
+        from swiftguard.report import explanation
+
+        note = f"the script ended, with exit code {launch.tree.exit_code}, before any training command"
+        return {**explanation.explain(None, self._request.policy), "warnings": [note]}
+
+    def _supervise(self, action: str) -> tuple[Launch, Channel]:
+        self._text.check(self._console)
+        deadline = time.monotonic() + (self._request.timeout or inf)
+        with temporary_folder() as folder:
+            channel = Channel(folder / "channel")
+            with writing(folder):
+                self._write_session(folder, action)
+                command = intercepted(self._command, self._environ, folder, only_reads=action == "explain")
+            output = PassThrough(stdout=2 if action == "explain" else 1)  # standard output is for the explanation
+            launch = Launch(command, self._environ, output, Monitor(), self._signals, ends_hangs=False)
+            launch.is_held_open = lambda: self._has_background_training(launch, channel)
+            try:
+                relayed = 0.0
+                while not launch.is_over:
+                    launch.pump()
+                    if time.monotonic() - relayed > _RELAY_SECONDS:
+                        relayed = time.monotonic()
+                        self._relay(launch, channel)
+                        if action != "run" and channel.events("result"):
+                            break
+                    if time.monotonic() > deadline:
+                        raise TimedOut
+            finally:
+                launch.kill()
+            self._relay(launch, channel)
+        return launch, channel
+
+    def _write_session(self, folder: Path, action: str) -> None:
+        """Paths are made absolute, since the script may change its folder."""
+        state_dir, recipe = self._request.state_dir, self._request.recipe
+        request = replace(
+            self._request, state_dir=os.path.abspath(state_dir), recipe=recipe and os.path.abspath(recipe)
+        )
+        session = {"action": action, "request": encode(request), "path": self._environ.get("PATH"), "cwd": os.getcwd()}
+        session["placing"] = {name: value for name, value in self._environ.items() if PLACING_VARIABLE.fullmatch(name)}
+        folder.joinpath("session.json").write_text(json.dumps(session))
+
+    def _relay(self, launch: Launch, channel: Channel) -> None:
+        channel.listen()
+        for line in sorted(channel.take("line"), key=lambda line: line["time"]):
+            if not launch.output.ends_a_line:
+                self._console.end_line()
+                launch.output.ends_a_line = True
+            self._console.say_exactly(line["text"], line["colour"])
+        active = _active(channel)
+        launch.is_watched = not channel.events("started")
+        launch.also_signal = [event["pid"] for event in active]
+        if any(event["ignores_hangup"] for event in active):
+            self._signals.ignore_hangup()
+
+    def _has_background_training(self, launch: Launch, channel: Channel) -> bool:
+        if self._signals.stop is not None:
+            return False
+        left, active = launch.tree.processes(), _active(channel)
+        if active and not self._announced:
+            self._announced = True
+            self._console.say("the script has ended, and its training goes on in the background: waiting for it")
+        for event in active:
+            with contextlib.suppress(psutil.Error):  # a subshell around the training may have more to run
+                self._subshells |= set(psutil.Process(event["pid"]).parents()) & set(left)
+        now = time.monotonic()
+        self._ended_at = min(self._ended_at, now)
+        has_time = not channel.events("started") and now - self._ended_at < _SHELL_START_SECONDS
+        is_preparing = has_time and not SHELLS.isdisjoint(launch.tree.names())
+        if active or is_preparing or any(process.is_running() for process in self._subshells):
+            self._last_wanted = now
+        return now - max(self._ended_at, self._last_wanted) < _START_SECONDS
+
+
+def _active(channel: Channel) -> list[Event]:
+    ended = {result["source"] for result in channel.events("result")}
+    started = channel.events("started")
+    return [event for event in started if event["source"] not in ended and psutil.pid_exists(event["pid"])]

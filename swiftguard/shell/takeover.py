@@ -1,0 +1,138 @@
+"""Inside a shell script, in the place of one command: guard it if it trains, and otherwise become it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import signal
+import stat
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from swiftguard import frameworks, probe
+from swiftguard.core import EXIT_NOT_FOUND, Command, UserError
+from swiftguard.frameworks.command.installation import shebang
+from swiftguard.frameworks.command.invocation import PLACING_VARIABLE
+from swiftguard.probe.takeover import DECLINED_VARIABLE
+from swiftguard.report import wording
+from swiftguard.report.console import Console, drop_unwritten
+from swiftguard.run import hooks
+from swiftguard.run.request import Request
+from swiftguard.shell import entry
+from swiftguard.shell.interception import LAUNCHERS
+from swiftguard.store.codec import decode
+from swiftguard.store.files import is_stream
+from swiftguard.store.recipe import check_replaceable
+
+_LAUNCHERS = (*LAUNCHERS, "ds")
+
+
+class _Relay(Console):
+    """Speaks through the outer swiftguard, since the script may have sent this command's output to a file."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._events = folder / "channel" / f"events-{time.time_ns()}.jsonl"
+        self._is_terminal = self._has_colour = False
+        self._has_log = False
+        with contextlib.suppress(OSError):
+            self._has_log = stat.S_ISREG(os.fstat(2).st_mode)
+
+    def send(self, event: str, **values: Any) -> None:
+        with contextlib.suppress(OSError), self._events.open("a") as file:
+            file.write(json.dumps({"format": probe.FORMAT, "event": event, "request": 0, **values}) + "\n")
+
+    def end_line(self) -> None:
+        if self._has_log:
+            super().end_line()
+
+    def say_exactly(self, text: str, colour: str | None = None) -> None:
+        self._last_line = time.monotonic()
+        self.send("line", text=text, colour=colour, time=self._last_line)
+        if self._has_log:
+            super().say_exactly(text)
+
+
+def main(session_folder: str, argv: list[str]) -> NoReturn:
+    folder = Path(session_folder)
+    session = json.loads(folder.joinpath("session.json").read_text())
+    environ = hooks.own_environment()
+    # The devices and ports that the script chose count as typed, so that the recipe keeps them.
+    placing = {name: value for name, value in environ.items() if PLACING_VARIABLE.fullmatch(name)}
+    chosen = {name: value for name, value in placing.items() if value != session["placing"].get(name)}
+    try:
+        command = Command(_as_typed(argv, environ, session["path"]), chosen, os.getcwd())
+    except FileNotFoundError:  # the script stands in a deleted folder, where nothing can be searched
+        _become(argv, environ)
+    with contextlib.suppress(UserError):  # a broken config file is reported below
+        if "LOCAL_RANK" in environ or frameworks.read(command, environ, None, versions={}) is None:
+            _become(argv, environ)
+    console, request = _Relay(folder), decode(Request, session["request"])
+    wording.show_paths_from(session["cwd"])
+    console.send("started", pid=os.getpid(), ignores_hangup=signal.getsignal(signal.SIGHUP) is signal.SIG_IGN)
+    report: dict[str, Any] = {"exit_code": 0, "edits": {}}
+    try:
+        if session["action"] == "explain":
+            os.environ.clear()
+            os.environ.update(environ)
+            report["explanation"] = entry.explain(command, request.policy, console)
+        else:
+            result = entry.guard(command, _numbered(replace(request, timeout=None), folder), console, environ)
+            report = {key: getattr(result, key) for key in ("exit_code", "edits", "folder", "recipe_path", "recipe")}
+    except UserError as error:
+        console.say(f"error: {error}", "red")
+        report |= {"exit_code": error.exit_code, "error": console.hide(str(error))}
+    console.send("result", **report)
+    while session["action"] != "run":  # the script must not go on as if it had trained
+        time.sleep(60)
+    if report["exit_code"] == 128 + signal.SIGINT:  # a shell stops at Ctrl-C only if its command died of it
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    drop_unwritten()
+    sys.exit(report["exit_code"])
+
+
+def _as_typed(argv: list[str], environ: dict[str, str], outer_path: str | None) -> tuple[str, ...]:
+    """A program's bare name, unless the script's own PATH is needed to find it: the recipe has to run without that."""
+    if len(argv) > 1 and os.path.basename(argv[1]) in _LAUNCHERS and _is_run_by(argv[1], argv[0]):
+        argv = argv[1:]
+    found = shutil.which(argv[0], path=environ.get("PATH")) or argv[0]
+    name = os.path.basename(found)
+    is_on_both_paths = shutil.which(name, path=outer_path) == found == shutil.which(name, path=environ.get("PATH"))
+    return name if is_on_both_paths else found, *argv[1:]
+
+
+def _is_run_by(program: str, interpreter: str) -> bool:
+    """Whether running `program` by itself starts the same Python."""
+    named = shebang(program)[:1] if os.access(program, os.X_OK) and "/" in program else []
+    return any(os.path.dirname(word) in ("", "/bin", os.path.dirname(interpreter)) for word in named)
+
+
+def _numbered(request: Request, folder: Path) -> Request:
+    """A second training command gets a recipe of its own."""
+    for number in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            folder.joinpath(f"training-{number}").mkdir()
+            break
+    if request.recipe is None or number == 1 or is_stream(first := Path(request.recipe)):
+        return request
+    path = first.with_name(f"{first.stem}-{number}{first.suffix}")
+    check_replaceable(path)
+    return replace(request, recipe=str(path))
+
+
+def _become(argv: list[str], environ: dict[str, str]) -> NoReturn:
+    """With the hooks still in place, since what it starts may train."""
+    program = shutil.which(argv[0], path=environ.get("PATH"))
+    if program is None:
+        sys.stderr.write(f"{argv[0]}: command not found\n")
+        sys.exit(EXIT_NOT_FOUND)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(program, [program, *argv[1:]], {**os.environ, DECLINED_VARIABLE: str(os.getpid())})

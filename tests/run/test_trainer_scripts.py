@@ -1,0 +1,125 @@
+"""Scripts with several Trainers, with arguments set in code, or with no training. transformers is a stand-in."""
+
+import shutil
+
+import pytest
+from tests.run.test_resume import kill_at_the_pause, steps
+
+from tests.fakes.machine import HERE, Card
+
+pytestmark = pytest.mark.slow
+
+IMPORTS = "from dataclasses import replace\nfrom transformers.trainer import Trainer, TrainingArguments\n"
+PARSES = f"{IMPORTS}from transformers.trainer import HfArgumentParser\nargs = HfArgumentParser.parse()\n"
+GUARD = "--no-rehearse --recipe r.yaml"
+
+
+@pytest.fixture(autouse=True)
+def transformers(machine):
+    machine.write("transformers/__init__.py", "")
+    shutil.copy(HERE / "hf_trainer.py", machine.folder / "transformers/trainer.py")
+
+
+def trainings(machine):
+    """The output folder, batch size and accumulation of each training that was not a trial."""
+    names = ("output_dir", "per_device_train_batch_size", "gradient_accumulation_steps")
+    launches = [launch["flags"] for launch in machine.events("launch") if not launch["trial"]]
+    return [" ".join(flags[name] for name in names) for flags in launches]
+
+
+def test_a_script_set_in_code_is_resumed_after_swiftguard_was_killed(machine):
+    machine.write("train.py", f"{IMPORTS}Trainer(TrainingArguments('out', 3, save_steps=4)).train()")
+    machine.workload(steps=12, fault="pause", fault_step=7)
+    kill_at_the_pause(machine, "python train.py")
+    result = machine.guard("python train.py")
+    assert (result.returncode, machine.trained_steps()) == (0, steps((5, 12))), result.stderr
+    assert {step["rows"] for step in machine.events("step")} == {3}
+
+
+def test_a_second_trainer_made_from_the_first_ones_arguments_keeps_its_own_batch(machine):
+    machine.install(Card(5800))
+    machine.write(
+        "train.py",
+        f"{IMPORTS}args = TrainingArguments('a', 12)\nTrainer(args).train()\n"
+        "Trainer(replace(args, output_dir='b', per_device_train_batch_size=5)).train()",
+    )
+    result = machine.guard(f"{GUARD} python train.py")
+    assert result.returncode == 0, result.stderr
+    assert trainings(machine) == ["a 12 1", "a 6 2", "b 5 1"]
+
+
+@pytest.mark.parametrize(("folder", "resumed_at"), [("b", 5), ("a", 1)], ids=["own folder", "shared folder"])
+def test_a_second_trainer_resumes_only_from_a_checkpoint_that_is_surely_its_own(machine, folder, resumed_at):
+    machine.workload(heavy_step=6)
+    machine.write(
+        "train.py",
+        f"{IMPORTS}Trainer(TrainingArguments('a', 1)).train()\n"
+        f"Trainer(TrainingArguments({folder!r}, 6, save_steps=4)).train()",
+    )
+    result = machine.guard("--recipe r.yaml python train.py")
+    assert result.returncode == 0, result.stderr
+    assert trainings(machine) == ["a 1 1", f"{folder} 6 1", "a 1 1", f"{folder} 2 3"]
+    assert machine.trained_steps() == steps((1, 6), (1, 5), (1, 6), (resumed_at, 6))
+
+
+def test_a_further_trainer_that_runs_out_of_memory_is_named(machine):
+    machine.install(Card(5800))
+    machine.write(
+        "train.py", f"{IMPORTS}Trainer(TrainingArguments('a', 12)).train()\nTrainer(TrainingArguments('b', 64)).train()"
+    )
+    result = machine.guard(f"{GUARD} python train.py")
+    assert (result.returncode, trainings(machine)) == (1, ["a 12 1", "a 6 2", "b 64 1"])
+    assert "not searched: a further Trainer" in result.stderr
+
+
+def test_the_users_sitecustomize_runs_under_the_recipe_and_its_export(machine):
+    machine.install(Card(5800))
+    for name in ("here", "there"):
+        machine.write(f"{name}/sitecustomize.py", f"import sys\nsys.place = {name!r}\n")
+    machine.write("train.py", f"{IMPORTS}import sys\nprint(sys.place)\nTrainer(TrainingArguments('a', 12)).train()")
+    result = machine.guard(f"{GUARD} python train.py", env={"PYTHONPATH": "here"})
+    assert (result.returncode, result.stdout.count("here\n")) == (0, 2), result.stderr
+    machine.write("run.sh", machine.guard("export r.yaml").stdout)
+    machine.forget_events()
+    assert machine.plain("sh", "run.sh").stdout.startswith("here\n")
+    shutil.rmtree(machine.folder / "here")
+    assert machine.plain("sh", "run.sh", env={"PYTHONPATH": "there"}).stdout.startswith("there\n")
+    assert machine.guard("replay r.yaml", env={"PYTHONPATH": "there"}).returncode == 0
+    assert set(trainings(machine)) == {"a 6 2"}
+
+
+@pytest.mark.parametrize("flags", ["--do_eval", "--do_predict true", "--eval_only", "--mode score"])
+def test_a_script_that_only_evaluates_does_so_once_in_its_own_folder(machine, flags):
+    machine.write(
+        "run.py",
+        f"{PARSES}import sys\ntrainer = Trainer(args, None)\n"
+        "trainer.train() if len(sys.argv) == 3 else trainer.evaluate()",
+    )
+    result = machine.guard(f"python run.py --output_dir out {flags}")
+    assert result.returncode == 0, result.stderr
+    assert [event["output_dir"] for event in machine.events("evaluated")] == ["out"]
+    assert ("rehearsal" in result.stderr) == (flags == "--mode score"), "only then can it not be told beforehand"
+
+
+def test_an_evaluation_that_is_too_large_is_run_to_its_end_only_once(machine):
+    machine.workload(eval_row=1000)
+    machine.write("run.py", f"{PARSES}Trainer(args, None).evaluate()")
+    result = machine.guard("--recipe r.yaml python run.py --output_dir out --per_device_eval_batch_size 8 --do_eval")
+    assert result.returncode == 0, result.stderr
+    assert [event["output_dir"] for event in machine.events("evaluated")] == ["out"]
+    assert machine.recipe()["settings"]["eval_batch_size"] < 8
+
+
+@pytest.mark.parametrize("place", ["train.py", "stages.py"])
+def test_changed_flags_reach_no_second_trainer_in_silence(machine, place):
+    machine.install(Card(5800))
+    machine.write("train.py", "import stages")
+    machine.write(
+        place,
+        f"{PARSES}Trainer(args).train()\nTrainer(replace(args, output_dir='b', per_device_train_batch_size=5)).train()",
+    )
+    result = machine.guard(f"{GUARD} python train.py --output_dir a --per_device_train_batch_size 12")
+    assert result.returncode == 0, result.stderr
+    is_read = place == "train.py"
+    assert trainings(machine) == ["a 12 1", "a 6 2", "b 5 1" if is_read else "b 5 2"]
+    assert ("a further Trainer ran with batch 5 × accumulation 2" in result.stderr) != is_read
