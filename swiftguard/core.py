@@ -93,7 +93,7 @@ class Job:
 
     @property
     def effective_batch(self) -> int:
-        return self.settings.window * self.data_parallel
+        return self.settings.rows_per_step * self.data_parallel
 
 
 class Kind(str, Enum):
@@ -161,7 +161,7 @@ class Mode(str, Enum):
     REAL = "real"
     SHORT = "short"  # the first steps, pass or fail
     SURVEY = "survey"  # start a rehearsal, and look at the data
-    RUNG = "rung"
+    MEASUREMENT = "rung"
     CONFIRM = "confirm"
     TIMING = "timing"
     SIZING = "sizing"  # a rung without gradients or optimizer state, whose sizes are added to its readings
@@ -171,7 +171,7 @@ SHORT_TRIAL_STEPS = 3
 
 
 @dataclass(frozen=True)
-class Work:
+class MeasureRequest:
     """What the probe is to run. Rows are given in the shape that `cut` and `pixels` will give them."""
 
     launch: Settings  # what the rehearsal must have been started with
@@ -188,7 +188,7 @@ class Trial:
     mode: Mode
     settings: Settings
     reason: str = ""
-    work: Work | None = None  # for the modes of a rehearsal
+    work: MeasureRequest | None = None  # for the modes of a rehearsal
     evaluate: bool = False  # a short trial runs the evaluation too
 
 

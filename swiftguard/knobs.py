@@ -22,7 +22,7 @@ class Settings:
     vision_checkpointing: bool | None = None  # None: no vision tower is trained
 
     @property
-    def window(self) -> int:
+    def rows_per_step(self) -> int:
         """Rows that one rank takes for an optimizer step."""
         return self.batch_size * self.grad_accum
 
@@ -43,9 +43,9 @@ class Settings:
 
     def with_batch(self, batch_size: int) -> Settings:
         """The only way in which the micro-batch changes, so that the window cannot."""
-        grad_accum, remainder = divmod(self.window, batch_size)
+        grad_accum, remainder = divmod(self.rows_per_step, batch_size)
         if remainder:
-            raise ValueError(f"{batch_size} does not divide {self.window}")
+            raise ValueError(f"{batch_size} does not divide {self.rows_per_step}")
         return replace(self, batch_size=batch_size, grad_accum=grad_accum)
 
     def with_allocator_of(self, other: Settings) -> Settings:

@@ -1,8 +1,8 @@
-"""Finds the lines that hold a cue without walking the text, and samples them in a flood."""
+"""Finds the lines that hold a keyword without walking the text, and samples them in a flood."""
 
 from __future__ import annotations
 
-Hit = tuple[int, int, int]  # where the line starts, where the cue is, where the line ends
+Hit = tuple[int, int, int]  # where the line starts, where the keyword is, where the line ends
 
 _REACH = 2048
 _MOST_CREDIT = 4096
@@ -11,7 +11,7 @@ _STRIDE = 128 << 10
 _LAST = 3
 
 
-class Sieve:
+class LineFinder:
     """Reading a line in Python costs as much as searching kilobytes, so lines are paid for with credit.
 
     Without credit it gives the first hit, one for each stride, and the last few: the newest state is what matters.
@@ -27,15 +27,15 @@ class Sieve:
     def is_sampling(self) -> bool:
         return self._credit < 1
 
-    def hits(self, text: bytes, cue: bytes, start: int = 0) -> list[Hit]:
+    def hits(self, text: bytes, keyword: bytes, start: int = 0) -> list[Hit]:
         # A search for one byte is many times faster than a search for several.
-        start = text.find(cue[:1], start)
-        if start < 0 or text.find(cue[-1:], start) < 0:
+        start = text.find(keyword[:1], start)
+        if start < 0 or text.find(keyword[-1:], start) < 0:
             return []
-        found = last_hits(text, cue, start)
+        found = last_hits(text, keyword, start)
         if len(found) == _LAST:
             stop = found[-1][0]
-            while (at := text.find(cue, start, stop)) >= 0:
+            while (at := text.find(keyword, start, stop)) >= 0:
                 found.append(_line_at(text, at))
                 start = found[-1][2]
                 if self.is_sampling:
@@ -45,22 +45,22 @@ class Sieve:
         return found
 
 
-def last_hits(text: bytes, cue: bytes, start: int = 0) -> list[Hit]:
+def last_hits(text: bytes, keyword: bytes, start: int = 0) -> list[Hit]:
     found: list[Hit] = []
     end = len(text)
-    while len(found) < _LAST and (at := text.rfind(cue, start, end)) >= 0:
+    while len(found) < _LAST and (at := text.rfind(keyword, start, end)) >= 0:
         hit = _line_at(text, at)
         found.append(hit)
         end = hit[0]
     return found
 
 
-def _line_at(text: bytes, cue: int) -> Hit:
-    start = cue - _REACH if cue > _REACH else 0
-    start = text.rfind(b"\n", start, cue) + 1 or start
-    start = text.rfind(b"\r", start, cue) + 1 or start
-    end = cue + _REACH
+def _line_at(text: bytes, keyword: int) -> Hit:
+    start = keyword - _REACH if keyword > _REACH else 0
+    start = text.rfind(b"\n", start, keyword) + 1 or start
+    start = text.rfind(b"\r", start, keyword) + 1 or start
+    end = keyword + _REACH
     for separator in (b"\n", b"\r"):
-        if (at := text.find(separator, cue, end)) >= 0:
+        if (at := text.find(separator, keyword, end)) >= 0:
             end = at
-    return start, cue, end
+    return start, keyword, end

@@ -9,8 +9,8 @@ from swiftguard.core import Phase
 from swiftguard.diagnose.lines import decode, split_prefix
 from swiftguard.diagnose.patterns import lazy
 
-BAR_CUE = b"%|"
-LOG_CUE = b"loss"
+BAR_KEYWORD = b"%|"
+LOG_KEYWORD = b"loss"
 
 _BAR = lazy(rb"%\|[^|\r\n]{0,1200}\| *(\d{1,12})/(\d{1,12}) \[([^\]\r\n]{0,400})\](\x1b?\[A)?")
 _GLOBAL_STEP = lazy(rb"global_step(?:/max_steps)?['\"]?[:=] ?['\"]?(\d{1,12})")
@@ -65,12 +65,12 @@ class Progress:
     def advanced_at(self) -> int:
         return self.advances[0]
 
-    def read_bar(self, text: bytes, line_start: int, cue: int, offset: int) -> None:
-        found = _BAR().match(text, cue)
+    def read_bar(self, text: bytes, line_start: int, keyword: int, offset: int) -> None:
+        found = _BAR().match(text, keyword)
         if not found:
             return
         count, total = int(found[1]), int(found[2])
-        kind = _kind_of_bar(text[max(line_start, cue - 200) : cue].rstrip(b" 0123456789"))
+        kind = _kind_of_bar(text[max(line_start, keyword - 200) : keyword].rstrip(b" 0123456789"))
         if kind is Bar.TRAINING:
             self._forget_unless_certain()
             self._named = self.certain = True

@@ -1,7 +1,7 @@
 """Follows a run's output as it arrives.
 
-Only progress and the alarm are kept up to date, from a few cues. The failure is worked out when it is asked for, from
-the remembered output since training last advanced: whatever came before that was survived.
+Only progress and the alarm are kept up to date, from a few keywords. The failure is worked out when it is asked for,
+from the remembered output since training last advanced: whatever came before that was survived.
 """
 
 from __future__ import annotations
@@ -11,10 +11,10 @@ from dataclasses import replace
 from swiftguard.core import Failure, Kind, Phase
 from swiftguard.diagnose.advice import advise
 from swiftguard.diagnose.cause import Cause, find_cause
-from swiftguard.diagnose.line_finder import Sieve, last_hits
+from swiftguard.diagnose.line_finder import LineFinder, last_hits
 from swiftguard.diagnose.lines import LONGEST_LINE, decode
 from swiftguard.diagnose.patterns import lazy
-from swiftguard.diagnose.progress import BAR_CUE, LOG_CUE, Progress
+from swiftguard.diagnose.progress import BAR_KEYWORD, LOG_KEYWORD, Progress
 from swiftguard.diagnose.reports import Report, is_genuine, read_report
 from swiftguard.diagnose.signatures import Weight
 from swiftguard.diagnose.transcript import Transcript
@@ -22,8 +22,8 @@ from swiftguard.diagnose.transcript import Transcript
 _BLOCK = 512 << 10
 _LONGEST_PARTIAL = 16 << 10
 
-# Each cue costs a pass over all output. A report with none of them is still diagnosed, but raises no alarm.
-_TROUBLE_CUES = (b"emory", b"Error: ")
+# Each keyword costs a pass over all output. A report with none of them is still diagnosed, but raises no alarm.
+_TROUBLE_KEYWORDS = (b"emory", b"Error: ")
 
 _CLOSING_REDRAW = lazy(rb"[^\r\n]*\| *(\d+)/(?!\1 )\d+ \[[^\]]*\] *\r?\n(?!(?:[^%]*%){3})")
 
@@ -33,7 +33,7 @@ class Scanner:
         self._partial: dict[int, bytes] = {}
         self._transcript = Transcript()
         self._progress = Progress()
-        self._sieve = Sieve()
+        self._finder = LineFinder()
         self._memory_report_at = -1
         self._other_report_at = -1
         self._failure: Failure | None = None
@@ -78,8 +78,8 @@ class Scanner:
         if lines:
             self._read_lines(lines)
         # tqdm ends a bar only when it draws the next. Reading the same bar again later changes nothing.
-        if (cue := partial.rfind(BAR_CUE)) >= 0:
-            self._progress.read_bar(partial, 0, cue, self._transcript.end)
+        if (keyword := partial.rfind(BAR_KEYWORD)) >= 0:
+            self._progress.read_bar(partial, 0, keyword, self._transcript.end)
         if self._progress.advanced_at != advanced_at:
             self._transcript.unpin_before(self._progress.advances[-1])
             for other, unfinished in self._partial.items():
@@ -89,27 +89,33 @@ class Scanner:
     def _read_lines(self, lines: bytes) -> None:
         offset = self._transcript.end
         self._transcript.append(lines)
-        self._sieve.earn(len(lines))
+        self._finder.earn(len(lines))
         self._read_progress(lines, offset)
         if not self._is_current(self._memory_report_at):
             self._read_trouble(lines, offset)
 
     def _read_progress(self, lines: bytes, offset: int) -> None:
-        progress, sieve = self._progress, self._sieve
-        bars = sieve.hits(lines, BAR_CUE)
-        if bars and sieve.is_sampling and progress.total is not None:
+        progress, finder = self._progress, self._finder
+        bars = finder.hits(lines, BAR_KEYWORD)
+        if bars and finder.is_sampling and progress.total is not None:
             # A flood of evaluation bars must not hide the training bars between them.
             training = last_hits(lines, b"/%d [" % progress.total)
-            bars += ((start, cue, end) for start, _, end in training if (cue := lines.find(BAR_CUE, start, end)) >= 0)
-        for start, cue, end in sorted({*bars, *sieve.hits(lines, LOG_CUE)}):
-            if lines.startswith(BAR_CUE, cue):
-                progress.read_bar(lines, start, cue, offset + start)
+            bars += (
+                (start, keyword, end)
+                for start, _, end in training
+                if (keyword := lines.find(BAR_KEYWORD, start, end)) >= 0
+            )
+        for start, keyword, end in sorted({*bars, *finder.hits(lines, LOG_KEYWORD)}):
+            if lines.startswith(BAR_KEYWORD, keyword):
+                progress.read_bar(lines, start, keyword, offset + start)
             else:
                 progress.read_log_line(lines[start:end], offset + start)
 
     def _read_trouble(self, lines: bytes, offset: int) -> None:
         since = max(0, self._progress.advanced_at - offset)
-        spans = {(start, end) for cue in _TROUBLE_CUES for start, _, end in self._sieve.hits(lines, cue, since)}
+        spans = {
+            (start, end) for keyword in _TROUBLE_KEYWORDS for start, _, end in self._finder.hits(lines, keyword, since)
+        }
         transcript = self._transcript
         for start, end in sorted(spans):
             report = read_report(decode(lines[start:end]))
@@ -130,7 +136,7 @@ class Scanner:
         return offset >= self._progress.advanced_at
 
     def _reports_memory(self, partial: bytes) -> bool:
-        if not any(cue in partial for cue in _TROUBLE_CUES):
+        if not any(keyword in partial for keyword in _TROUBLE_KEYWORDS):
             return False
         report = read_report(decode(partial[:LONGEST_LINE]))
         if report is None or not report.signature.is_memory:

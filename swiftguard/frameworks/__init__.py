@@ -12,9 +12,9 @@ from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.shell import is_shell_script, starts_a_python_program
 
 if TYPE_CHECKING:
-    from swiftguard.frameworks.trainer_base import Reading, SwiftConfig, TrialRun
+    from swiftguard.frameworks.trainer_base import SwiftConfig, TrainingCommand, TrialRun
 
-__all__ = ["Reading", "SwiftConfig", "TrialRun", "is_shell_script", "read", "starts_a_python_program"]
+__all__ = ["SwiftConfig", "TrainingCommand", "TrialRun", "is_shell_script", "read", "starts_a_python_program"]
 
 # Modules with a `recognise` function, asked in this order. Each is imported only for a command that runs Python.
 FRAMEWORKS = ("ms_swift", "hf_trainer")
@@ -29,7 +29,7 @@ def __getattr__(name: str) -> object:
 
 def read(
     command: Command, environ: Mapping[str, str], gpus: int | None, *, versions: Mapping[str, str] | None = None
-) -> Reading | None:
+) -> TrainingCommand | None:
     """None if the command does not train. Only a broken config file raises UserError.
 
     `environ` is the inherited environment, and `gpus` counts the machine's GPUs before CUDA_VISIBLE_DEVICES.
@@ -42,10 +42,10 @@ def read(
     def find_versions() -> Mapping[str, str]:
         if versions is not None:
             return versions
-        return installed_versions(invocation.launcher.program, invocation.surroundings)
+        return installed_versions(invocation.launcher.program, invocation.environment)
 
     for name in FRAMEWORKS:
-        reading: Reading | None = import_module(f"{__name__}.{name}").recognise(invocation, find_versions, gpus)
+        reading: TrainingCommand | None = import_module(f"{__name__}.{name}").recognise(invocation, find_versions, gpus)
         if reading:
             return reading
     return None

@@ -13,7 +13,7 @@ from swiftguard.frameworks.command.installation import parse_version
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.sources import script_path, script_source
 from swiftguard.frameworks.pixels import find_family
-from swiftguard.frameworks.trainer_base import ACCUMULATION, CHECKPOINTING, Reading
+from swiftguard.frameworks.trainer_base import ACCUMULATION, CHECKPOINTING, TrainingCommand
 from swiftguard.knobs import KNOBS, Settings
 
 DEFAULT_BATCH = 8
@@ -47,7 +47,9 @@ _SKIPS_TRAINING = re.compile(
 _QUANTISES = r"BitsAndBytesConfig\(|load_in_[48]bit\s*=\s*True|prepare_model_for_(kbit|int8)_training\("
 
 
-def recognise(invocation: Invocation, versions: Callable[[], Mapping[str, str]], gpus: int | None) -> Reading | None:
+def recognise(
+    invocation: Invocation, versions: Callable[[], Mapping[str, str]], gpus: int | None
+) -> TrainingCommand | None:
     arguments = invocation.arguments
     if arguments.flags.find("help") or invocation.launcher.target[-1] in ("swift", "megatron"):
         return None
@@ -60,7 +62,7 @@ def recognise(invocation: Invocation, versions: Callable[[], Mapping[str, str]],
         return None
     # A script that builds its arguments from flags of its own would reject those that a trial adds.
     set_in_code = builds and not (has_flags and re.search(_PARSER, source))
-    return TrainerReading(invocation, versions(), gpus, source, set_in_code=set_in_code)
+    return ScriptCommand(invocation, versions(), gpus, source, set_in_code=set_in_code)
 
 
 def _has_its_own_batch(invocation: Invocation) -> bool:
@@ -105,7 +107,7 @@ def _attach_config(invocation: Invocation, *, strict: bool) -> None:
             invocation.env_block, invocation.env_block_wins = "env", True
 
 
-class TrainerReading(Reading):
+class ScriptCommand(TrainingCommand):
     _batch_flags = _BATCH_FLAGS
     _eval_batch_flags = ("per_gpu_eval_batch_size", "per_device_eval_batch_size")
     _length_flags = _LENGTH_FLAGS

@@ -18,7 +18,7 @@ from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.launchers import FRAMEWORK_PROGRAMS, LOOPBACK, Layout, count_devices, torchrun_layout
 from swiftguard.frameworks.command.sources import script_source
 from swiftguard.frameworks.pixels import Pixels, find_family
-from swiftguard.frameworks.trainer_base import ACCUMULATION, CHECKPOINTING, Reading, SwiftConfig, TrialRun
+from swiftguard.frameworks.trainer_base import ACCUMULATION, CHECKPOINTING, SwiftConfig, TrainingCommand, TrialRun
 from swiftguard.knobs import Settings
 
 RLHF_SHORTCUTS = ("dpo", "orpo", "simpo")
@@ -37,9 +37,11 @@ class Entry:
     megatron: bool
 
 
-def recognise(invocation: Invocation, versions: Callable[[], Mapping[str, str]], gpus: int | None) -> Reading | None:
+def recognise(
+    invocation: Invocation, versions: Callable[[], Mapping[str, str]], gpus: int | None
+) -> TrainingCommand | None:
     entry = _take_entry(invocation)
-    return SwiftReading(invocation, entry, versions(), gpus) if entry else None
+    return SwiftCommand(invocation, entry, versions(), gpus) if entry else None
 
 
 def _take_entry(invocation: Invocation) -> Entry | None:
@@ -63,9 +65,9 @@ def _take_entry(invocation: Invocation) -> Entry | None:
     return None
 
 
-class SwiftReading(Reading):
+class SwiftCommand(TrainingCommand):
     _variables_read = (
-        *Reading._variables_read,
+        *TrainingCommand._variables_read,
         *("NPROC_PER_NODE", "MASTER_PORT", "MAX_PIXELS", "VIDEO_MAX_PIXELS", "FPS_MAX_FRAMES"),
         *("IMAGE_MAX_TOKEN_NUM", "VIDEO_MAX_TOKEN_NUM", "MAX_SLICE_NUMS"),
     )
@@ -132,7 +134,7 @@ class SwiftReading(Reading):
 
     def _launch_variables(self) -> Mapping[str, str]:
         # The versions whose ENV block wins apply it after choosing the launcher.
-        return self._invocation.surroundings.variables() if self._invocation.env_block_wins else self._variables
+        return self._invocation.environment.variables() if self._invocation.env_block_wins else self._variables
 
     def _choose_presets(self) -> None:
         self._zero_presets = self._at(history.ZERO_PRESETS)
@@ -331,4 +333,4 @@ class SwiftReading(Reading):
         for name, value in values.items():
             if draft.env_block_wins:
                 draft.remove_variable(name)
-            draft.surroundings.set(name, value)
+            draft.environment.set(name, value)

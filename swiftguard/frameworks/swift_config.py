@@ -73,9 +73,9 @@ def settle_precedence(invocation: Invocation, version: Version, *, through_cli: 
 
 def export(invocation: Invocation, version: Version, words: list[str], extra: Mapping[str, str]) -> SwiftConfig:
     """`words` start ms-swift; `extra` are the variables that stand in for a launcher."""
-    surroundings = invocation.surroundings
+    environment = invocation.environment
     in_force = invocation.variables()
-    names = [*surroundings.typed, *(name for wrapper in surroundings.wrappers for name in wrapper.assignments)]
+    names = [*environment.typed, *(name for wrapper in environment.wrappers for name in wrapper.assignments)]
     env = {name: in_force[name] for name in (*names, *map(str, invocation.block())) if name in in_force} | dict(extra)
     by_flag = history.at(version, history.CONFIG_FLAG)
     as_json = not by_flag and history.at(version, history.FIRST_ARGUMENT) is Precedence.FILE_ONLY
@@ -85,7 +85,7 @@ def export(invocation: Invocation, version: Version, words: list[str], extra: Ma
         content = {ENV_BLOCK: block, **content}
         env = {name: value for name, value in env.items() if name not in block}
     suffix = ".json" if as_json else ".yaml"
-    prefix = [word for wrapper in surroundings.wrappers if wrapper.selects_environment for word in wrapper.words]
+    prefix = [word for wrapper in environment.wrappers if wrapper.selects_environment for word in wrapper.words]
     return SwiftConfig(to_text(content, suffix), suffix, env, (*prefix, *words, *(["--config"] if by_flag else [])))
 
 

@@ -65,7 +65,7 @@ class SwiftConfig:
         return (*self.words_before_path, os.fspath(path))
 
 
-class Reading(ABC):
+class TrainingCommand(ABC):
     """A training command, understood. A subclass sets `job` and supplies what its framework does differently."""
 
     job: Job
@@ -84,7 +84,7 @@ class Reading(ABC):
         self._invocation = invocation
         self._arguments = invocation.arguments
         self._versions = versions
-        invocation.launcher.load(invocation.surroundings, self._arguments.problems)
+        invocation.launcher.load(invocation.environment, self._arguments.problems)
         self._variables = invocation.variables()
         self._layout = self._read_layout(gpus)
         if self._layout.ranks == 1 and not self._has_launcher:

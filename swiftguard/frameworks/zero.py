@@ -116,7 +116,7 @@ def _batch_fields(settings: Settings, ranks: int) -> dict[str, int]:
     return {
         "train_micro_batch_size_per_gpu": settings.batch_size,
         "gradient_accumulation_steps": settings.grad_accum,
-        "train_batch_size": settings.window * ranks,
+        "train_batch_size": settings.rows_per_step * ranks,
     }
 
 

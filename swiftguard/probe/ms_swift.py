@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator
 
 import numpy as np
 
-from .trainer import BrokenData, Driver, Hints, Source
+from .trainer import BrokenData, Hints, Source, TrainerAdapter
 
 _HEADER_SECONDS = 120  # for reading the sizes of all images
 _TEXT_COLUMNS = ("messages", "query", "response", "history", "rejected_response")
@@ -157,7 +157,7 @@ def _stored_size(clip: Any) -> int:
     return os.path.getsize(clip) if isinstance(clip, str) and os.path.isfile(clip) else 0
 
 
-class SwiftDriver(Driver):
+class SwiftAdapter(TrainerAdapter):
     source_type = SwiftSource
 
     def __init__(self, trainer: Any, checkpointing: bool) -> None:

@@ -9,11 +9,11 @@ from typing import Any, Callable, NoReturn
 from . import shapes
 from .channel import Channel
 from .meters import meter_for, static_parts
-from .ms_swift import SwiftDriver
+from .ms_swift import SwiftAdapter
 from .sizing import Sizer
-from .steps import Stepper
+from .steps import StepRunner
 from .survey import Surveyor
-from .trainer import BrokenData, Driver, Source
+from .trainer import BrokenData, Source, TrainerAdapter
 
 
 def rehearse(
@@ -58,10 +58,10 @@ class Rehearsal:
             raise NotImplementedError(f"it trains on {trainer.args.device}, which is not the device being watched")
         is_ms_swift = any(base.__module__.startswith("swift.") for base in type(trainer).__mro__)
         self._trainer = trainer
-        self._driver = (SwiftDriver if is_ms_swift else Driver)(trainer, checkpointing)
+        self._driver = (SwiftAdapter if is_ms_swift else TrainerAdapter)(trainer, checkpointing)
         self._meter = meter_for(trainer, hooks["gpus"])
         self._progress = channel.progress
-        self.stepper = Stepper(trainer, self._meter, channel.progress)
+        self.stepper = StepRunner(trainer, self._meter, channel.progress)
         self._surveyor = Surveyor(self._driver, hooks["rehearse"], channel.progress)
         self._is_warm = False
         self._request: dict[str, Any] = {}
@@ -82,7 +82,7 @@ class Rehearsal:
         self._driver.set_checkpointing(request["checkpointing"], request["vision_checkpointing"])
         if (request["mode"] == "sizing") != isinstance(self.stepper, Sizer):
             given = self._trainer, self._meter, self._progress
-            self.stepper = Sizer(*given, request["limit"]) if request["mode"] == "sizing" else Stepper(*given)
+            self.stepper = Sizer(*given, request["limit"]) if request["mode"] == "sizing" else StepRunner(*given)
             self._is_warm = False
         train, stepper = self._surveyor.train, self.stepper
         if not self._is_warm:  # nothing is measured before the optimizer state exists

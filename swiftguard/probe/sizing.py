@@ -8,12 +8,12 @@ from typing import Any, Callable, Iterator
 import torch
 
 from .meters import CudaMeter, HostMeter, plain_optimizer, state_of
-from .steps import Stepper
+from .steps import StepRunner
 
 _SAMPLE_SHARE = 8  # the sample takes this part of the free memory at most, and each weight this part of the sample
 
 
-class Sizer(Stepper):
+class Sizer(StepRunner):
     def __init__(self, trainer: Any, meter: HostMeter | CudaMeter, progress: Callable[[str], None], limit: int) -> None:
         if trainer.is_deepspeed_enabled or getattr(trainer, "is_fsdp_enabled", False):
             raise NotImplementedError("a sharded optimizer cannot be sized")

@@ -16,7 +16,7 @@ from .meters import CudaMeter, HostMeter, plain_optimizer, state_of
 _MOST_SKIPPED_STEPS = 24  # float16 skips steps, and makes no optimizer state, until its loss scale has come down
 
 
-class Stepper:
+class StepRunner:
     def __init__(self, trainer: Any, meter: HostMeter | CudaMeter, progress: Callable[[str], None]) -> None:
         self._trainer = trainer
         self._meter = meter

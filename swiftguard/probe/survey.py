@@ -8,8 +8,8 @@ from typing import Any, Callable, Iterator
 
 import numpy as np
 
-from .table import Table
-from .trainer import Driver, Source
+from .table import RowShapes
+from .trainer import Source, TrainerAdapter
 
 _MOST_REPLAYED = 20_000_000  # rows for one batch size; beyond that, the planner builds an upper bound
 _CONFIRM_SECONDS = 3  # for measuring the rows of shortlisted batches, for each batch size
@@ -19,7 +19,7 @@ _CANDIDATE_WINDOWS = 500
 
 
 class Surveyor:
-    def __init__(self, driver: Driver, config: dict[str, Any], progress: Callable[[str], None]) -> None:
+    def __init__(self, driver: TrainerAdapter, config: dict[str, Any], progress: Callable[[str], None]) -> None:
         self._driver = driver
         self._trainer = trainer = driver.trainer
         self._config = config
@@ -56,7 +56,7 @@ class Surveyor:
     def _split(self, source: Source, sizes: list[int], order: Callable[[int], Any]) -> dict[str, Any]:
         if not len(source):
             raise NotImplementedError("the data set is empty")
-        table = Table(source, self._progress, self._config["min_length"], self._config["max_length"])
+        table = RowShapes(source, self._progress, self._config["min_length"], self._config["max_length"])
         if not table.usable.any():
             source.item(0)  # raises the trainer's own error, if it has one
             raise NotImplementedError("no row could be encoded")
@@ -93,7 +93,7 @@ class Surveyor:
         is_lighter = source is self.train and self._frees_gradients and slots > 1 and count > 1
         return np.arange(count) % slots == 0 if is_lighter else np.zeros(count, dtype=bool)
 
-    def _heaviest(self, table: Table, batches: Any, opens_step: bool) -> list[list[dict[str, Any]]]:
+    def _heaviest(self, table: RowShapes, batches: Any, opens_step: bool) -> list[list[dict[str, Any]]]:
         if not len(batches):
             return []
         shortlist = batches[
@@ -104,7 +104,7 @@ class Surveyor:
         rows = [[table.row(int(index)) for index in batch if index < table.size] for batch in chosen]
         return [[{**row, "opens_step": opens_step} for row in batch] for batch in rows]
 
-    def _scores(self, table: Table, batches: Any) -> list[Any]:
+    def _scores(self, table: RowShapes, batches: Any) -> list[Any]:
         """The ways in which a batch can be the heaviest, each with the others as its tie-break."""
         longest, sequences = table.length[batches].max(axis=1), table.sequences[batches].sum(axis=1)
         tokens = sequences * longest if self._padded else (table.length[batches] * table.sequences[batches]).sum(axis=1)

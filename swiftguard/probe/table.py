@@ -17,7 +17,7 @@ _EXACT_GROUPS = 1000  # of the longest shapes; shorter ones are merged
 _ESTIMATE_ERROR = 1.1
 
 
-class Table:
+class RowShapes:
     """Each array has one more entry than there are rows: an empty row, which pads a short last batch."""
 
     def __init__(

@@ -106,7 +106,7 @@ class Source:
         return Hints(np.concatenate(lengths))
 
 
-class Driver:
+class TrainerAdapter:
     source_type = Source
 
     def __init__(self, trainer: Any, checkpointing: bool) -> None:

@@ -34,22 +34,22 @@ class Narrator:
         self._job = job
         self._policy = policy
 
-    def launching(self, number: int, trial: Trial, typed: Settings) -> None:
+    def launching(self, number: int, trial: Trial, original: Settings) -> None:
         settings = trial.work.launch if trial.work else trial.settings
         if trial.mode is not Mode.REAL and number == 1:  # the verdict says whether the run needs the allocator too
-            settings = settings.with_allocator_of(typed)
-        reason = f" ({trial.reason})" * (trial.reason not in ("", "as typed") and settings != typed)
-        what = trial.reason if trial.mode is Mode.SIZING else f"{wording.changes(settings, typed)}{reason}"
+            settings = settings.with_allocator_of(original)
+        reason = f" ({trial.reason})" * (trial.reason not in ("", "as typed") and settings != original)
+        what = trial.reason if trial.mode is Mode.SIZING else f"{wording.changes(settings, original)}{reason}"
         self._console.say(f"launch {number}, {_LAUNCHES.get(trial.mode, 'rehearsal')}: {what}")
 
-    def outcome(self, outcome: Outcome, typed: Settings) -> None:
+    def outcome(self, outcome: Outcome, original: Settings) -> None:
         say, trial = self._console.say, outcome.trial
         ignored = outcome.resolved and not trial.work and outcome.resolved.changes_from(trial.settings)
         if rejects_expandable(self._job, outcome):
             say("  expandable_segments does not work here, so it is left alone", "yellow")
         elif trial.mode is Mode.SIZING and outcome.unprobed:
             say(f"  it could not be measured: {outcome.unprobed}", "yellow")
-        elif ignored and not any(map(trial.settings.trains_like, (typed, self._job.settings))):
+        elif ignored and not any(map(trial.settings.trains_like, (original, self._job.settings))):
             say(f"  void: the trainer did not take the new {', '.join(ignored)}", "yellow")
         elif outcome.unprobed:
             say(f"no rehearsal: {outcome.unprobed}. Searching on pass or fail instead.", "yellow")
@@ -75,20 +75,20 @@ class Narrator:
         setting = (
             f"{'batch' if work.batches else 'eval batch'} {len(batch)} × {max(row.length for row in batch):,} tokens"
         )
-        if trial.mode is not Mode.RUNG and work.eval_batches:
+        if trial.mode is not Mode.MEASUREMENT and work.eval_batches:
             setting += f", eval {trial.settings.eval_batch_size}"
         if trial.settings.checkpointing and work.batches:
             setting += ", checkpointing"
         result = format_size(outcome.peak) if outcome.peak and outcome.passed else "OOM"
         if outcome.timings:
-            result = f"{trial.settings.window / median(outcome.timings):.1f} rows/s"
+            result = f"{trial.settings.rows_per_step / median(outcome.timings):.1f} rows/s"
         line = f"  {trial.mode.value:<8}{setting:<46}{result:>10}{outcome.seconds:>6.1f} s"
         self._console.say(line, "red" if outcome.failure else "green" if trial.mode is Mode.CONFIRM else None)
 
-    def fits(self, verdict: Verdict, typed: Settings) -> None:
+    def fits(self, verdict: Verdict, original: Settings) -> None:
         assert verdict.settings is not None
         self._console.say(
-            f"fits: {wording.changes(verdict.settings, typed)}; {wording.peak(verdict.peak, verdict.limit)} "
+            f"fits: {wording.changes(verdict.settings, original)}; {wording.peak(verdict.peak, verdict.limit)} "
             f"(evidence: {verdict.evidence})",
             "green",
         )
@@ -97,7 +97,7 @@ class Narrator:
         if verdict.evidence == "sampled":
             self._console.warn("only a sample of the data could be seen, so a heavier batch may still come")
         room = 1 - verdict.peak / verdict.limit if verdict.peak and verdict.limit else 1
-        if verdict.settings.expandable_segments > typed.expandable_segments:
+        if verdict.settings.expandable_segments > original.expandable_segments:
             self._console.say(
                 "expandable_segments lets torch reuse freed GPU memory of any size, so that this peak holds. "
                 "It changes no result; `--keep expandable_segments` prevents it"
@@ -106,18 +106,18 @@ class Narrator:
             self._console.warn(
                 "without expandable_segments, fragmented memory may still end this run: save checkpoints often"
             )
-        elif not verdict.settings.trains_like(typed) and room < self._policy.headroom:
+        elif not verdict.settings.trains_like(original) and room < self._policy.headroom:
             self._console.warn(f"this leaves less than the {self._policy.headroom:.0%} headroom asked for")
         elif verdict.evidence != "full-run" and room < _DRIFT:
             self._console.warn("this only just fits, and a long run can need a little more: save checkpoints often")
-        self.data_loss(verdict, typed)
-        if verdict.parts and verdict.settings.max_length != typed.max_length:
+        self.data_loss(verdict, original)
+        if verdict.parts and verdict.settings.max_length != original.max_length:
             dominant = "logits" if verdict.parts.logits > verdict.parts.activations else "activations"
             self._console.say(f"a long row's memory is mostly {dominant}. To keep all rows, try {_REMEDIES[dominant]}")
 
-    def data_loss(self, verdict: Verdict, typed: Settings) -> None:
+    def data_loss(self, verdict: Verdict, original: Settings) -> None:
         assert verdict.settings is not None
-        for line in wording.data_loss(self._job, typed, verdict.settings, verdict.loss):
+        for line in wording.data_loss(self._job, original, verdict.settings, verdict.loss):
             self._console.warn(f"the data changes: {line}")
         for row in verdict.loss.examples[:_ROWS_NAMED]:
             words = f': "{row.text[:40]}…"' * bool(row.text)
@@ -126,14 +126,14 @@ class Narrator:
                 + f" and {row.count - 1} like it" * (row.count > 1)
             )
 
-    def no_fit(self, verdict: Verdict, typed: Settings) -> None:
+    def no_fit(self, verdict: Verdict, original: Settings) -> None:
         say, job = self._console.say, self._job
         if verdict.status is Status.OUT_OF_TRIALS:
             say(
                 f"--max-trials {self._policy.max_trials} is spent, with settings left to try. Raise it to go on.", "red"
             )
             if verdict.settings:
-                say(f"the next would have been: {wording.changes(verdict.settings, typed)}")
+                say(f"the next would have been: {wording.changes(verdict.settings, original)}")
             return
         within = f" in {format_size(verdict.limit)}" if verdict.limit else ""
         say(f"nothing fits{within}" + (f": {wording.failure(verdict.failure)}" if verdict.failure else ""), "red")
@@ -141,7 +141,7 @@ class Narrator:
             need = format_size(verdict.peak)
             say(f"it needs at least {need} for each device; eager attention on the longest row may take much more")
         elif verdict.peak and verdict.settings:
-            lean = wording.changes(verdict.settings, typed)
+            lean = wording.changes(verdict.settings, original)
             need = format_size(verdict.peak)
             say(f"the least memory that would fit, losing no data, is {need} for each device (predicted; {lean})")
         elif verdict.limit:

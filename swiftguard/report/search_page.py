@@ -10,7 +10,7 @@ from swiftguard.core import Command, Kind, Mode, Outcome, Status, Verdict
 from swiftguard.knobs import Settings
 from swiftguard.report import charts, wording
 from swiftguard.report.excerpts import last_launch_log, log_tail
-from swiftguard.search import typed_settings
+from swiftguard.search import original_settings
 from swiftguard.store.runs import Run
 from swiftguard.units import format_size
 
@@ -26,13 +26,13 @@ _VERDICTS = {
 
 
 def search_page(run: Run) -> dict[str, Any]:
-    job, verdict, typed = run.job, _standing_verdict(run), typed_settings(run.job, run.outcomes)
+    job, verdict, original = run.job, _standing_verdict(run), original_settings(run.job, run.outcomes)
     recipe = run.recipe if verdict else None
     settings = verdict.settings if verdict and recipe else None
     limit = (verdict and verdict.limit) or next((o.limit for o in reversed(run.outcomes) if o.limit), None)
     survey = next((outcome.survey for outcome in run.outcomes if outcome.survey), None)
     rows = survey.train.rows if survey else ()
-    cut = settings.max_length if settings and settings.max_length != typed.max_length else None
+    cut = settings.max_length if settings and settings.max_length != original.max_length else None
     rungs = list(_rungs(run, settings))
     command = Command(tuple(recipe["command"]), recipe["env"]) if recipe else job.command
     parts = (
@@ -40,28 +40,28 @@ def search_page(run: Run) -> dict[str, Any]:
     )
     tone, headline = _headline(run, verdict)
     if settings and verdict and verdict.status is Status.FITS:
-        headline += " as typed" if settings == typed else f" with {_in_short(settings, typed)}"
+        headline += " as typed" if settings == original else f" with {_in_short(settings, original)}"
     return {
         "run": run,
         "job": job,
         "verdict": verdict,
         "tone": tone,
         "headline": headline,
-        "summary": _summary(run, verdict, settings, typed),
-        "changes": settings.changes_from(typed) if settings else {},
+        "summary": _summary(run, verdict, settings, original),
+        "changes": settings.changes_from(original) if settings else {},
         "recipe": recipe,
         "limit": limit,
-        "effective_batch": typed.window * job.data_parallel,
+        "effective_batch": original.rows_per_step * job.data_parallel,
         "launches": len({outcome.launch for outcome in run.outcomes} | {real.launch for real in run.real_launches}),
         "seconds": sum(outcome.seconds for outcome in run.outcomes),
-        "losses": wording.data_loss(job, typed, settings, verdict.loss) if settings and verdict else [],
+        "losses": wording.data_loss(job, original, settings, verdict.loss) if settings and verdict else [],
         "by_size": charts.memory_by_size(rungs, limit, "tokens in the batch (rows × longest row)")
         or charts.memory_by_size(list(_launches(run, settings)), limit, "micro-batch size"),
         "over_time": charts.memory_over_time(run.outcomes, _is_oom),
         "lengths": charts.row_lengths(rows, cut),
         "data": survey and survey.train,
         "parts": sorted(parts.items(), key=lambda part: -part[1]),
-        "trials": [_trial(outcome, typed) for outcome in run.outcomes],
+        "trials": [_trial(outcome, original) for outcome in run.outcomes],
         "line": wording.shell_line(command),
         "log_tail": log_tail(last_launch_log(run.folder)) if verdict is None or verdict.status is Status.FAILED else "",
     }
@@ -83,21 +83,21 @@ def _headline(run: Run, verdict: Verdict | None) -> tuple[str, str]:
     return "idle", "This run has not ended" if run.exit_code is None else "This run was stopped"
 
 
-def _in_short(settings: Settings, typed: Settings) -> str:
-    changed = settings.changes_from(typed)
+def _in_short(settings: Settings, original: Settings) -> str:
+    changed = settings.changes_from(original)
     words = [f"batch {settings.batch_size} × {settings.grad_accum} accumulation steps"] * ("batch_size" in changed)
     others = (knob for knob in changed if knob not in ("batch_size", "grad_accum"))
     return ", ".join((*words, *(f"{knob} {wording.value(changed[knob][1])}" for knob in others)))
 
 
-def _summary(run: Run, verdict: Verdict | None, settings: Settings | None, typed: Settings) -> list[str]:
+def _summary(run: Run, verdict: Verdict | None, settings: Settings | None, original: Settings) -> list[str]:
     if verdict is None:
         if run.exit_code is None:
             return ["It is still going, or its swiftguard died. This is what its journal holds so far."]
         return [f"It ended with exit code {run.exit_code} before it had a verdict."]
     if settings is not None:
-        oom = next((o.failure for o in run.outcomes if _is_oom(o) and o.trial.settings == typed), None)
-        sentences = [f"As typed, it ran {wording.failure(oom)}."] if oom and settings != typed else []
+        oom = next((o.failure for o in run.outcomes if _is_oom(o) and o.trial.settings == original), None)
+        sentences = [f"As typed, it ran {wording.failure(oom)}."] if oom and settings != original else []
         if run.exit_code is None and run.policy.train:
             sentences.append("The training itself has not ended.")
         return sentences
@@ -143,18 +143,18 @@ def _launches(run: Run, settings: Settings | None) -> Iterator[charts.Point]:
             yield charts.Point(tried.batch_size, outcome.peak, label, kind)
 
 
-def _trial(outcome: Outcome, typed: Settings) -> dict[str, Any]:
+def _trial(outcome: Outcome, original: Settings) -> dict[str, Any]:
     shape = max(_shapes(outcome), key=lambda shape: shape[0] * shape[1], default=None)
     if outcome.failure:
         tone, result = "bad", wording.failure(outcome.failure)
     else:
         tone, result = ("idle", f"not probed: {outcome.unprobed}") if outcome.unprobed else ("good", "passed")
     # A rung's batch is its own, whatever the settings.
-    is_as_typed_rung = outcome.trial.mode is Mode.RUNG and outcome.trial.settings.trains_like(typed)
+    is_as_typed_rung = outcome.trial.mode is Mode.MEASUREMENT and outcome.trial.settings.trains_like(original)
     return {
         "launch": outcome.launch,
         "mode": _MODES.get(outcome.trial.mode, outcome.trial.mode.value),
-        "changes": "" if is_as_typed_rung else wording.changes(outcome.trial.settings, typed),
+        "changes": "" if is_as_typed_rung else wording.changes(outcome.trial.settings, original),
         "shape": f"{shape[0]} × {shape[1]:,}" if shape else "",
         "tone": tone,
         "result": result,

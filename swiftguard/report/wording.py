@@ -33,8 +33,8 @@ def steps(count: int) -> str:
     return f"{count:,} step{'s' * (count != 1)}"
 
 
-def changes(settings: Settings, typed: Settings) -> str:
-    changed = settings.changes_from(typed)
+def changes(settings: Settings, original: Settings) -> str:
+    changed = settings.changes_from(original)
     return ", ".join(f"{knob} {value(old)} → {value(new)}" for knob, (old, new) in changed.items()) or "as typed"
 
 
@@ -71,16 +71,16 @@ def pixel_cap(job: Job, pixels: int) -> str:
     return f"{pixels:,} pixels (about {side} × {side}{tokens})"
 
 
-def data_loss(job: Job, typed: Settings, settings: Settings, loss: DataLoss) -> list[str]:
+def data_loss(job: Job, original: Settings, settings: Settings, loss: DataLoss) -> list[str]:
     lines = []
-    if settings.max_pixels and settings.max_pixels != typed.max_pixels:
+    if settings.max_pixels and settings.max_pixels != original.max_pixels:
         count = (
             "an uncounted number of"
             if loss.images_scaled is None
             else f"{loss.images_scaled:,} of {loss.images or 0:,}"
         )
         lines.append(f"{count} images are scaled down to {pixel_cap(job, settings.max_pixels)}")
-    if settings.max_length != typed.max_length:
+    if settings.max_length != original.max_length:
         count = "an uncounted number of" if loss.rows is None else f"{loss.rows:,} of {loss.of or 0:,}"
         fate = {
             "delete": "replaced by other rows" if loss.fate == "substituted" else "dropped",
@@ -98,10 +98,10 @@ def shell_line(command: Command) -> str:
     return " ".join((*variables, shlex.join(command.argv)))
 
 
-def edits(typed: Command, chosen: Command) -> dict[str, str]:
+def edits(original: Command, chosen: Command) -> dict[str, str]:
     """For each variable and flag that differs, what to type in its place."""
-    found = {name: f"{name}={shlex.quote(text)}" for name, text in chosen.env.items() if typed.env.get(name) != text}
-    before = _flags(typed.argv)
+    found = {name: f"{name}={shlex.quote(text)}" for name, text in chosen.env.items() if original.env.get(name) != text}
+    before = _flags(original.argv)
     return found | {name: shlex.join(words) for name, words in _flags(chosen.argv).items() if before.get(name) != words}
 
 

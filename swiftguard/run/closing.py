@@ -8,7 +8,7 @@ from swiftguard.core import EXIT_HUNG, EXIT_NO_FIT, Kind, Mode, Status, Verdict
 from swiftguard.report import wording
 from swiftguard.report.narration import Narrator
 from swiftguard.run.checkpoints import Checkpoint
-from swiftguard.run.history import History
+from swiftguard.run.history import RunJournal
 from swiftguard.run.launcher import Launcher
 from swiftguard.run.recipes import RecipeKeeper
 from swiftguard.run.request import Request, Result
@@ -20,7 +20,7 @@ from swiftguard.search import is_searchable
 class Closing:
     request: Request
     launcher: Launcher
-    history: History
+    history: RunJournal
     training: Training
     recipes: RecipeKeeper
     narrator: Narrator
@@ -29,7 +29,7 @@ class Closing:
         if verdict.status is Status.FAILED:
             return Result(self._failed(verdict), verdict, str(self.history.folder))
         if verdict.status in (Status.NO_FIT, Status.OUT_OF_TRIALS):
-            self.narrator.no_fit(verdict, self.launcher.typed)
+            self.narrator.no_fit(verdict, self.launcher.original)
             self._name("the newest checkpoint", self.training.newest_complete_checkpoint())
             if self.recipes.keeps_an_earlier_one:
                 self.launcher.console.say(f"the earlier recipe {wording.short_path(self.recipes.destination)} is kept")
@@ -40,11 +40,11 @@ class Closing:
     def _found(self, verdict: Verdict) -> Result:
         assert verdict.settings is not None
         launcher, recipes = self.launcher, self.recipes
-        say, typed = launcher.console.say, launcher.typed
+        say, original = launcher.console.say, launcher.original
         if verdict.status is Status.FINISHED:
-            effective_batch = typed.window * launcher.job.data_parallel
-            say(f"finished: {wording.changes(verdict.settings, typed)}; effective batch {effective_batch}", "green")
-            self.narrator.data_loss(verdict, typed)
+            effective_batch = original.rows_per_step * launcher.job.data_parallel
+            say(f"finished: {wording.changes(verdict.settings, original)}; effective batch {effective_batch}", "green")
+            self.narrator.data_loss(verdict, original)
             self._name("the final checkpoint", self.training.final_checkpoint())
         elif verdict.status is Status.CANNOT_RESUME:
             say(
@@ -54,7 +54,7 @@ class Closing:
             )
             self._name("the newest checkpoint", self.training.newest_complete_checkpoint())
         command, omitted = launcher.secrets.strip(recipes.command(verdict.settings))
-        if verdict.settings != typed:
+        if verdict.settings != original:
             launcher.console.say_exactly(f"to run it without swiftguard:\n  {wording.shell_line(command)}")
             if omitted:
                 say(f"left out as secret, and yours to supply: {', '.join(omitted)}")

@@ -10,17 +10,17 @@ from math import inf
 from pathlib import Path
 
 from swiftguard.core import EXIT_OWN_ERROR, Job, Mode, Outcome, Phase, Status, Trial, UserError, Verdict
-from swiftguard.frameworks import Reading
+from swiftguard.frameworks import TrainingCommand
 from swiftguard.report.console import Console
 from swiftguard.report.narration import Narrator
 from swiftguard.run.closing import Closing
-from swiftguard.run.history import History
+from swiftguard.run.history import RunJournal
 from swiftguard.run.launcher import Launcher
 from swiftguard.run.recipes import RecipeKeeper
 from swiftguard.run.rehearsal import LiveRehearsal
 from swiftguard.run.request import Request, Result, TimedOut
 from swiftguard.run.training import Training
-from swiftguard.search import as_resolved, is_searchable, plan, typed_settings
+from swiftguard.search import as_resolved, is_searchable, original_settings, plan
 from swiftguard.search.planner import is_rejected
 from swiftguard.store.fingerprint import fingerprint
 from swiftguard.store.runs import StateFolder
@@ -33,7 +33,7 @@ _WITH_A_RECIPE = (Status.FITS, Status.CANNOT_RESUME)
 class Guard:
     def __init__(
         self,
-        reading: Reading,
+        reading: TrainingCommand,
         job: Job,
         request: Request,
         environ: Mapping[str, str],
@@ -46,7 +46,7 @@ class Guard:
         state = StateFolder(Path(request.state_dir).absolute())
         key = fingerprint(job, policy, hardware, state.path)
         deadline = time.monotonic() + (request.timeout or inf)
-        self._history = history = History.open(state, key, job, policy, hardware, secrets, console)
+        self._history = history = RunJournal.open(state, key, job, policy, hardware, secrets, console)
         self._launcher = launcher = Launcher(
             reading, job, policy, environ, machine, signals, console, secrets, history.folder, deadline, job.settings
         )
@@ -86,7 +86,7 @@ class Guard:
                 if step.status not in _WITH_A_RECIPE:
                     return step
                 self._recipes.store(step)
-                self._narrator.fits(step, launcher.typed)
+                self._narrator.fits(step, launcher.original)
                 if not launcher.policy.train or step.status is Status.CANNOT_RESUME:
                     return step
                 assert step.settings is not None
@@ -116,7 +116,7 @@ class Guard:
             return
         self._end_rehearsal()
         number = self._history.next_launch
-        self._narrator.launching(number, trial, launcher.typed)
+        self._narrator.launching(number, trial, launcher.original)
         if trial.work is not None:  # the planner asks for its rung again once it has seen this launch's survey
             phases = [outcome.failure.phase for outcome in self._history.outcomes if outcome.failure]
             self._rehearsal = LiveRehearsal(launcher, number, trial, has_evaluated=Phase.EVAL in phases)
@@ -138,7 +138,7 @@ class Guard:
 
     def _record(self, outcome: Outcome) -> None:
         outcome = replace(outcome, rejected=is_rejected(self._launcher.job, self._history.outcomes, outcome))
-        self._narrator.outcome(outcome, self._launcher.typed)
+        self._narrator.outcome(outcome, self._launcher.original)
         if not outcome.passed:
             self._end_rehearsal()
         self._history.add_outcome(outcome)
@@ -148,10 +148,10 @@ class Guard:
         """What it resolved overrides what parsing guessed."""
         launcher, job, outcomes = self._launcher, self._launcher.job, self._history.outcomes
         launcher.training = next((outcome.training for outcome in outcomes if outcome.resolved), None)
-        if launcher.typed == job.settings:
-            launcher.typed = typed_settings(job, outcomes)
+        if launcher.original == job.settings:
+            launcher.original = original_settings(job, outcomes)
             if self._rehearsal is not None and self._rehearsal.settings.trains_like(job.settings):
-                self._rehearsal.settings = as_resolved(self._rehearsal.settings, job, launcher.typed)
+                self._rehearsal.settings = as_resolved(self._rehearsal.settings, job, launcher.original)
         ranks = next((outcome.ranks for outcome in reversed(outcomes) if outcome.ranks), job.world_size)
         if ranks != job.world_size:
             parallel = max(1, job.data_parallel * ranks // job.world_size)

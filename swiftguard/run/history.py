@@ -17,7 +17,7 @@ from swiftguard.store.secrets import Secrets
 from swiftguard.supervise.scratch import remove_abandoned_folders
 
 
-class History:
+class RunJournal:
     def __init__(self, journal: Journal, secrets: Secrets) -> None:
         # A verdict with no recipe ended the run, and holds no longer now that the run goes on.
         records = [record for record in journal.records if record["record"] != "verdict" or record.get("recipe")]
@@ -41,7 +41,7 @@ class History:
         hardware: list[Record],
         secrets: Secrets,
         console: Console,
-    ) -> History:
+    ) -> RunJournal:
         """That of the same command if it was left unfinished, else a new one."""
         state.tidy()
         remove_abandoned_folders()

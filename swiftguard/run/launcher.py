@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from swiftguard.core import SHORT_TRIAL_STEPS, Command, Job, Kind, Outcome, Policy, Trial
-from swiftguard.frameworks import Reading, TrialRun
+from swiftguard.frameworks import TrainingCommand, TrialRun
 from swiftguard.knobs import Settings
 from swiftguard.report.console import Console
 from swiftguard.run import hooks
@@ -64,7 +64,7 @@ def _with_split_of(source: Settings, settings: Settings) -> Settings:
 
 @dataclass
 class Launcher:
-    reading: Reading
+    reading: TrainingCommand
     job: Job
     policy: Policy
     environ: Mapping[str, str]
@@ -74,7 +74,7 @@ class Launcher:
     secrets: Secrets
     folder: Path
     deadline: float
-    typed: Settings  # what the trainer made of the typed command
+    original: Settings  # what the trainer made of the typed command
     training: int | None = None  # the call of Trainer.train that reported `typed`, once one has
     last_capture: Capture | None = None
     _last: Running | None = None
@@ -83,16 +83,16 @@ class Launcher:
     def command(
         self, settings: Settings, side_dir: Path, *, trial: TrialRun | None = None, resume: Path | None = None
     ) -> Command:
-        job, typed = self.job, self.typed
-        if settings.trains_like(typed):  # the arguments stay as they were typed
-            asked = job.settings if settings == typed else job.settings.with_allocator_of(settings)
+        job, original = self.job, self.original
+        if settings.trains_like(original):  # the arguments stay as they were typed
+            asked = job.settings if settings == original else job.settings.with_allocator_of(settings)
             return self.reading.render(asked, side_dir, trial=trial, resume=resume)
         by_flags = self._splits_by_flags(settings)
         asked = settings if by_flags else _with_split_of(job.settings, settings)
         rendered = self.reading.render(asked, side_dir, trial=trial, resume=resume)
-        if job.framework != "hf-trainer" or (by_flags and typed.trains_like(job.settings)):
+        if job.framework != "hf-trainer" or (by_flags and original.trains_like(job.settings)):
             return rendered
-        own = _with_split_of(settings, typed) if by_flags else typed
+        own = _with_split_of(settings, original) if by_flags else original
         return hooks.with_arguments(rendered, self.environ, own, settings, side_dir)
 
     def _splits_by_flags(self, settings: Settings) -> bool:
@@ -100,10 +100,10 @@ class Launcher:
         job = self.job
         if job.framework != "hf-trainer":
             return True
-        if job.set_in_code or self.typed.window != job.settings.window:
+        if job.set_in_code or self.original.rows_per_step != job.settings.rows_per_step:
             return False
         # DeepSpeed's config is filled in from the flags, before any Trainer is built.
-        return bool(settings.zero_stage) or (not job.adjusts_batch and self.typed.split == job.settings.split)
+        return bool(settings.zero_stage) or (not job.adjusts_batch and self.original.split == job.settings.split)
 
     def log_path(self, number: int) -> Path:
         return self.folder / f"launch-{number}.log"
@@ -253,18 +253,18 @@ class Launcher:
     def _searched(self, reports: list[Event], asked: Settings) -> Event:
         """The report of the Trainer that the settings are meant for. A script may have others."""
         reports = reports[(self.training or 1) - 1 :]
-        if self.training is None and not self.typed.trains_like(self.job.settings):  # a remembered recipe
+        if self.training is None and not self.original.trains_like(self.job.settings):  # a remembered recipe
             reports = [report for report in reports if _settings_in(report, asked) == asked]
         elif self.training is not None and not self._splits_by_flags(asked):
             reports = [report for report in reports if self._has_the_split(report, asked)]
         return next(iter(reports), {})
 
     def _has_the_split(self, report: Event, asked: Settings) -> bool:
-        return replace(asked, **report["settings"]).split in (asked.split, self.typed.split)
+        return replace(asked, **report["settings"]).split in (asked.split, self.original.split)
 
     def _warn_of_a_mixed_split(self, reports: list[Event], asked: Settings) -> None:
         """Where a module that was not read derives a further Trainer from the flags. It may also be a coincidence."""
-        if asked.split == self.typed.split or not self._splits_by_flags(asked):
+        if asked.split == self.original.split or not self._splits_by_flags(asked):
             return
         for other in (replace(asked, **report["settings"]) for report in reports[1:]):
             if (other.batch_size == asked.batch_size) != (other.grad_accum == asked.grad_accum):

@@ -11,7 +11,7 @@ from pathlib import Path
 from swiftguard.core import Command, Status, Verdict
 from swiftguard.frameworks.command.invocation import PLACING_VARIABLE
 from swiftguard.knobs import Settings
-from swiftguard.run.history import History
+from swiftguard.run.history import RunJournal
 from swiftguard.run.launcher import Launcher
 from swiftguard.run.request import Request
 from swiftguard.search import may_fragment
@@ -29,7 +29,7 @@ class RecipeKeeper:
         self,
         request: Request,
         launcher: Launcher,
-        history: History,
+        history: RunJournal,
         state: StateFolder,
         key: str,
         hardware: list[Record],
@@ -55,13 +55,13 @@ class RecipeKeeper:
         recalled = self._state.recall(self._key) if self._remembers and not self._history.outcomes else None
         if recalled is None:
             return None
-        verdict, typed, trials = recalled
-        if not self._history.cut_short and not self._still_holds(verdict, typed):
+        verdict, original, trials = recalled
+        if not self._history.cut_short and not self._still_holds(verdict, original):
             return None
-        self._launcher.typed, self._earlier_trials = typed, trials
+        self._launcher.original, self._earlier_trials = original, trials
         return replace(verdict, status=Status.FITS)
 
-    def _still_holds(self, verdict: Verdict, typed: Settings) -> bool:
+    def _still_holds(self, verdict: Verdict, original: Settings) -> bool:
         policy, limit = self._launcher.policy, self._launcher.monitor(is_trial=False).limit
         if verdict.evidence == "first-steps" and policy.rehearse and not self._launcher.job.unrehearsable:
             return False
@@ -72,7 +72,7 @@ class RecipeKeeper:
             return False  # less is free, or it was found by a version that did not allow for fragmentation
         if limit < verdict.limit * _LESS_MEMORY:
             return (verdict.peak or inf) <= limit * (1 - policy.headroom)
-        return typed.trains_like(verdict.settings or typed) or limit <= verdict.limit * _MORE_MEMORY
+        return original.trains_like(verdict.settings or original) or limit <= verdict.limit * _MORE_MEMORY
 
     def command(self, settings: Settings) -> Command:
         beside = self._own_path if is_stream(self.destination) else self.destination
@@ -80,12 +80,12 @@ class RecipeKeeper:
 
     def store(self, verdict: Verdict) -> None:
         assert verdict.settings is not None
-        job, typed, command = self._launcher.job, self._launcher.typed, self.command(verdict.settings)
+        job, original, command = self._launcher.job, self._launcher.original, self.command(verdict.settings)
         # Devices and ports are kept only if they were typed. An empty list of devices chooses the CPU, on any machine.
         shaping = {name: value for name, value in job.env.items() if not (value and PLACING_VARIABLE.fullmatch(name))}
         command = replace(command, env={**shaping, **command.env})
-        trials = [*self._earlier_trials, *recipe.trials_of(self._history.outcomes, typed)]
-        document = recipe.compose(job, typed, verdict, command, trials, self._hardware, self._launcher.secrets)
+        trials = [*self._earlier_trials, *recipe.trials_of(self._history.outcomes, original)]
+        document = recipe.compose(job, original, verdict, command, trials, self._hardware, self._launcher.secrets)
         write_side_files(document.get("files", {}))
         is_to_be_trained = verdict.status is Status.FITS and self._launcher.policy.train
         path = self._own_path if self._has_earlier and is_to_be_trained else self.destination
@@ -93,7 +93,7 @@ class RecipeKeeper:
         self.path, self.document = path, document
         self._history.add_verdict(verdict, document)
         if self._remembers:
-            self._state.remember(self._key, replace(verdict, loss=replace(verdict.loss, examples=())), typed, trials)
+            self._state.remember(self._key, replace(verdict, loss=replace(verdict.loss, examples=())), original, trials)
 
     def retract(self) -> None:
         """The real run has shown it to be wrong."""

@@ -8,7 +8,7 @@ from itertools import cycle
 from math import inf
 from typing import Any
 
-from swiftguard.core import SHORT_TRIAL_STEPS, Failure, Kind, Mode, Outcome, Phase, Trial, Work
+from swiftguard.core import SHORT_TRIAL_STEPS, Failure, Kind, MeasureRequest, Mode, Outcome, Phase, Trial
 from swiftguard.diagnose import diagnose_text
 from swiftguard.probe.protocol import Batch, Measure, Parts, Survey
 from swiftguard.run.channel import Event
@@ -27,7 +27,7 @@ class LiveRehearsal:
         job = launcher.job
         self._launcher = launcher
         self.settings = trial.work.launch
-        self._survey = Trial(Mode.SURVEY, self.settings, trial.reason, Work(self.settings))
+        self._survey = Trial(Mode.SURVEY, self.settings, trial.reason, MeasureRequest(self.settings))
         self._slowest = 0.0
         self._has_confirmed = False
         self._reported_until = 0.0

@@ -12,7 +12,7 @@ from swiftguard.report import wording
 from swiftguard.run import checkpoints
 from swiftguard.run.channel import Event
 from swiftguard.run.checkpoints import Checkpoint
-from swiftguard.run.history import History
+from swiftguard.run.history import RunJournal
 from swiftguard.run.launcher import Launcher
 from swiftguard.search import is_searchable
 from swiftguard.store.runs import End, RealLaunch
@@ -20,7 +20,7 @@ from swiftguard.supervise import Interrupted
 
 
 class Training:
-    def __init__(self, launcher: Launcher, history: History) -> None:
+    def __init__(self, launcher: Launcher, history: RunJournal) -> None:
         self._launcher = launcher
         self._history = history
         self._retry: int | None = None
@@ -91,13 +91,13 @@ class Training:
         if newest := self.newest_complete_checkpoint():
             again = f"; {wording.steps(reached - newest.step)} will be run again" * (reached > newest.step)
             console.say(f"resuming from step {newest.step}, {wording.short_path(newest.path)}{again}")
-            is_as_typed = trial.settings.trains_like(self._launcher.typed)  # whose batch size may be only a guess
+            is_as_typed = trial.settings.trains_like(self._launcher.original)  # whose batch size may be only a guess
             return replace(newest, path=checkpoints.linked_copy(newest.path, copies, None if is_as_typed else batch))
         if reached or self._history.cut_short:
             start = f"from {wording.short_path(job.resume_from)}" if job.resume_from else "from the beginning"
             lost = f", losing {wording.steps(reached)}" * bool(reached and not job.resume_from)
             console.warn(f"this run has no complete checkpoint, so training starts again {start}{lost}")
-        if job.resume_from and trial.settings.batch_size != self._launcher.typed.batch_size:
+        if job.resume_from and trial.settings.batch_size != self._launcher.original.batch_size:
             with contextlib.suppress(OSError, ValueError):  # the trainer says what is wrong with it
                 return Checkpoint(checkpoints.linked_copy(Path(job.resume_from), copies, batch), step=0)
         return None

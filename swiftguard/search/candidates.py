@@ -23,7 +23,7 @@ def with_checkpointing(settings: Settings, enabled: bool) -> Settings:
 
 
 @dataclass(frozen=True)
-class Space:
+class Candidates:
     job: Job
     policy: Policy
     frozen: frozenset[str] = frozenset()  # knobs that did not apply, or that a checkpoint would not survive
@@ -36,16 +36,16 @@ class Space:
             return [base.batch_size]
         return [
             size
-            for size in divisors(base.window)
+            for size in divisors(base.rows_per_step)
             if size == base.batch_size or (size % self.job.batch_multiple == 0 and (upward or size < base.batch_size))
         ]
 
     def eval_batch_sizes(self, base: Settings) -> list[int]:
-        typed = base.eval_batch_size
+        original = base.eval_batch_size
         if not self.allows("eval_batch_size"):
-            return [typed]
-        smaller = {*divisors(typed), *(typed >> shift for shift in range(typed.bit_length()))}
-        return sorted({typed} | {size for size in smaller if size % self.job.eval_batch_multiple == 0}, reverse=True)
+            return [original]
+        smaller = {*divisors(original), *(original >> shift for shift in range(original.bit_length()))}
+        return sorted({original} | {size for size in smaller if size % self.job.eval_batch_multiple == 0}, reverse=True)
 
     def chains(self, base: Settings) -> list[list[Settings]]:
         """The micro-batches without and then with checkpointing. Along a chain, memory only falls."""

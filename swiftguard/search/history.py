@@ -9,7 +9,7 @@ from math import inf
 
 from swiftguard.core import Failure, Job, Kind, Mode, Outcome, Phase, Policy
 from swiftguard.knobs import Settings
-from swiftguard.search.candidates import Space
+from swiftguard.search.candidates import Candidates
 
 # In these phases no batch is in memory.
 STATIC_PHASES = (Phase.LOAD, Phase.OPTIMIZER, Phase.SAVE)
@@ -22,7 +22,7 @@ def launched_with(outcome: Outcome) -> Settings:
     return outcome.trial.work.launch if outcome.trial.work else outcome.trial.settings
 
 
-def typed_settings(job: Job, outcomes: Sequence[Outcome]) -> Settings:
+def original_settings(job: Job, outcomes: Sequence[Outcome]) -> Settings:
     """What the typed command means: the trainer's own word where there is one, else what parsing found."""
     for outcome in outcomes:
         launch = launched_with(outcome)
@@ -31,9 +31,9 @@ def typed_settings(job: Job, outcomes: Sequence[Outcome]) -> Settings:
     return job.settings
 
 
-def as_resolved(launch: Settings, job: Job, typed: Settings) -> Settings:
+def as_resolved(launch: Settings, job: Job, original: Settings) -> Settings:
     """What a launch of the typed arguments turned out to be."""
-    return typed if launch == job.settings else typed.with_allocator_of(launch)
+    return original if launch == job.settings else original.with_allocator_of(launch)
 
 
 def rejects_expandable(job: Job, outcome: Outcome) -> bool:
@@ -59,7 +59,7 @@ def may_be_fragmentation(failure: Failure) -> bool:
     return failure.is_fragmentation or (has_no_sizes and not failure.in_vllm and failure.phase is not Phase.LOAD)
 
 
-def spares(candidate: Settings, failed: Settings, failure: Failure) -> bool:
+def may_cure(candidate: Settings, failed: Settings, failure: Failure) -> bool:
     """Whether `candidate` may need less memory than `failed` did, at the place where that ran out."""
     if candidate.expandable_segments and not failed.expandable_segments and may_be_fragmentation(failure):
         return True
@@ -89,24 +89,24 @@ def spares(candidate: Settings, failed: Settings, failure: Failure) -> bool:
     return resharded or less_data or lighter_training or (failure.phase is None and lighter_evaluation)
 
 
-class Evidence:
+class History:
     def __init__(self, job: Job, policy: Policy, outcomes: Sequence[Outcome]) -> None:
         self.job = job
         self.policy = policy
-        self.typed = typed_settings(job, outcomes)
+        self.original = original_settings(job, outcomes)
         self.launches = len({outcome.launch for outcome in outcomes})
         self.recorded = outcomes
         # With the typed settings as the trainer resolved them. A sizing rung proves nothing about what fits.
         self.outcomes = [outcome for outcome in outcomes if outcome.trial.mode is not Mode.SIZING]
         for position, outcome in enumerate(self.outcomes):
-            if launched_with(outcome).trains_like(job.settings) and job.settings != self.typed:
-                launch = as_resolved(launched_with(outcome), job, self.typed)
+            if launched_with(outcome).trains_like(job.settings) and job.settings != self.original:
+                launch = as_resolved(launched_with(outcome), job, self.original)
                 work = outcome.trial.work and replace(outcome.trial.work, launch=launch)
                 self.outcomes[position] = replace(outcome, trial=replace(outcome.trial, settings=launch, work=work))
                 if outcome.resolved:
                     break
         self.unapplied = frozenset(knob for outcome in self.outcomes for knob in self.ignored_knobs(outcome))
-        self.space = Space(job, policy, self.unapplied)
+        self.space = Candidates(job, policy, self.unapplied)
         self.valid = [outcome for outcome in self.outcomes if not self.ignored_knobs(outcome)]
         self.ooms = [(o, o.failure) for o in self.valid if o.failure and is_searchable(job, o.failure)]
         self._broken = {
@@ -118,35 +118,35 @@ class Evidence:
     @property
     def baseline(self) -> Settings:
         """What a search starts from: the typed settings, with the allocator under which a measured peak holds."""
-        expandable = replace(self.typed, expandable_segments=True)
+        expandable = replace(self.original, expandable_segments=True)
         is_needed = self.job.on_cuda or any(failure.is_fragmentation for _, failure in self.ooms)
-        is_usable = self.space.allows("expandable_segments") and not self.broken(expandable)
-        return expandable if is_needed and is_usable else self.typed
+        is_usable = self.space.allows("expandable_segments") and not self.failed_otherwise(expandable)
+        return expandable if is_needed and is_usable else self.original
 
-    def before(self, launch: int) -> Evidence:
-        return Evidence(self.job, self.policy, [outcome for outcome in self.recorded if outcome.launch < launch])
+    def before(self, launch: int) -> History:
+        return History(self.job, self.policy, [outcome for outcome in self.recorded if outcome.launch < launch])
 
     def ignored_knobs(self, outcome: Outcome) -> list[str]:
         """The knobs that the trainer did not take. They make the trial void."""
         asked, resolved = launched_with(outcome), outcome.resolved
         ignored = [knob for knob in _REPORTED_KNOBS if resolved and getattr(resolved, knob) != getattr(asked, knob)]
-        ours = asked.expandable_segments > self.typed.expandable_segments
+        ours = asked.expandable_segments > self.original.expandable_segments
         return ignored + ["expandable_segments"] * (ours and rejects_expandable(self.job, outcome))
 
-    def refuted(self, settings: Settings, phases: Iterable[Phase | None] = (None, *Phase)) -> bool:
+    def known_to_oom(self, settings: Settings, phases: Iterable[Phase | None] = (None, *Phase)) -> bool:
         """Whether an OOM was seen at these settings, or at ones that need no more."""
         return any(
-            failure.phase in phases and not spares(settings, outcome.trial.settings, failure)
+            failure.phase in phases and not may_cure(settings, outcome.trial.settings, failure)
             for outcome, failure in self.ooms
         )
 
-    def broken(self, settings: Settings) -> bool:
+    def failed_otherwise(self, settings: Settings) -> bool:
         """Whether these very settings failed for another reason than memory."""
         return settings in self._broken
 
     def passed(self, settings: Settings, mode: Mode) -> Outcome | None:
         found = (o for o in reversed(self.valid) if o.passed and o.trial.mode is mode and o.trial.settings == settings)
-        return None if self.refuted(settings) or self.broken(settings) else next(found, None)
+        return None if self.known_to_oom(settings) or self.failed_otherwise(settings) else next(found, None)
 
     @property
     def last_oom(self) -> Failure | None:

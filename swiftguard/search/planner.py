@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from swiftguard.core import Job, Kind, Mode, Outcome, Policy, Status, Trial, Verdict
 from swiftguard.knobs import KNOBS, Settings
-from swiftguard.search.candidates import Space
-from swiftguard.search.history import Evidence, is_searchable, launched_with, rejects_expandable, typed_settings
+from swiftguard.search.candidates import Candidates
+from swiftguard.search.history import History, is_searchable, launched_with, original_settings, rejects_expandable
 from swiftguard.search.memory.forecast import Forecast
 from swiftguard.search.memory.fragmentation import with_allocator_settled
 from swiftguard.search.strategies.bisection import Bisection, failed_late, uncounted_loss
@@ -23,7 +23,7 @@ _MOST_RUNGS = 200
 
 def plan(job: Job, policy: Policy, outcomes: Sequence[Outcome]) -> Trial | Verdict:
     """After a verdict of FITS the caller runs those settings for real, and asks again with that outcome."""
-    evidence = Evidence(job, policy, outcomes)
+    evidence = History(job, policy, outcomes)
     step = _ending(evidence) or _within_budget(evidence, _search(evidence))
     if isinstance(step, Verdict) and step.status in (Status.FITS, Status.CANNOT_RESUME):
         return with_allocator_settled(evidence, step)
@@ -39,10 +39,10 @@ def is_rejected(job: Job, earlier: Sequence[Outcome], outcome: Outcome) -> bool:
         return False
     trials = (o for o in earlier if o.trial.mode is not Mode.REAL and o.launch < outcome.launch)
     trials_work = any(trial.passed or is_searchable(job, trial.failure) for trial in trials)
-    return not trials_work or launched_with(outcome).trains_like(typed_settings(job, earlier))
+    return not trials_work or launched_with(outcome).trains_like(original_settings(job, earlier))
 
 
-def _ending(evidence: Evidence) -> Verdict | None:
+def _ending(evidence: History) -> Verdict | None:
     if not evidence.outcomes:
         return None
     last = evidence.outcomes[-1]
@@ -51,7 +51,12 @@ def _ending(evidence: Evidence) -> Verdict | None:
         return None
     if is_real and last.passed:
         return Verdict(
-            Status.FINISHED, settings, "full-run", last.peak, last.limit, loss=uncounted_loss(settings, evidence.typed)
+            Status.FINISHED,
+            settings,
+            "full-run",
+            last.peak,
+            last.limit,
+            loss=uncounted_loss(settings, evidence.original),
         )
     failure = last.failure
     if failure is None or last.rejected:
@@ -65,7 +70,7 @@ def _ending(evidence: Evidence) -> Verdict | None:
     trained = is_real and (proven or (last.step or 0) > _resumed_step(evidence.outcomes[:-1]))
     from_outside = failure.killed and not settings.offload
     if (
-        launched_with(last) == evidence.typed
+        launched_with(last) == evidence.original
         or trained
         or from_outside
         or failure.held_by_others
@@ -75,7 +80,7 @@ def _ending(evidence: Evidence) -> Verdict | None:
     return None
 
 
-def _modes_passed(evidence: Evidence, settings: Settings) -> list[Mode]:
+def _modes_passed(evidence: History, settings: Settings) -> list[Mode]:
     return [outcome.trial.mode for outcome in evidence.valid if outcome.passed and outcome.trial.settings == settings]
 
 
@@ -83,7 +88,7 @@ def _resumed_step(outcomes: Sequence[Outcome]) -> int:
     return next((outcome.checkpoint for outcome in reversed(outcomes) if outcome.checkpoint), 0)
 
 
-def _search(evidence: Evidence) -> Trial | Verdict:
+def _search(evidence: History) -> Trial | Verdict:
     job, policy = evidence.job, evidence.policy
     real_runs = [outcome for outcome in evidence.valid if outcome.trial.mode is Mode.REAL]
     # What a script that builds its own arguments does before its Trainer is unknown, so it first runs as typed.
@@ -99,45 +104,45 @@ def _search(evidence: Evidence) -> Trial | Verdict:
     checkpointed = [outcome for outcome in real_runs if outcome.checkpoint is not None]
     if checkpointed or job.resume_from:
         return _resuming(
-            evidence, checkpointed[-1].trial.settings if checkpointed else evidence.typed, bool(checkpointed)
+            evidence, checkpointed[-1].trial.settings if checkpointed else evidence.original, bool(checkpointed)
         )
     if rehearse_first and _can_rehearse(evidence) and (not real_runs or typed_first) and len(real_runs) < 2:
         return Rehearsal(evidence).plan()
     return _bisect(evidence, evidence.space, _base(evidence, real_runs))
 
 
-def _base(evidence: Evidence, real_runs: list[Outcome]) -> Settings:
+def _base(evidence: History, real_runs: list[Outcome]) -> Settings:
     """The typed settings, or those that a trial or a remembered recipe had already put in their place."""
     proven = (
         o.trial.settings for o in reversed(real_runs) if Mode.CONFIRM in _modes_passed(evidence, o.trial.settings)
     )
     first = evidence.valid[0].trial if evidence.valid else None
-    return next(proven, first.settings if first and first.mode is Mode.REAL else evidence.typed)
+    return next(proven, first.settings if first and first.mode is Mode.REAL else evidence.original)
 
 
-def _trials_are_useless(evidence: Evidence) -> bool:
+def _trials_are_useless(evidence: History) -> bool:
     """Whether only a real run can tell what fits."""
     outcomes = evidence.outcomes
     # A real run of the same settings that fails too clears the trial of the blame.
-    rejected = any(outcome.rejected and not evidence.broken(outcome.trial.settings) for outcome in outcomes)
+    rejected = any(outcome.rejected and not evidence.failed_otherwise(outcome.trial.settings) for outcome in outcomes)
     fails_in_a_later_training = any(outcome.training > 1 for outcome, _ in evidence.ooms)  # a trial ends at the first
     has_run = any(outcome.trial.mode is Mode.REAL for outcome in outcomes)
     only_evaluates = evidence.job.may_not_train and has_run and not any(outcome.resolved for outcome in outcomes)
     return rejected or fails_in_a_later_training or only_evaluates
 
 
-def _can_rehearse(evidence: Evidence) -> bool:
+def _can_rehearse(evidence: History) -> bool:
     gave_up = _trials_are_useless(evidence) or any(outcome.unprobed for outcome in evidence.outcomes)
     rungs = sum(outcome.trial.mode is not Mode.TIMING for outcome in evidence.outcomes)  # timings have their own bound
     return not (evidence.job.unrehearsable or gave_up or rungs > _MOST_RUNGS)
 
 
-def _bisect(evidence: Evidence, space: Space, base: Settings) -> Trial | Verdict:
+def _bisect(evidence: History, space: Candidates, base: Settings) -> Trial | Verdict:
     policy = evidence.policy
     only_real_runs = _trials_are_useless(evidence)
     if only_real_runs and not policy.train:
-        return Verdict(Status.FAILED, evidence.typed, failure=evidence.outcomes[-1].failure)
-    if policy.train and not evidence.refuted(base) and not evidence.broken(base):
+        return Verdict(Status.FAILED, evidence.original, failure=evidence.outcomes[-1].failure)
+    if policy.train and not evidence.known_to_oom(base) and not evidence.failed_otherwise(base):
         return Trial(Mode.REAL, base, "as typed")
     is_real = policy.train and (only_real_runs or failed_late(evidence))
     bisection = Bisection(evidence, space, base, Mode.REAL if is_real else Mode.SHORT)
@@ -145,7 +150,9 @@ def _bisect(evidence: Evidence, space: Space, base: Settings) -> Trial | Verdict
     if found is None and _can_rehearse(evidence) and _data_may_help(evidence, space, base):
         # Only the probe can count what a lower cap loses, and find the least loss.
         step = Rehearsal(evidence).plan()
-        if not (isinstance(step, Verdict) and step.status is Status.FITS and evidence.refuted(step.settings or base)):
+        if not (
+            isinstance(step, Verdict) and step.status is Status.FITS and evidence.known_to_oom(step.settings or base)
+        ):
             return step
     found = found or bisection.lossy()
     if found is None and _can_rehearse(evidence):
@@ -155,15 +162,15 @@ def _bisect(evidence: Evidence, space: Space, base: Settings) -> Trial | Verdict
     return found if isinstance(found, Trial) else bisection.verdict(found)
 
 
-def _data_may_help(evidence: Evidence, space: Space, base: Settings) -> bool:
+def _data_may_help(evidence: History, space: Candidates, base: Settings) -> bool:
     least_data = replace(space.leanest(base), max_length=1, max_pixels=1)
-    return (space.allows("max_length") or space.allows("max_pixels")) and not evidence.refuted(least_data)
+    return (space.allows("max_length") or space.allows("max_pixels")) and not evidence.known_to_oom(least_data)
 
 
-def _resuming(evidence: Evidence, base: Settings, has_trained: bool) -> Trial | Verdict:
+def _resuming(evidence: History, base: Settings, has_trained: bool) -> Trial | Verdict:
     """From a checkpoint, this run's or one that the user typed, only some knobs may change."""
     surviving = _SURVIVE_A_CHECKPOINT - ({"batch_size", "grad_accum"} if evidence.job.order_follows_batch else set())
-    space = Space(evidence.job, evidence.policy, evidence.unapplied | (frozenset(KNOBS) - surviving))
+    space = Candidates(evidence.job, evidence.policy, evidence.unapplied | (frozenset(KNOBS) - surviving))
     if not has_trained:
         evidence.space = space
         untried = not any(outcome.trial.mode is Mode.REAL for outcome in evidence.valid)
@@ -174,7 +181,7 @@ def _resuming(evidence: Evidence, base: Settings, has_trained: bool) -> Trial | 
         return found
     if _trials_are_useless(evidence):
         return Verdict(Status.NO_FIT, limit=evidence.limit, failure=evidence.last_oom)
-    searching = Evidence(evidence.job, replace(evidence.policy, train=False), evidence.recorded)
+    searching = History(evidence.job, replace(evidence.policy, train=False), evidence.recorded)
     # A short trial would end before the step that failed, so the probe is asked where there is one.
     step = Rehearsal(searching).plan() if _can_rehearse(evidence) else _bisect(searching, searching.space, base)
     return (
@@ -182,7 +189,7 @@ def _resuming(evidence: Evidence, base: Settings, has_trained: bool) -> Trial | 
     )
 
 
-def _within_budget(evidence: Evidence, step: Trial | Verdict) -> Trial | Verdict:
+def _within_budget(evidence: History, step: Trial | Verdict) -> Trial | Verdict:
     if isinstance(step, Verdict):
         return step
     last = evidence.outcomes[-1:]
@@ -190,7 +197,7 @@ def _within_budget(evidence: Evidence, step: Trial | Verdict) -> Trial | Verdict
     if same_launch or evidence.trials_left > 0 or (step.mode is Mode.REAL and evidence.trials_left == 0):
         return step
     untrained = not any(outcome.checkpoint for outcome in evidence.outcomes)
-    lossless = step.settings.caps == evidence.typed.caps
+    lossless = step.settings.caps == evidence.original.caps
     if evidence.policy.train and evidence.trials_left == 0 and step.mode is Mode.SHORT and untrained and lossless:
         return replace(step, mode=Mode.REAL)  # the run that finishes is not a trial
     return Verdict(Status.OUT_OF_TRIALS, step.settings, limit=evidence.limit, failure=evidence.last_oom)

@@ -48,7 +48,7 @@ class Recipe:
 
 def compose(
     job: Job,
-    typed: Settings,
+    original: Settings,
     verdict: Verdict,
     command: Command,
     trials: list[dict[str, Any]],
@@ -57,7 +57,7 @@ def compose(
 ) -> dict[str, Any]:
     assert verdict.settings is not None
     command, omitted = secrets.strip(command)
-    unused = [knob for knob in _RARE_KNOBS if not getattr(typed, knob) and not getattr(verdict.settings, knob)]
+    unused = [knob for knob in _RARE_KNOBS if not getattr(original, knob) and not getattr(verdict.settings, knob)]
     loss = verdict.loss
     memory: dict[str, Any] = {"peak_gib": to_gib(verdict.peak), "limit_gib": to_gib(verdict.limit)}
     data_loss: dict[str, Any] = {"rows": loss.rows, "of": loss.of}
@@ -74,8 +74,8 @@ def compose(
         "workdir": command.cwd,
         "framework": job.framework,
         "world_size": job.world_size,
-        "effective_batch": typed.window * job.data_parallel,
-        "original": {knob: value for knob, value in asdict(typed).items() if knob not in unused},
+        "effective_batch": original.rows_per_step * job.data_parallel,
+        "original": {knob: value for knob, value in asdict(original).items() if knob not in unused},
         "settings": {knob: value for knob, value in asdict(verdict.settings).items() if knob not in unused},
         "evidence": verdict.evidence,
         "memory": memory,
@@ -94,7 +94,7 @@ def _kinds_of_loss(verdict: Verdict) -> dict[str, int | None]:
     return kinds | ({} if loss.images_scaled == 0 else {"images_scaled": loss.images_scaled, "images": loss.images})
 
 
-def trials_of(outcomes: Sequence[Outcome], typed: Settings) -> list[dict[str, Any]]:
+def trials_of(outcomes: Sequence[Outcome], original: Settings) -> list[dict[str, Any]]:
     """One entry for each launch, other than the run that finished."""
     entries = []
     for launch, group in itertools.groupby(outcomes, key=lambda outcome: outcome.launch):
@@ -106,7 +106,7 @@ def trials_of(outcomes: Sequence[Outcome], typed: Settings) -> list[dict[str, An
         entry = {
             "launch": launch,
             "kind": "rehearsal" if last.trial.work else last.trial.mode.value,
-            "changes": {knob: new for knob, (_, new) in last.trial.settings.changes_from(typed).items()},
+            "changes": {knob: new for knob, (_, new) in last.trial.settings.changes_from(original).items()},
             "result": failure.kind.value if failure else "passed" if last.passed else "not_probed",
             "phase": failure and failure.phase and failure.phase.value,
             "step": failure.step if failure else last.step,

@@ -132,8 +132,8 @@ class StateFolder:
             with contextlib.suppress(Busy):  # another swiftguard was just looking whether it is unfinished
                 return Journal(self.path / "runs" / name / JOURNAL)
 
-    def remember(self, key: str, verdict: Verdict, typed: Settings, trials: list[Record]) -> None:
-        entry = {"format": FORMAT, "verdict": encode(verdict), "typed": encode(typed), "trials": trials}
+    def remember(self, key: str, verdict: Verdict, original: Settings, trials: list[Record]) -> None:
+        entry = {"format": FORMAT, "verdict": encode(verdict), "typed": encode(original), "trials": trials}
         write_atomically(self._memory(key), json.dumps(entry))
 
     def recall(self, key: str) -> tuple[Verdict, Settings, list[Record]] | None:

@@ -52,7 +52,7 @@ def value_of(command, flag):
 
 
 def other_settings(job, rng):
-    window = job.settings.window
+    window = job.settings.rows_per_step
     settings = job.settings.with_batch(rng.choice([size for size in range(1, window + 1) if window % size == 0]))
     choices = {
         "eval_batch_size": [1, 2],

@@ -8,7 +8,7 @@ import pytest
 
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
-from swiftguard.search import Space
+from swiftguard.search import Candidates
 from swiftguard.store.runs import StateFolder, read_run
 from tests.real.checks import LIMIT, OOM, changed, launches
 
@@ -62,6 +62,6 @@ def test_spikes(trainer):
     assert "finished: batch_size 12 →" in guarded.stderr
     # The probe may not import the planner, so each has its own list of the batch sizes.
     record = read_run(StateFolder(trainer.folder / ".swiftguard").runs()[-1])
-    space, survey = Space(record.job, record.policy), record.outcomes[0].survey
+    space, survey = Candidates(record.job, record.policy), record.outcomes[0].survey
     assert set(survey.train.worst) == set(space.batch_sizes(record.job.settings, upward=True))
     assert set(survey.eval.worst) == set(space.eval_batch_sizes(record.job.settings))

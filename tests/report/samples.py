@@ -10,13 +10,13 @@ from swiftguard.core import (
     Failure,
     Job,
     Kind,
+    MeasureRequest,
     Mode,
     Outcome,
     Policy,
     Status,
     Trial,
     Verdict,
-    Work,
 )
 from swiftguard.knobs import Settings
 from swiftguard.probe.protocol import Measure, Parts, Row, Split, Survey
@@ -57,13 +57,13 @@ def rehearsed(folder):
 
     def rung(mode, settings, length, peak):
         batch = (Row(0, length),)
-        trial = Trial(mode, settings, work=Work(TYPED, (batch,)))
+        trial = Trial(mode, settings, work=MeasureRequest(TYPED, (batch,)))
         measures = (Measure(batch, False, (peak,), (0,), (0,), 1),) if peak else ()
         return Outcome(trial, 1, None if peak else OOM, seconds=2, peak=peak, limit=LIMIT, measures=measures)
 
     outcomes = [
         Outcome(Trial(Mode.SURVEY, TYPED), 1, seconds=40, survey=survey, timeline=((1, GIB), (39, 14 * GIB))),
-        rung(Mode.RUNG, TYPED, 500, 15 * GIB),
+        rung(Mode.MEASUREMENT, TYPED, 500, 15 * GIB),
         rung(Mode.CONFIRM, chosen, 1900, 19 * GIB),
         rung(Mode.CONFIRM, TYPED.with_batch(1), 8000, None),
     ]

@@ -3,9 +3,9 @@
 import shutil
 
 import pytest
-from tests.run.test_resume import kill_at_the_pause, steps
 
 from tests.fakes.machine import HERE, Card
+from tests.run.test_resume import kill_at_the_pause, steps
 
 pytestmark = pytest.mark.slow
 

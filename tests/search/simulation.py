@@ -11,6 +11,7 @@ from swiftguard.core import (
     Failure,
     Job,
     Kind,
+    MeasureRequest,
     Mode,
     Outcome,
     Phase,
@@ -18,7 +19,6 @@ from swiftguard.core import (
     Status,
     Trial,
     Verdict,
-    Work,
 )
 from swiftguard.probe.protocol import Measure, Parts, Row, Split, Survey
 from swiftguard.search import plan
@@ -111,7 +111,7 @@ class World:
         peak = self.resident(settings)
         if failure := self.at_rest(settings):
             return failure, None
-        windows = chunks(self.rows(settings), settings.window)
+        windows = chunks(self.rows(settings), settings.rows_per_step)
         for step, window in list(enumerate(windows))[first_step:last_step]:
             peak = max(peak, *(self.measure(settings, batch).peaks[0] for batch in chunks(window, settings.batch_size)))
             if failure := self.failure(settings, peak, Phase.FORWARD, step or None):
@@ -135,14 +135,14 @@ class World:
         )
 
     def survey(self, launch, number):
-        trial = Trial(Mode.SURVEY, launch, work=Work(launch))
+        trial = Trial(Mode.SURVEY, launch, work=MeasureRequest(launch))
         if not self.has_probe:
             return Outcome(trial, number, unprobed="no probe")
         if failure := self.failure(launch, self.parts(launch).weights + RUNTIME, Phase.LOAD):
             return Outcome(trial, number, failure, 1, limit=self.limit)
         eval_rows = self.rows(launch, self.eval_lengths)
         evaluation = self.split(eval_rows, range(1, launch.eval_batch_size + 1)) if eval_rows else None
-        train = self.split(self.rows(launch), divisors(launch.window))
+        train = self.split(self.rows(launch), divisors(launch.rows_per_step))
         survey = Survey(train, evaluation, self.parts(launch), pixels_per_token=PER_TOKEN)
         survey = replace(survey, eager_attention=bool(self.per_pair))
         return Outcome(trial, number, limit=self.limit, survey=survey)
@@ -151,7 +151,7 @@ class World:
         work, settings = trial.work, trial.settings
         if trial.mode is Mode.SIZING:
             left_out = self.parts(settings).gradients + self.parts(settings).optimizer
-            outcome = replace(self, limit=self.limit + left_out).rung(replace(trial, mode=Mode.RUNG), number)
+            outcome = replace(self, limit=self.limit + left_out).rung(replace(trial, mode=Mode.MEASUREMENT), number)
             return replace(outcome, trial=trial, limit=self.limit)
         shaped = replace(work.launch, max_pixels=min(filter(None, (work.pixels, work.launch.max_pixels)), default=None))
         failure, measures = self.at_rest(settings), []
@@ -175,7 +175,7 @@ class World:
         return replace(outcome, peak=max(measure.peaks[0] for measure in measures), measures=tuple(measures))
 
     def seconds(self, settings):
-        compute = settings.window * (1.33 if settings.checkpointing else 1)
+        compute = settings.rows_per_step * (1.33 if settings.checkpointing else 1)
         return (compute + 2 * settings.grad_accum) * (1 + settings.zero_stage / 10)
 
     def launch(self, trial, number, checkpoint):

@@ -24,7 +24,7 @@ def test_given_back_as_the_limit_it_fits(seed):
         trained=rng.choice([100 * MIB, weights]),
         eval_lengths=rng.choice([(), (100, 12_000)]),
     )
-    need = replace(world, limit=1 << 50).train(Settings(1, world.job.settings.window, checkpointing=True))[1]
+    need = replace(world, limit=1 << 50).train(Settings(1, world.job.settings.rows_per_step, checkpointing=True))[1]
     limit = rng.randint(weights + 1200 * MIB, need - 100 * MIB)
     verdict = search(replace(world, limit=limit), POLICY).verdict
     assert verdict.status is Status.NO_FIT

@@ -16,9 +16,9 @@ LEAN = Settings(checkpointing=True)
 
 def changes(result, world):
     """Beside the allocator, which goes with any change."""
-    settings, typed = result.verdict.settings, world.job.settings
+    settings, original = result.verdict.settings, world.job.settings
     assert settings.expandable_segments
-    return {knob: new for knob, (_, new) in settings.with_allocator_of(typed).changes_from(typed).items()}
+    return {knob: new for knob, (_, new) in settings.with_allocator_of(original).changes_from(original).items()}
 
 
 def expandable(settings):
@@ -233,9 +233,9 @@ def test_grpo_keeps_its_divisibility():
 
 def test_another_error_rules_out_one_candidate_but_ends_the_typed_command():
     job, policy = job_of(Settings(8, 1, checkpointing=True)), Policy(rehearse=False)
-    error, typed = Failure(Kind.OTHER_ERROR), Trial(Mode.REAL, job.settings)
-    assert plan(job, policy, [Outcome(typed, 1, error, 3)]).status is Status.FAILED
-    outcomes = [Outcome(typed, 1, Failure(Kind.GPU_OOM, Phase.FORWARD), 1)]
+    error, original = Failure(Kind.OTHER_ERROR), Trial(Mode.REAL, job.settings)
+    assert plan(job, policy, [Outcome(original, 1, error, 3)]).status is Status.FAILED
+    outcomes = [Outcome(original, 1, Failure(Kind.GPU_OOM, Phase.FORWARD), 1)]
     outcomes.append(Outcome(plan(job, policy, outcomes), 2, error, 3))
     assert plan(job, policy, outcomes).settings.batch_size not in (8, outcomes[1].trial.settings.batch_size)
 

@@ -7,7 +7,7 @@ import pytest
 
 from swiftguard.core import GIB, MIB, Mode, Policy, Status
 from swiftguard.knobs import Settings
-from swiftguard.search import Space
+from swiftguard.search import Candidates
 from tests.search.simulation import QWEN, World, job_of, search
 
 SEEDS = range(120)
@@ -15,13 +15,13 @@ SEEDS = range(120)
 
 def random_world(seed):
     rng = random.Random(seed)
-    typed = Settings(
+    original = Settings(
         batch_size=rng.choice([1, 2, 4, 6, 8, 12]),
         grad_accum=rng.choice([1, 1, 2, 3]),
         eval_batch_size=rng.choice([1, 1, 4, 7]),
         checkpointing=rng.random() < 0.5,
     )
-    count = typed.window * rng.choice([2, 6]) + rng.choice([0, 60])
+    count = original.rows_per_step * rng.choice([2, 6]) + rng.choice([0, 60])
     usual = rng.choice([60, 400, 1500])
     lengths = [rng.randint(usual // 2, usual) for _ in range(count)]
     for _ in range(rng.choice([0, 1, 2])):
@@ -31,7 +31,7 @@ def random_world(seed):
     )
     weights = rng.choice([1, 4, 14, 30]) * GIB
     job = job_of(
-        typed,
+        original,
         ranks=rng.choice([1, 1, 2, 4]),
         truncation=rng.choice(["delete", "delete", "right"]),
         pixel_control=QWEN if images else None,
@@ -54,7 +54,7 @@ def random_world(seed):
 
 
 def leanest_settings(world, policy, *, at_the_floors):
-    space = Space(world.job, policy)
+    space = Candidates(world.job, policy)
     for sharding in space.shardings(world.job.settings):
         lean = space.leanest(sharding)
         yield lean
@@ -72,17 +72,17 @@ def loses_data(settings):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_promises(seed, rehearse):
     world, policy = random_world(seed), Policy(rehearse=rehearse, max_data_loss=1, max_trials=60)
-    typed = world.job.settings
+    original = world.job.settings
     result = search(world, policy)
     verdict = result.verdict
 
-    assert all(outcome.trial.settings.window == typed.window for outcome in result.outcomes)
+    assert all(outcome.trial.settings.rows_per_step == original.rows_per_step for outcome in result.outcomes)
     if any(map(world.fits, leanest_settings(world, policy, at_the_floors=True))):
         assert verdict.status is Status.FINISHED
         assert world.fits(verdict.settings)
-        assert verdict.settings.trains_like(typed) == world.fits(typed)
-        assert verdict.settings == typed or verdict.settings.expandable_segments
-        assert verdict.settings.trains_like(typed) or result.ooms
+        assert verdict.settings.trains_like(original) == world.fits(original)
+        assert verdict.settings == original or verdict.settings.expandable_segments
+        assert verdict.settings.trains_like(original) or result.ooms
         lossless_fit = any(map(world.fits, leanest_settings(world, policy, at_the_floors=False)))
         assert loses_data(verdict.settings) != lossless_fit
         assert (verdict.settings.max_length or 512) >= 512

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from swiftguard.frameworks.command.files import absolute, head_of
 from swiftguard.frameworks.command.launchers import PYTHON
-from swiftguard.frameworks.command.wrappers import Surroundings
+from swiftguard.frameworks.command.wrappers import CommandEnvironment
 
 Version = tuple[int, ...]
 
@@ -28,15 +28,15 @@ def parse_version(text: str | None) -> Version | None:
     return (*map(int, match[0].split(".")), 0, 0)[:3] if match else None
 
 
-def installed_versions(program: str, surroundings: Surroundings) -> dict[str, str]:
+def installed_versions(program: str, environment: CommandEnvironment) -> dict[str, str]:
     """Empty when the environment could not be inspected."""
-    executable = surroundings.which(program)
+    executable = environment.which(program)
     if executable is None and not program.endswith(".py"):
         return {}
-    interpreter = _interpreter(executable, surroundings) if executable else surroundings.which("python")
-    python, folders = _ask(interpreter, surroundings) if interpreter else (None, [])
-    extra = surroundings.variables().get("PYTHONPATH", "").split(os.pathsep)
-    versions = _list_packages([*(absolute(folder, surroundings.cwd) for folder in extra if folder), *folders])
+    interpreter = _interpreter(executable, environment) if executable else environment.which("python")
+    python, folders = _ask(interpreter, environment) if interpreter else (None, [])
+    extra = environment.variables().get("PYTHONPATH", "").split(os.pathsep)
+    versions = _list_packages([*(absolute(folder, environment.cwd) for folder in extra if folder), *folders])
     if not versions.keys() & {"ms-swift", "transformers"}:
         for site in _sites_beside(filter(None, (executable, interpreter))):
             versions = _list_packages([str(site)]) | versions
@@ -53,27 +53,27 @@ def shebang(path: str) -> list[str]:
     return words
 
 
-def _interpreter(executable: str, surroundings: Surroundings) -> str | None:
+def _interpreter(executable: str, environment: CommandEnvironment) -> str | None:
     if PYTHON.fullmatch(os.path.basename(executable)):
         return executable
     named = [word for word in shebang(executable)[:1] if PYTHON.fullmatch(os.path.basename(word))]
     folders = (os.path.dirname(executable), os.path.dirname(os.path.realpath(executable)))
     beside = [os.path.join(folder, name) for folder in folders for name in ("python", "python3")]
-    return next(filter(None, map(surroundings.which, named + beside)), None)
+    return next(filter(None, map(environment.which, named + beside)), None)
 
 
-def _ask(interpreter: str, surroundings: Surroundings) -> tuple[str | None, list[str]]:
+def _ask(interpreter: str, environment: CommandEnvironment) -> tuple[str | None, list[str]]:
     # A script that is merely called python may do anything when run. A version manager's shim is safe.
     if shebang(interpreter) and os.path.basename(os.path.dirname(interpreter)) != "shims":
         return None, []
     import subprocess
 
     # Without PYTHONPATH, so that no sitecustomize on it runs.
-    variables = {name: value for name, value in surroundings.variables().items() if name != "PYTHONPATH"}
+    variables = {name: value for name, value in environment.variables().items() if name != "PYTHONPATH"}
     try:
         answer = subprocess.run(
             [interpreter, "-c", _QUERY],
-            cwd=surroundings.cwd,
+            cwd=environment.cwd,
             env=variables,
             stdin=subprocess.DEVNULL,
             capture_output=True,

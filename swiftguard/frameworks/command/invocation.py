@@ -12,7 +12,7 @@ from swiftguard.frameworks.command.arguments import Arguments
 from swiftguard.frameworks.command.files import SideFiles, absolute
 from swiftguard.frameworks.command.flags import Flags
 from swiftguard.frameworks.command.launchers import Launcher, split_launcher
-from swiftguard.frameworks.command.wrappers import Surroundings, unwrap
+from swiftguard.frameworks.command.wrappers import CommandEnvironment, unwrap
 
 # A list of what may be recorded, not of what may not, so that no secret gets through.
 SHAPING_VARIABLE = re.compile(
@@ -40,7 +40,7 @@ def choosing_the_cpu(variables: Mapping[str, str]) -> list[str]:
 @dataclass
 class Invocation:
     typed: Command
-    surroundings: Surroundings
+    environment: CommandEnvironment
     launcher: Launcher
     arguments: Arguments
     env_block: str | None = None  # the config file's key that holds variables
@@ -49,12 +49,12 @@ class Invocation:
 
     @classmethod
     def split(cls, command: Command, environ: Mapping[str, str]) -> Invocation | None:
-        surroundings, words = unwrap(command.argv, command.cwd, environ, command.env)
+        environment, words = unwrap(command.argv, command.cwd, environ, command.env)
         parts = split_launcher(words)
-        return cls(command, surroundings, parts[0], Arguments(Flags.parse(parts[1]))) if parts else None
+        return cls(command, environment, parts[0], Arguments(Flags.parse(parts[1]))) if parts else None
 
     def path(self, typed: str) -> str:
-        return absolute(typed, self.surroundings.cwd)
+        return absolute(typed, self.environment.cwd)
 
     def block(self) -> dict[str, Any]:
         config = self.arguments.config
@@ -63,7 +63,7 @@ class Invocation:
 
     def variables(self) -> dict[str, str]:
         block = {str(name): str(value) for name, value in self.block().items()}
-        outside = self.surroundings.variables()
+        outside = self.environment.variables()
         return outside | block if self.env_block_wins else block | outside
 
     def set_variable(self, name: str, value: str) -> None:
@@ -73,14 +73,14 @@ class Invocation:
             self.block()[name] = value
             self.arguments.config.edited = True
         else:
-            self.surroundings.set(name, value)
+            self.environment.set(name, value)
 
     def remove_variable(self, name: str) -> None:
-        self.surroundings.remove(name)
+        self.environment.remove(name)
         if self.arguments.config and name in self.block():
             del self.block()[name]
             self.arguments.config.edited = True
 
     def join(self, side: SideFiles) -> Command:
-        argv = (*self.surroundings.words(), *self.launcher.words(side), *self.arguments.words(side))
-        return Command(argv, self.surroundings.typed, self.typed.cwd, {**self.typed.files, **side.texts})
+        argv = (*self.environment.words(), *self.launcher.words(side), *self.arguments.words(side))
+        return Command(argv, self.environment.typed, self.typed.cwd, {**self.typed.files, **side.texts})

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from swiftguard.frameworks.command.arguments import whole_number
 from swiftguard.frameworks.command.files import ConfigFile, SideFiles, absolute, head_of
 from swiftguard.frameworks.command.flags import Flag, Flags
-from swiftguard.frameworks.command.wrappers import Surroundings
+from swiftguard.frameworks.command.wrappers import CommandEnvironment
 
 LOOPBACK = "127.0.0.1"
 PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
@@ -101,7 +101,7 @@ class Launcher:
     def distributes(self) -> bool:
         return type(self) is not Launcher
 
-    def load(self, surroundings: Surroundings, problems: list[str]) -> None:
+    def load(self, environment: CommandEnvironment, problems: list[str]) -> None:
         """Reads the launcher's own files, once the command is known to train."""
 
     def layout(self, variables: Mapping[str, str], gpus: int | None, problems: list[str]) -> Layout:
@@ -147,8 +147,8 @@ class DeepSpeedRunner(Launcher):
 
     hosts: Mapping[str, int] = {}  # the hostfile's slots
 
-    def load(self, surroundings: Surroundings, problems: list[str]) -> None:
-        path = absolute(self.options.text("hostfile", "H") or "/job/hostfile", surroundings.cwd)
+    def load(self, environment: CommandEnvironment, problems: list[str]) -> None:
+        path = absolute(self.options.text("hostfile", "H") or "/job/hostfile", environment.cwd)
         text = head_of(path, 1 << 20).decode(errors="replace")
         self.hosts = {host: int(slots) for host, slots in re.findall(r"(?m)^\s*([^#\s]+)\s+slots=(\d{1,6})", text)}
 
@@ -207,12 +207,12 @@ class Accelerate(Launcher):
 
     config: ConfigFile | None = None
 
-    def load(self, surroundings: Surroundings, problems: list[str]) -> None:
-        variables = surroundings.variables()
+    def load(self, environment: CommandEnvironment, problems: list[str]) -> None:
+        variables = environment.variables()
         cache = variables.get("XDG_CACHE_HOME") or os.path.join(variables.get("HOME", "~"), ".cache")
         home = variables.get("HF_HOME") or os.path.join(cache, "huggingface")
         typed = self.options.text("config_file", "config")
-        path = absolute(typed or os.path.join(home, "accelerate", "default_config.yaml"), surroundings.cwd)
+        path = absolute(typed or os.path.join(home, "accelerate", "default_config.yaml"), environment.cwd)
         if typed or (os.path.isfile(path) and not self.options.find("cpu")):
             self.config = ConfigFile.load(path, "the accelerate config", problems)
         if self.mode and not re.fullmatch(r"[A-Z_]+", self.mode):

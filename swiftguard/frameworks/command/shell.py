@@ -15,12 +15,12 @@ SHELLS = frozenset({"bash", "sh", "dash", "zsh"})
 
 
 def is_shell_script(argv: Sequence[str], cwd: str | os.PathLike[str], environ: Mapping[str, str]) -> bool:
-    surroundings, words = unwrap(argv, os.fspath(cwd), environ, {})
+    environment, words = unwrap(argv, os.fspath(cwd), environ, {})
     if not words or is_launcher(words[0]):
         return False
     if os.path.basename(words[0]) in SHELLS:
         return _has_operand(words[1:])
-    executable = surroundings.which(words[0])
+    executable = environment.which(words[0])
     if executable is None:
         return False
     interpreter = shebang(executable)
@@ -29,9 +29,9 @@ def is_shell_script(argv: Sequence[str], cwd: str | os.PathLike[str], environ: M
 
 def starts_a_python_program(command: Command, environ: Mapping[str, str]) -> bool:
     """Itself, as `trl` does, or through another, as `srun python train.py` does. Only then may it be a training."""
-    surroundings, words = unwrap(command.argv, command.cwd, environ, command.env)
+    environment, words = unwrap(command.argv, command.cwd, environ, command.env)
     for start, word in enumerate(words):
-        executable = surroundings.which(word)
+        executable = environment.which(word)
         interpreter = shebang(executable)[:1] if executable else []
         if split_launcher(words[start:]) or any(map(is_launcher, interpreter)):
             return True

@@ -57,7 +57,7 @@ class Wrapper:
 
 
 @dataclass
-class Surroundings:
+class CommandEnvironment:
     """The variables and the folder that the wrapped program starts with."""
 
     inherited: Mapping[str, str]
@@ -110,7 +110,7 @@ class Surroundings:
 
 def unwrap(
     argv: Sequence[str], cwd: str, inherited: Mapping[str, str], typed: Mapping[str, str]
-) -> tuple[Surroundings, list[str]]:
+) -> tuple[CommandEnvironment, list[str]]:
     """The surroundings, and the words of the wrapped command."""
     wrappers: list[Wrapper] = []
     rest = list(argv)
@@ -119,7 +119,7 @@ def unwrap(
         wrappers.append(wrapper)
         for folder in wrapper.values("-C", "--chdir", "--directory", "--cwd"):
             cwd = absolute(folder, cwd)
-    return Surroundings(dict(inherited), dict(typed), wrappers, cwd), rest
+    return CommandEnvironment(dict(inherited), dict(typed), wrappers, cwd), rest
 
 
 def _peel(words: list[str]) -> tuple[Wrapper, list[str]] | None:

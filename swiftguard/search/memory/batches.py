@@ -5,30 +5,30 @@ from __future__ import annotations
 from dataclasses import replace
 from math import inf
 
-from swiftguard.core import DataLoss, Mode, Work
+from swiftguard.core import DataLoss, MeasureRequest, Mode
 from swiftguard.knobs import Settings
 from swiftguard.probe.protocol import Batch, Row, Split, Survey
-from swiftguard.search.history import Evidence, launched_with
+from swiftguard.search.history import History, launched_with
 from swiftguard.search.memory import loads
 
 _EXAMPLES = 10
 
 
-def startup_of(settings: Settings, evidence: Evidence) -> Settings:
+def startup_of(settings: Settings, evidence: History) -> Settings:
     """The launch that can confirm `settings`: the knobs that the probe cannot turn, on top of the typed ones."""
-    job, typed = evidence.job, evidence.typed
+    job, original = evidence.job, evidence.original
     probe_sets_length = job.framework == "ms-swift" and not job.packing and job.truncation != "split"
     return replace(
-        typed,
+        original,
         zero_stage=settings.zero_stage,
         offload=settings.offload,
         expandable_segments=settings.expandable_segments,
         max_pixels=settings.max_pixels,
-        max_length=typed.max_length if probe_sets_length else settings.max_length,
+        max_length=original.max_length if probe_sets_length else settings.max_length,
     )
 
 
-def nearest_view(settings: Settings, evidence: Evidence) -> View | None:
+def nearest_view(settings: Settings, evidence: History) -> DataView | None:
     """Through the survey whose own caps are closest above these. None if no launch with this sharding has surveyed."""
 
     def caps(of: Settings) -> tuple[float, float]:
@@ -50,10 +50,10 @@ def nearest_view(settings: Settings, evidence: Evidence) -> View | None:
     if not usable:
         return None
     launch = min(usable, key=caps)
-    return View(settings, launch, surveys[launch], evidence.job.truncation)
+    return DataView(settings, launch, surveys[launch], evidence.job.truncation)
 
 
-class View:
+class DataView:
     def __init__(self, settings: Settings, launch: Settings, survey: Survey, truncation: str) -> None:
         self.settings = settings
         self.launch = launch
@@ -63,8 +63,8 @@ class View:
         self._pixels = settings.max_pixels if settings.max_pixels != launch.max_pixels else None
         self._length = settings.max_length if settings.max_length != launch.max_length else None
 
-    def under(self, settings: Settings) -> View:
-        return View(settings, self.launch, self.survey, self._truncation)
+    def under(self, settings: Settings) -> DataView:
+        return DataView(settings, self.launch, self.survey, self._truncation)
 
     def split(self, evaluation: bool) -> Split | None:
         return self.survey.eval if evaluation else self.survey.train
@@ -94,12 +94,12 @@ class View:
         rows = self._staying(self.survey.train.sample) or self.rows(False)[-1:]
         return [rows[position % len(rows)] for position in range(count)]
 
-    def work(self, batches: tuple[Batch, ...] = (), eval_batches: tuple[Batch, ...] = ()) -> Work:
+    def work(self, batches: tuple[Batch, ...] = (), eval_batches: tuple[Batch, ...] = ()) -> MeasureRequest:
         size = self.settings.batch_size
         by_length = sorted(self.ordinary_rows(len(self.survey.train.sample)), key=lambda row: row.length)
         filler = (by_length[len(by_length) // 2],) * size
         cut = None if self._truncation == "delete" else self._length
-        return Work(self.launch, batches, eval_batches, filler, cut, self._keep_head, self._pixels)
+        return MeasureRequest(self.launch, batches, eval_batches, filler, cut, self._keep_head, self._pixels)
 
     def scaled_rows(self) -> list[Row]:
         splits = filter(None, (self.survey.train, self.survey.eval))

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from swiftguard.search.memory.loads import Load
+from swiftguard.search.memory.loads import BatchCost
 
 _FEATURES = ("tokens", "attention", "pixels", "vision_attention")
 
 
 class Point(NamedTuple):
-    load: Load
+    load: BatchCost
     peak: int
     resident: int
     logits: int
@@ -27,7 +27,7 @@ class MemoryModel:
         self.resident = min(point.resident for point in points)
         samples = [(point.load, point.peak - self.logits(point.load)) for point in points]
         if len({load for load, _ in samples}) < 2:
-            samples.append((Load(), self.resident))
+            samples.append((BatchCost(), self.resident))
         fits = (_fit(names, samples) for size in range(len(_FEATURES) + 1) for names in combinations(_FEATURES, size))
         # Growth with tokens is certain, so only the other terms have to earn their place.
         self._terms = min(
@@ -35,15 +35,15 @@ class MemoryModel:
             key=lambda fit: fit.error + noise * len(set(fit.slopes) - {"tokens"}),
         )
 
-    def logits(self, load: Load) -> float:
+    def logits(self, load: BatchCost) -> float:
         return self._per_logit * load.logits
 
-    def predict(self, load: Load) -> int:
+    def predict(self, load: BatchCost) -> int:
         """The fit, shifted to agree with the nearest measurement."""
         nearest = min(reversed(self._points), key=lambda point: abs(self._raw(point.load) - self._raw(load)))
         return round(nearest.peak + self._raw(load) - self._raw(nearest.load))
 
-    def _raw(self, load: Load) -> float:
+    def _raw(self, load: BatchCost) -> float:
         return self.logits(load) + sum(slope * int(getattr(load, name)) for name, slope in self._terms.slopes.items())
 
 
@@ -52,7 +52,7 @@ class _Fit(NamedTuple):
     error: float
 
 
-def _fit(names: tuple[str, ...], samples: list[tuple[Load, float]]) -> _Fit | None:
+def _fit(names: tuple[str, ...], samples: list[tuple[BatchCost, float]]) -> _Fit | None:
     """Least squares with an intercept. None if a slope is negative or the samples cannot tell the terms apart."""
     scales = [max(getattr(load, name) for load, _ in samples) or 1 for name in names]
     rows = [

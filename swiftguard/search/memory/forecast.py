@@ -4,66 +4,66 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from swiftguard.core import Mode, Trial, Work
+from swiftguard.core import MeasureRequest, Mode, Trial
 from swiftguard.knobs import Settings
 from swiftguard.probe.protocol import Parts
 from swiftguard.search.candidates import Found
-from swiftguard.search.history import STATIC_PHASES, Evidence
-from swiftguard.search.memory.batches import View, nearest_view, startup_of
-from swiftguard.search.memory.predictor import Ladder
+from swiftguard.search.history import STATIC_PHASES, History
+from swiftguard.search.memory.batches import DataView, nearest_view, startup_of
+from swiftguard.search.memory.predictor import PeakPredictor
 
 MARGIN = 0.02  # of the limit: a prediction closer to it than this is not relied on
 
 
 class Forecast:
-    def __init__(self, evidence: Evidence) -> None:
+    def __init__(self, evidence: History) -> None:
         self.evidence = evidence
         self.limit = evidence.limit or 0
-        self._ladders: dict[tuple[Settings, bool], Ladder] = {}
+        self._predictors: dict[tuple[Settings, bool], PeakPredictor] = {}
 
     def is_surveyed(self, settings: Settings) -> bool:
         return nearest_view(settings, self.evidence) is not None
 
-    def view(self, settings: Settings) -> View:
+    def view(self, settings: Settings) -> DataView:
         view = nearest_view(settings, self.evidence)
         assert view is not None
         return view
 
-    def ladder(self, settings: Settings, evaluation: bool = False) -> Ladder:
+    def predictor(self, settings: Settings, evaluation: bool = False) -> PeakPredictor:
         key = (settings, evaluation)
-        if key not in self._ladders:
-            self._ladders[key] = Ladder(self.evidence, self.view(settings), evaluation=evaluation)
-        return self._ladders[key]
+        if key not in self._predictors:
+            self._predictors[key] = PeakPredictor(self.evidence, self.view(settings), evaluation=evaluation)
+        return self._predictors[key]
 
-    def sides(self, settings: Settings) -> tuple[Ladder, Ladder]:
-        return self.ladder(settings), self.ladder(settings, evaluation=True)
+    def sides(self, settings: Settings) -> tuple[PeakPredictor, PeakPredictor]:
+        return self.predictor(settings), self.predictor(settings, evaluation=True)
 
     def peak(self, settings: Settings) -> int:
         return max(side.peak() for side in self.sides(settings))
 
     def parts(self, settings: Settings) -> Parts:
-        return max(self.sides(settings), key=Ladder.peak).parts()
+        return max(self.sides(settings), key=PeakPredictor.peak).parts()
 
-    def refuted(self, settings: Settings) -> bool:
-        if self.evidence.refuted(settings):
+    def known_to_oom(self, settings: Settings) -> bool:
+        if self.evidence.known_to_oom(settings):
             return True
-        return self.is_surveyed(settings) and any(side.refuted() for side in self.sides(settings))
+        return self.is_surveyed(settings) and any(side.known_to_oom() for side in self.sides(settings))
 
     def is_hopeless(self, sharding: Settings) -> bool:
         """Whether it failed before any batch mattered, or cannot start at all."""
-        return self.evidence.refuted(sharding, STATIC_PHASES) or self.evidence.broken(
+        return self.evidence.known_to_oom(sharding, STATIC_PHASES) or self.evidence.failed_otherwise(
             startup_of(sharding, self.evidence)
         )
 
     def budget(self, headroom: float) -> float:
         return self.limit * (1 - headroom)
 
-    def next_rung(self, settings: Settings) -> Trial | None:
-        return next(filter(None, (side.next_rung() for side in self.sides(settings))), None)
+    def next_measurement(self, settings: Settings) -> Trial | None:
+        return next(filter(None, (side.next_measurement() for side in self.sides(settings))), None)
 
     def survey(self, settings: Settings, reason: str) -> Trial:
         launch = startup_of(settings, self.evidence)
-        return Trial(Mode.SURVEY, launch, reason, Work(launch))
+        return Trial(Mode.SURVEY, launch, reason, MeasureRequest(launch))
 
     def confirm(self, settings: Settings, reason: str) -> Trial | Settings:
         """The settings once a confirmation has passed, and until then the trial that leads to one."""
@@ -85,22 +85,22 @@ class Forecast:
         return self._first_fitting(options, evaluation=True, with_headroom=with_headroom)
 
     def _first_fitting(self, options: list[Settings], *, evaluation: bool, with_headroom: bool) -> Found:
-        typed, headroom = self.evidence.typed, self.evidence.policy.headroom
-        as_typed = options[0] if options[0].zero == typed.zero else None
+        original, headroom = self.evidence.original, self.evidence.policy.headroom
+        as_typed = options[0] if options[0].zero == original.zero else None
         fitting: dict[Settings, int] = {}
         for settings in options:
-            ladder = self.ladder(settings, evaluation)
-            if ladder.refuted() or self.evidence.broken(settings):
+            predictor = self.predictor(settings, evaluation)
+            if predictor.known_to_oom() or self.evidence.failed_otherwise(settings):
                 continue
-            rung = ladder.next_rung()
+            rung = predictor.next_measurement()
             if rung is not None:
                 return rung
             # What was seen to pass fits, even where the reading says otherwise.
-            if ladder.is_measured() or ladder.peak() <= self.budget(MARGIN):
+            if predictor.is_measured() or predictor.peak() <= self.budget(MARGIN):
                 # Headroom is asked of what swiftguard chose, not of what the user typed.
-                if settings == as_typed or ladder.has_room(headroom):
+                if settings == as_typed or predictor.has_room(headroom):
                     return settings
-                fitting[settings] = ladder.peak()
+                fitting[settings] = predictor.peak()
         if with_headroom or not fitting:
             return None
         least = min(fitting.values())
@@ -109,12 +109,12 @@ class Forecast:
     def sharding_gain(self, settings: Settings, sharding: Settings) -> int:
         """The most that going from the sharding of `settings` to another can save. Negative when going down."""
         leaves_ddp = settings.zero_stage == 0 and sharding.zero_stage > 0 and self.evidence.job.data_parallel > 1
-        second_copy = self.ladder(settings).parts().gradients if leaves_ddp else 0  # which DDP holds
+        second_copy = self.predictor(settings).parts().gradients if leaves_ddp else 0  # which DDP holds
         return self.model_state(settings, settings) - self.model_state(settings, sharding) + second_copy
 
     def model_state(self, surveyed: Settings, sharding: Settings) -> int:
         """The optimizer state, gradients and weights that one device would keep under `sharding`."""
-        parts, ranks = self.ladder(surveyed).parts(), self.evidence.job.data_parallel
+        parts, ranks = self.predictor(surveyed).parts(), self.evidence.job.data_parallel
 
         def kept(of: Settings) -> tuple[float, float, float]:
             shares = [1 / ranks if of.zero_stage >= stage else 1.0 for stage in (1, 2, 3)]

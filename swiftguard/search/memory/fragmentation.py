@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from swiftguard.core import Job, Verdict
 from swiftguard.knobs import Settings
-from swiftguard.search.history import Evidence
+from swiftguard.search.history import History
 
 _UNSEEN = 0.2  # of the limit: the most that split segments have been seen to strand
 
@@ -24,13 +24,13 @@ def may_fragment(job: Job, verdict: Verdict) -> bool:
     return stranded > max(0, verdict.limit - verdict.peak)
 
 
-def with_allocator_settled(evidence: Evidence, fits: Verdict) -> Verdict:
+def with_allocator_settled(evidence: History, fits: Verdict) -> Verdict:
     """A typed command with room to spare keeps its own allocator. Where that may not hold, the evidence says so."""
-    job, typed = evidence.job, evidence.typed
-    if fits.settings == evidence.baseline != typed and fits.limit and not evidence.refuted(typed):
+    job, original = evidence.job, evidence.original
+    if fits.settings == evidence.baseline != original and fits.limit and not evidence.known_to_oom(original):
         # The typed allocator has not run, so what loading the model strands under it is unknown too.
         unseen = max(fits.transient or 0, round(fits.limit * _UNSEEN))
-        if not may_fragment(job, replace(fits, settings=typed, transient=unseen)):
-            return replace(fits, settings=typed)
+        if not may_fragment(job, replace(fits, settings=original, transient=unseen)):
+            return replace(fits, settings=original)
     is_overstated = fits.evidence == "worst-case" and may_fragment(job, fits)
     return replace(fits, evidence="first-steps") if is_overstated else fits

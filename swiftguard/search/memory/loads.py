@@ -10,7 +10,7 @@ from swiftguard.probe.protocol import Batch, Row, Survey
 _DEFAULT_PIXELS_PER_TOKEN = 28 * 28
 
 
-class Load(NamedTuple):
+class BatchCost(NamedTuple):
     tokens: int = 0  # padding included
     attention: int = 0  # pairs of tokens
     logits: int = 0  # positions that get logits
@@ -20,11 +20,11 @@ class Load(NamedTuple):
     largest_image: int = 0
     meets_gradients: int = 1  # 0 for the first batch of an optimizer step
 
-    def within(self, other: Load) -> bool:
+    def within(self, other: BatchCost) -> bool:
         return all(mine <= theirs for mine, theirs in zip(self, other, strict=True))
 
 
-def load_of(batch: Batch, survey: Survey) -> Load:
+def cost_of(batch: Batch, survey: Survey) -> BatchCost:
     longest = max(row.length for row in batch)
     sequences = sum(row.sequences for row in batch)
     if survey.padded:
@@ -40,7 +40,7 @@ def load_of(batch: Batch, survey: Survey) -> Load:
         logits = sequences * (longest - min(row.prompt for row in batch)) if survey.padded else tokens
     images = [area for row in batch for area in row.images * row.sequences]
     vision = sum(images), sum(area * area for area in images)
-    return Load(tokens, attention, logits, *vision, longest, max(images, default=0), not batch[0].opens_step)
+    return BatchCost(tokens, attention, logits, *vision, longest, max(images, default=0), not batch[0].opens_step)
 
 
 def pixels_per_token(survey: Survey) -> int:
@@ -83,6 +83,6 @@ def upper_bound(rows: list[Row], size: int, survey: Survey) -> tuple[Batch, ...]
 
 
 def undominated(batches: list[Batch], survey: Survey) -> tuple[Batch, ...]:
-    by_load = {load_of(batch, survey): batch for batch in batches}
+    by_load = {cost_of(batch, survey): batch for batch in batches}
     heaviest = [load for load in by_load if not any(load != other and load.within(other) for other in by_load)]
     return tuple(by_load[load] for load in sorted(heaviest, key=lambda load: -(load.tokens + load.logits)))

@@ -7,15 +7,15 @@ from dataclasses import replace
 from itertools import product
 from math import sqrt
 
-from swiftguard.core import Mode, Outcome, Phase, Trial, Work
+from swiftguard.core import MeasureRequest, Mode, Outcome, Phase, Trial
 from swiftguard.knobs import Settings
 from swiftguard.probe.protocol import Batch, Parts
-from swiftguard.search.history import STATIC_PHASES, Evidence, may_be_fragmentation
+from swiftguard.search.history import STATIC_PHASES, History, may_be_fragmentation
 from swiftguard.search.memory import loads
-from swiftguard.search.memory.batches import View
+from swiftguard.search.memory.batches import DataView
 from swiftguard.search.memory.fit import MemoryModel, Point
 from swiftguard.search.memory.fragmentation import allowance
-from swiftguard.search.memory.loads import Load, load_of
+from swiftguard.search.memory.loads import BatchCost, cost_of
 
 _MOST_REACH = 4.2  # how many times heavier than the measured rungs the next may be
 _LEAST_REACH = 1.6
@@ -23,22 +23,22 @@ _CLIMB = 0.55  # of the free memory: the most that a rung may be expected to tak
 _LEAST_ROOM = 0.1  # of the limit: with less, the rungs are too light to size a job from
 _HEAVIER = 1.25  # the least that a rung must add
 _HIDDEN = 0.015  # of the limit: what a rung can take from memory that was already there
-_SMALL = Load(tokens=32, logits=32, pixels=50_176, longest=32, largest_image=50_176)  # below this, size is noise
+_SMALL = BatchCost(tokens=32, logits=32, pixels=50_176, longest=32, largest_image=50_176)  # below this, size is noise
 _NOISE = 0.004  # of the limit
 _SURPRISE = 1.15  # an OOM that was predicted to fit is taken to have needed this many times the limit
 _NEAR_MISS = 0.03  # of the limit: one that was predicted to come this close is taken to have been as far over
 
 
-class Ladder:
+class PeakPredictor:
     """The measurements that bear on one view's training or evaluation batches."""
 
-    def __init__(self, evidence: Evidence, view: View, *, evaluation: bool) -> None:
+    def __init__(self, evidence: History, view: DataView, *, evaluation: bool) -> None:
         self._evidence = evidence
         self._view = view
         self._evaluation = evaluation
         self.limit = evidence.limit or 0
         self.batches = view.batches(evaluation)
-        self._loads = [load_of(batch, view.survey) for batch in self.batches]
+        self._loads = [cost_of(batch, view.survey) for batch in self.batches]
         sharded_alike = [o for o in evidence.valid if o.trial.work and o.trial.settings.zero == view.settings.zero]
         self._step_peak = max((outcome.step_peak or 0 for outcome in sharded_alike), default=0)
         self._parts = next((o.parts for o in reversed(sharded_alike) if o.parts), view.survey.parts)
@@ -47,8 +47,8 @@ class Ladder:
         ]
         measures = (measure for outcome in self._alike for measure in outcome.measures)
         self._measures = [m for m in measures if m.evaluation == evaluation and not m.batch[0].opens_step]
-        measured = [(load_of(measure.batch, view.survey), measure) for measure in self._measures]
-        self._reach = Load(*map(max, zip(_SMALL, _SMALL, *(load for load, _ in measured), strict=True)))
+        measured = [(cost_of(measure.batch, view.survey), measure) for measure in self._measures]
+        self._reach = BatchCost(*map(max, zip(_SMALL, _SMALL, *(load for load, _ in measured), strict=True)))
         self._models = [
             MemoryModel(
                 [Point(load, m.peaks[entry], m.resident[entry], m.logits[entry]) for load, m in measured],
@@ -62,10 +62,10 @@ class Ladder:
         underrated = (max(map(self._fitted, failed)) for failed in self._failed)
         self._surprises = [fitted for fitted in underrated if self._resident < fitted < self.limit]
 
-    def refuted(self) -> bool:
+    def known_to_oom(self) -> bool:
         """Whether an OOM was seen on this side, at these settings or on batches that are no heavier."""
         phases = (Phase.EVAL,) if self._evaluation else (None, *(phase for phase in Phase if phase is not Phase.EVAL))
-        return self._evidence.refuted(self._view.settings, phases) or any(
+        return self._evidence.known_to_oom(self._view.settings, phases) or any(
             all(any(load.within(mine) for mine in self._loads) for load in failed) for failed in self._failed
         )
 
@@ -82,7 +82,7 @@ class Ladder:
         if ranks == 1 or not excesses:
             return None
         return max(
-            (self._by(model, load_of(batch, self._view.survey)), excesses[entry])
+            (self._by(model, cost_of(batch, self._view.survey)), excesses[entry])
             for entry, model in enumerate(self._models)
             for batch in batches
             if batch[0].rank == entry * ranks // len(self._models)
@@ -98,7 +98,7 @@ class Ladder:
         return self.peak() + max(stranded, self.limit * headroom) <= self.limit
 
     @property
-    def has_rungs(self) -> bool:
+    def has_measurements(self) -> bool:
         return bool(self._models) or not self.batches
 
     def may_hide_a_square(self) -> bool:
@@ -129,7 +129,7 @@ class Ladder:
         logits = min(dynamic, round(model.logits(load)))
         return replace(static, activations=dynamic - logits, logits=logits)
 
-    def next_rung(self) -> Trial | None:
+    def next_measurement(self) -> Trial | None:
         """A lighter batch to run first. None once the prediction is as good as it can safely get."""
         room = self.limit - self._resident
         if room < 0 and self._failed and not self._models:
@@ -158,7 +158,7 @@ class Ladder:
                 useful = useful or sorted(steps, key=lambda pair: pair[0].tokens)[:1]
             if useful:
                 _, work = max(useful, key=lambda pair: pair[0].tokens + pair[0].logits + 2 * pair[0].longest)
-                return Trial(Mode.RUNG, self._view.settings, "climbing", work)
+                return Trial(Mode.MEASUREMENT, self._view.settings, "climbing", work)
         return None
 
     def next_heavier(self) -> Trial | None:
@@ -171,10 +171,10 @@ class Ladder:
             if work not in tried and self._stretch(step) > _HEAVIER
         ]
         if not steps:
-            return self.next_rung()
-        return Trial(Mode.RUNG, self._view.settings, "climbing", min(steps, key=lambda pair: pair[0].tokens)[1])
+            return self.next_measurement()
+        return Trial(Mode.MEASUREMENT, self._view.settings, "climbing", min(steps, key=lambda pair: pair[0].tokens)[1])
 
-    def _steps_towards(self, batch: Batch) -> Iterator[tuple[Load, Work]]:
+    def _steps_towards(self, batch: Batch) -> Iterator[tuple[BatchCost, MeasureRequest]]:
         """Fewer, shorter and smaller versions of `batch`."""
         survey, base = self._view.survey, self._view.work()
         batch = tuple(replace(row, opens_step=False) for row in batch)
@@ -182,7 +182,7 @@ class Ladder:
         # These two decide the padding and the logits, so two rows already have the shape of the whole batch.
         ordered = [longest, *sorted((row for row in batch if row is not longest), key=lambda row: row.prompt)]
         ordered += [longest] * (len(batch) - len(ordered))
-        ceiling = max(longest.length, load_of(batch, survey).largest_image // loads.pixels_per_token(survey))
+        ceiling = max(longest.length, cost_of(batch, survey).largest_image // loads.pixels_per_token(survey))
         lengths = [
             size for half in range(2 * ceiling.bit_length(), 0, -1) if (size := int(ceiling / 2 ** (half / 2))) >= 32
         ]
@@ -193,29 +193,29 @@ class Ladder:
                     pixels = length * loads.pixels_per_token(survey)
                     work = replace(base, cut=length, keep_head=False, pixels=min(pixels, base.pixels or pixels))
                 rows = tuple(loads.cut(loads.scaled(row, work.pixels, survey), work.cut) for row in ordered[:count])
-                yield load_of(rows, survey), self._rung(work, rows)
+                yield cost_of(rows, survey), self._rung(work, rows)
         if longest.images:  # it cannot be cut, and its images may not shrink, so lighter rows lead up to it
             lighter = {row.length.bit_length(): row for row in reversed(self._view.rows(self._evaluation))}
             for row in lighter.values():
                 if row.length < longest.length:
-                    yield load_of((row,), survey), replace(self._rung(base, (row,)), filler=(row,))
+                    yield cost_of((row,), survey), replace(self._rung(base, (row,)), filler=(row,))
 
-    def _rung(self, work: Work, *batches: Batch) -> Work:
+    def _rung(self, work: MeasureRequest, *batches: Batch) -> MeasureRequest:
         work = replace(work, filler=work.filler[:1])
         return replace(work, eval_batches=batches) if self._evaluation else replace(work, batches=batches)
 
-    def whole_rung(self) -> Trial:
-        return Trial(Mode.RUNG, self._view.settings, "measuring", self._rung(self._view.work(), *self.batches))
+    def whole_measurement(self) -> Trial:
+        return Trial(Mode.MEASUREMENT, self._view.settings, "measuring", self._rung(self._view.work(), *self.batches))
 
     def _mode(self, settings: Settings) -> tuple[bool, bool, bool]:
         """The ways, other than a lighter batch, in which a step can save memory."""
         no_resident_gradients = settings.grad_accum == 1 and self._parts.gradients > _NOISE * self.limit
         return settings.checkpointing, bool(settings.vision_checkpointing), no_resident_gradients
 
-    def _stretch(self, load: Load) -> float:
+    def _stretch(self, load: BatchCost) -> float:
         return max(load.tokens / self._reach.tokens, load.logits / self._reach.logits, load.pixels / self._reach.pixels)
 
-    def _is_within_reach(self, load: Load) -> bool:
+    def _is_within_reach(self, load: BatchCost) -> bool:
         """Safe even if all the activations measured so far, and some that noise hides, grow with the square."""
         activations = max((max(m.peaks) - max(m.resident) - max(m.logits) for m in self._measures), default=0)
         room = self.limit - self._resident - max((model.logits(load) for model in self._models), default=0)
@@ -225,14 +225,14 @@ class Ladder:
 
     def peak_of(self, batch: Batch) -> int:
         measured = self._measured_peak(batch)
-        return self._predict(load_of(batch, self._view.survey)) if measured is None else measured
+        return self._predict(cost_of(batch, self._view.survey)) if measured is None else measured
 
     def _measured_peak(self, batch: Batch) -> int | None:
-        wanted = load_of(batch, self._view.survey)
+        wanted = cost_of(batch, self._view.survey)
         for outcome in reversed(self._alike):
             measures = [measure for measure in outcome.measures if measure.evaluation == self._evaluation]
             for asked, measure in zip(self._asked(outcome), measures, strict=False):
-                if load_of(asked, self._view.survey) == wanted:
+                if cost_of(asked, self._view.survey) == wanted:
                     return max(measure.peaks)
         return None
 
@@ -240,14 +240,14 @@ class Ladder:
         work = outcome.trial.work
         return () if work is None else work.eval_batches if self._evaluation else work.batches
 
-    def _fitted(self, load: Load) -> int:
+    def _fitted(self, load: BatchCost) -> int:
         return max((self._by(model, load) for model in self._models), default=self._resident)
 
-    def _by(self, model: MemoryModel, load: Load) -> int:
+    def _by(self, model: MemoryModel, load: BatchCost) -> int:
         """The first batch of a step has no gradients beside its logits, but makes them all in its backward pass."""
         return model.predict(load) - self._parts.gradients * (model.logits(load) > 0 and not load.meets_gradients)
 
-    def _predict(self, load: Load) -> int:
+    def _predict(self, load: BatchCost) -> int:
         fitted = self._fitted(load)
         return max([fitted, *(self._steepened(fitted, surprise) for surprise in self._surprises)])
 
@@ -257,7 +257,7 @@ class Ladder:
         needed = self.limit * (_SURPRISE if surprise < self.limit * (1 - _NEAR_MISS) else 1 + _NEAR_MISS)
         return round(sound + (fitted - sound) * (needed - sound) / (surprise - sound))
 
-    def _failed_loads(self, outcome: Outcome) -> list[Load]:
+    def _failed_loads(self, outcome: Outcome) -> list[BatchCost]:
         """The batches of a rung that ran out on this side, if ours would have too. One of them is to blame."""
         failure, theirs, ours = outcome.failure, outcome.trial.settings, self._view.settings
         if failure is None or not any(outcome is failed for failed, _ in self._evidence.ooms):
@@ -267,7 +267,7 @@ class Ladder:
         lighter = any(mine > its for mine, its in zip(self._mode(ours), self._mode(theirs), strict=True))
         if other_side or cured or (lighter and not self._evaluation):
             return []
-        return [load_of(batch, self._view.survey) for batch in self._asked(outcome)]
+        return [cost_of(batch, self._view.survey) for batch in self._asked(outcome)]
 
 
 def _total(parts: Parts) -> int:

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from swiftguard.core import SHORT_TRIAL_STEPS, DataLoss, Mode, Phase, Status, Trial, Verdict
 from swiftguard.knobs import Settings
-from swiftguard.search.candidates import Found, Space
-from swiftguard.search.history import STATIC_PHASES, Evidence
+from swiftguard.search.candidates import Candidates, Found
+from swiftguard.search.history import STATIC_PHASES, History
 
 _DATA_STEP = 2**0.25  # neighbouring caps differ by a fifth, which five trials resolve over a 64-fold range
 _SPARE_TRIALS = 5  # with fewer left, ZeRO-1 and ZeRO-2 offload yield to the next stage up
@@ -18,7 +18,7 @@ _TRAINING_PHASES = (Phase.FORWARD, Phase.LOSS, Phase.BACKWARD)
 
 
 class Bisection:
-    def __init__(self, evidence: Evidence, space: Space, base: Settings, mode: Mode) -> None:
+    def __init__(self, evidence: History, space: Candidates, base: Settings, mode: Mode) -> None:
         self._evidence = evidence
         self._space = space
         self._mode = mode
@@ -55,7 +55,7 @@ class Bisection:
     def verdict(self, settings: Settings) -> Verdict:
         outcome = self._evidence.passed(settings, Mode.SHORT)
         assert outcome is not None
-        loss = uncounted_loss(settings, self._evidence.typed)
+        loss = uncounted_loss(settings, self._evidence.original)
         return Verdict(Status.FITS, settings, "first-steps", outcome.peak, outcome.limit, loss=loss)
 
     def _settle(self, base: Settings) -> Found:
@@ -85,12 +85,12 @@ class Bisection:
         """An OOM that gives no sizes rules out no allocator, but is more often what it seems."""
         training = (failure for _, failure in self._evidence.ooms if failure.phase in _TRAINING_PHASES)
         has_no_sizes = any(failure.reserved_unused is None for failure in training)
-        return has_no_sizes or self._evidence.refuted(self._base, _TRAINING_PHASES)
+        return has_no_sizes or self._evidence.known_to_oom(self._base, _TRAINING_PHASES)
 
     def _with_eval_batch(self, base: Settings) -> Settings | None:
         """Evaluation is bisected alongside training, in the same trials."""
         sizes = [replace(base, eval_batch_size=size) for size in self._space.eval_batch_sizes(base)]
-        open_sizes = [settings for settings in sizes if not self._evidence.refuted(settings, [Phase.EVAL])]
+        open_sizes = [settings for settings in sizes if not self._evidence.known_to_oom(settings, [Phase.EVAL])]
         if len(open_sizes) in (0, len(sizes)):
             return next(iter(open_sizes), None)
         proven = {o.trial.settings.eval_batch_size for o in self._evidence.valid if o.passed and o.trial.evaluate}
@@ -134,7 +134,7 @@ class Bisection:
         return self._evidence.trials_left > 0
 
     def _is_open(self, settings: Settings) -> bool:
-        return not (self._evidence.refuted(settings) or self._evidence.broken(settings))
+        return not (self._evidence.known_to_oom(settings) or self._evidence.failed_otherwise(settings))
 
     def _passed(self, settings: Settings) -> bool:
         return self._mode is Mode.SHORT and self._evidence.passed(settings, Mode.SHORT) is not None
@@ -143,7 +143,7 @@ class Bisection:
         outcome = self._evidence.passed(settings, Mode.SHORT) if self._mode is Mode.SHORT else None
         if outcome is None or not outcome.peak or not outcome.limit:
             return False
-        if replace(settings, eval_batch_size=self._base.eval_batch_size).trains_like(self._evidence.typed):
+        if replace(settings, eval_batch_size=self._base.eval_batch_size).trains_like(self._evidence.original):
             return False
         return outcome.peak > outcome.limit * (1 - self._evidence.policy.headroom)
 
@@ -164,10 +164,12 @@ class Bisection:
         suspect = any(failure.phase in (None, Phase.EVAL) for _, failure in self._evidence.ooms)
         size = self._space.eval_batch_sizes(base)[-1 if suspect else 0]
         plain, *checkpointed = (replace(chain[-1], eval_batch_size=size) for chain in self._space.chains(base))
-        return next((lean for lean in checkpointed if not self._evidence.broken(lean)), plain)
+        return next((lean for lean in checkpointed if not self._evidence.failed_otherwise(lean)), plain)
 
     def _fails_at_any_size(self, sharding: Settings) -> bool:
-        return self._evidence.refuted(sharding, STATIC_PHASES) or self._evidence.broken(self._leanest(sharding))
+        return self._evidence.known_to_oom(sharding, STATIC_PHASES) or self._evidence.failed_otherwise(
+            self._leanest(sharding)
+        )
 
     def _pixel_caps(self) -> list[int]:
         control = self._evidence.job.pixel_control
@@ -193,14 +195,14 @@ def _thinned(values: range) -> list[int]:
     return list(reversed(chosen))
 
 
-def uncounted_loss(settings: Settings, typed: Settings) -> DataLoss:
+def uncounted_loss(settings: Settings, original: Settings) -> DataLoss:
     return DataLoss(
-        rows=0 if settings.max_length == typed.max_length else None,
-        images_scaled=0 if settings.max_pixels == typed.max_pixels else None,
+        rows=0 if settings.max_length == original.max_length else None,
+        images_scaled=0 if settings.max_pixels == original.max_pixels else None,
     )
 
 
-def failed_late(evidence: Evidence) -> bool:
+def failed_late(evidence: History) -> bool:
     """Whether the real run failed at a place that a short trial does not reach."""
     short_passes = {o.trial.settings for o in evidence.valid if o.passed and o.trial.mode in (Mode.SHORT, Mode.CONFIRM)}
     return any(

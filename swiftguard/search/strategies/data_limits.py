@@ -11,13 +11,13 @@ from math import inf
 from swiftguard.core import DataLoss, Mode
 from swiftguard.knobs import Settings
 from swiftguard.search.candidates import Found
-from swiftguard.search.memory.batches import View, startup_of
+from swiftguard.search.memory.batches import DataView, startup_of
 from swiftguard.search.memory.forecast import MARGIN, Forecast
 
 _CLOSE_ENOUGH = 1.06  # a cap that was tried is kept unless the prediction now allows this many times more
 
 
-class Caps:
+class DataLimits:
     def __init__(self, forecast: Forecast, sharding: Settings) -> None:
         self._forecast = forecast
         self._evidence = forecast.evidence
@@ -30,20 +30,20 @@ class Caps:
 
     def choose(self) -> Found:
         """The sharding with the caps at which its leanest settings are predicted to fit."""
-        rung = self._forecast.next_rung(self._lean)
+        rung = self._forecast.next_measurement(self._lean)
         if rung is not None:
             return rung
         capped = self._capped()
         if capped is None:
             return None
-        rung = self._forecast.next_rung(capped)
+        rung = self._forecast.next_measurement(capped)
         if rung is not None:
             return rung
         if self._forecast.view(capped).launch != startup_of(capped, self._evidence):
             # A launch is dear: see the cap fit in this one before starting another with it.
             unmeasured = [side for side in self._forecast.sides(capped) if not side.is_measured()]
             if unmeasured:
-                return unmeasured[0].whole_rung()
+                return unmeasured[0].whole_measurement()
         return replace(self._sharding, max_pixels=capped.max_pixels, max_length=capped.max_length)
 
     def _capped(self) -> Settings | None:
@@ -59,10 +59,10 @@ class Caps:
         """
         evidence = self._evidence
         last = next((outcome for outcome in reversed(evidence.valid) if outcome.survey), None)
-        if last is None or last.trial.settings.caps == evidence.typed.caps or self._pixel_cap_is_ignored():
+        if last is None or last.trial.settings.caps == evidence.original.caps or self._pixel_cap_is_ignored():
             return None
         earlier = Forecast(evidence.before(last.launch))
-        capped = Caps(earlier, self._sharding)._capped() if earlier.is_surveyed(self._lean) else None
+        capped = DataLimits(earlier, self._sharding)._capped() if earlier.is_surveyed(self._lean) else None
         if capped is None or startup_of(capped, evidence) != last.trial.settings:
             return None
         with_headroom, at_most = self._budgets
@@ -129,9 +129,9 @@ class Caps:
 
     def _fits(self, settings: Settings, budget: float) -> bool:
         forecast = self._forecast
-        keeps_rows = bool(forecast.ladder(settings).batches)
-        unusable = self._evidence.broken(startup_of(settings, self._evidence))
-        return keeps_rows and not unusable and not forecast.refuted(settings) and forecast.peak(settings) <= budget
+        keeps_rows = bool(forecast.predictor(settings).batches)
+        unusable = self._evidence.failed_otherwise(startup_of(settings, self._evidence))
+        return keeps_rows and not unusable and not forecast.known_to_oom(settings) and forecast.peak(settings) <= budget
 
     def _largest_image(self, settings: Settings) -> int:
         return max((area for row in self._forecast.view(settings).scaled_rows() for area in row.images), default=0)
@@ -179,7 +179,9 @@ def loss_of(forecast: Forecast, settings: Settings) -> DataLoss:
     return _as_typed(forecast, settings).loss()
 
 
-def _as_typed(forecast: Forecast, settings: Settings) -> View:
+def _as_typed(forecast: Forecast, settings: Settings) -> DataView:
     """What the caps of `settings` make of the data as the typed command sees it."""
-    typed = forecast.evidence.typed
-    return forecast.view(replace(settings, max_pixels=typed.max_pixels, max_length=typed.max_length)).under(settings)
+    original = forecast.evidence.original
+    return forecast.view(replace(settings, max_pixels=original.max_pixels, max_length=original.max_length)).under(
+        settings
+    )

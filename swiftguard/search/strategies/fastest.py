@@ -54,13 +54,13 @@ def _first_round(forecast: Forecast, rounds: Rounds, sharding: Settings, fitting
         for size in reversed(evidence.space.batch_sizes(variant, upward=True)):
             settings = variant.with_batch(size)
             if settings != fitting:
-                if size <= covered or forecast.refuted(settings) or evidence.broken(settings):
+                if size <= covered or forecast.known_to_oom(settings) or evidence.failed_otherwise(settings):
                     continue
-                ladder = forecast.ladder(settings)
-                rung = ladder.next_rung()
+                predictor = forecast.predictor(settings)
+                rung = predictor.next_measurement()
                 if rung is not None:
                     return rung
-                if not ladder.has_room(evidence.policy.headroom):
+                if not predictor.has_room(evidence.policy.headroom):
                     continue
             if settings not in rounds:
                 return _timing(forecast, settings)
@@ -111,7 +111,7 @@ def _shardings(forecast: Forecast, fitting: Settings) -> Iterator[Settings]:
 def _timing(forecast: Forecast, settings: Settings) -> Trial:
     """Every candidate is timed on the same rows, so that padding costs what it will in the run."""
     view = forecast.view(settings)
-    rows = view.ordinary_rows(settings.window * _TIMED_WINDOWS)
+    rows = view.ordinary_rows(settings.rows_per_step * _TIMED_WINDOWS)
     size = settings.batch_size
     batches = tuple(tuple(rows[start : start + size]) for start in range(0, len(rows), size))
     return Trial(Mode.TIMING, settings, "timing", view.work(batches))

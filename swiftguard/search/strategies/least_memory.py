@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from swiftguard.core import Mode, Outcome, Phase, Status, Trial, Verdict
 from swiftguard.knobs import Settings
-from swiftguard.search.history import Evidence, launched_with
+from swiftguard.search.history import History, launched_with
 from swiftguard.search.memory.batches import startup_of
 from swiftguard.search.memory.forecast import Forecast
 
@@ -29,7 +29,7 @@ def no_fit(forecast: Forecast) -> Trial | Verdict:
             sources[lean] = source
     if not sources:
         return verdict
-    measured = [lean for lean, source in sources.items() if all(side.has_rungs for side in source.sides(lean))]
+    measured = [lean for lean, source in sources.items() if all(side.has_measurements for side in source.sides(lean))]
     lean = min(measured or sources, key=lambda lean: sources[lean].peak(lean))
     source = sources[lean]
     verdict = replace(verdict, settings=lean, parts=source.parts(lean))
@@ -42,38 +42,41 @@ def no_fit(forecast: Forecast) -> Trial | Verdict:
 def _source(forecast: Forecast, lean: Settings) -> tuple[Forecast, Trial | None]:
     """What best predicts the peak of `lean`, and the trial that would improve it."""
     evidence = forecast.evidence
-    cannot_start = evidence.refuted(lean, [Phase.LOAD]) or evidence.broken(startup_of(lean, evidence))
+    cannot_start = evidence.known_to_oom(lean, [Phase.LOAD]) or evidence.failed_otherwise(startup_of(lean, evidence))
     if not forecast.is_surveyed(lean):
         is_of_use = not cannot_start and not (lean.zero_stage and forecast.is_hopeless(lean))
         return forecast, forecast.survey(lean, _REASON) if is_of_use else None
     training, evaluation = forecast.sides(lean)
     if lean.zero_stage or not training.is_crowded_out():
-        return forecast, evaluation.next_rung() if training.has_rungs and not evaluation.has_rungs else None
+        return (
+            forecast,
+            evaluation.next_measurement() if training.has_measurements and not evaluation.has_measurements else None,
+        )
     sized = Forecast(_as_on_a_larger_device(evidence))
     # Training climbs until it runs out, which ends the launch, so evaluation goes first.
-    rung = sized.ladder(lean, evaluation=True).next_rung() or sized.ladder(lean).next_heavier()
+    rung = sized.predictor(lean, evaluation=True).next_measurement() or sized.predictor(lean).next_heavier()
     has_failed = any(outcome.trial.mode is Mode.SIZING and not outcome.passed for outcome in evidence.recorded)
     trial = None if rung is None or has_failed else replace(rung, mode=Mode.SIZING)
-    return sized if sized.ladder(lean).has_rungs else forecast, trial
+    return sized if sized.predictor(lean).has_measurements else forecast, trial
 
 
 def _may_need_less(forecast: Forecast, lean: Settings, sources: dict[Settings, Forecast]) -> bool:
     """A launch goes to another sharding only if that is the leanest on offer, and may save enough to matter."""
     evidence = forecast.evidence
-    if forecast.is_surveyed(lean) or lean.zero == evidence.typed.zero:
+    if forecast.is_surveyed(lean) or lean.zero == evidence.original.zero:
         return True
     is_leanest = lean.zero == evidence.space.shardings(evidence.baseline)[-1].zero
     gains = (source.sharding_gain(known, lean) / source.peak(known) for known, source in sources.items())
     return is_leanest and min(gains, default=1) > _SAFETY - 1
 
 
-def _as_on_a_larger_device(evidence: Evidence) -> Evidence:
+def _as_on_a_larger_device(evidence: History) -> History:
     """The sizing rungs as ordinary ones, on a device that also has room for what they leave out."""
 
     def ordinary(outcome: Outcome) -> Outcome:
         assert outcome.limit and outcome.parts
         limit = outcome.limit + outcome.parts.gradients + outcome.parts.optimizer
-        return replace(outcome, trial=replace(outcome.trial, mode=Mode.RUNG), limit=limit)
+        return replace(outcome, trial=replace(outcome.trial, mode=Mode.MEASUREMENT), limit=limit)
 
     passed = [outcome for outcome in evidence.recorded if outcome.passed]
     surveys = [outcome for outcome in passed if outcome.survey]
@@ -81,10 +84,10 @@ def _as_on_a_larger_device(evidence: Evidence) -> Evidence:
     # Light rungs peak at other moments of the step than heavy ones do, and would bend the line.
     evaluations = [rung for rung in rungs if rung.measures[0].evaluation]
     heaviest = [rung for rung in rungs if not rung.measures[0].evaluation][-_RUNGS_USED:]
-    return Evidence(evidence.job, evidence.policy, surveys + evaluations + heaviest)
+    return History(evidence.job, evidence.policy, surveys + evaluations + heaviest)
 
 
-def _is_affordable(evidence: Evidence, trial: Trial) -> bool:
+def _is_affordable(evidence: History, trial: Trial) -> bool:
     last = evidence.recorded[-1]
     is_live = last.passed and trial.work is not None and launched_with(last) == trial.work.launch
     is_repeated = any((o.trial.mode, o.trial.work) == (trial.mode, trial.work) for o in evidence.recorded)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from swiftguard.core import Mode, Status, Trial, Verdict
 from swiftguard.knobs import Settings
 from swiftguard.search.candidates import Found
-from swiftguard.search.history import Evidence, launched_with
+from swiftguard.search.history import History, launched_with
 from swiftguard.search.memory.forecast import Forecast
-from swiftguard.search.strategies.data_limits import Caps, loss_of, with_longest_length
+from swiftguard.search.strategies.data_limits import DataLimits, loss_of, with_longest_length
 from swiftguard.search.strategies.fastest import fastest
 from swiftguard.search.strategies.least_memory import no_fit
 
@@ -15,7 +15,7 @@ _WORTH_A_LAUNCH = 0.05  # of the limit: the least that sharding must promise to 
 
 
 class Rehearsal:
-    def __init__(self, evidence: Evidence) -> None:
+    def __init__(self, evidence: History) -> None:
         self._evidence = evidence
         self._space = evidence.space
         self._baseline = evidence.baseline
@@ -25,7 +25,7 @@ class Rehearsal:
         found = self._lossless()
         if found is None:
             found = self._lossy()
-        witness = self._witness(found)
+        witness = self._oom_still_to_observe(found)
         if isinstance(found, Trial) and not self._leaves_the_launch(found):
             return found
         if isinstance(found, Settings) and self._evidence.policy.fastest and not self._loses_data(found):
@@ -62,7 +62,7 @@ class Rehearsal:
         for sharding in self._shardings_for_caps():
             if not forecast.is_surveyed(sharding):
                 return forecast.survey(sharding, "sharding leaves more room for the data")
-            found = Caps(forecast, sharding).choose()
+            found = DataLimits(forecast, sharding).choose()
             if isinstance(found, Settings):
                 capped = found
                 found = forecast.choose(capped, with_headroom=True) or forecast.choose(capped, with_headroom=False)
@@ -76,7 +76,7 @@ class Rehearsal:
             return found
         return self._forecast.confirm(found, "as typed" if found == self._baseline else "predicted to fit")
 
-    def _witness(self, found: Found) -> Trial | None:
+    def _oom_still_to_observe(self, found: Found) -> Trial | None:
         """The OOM that must still be seen before `found` may be taken, or before this launch is left."""
         if isinstance(found, Settings) and not self._loses_data(found):
             suspect = self._baseline
@@ -89,7 +89,7 @@ class Rehearsal:
             suspect = min(map(self._space.leanest, surveyed), key=self._forecast.peak)
             if isinstance(found, Trial) and not self._loses_data(found.settings):
                 suspect = self._baseline
-        if self._forecast.refuted(suspect) or self._evidence.broken(suspect):
+        if self._forecast.known_to_oom(suspect) or self._evidence.failed_otherwise(suspect):
             return None
         trial = self._forecast.confirm(suspect, "predicted not to fit")
         return trial if isinstance(trial, Trial) else None
