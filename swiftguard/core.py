@@ -79,6 +79,8 @@ class Job:
     zero_stages: tuple[int, ...] = ()  # the stages that can work here, lower ones too
     offload_stages: tuple[int, ...] = ()  # the stages at which offload can work
     truncation: str = "delete"  # what befalls a row over max_length: delete, left, right, split
+    truncation_flag: str | None = None  # the argument that chooses it
+    length_needs_restart: bool = True  # False: the probe can show a lower max_length within a launch
     model_max_length: int | None = None
     packing: bool = False
     pixel_control: PixelControl | None = None
@@ -190,6 +192,7 @@ class Trial:
     reason: str = ""
     work: MeasureRequest | None = None  # for the modes of a rehearsal
     evaluate: bool = False  # a short trial runs the evaluation too
+    predicted: int | None = field(default=None, compare=False)  # the predicted peak that led to it
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,55 @@
-"""The settings that a search may change."""
+"""The settings that a search may change. Each field of `Settings` is one row of the table `KNOBS`."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from enum import IntEnum
 from typing import Any
+
+
+class Tier(IntEnum):
+    SAME_RESULT = 1
+    SLOW = 2
+    CHANGES_DATA = 3
+
+
+@dataclass(frozen=True)
+class Knob:
+    name: str
+    place: int  # in the order of the search, within its tier
+    tier: Tier = Tier.SAME_RESULT
+    needs_restart: bool = False  # False: the probe can turn it within a launch
+    survives_resume: bool = False
+    changes_memory_model: bool = True  # measurements at two of its values are never pooled
+
+
+def knob(default: Any, **facts: Any) -> Any:
+    return field(default=default, metadata=facts)
 
 
 @dataclass(frozen=True)
 class Settings:
     """The knobs. Their names are those of the recipe and of `--keep`."""
 
-    batch_size: int = 1
-    grad_accum: int = 1
-    eval_batch_size: int = 1
-    max_length: int | None = None  # None: unlimited, or the model's own maximum
-    max_pixels: int | None = None  # None: the model family's default
-    checkpointing: bool = False
-    zero_stage: int = 0
-    offload: bool = False
-    expandable_segments: bool = False
-    vision_checkpointing: bool | None = None  # None: no vision tower is trained
+    batch_size: int = knob(1, place=30, survives_resume=True, changes_memory_model=False)
+    grad_accum: int = knob(1, place=31, survives_resume=True, changes_memory_model=False)
+    eval_batch_size: int = knob(1, place=10, survives_resume=True, changes_memory_model=False)
+    # None: unlimited, or the model's own maximum
+    max_length: int | None = knob(
+        None, place=30, tier=Tier.CHANGES_DATA, needs_restart=True, changes_memory_model=False
+    )
+    # None: the model family's default
+    max_pixels: int | None = knob(
+        None, place=10, tier=Tier.CHANGES_DATA, needs_restart=True, changes_memory_model=False
+    )
+    checkpointing: bool = knob(False, place=60, survives_resume=True)
+    zero_stage: int = knob(0, place=80, needs_restart=True)
+    offload: bool = knob(False, place=20, tier=Tier.SLOW, needs_restart=True)
+    expandable_segments: bool = knob(
+        False, place=20, needs_restart=True, survives_resume=True, changes_memory_model=False
+    )
+    vision_checkpointing: bool | None = knob(None, place=61, survives_resume=True)  # None: no vision tower is trained
 
     @property
     def rows_per_step(self) -> int:
@@ -56,8 +86,9 @@ class Settings:
         return self.with_allocator_of(other) == other
 
     def changes_from(self, original: Settings) -> dict[str, tuple[Any, Any]]:
-        pairs = {knob: (getattr(original, knob), getattr(self, knob)) for knob in KNOBS}
-        return {knob: pair for knob, pair in pairs.items() if pair[0] != pair[1]}
+        pairs = {name: (getattr(original, name), value) for name, value in vars(self).items()}
+        return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
-KNOBS = tuple(knob.name for knob in fields(Settings))
+_ROWS = [Knob(row.name, **row.metadata) for row in fields(Settings)]
+KNOBS: Mapping[str, Knob] = {row.name: row for row in sorted(_ROWS, key=lambda row: (row.tier, row.place))}

@@ -70,7 +70,7 @@ _SEARCH_OPTIONS = (
     option(
         "--keep",
         metavar="KNOB",
-        type=_Knob(KNOBS, case_sensitive=False),
+        type=_Knob(list(KNOBS), case_sensitive=False),
         multiple=True,
         help=f"Never change this setting: {', '.join(KNOBS)}.",
     ),

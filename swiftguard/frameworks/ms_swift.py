@@ -198,6 +198,8 @@ class SwiftCommand(TrainingCommand):
             unrehearsable=self._why_unrehearsable(),
             fixed={"max_pixels": reason} if (reason := self._pixels.why_fixed) else {},
             truncation=_TRUNCATION.get(truncation, truncation),
+            truncation_flag="truncation_strategy",
+            length_needs_restart=arguments.boolean("packing") or truncation == "split",
             pixel_control=self._pixels.control,
             evaluates=self._evaluates_during_training(),
             output_dir=self._invocation.path(arguments.text("output_dir") or self._default_output_dir()),

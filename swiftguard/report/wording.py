@@ -88,7 +88,7 @@ def data_loss(job: Job, original: Settings, settings: Settings, loss: DataLoss) 
             "right": "cut, keeping their start",
             "split": "split into pieces",
         }.get(job.truncation, "cut")
-        strategy = f" (truncation_strategy {job.truncation})" * (job.framework == "ms-swift")
+        strategy = f" ({job.truncation_flag} {job.truncation})" if job.truncation_flag else ""
         lines.append(f"{count} rows are over max_length {settings.max_length}, and are {fate}{strategy}")
     return lines
 

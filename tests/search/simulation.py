@@ -32,7 +32,9 @@ RUNTIME = 500 * MIB
 def job_of(settings, *, ranks=1, **facts):
     sharding = {"zero_stages": (0, 1, 2, 3), "offload_stages": (2, 3)} if ranks > 1 else {}
     job = Job(Command(("swift", "sft")), "ms-swift", settings, world_size=ranks, data_parallel=ranks, **sharding)
-    return replace(job, **{"on_cuda": True, **facts})
+    needs_restart = facts.get("packing", False) or facts.get("truncation") == "split"
+    swift = {"on_cuda": True, "truncation_flag": "truncation_strategy", "length_needs_restart": needs_restart}
+    return replace(job, **swift | facts)
 
 
 @dataclass

@@ -17,14 +17,13 @@ _EXAMPLES = 10
 def startup_of(settings: Settings, evidence: History) -> Settings:
     """The launch that can confirm `settings`: the knobs that the probe cannot turn, on top of the typed ones."""
     job, original = evidence.job, evidence.original
-    probe_sets_length = job.framework == "ms-swift" and not job.packing and job.truncation != "split"
     return replace(
         original,
         zero_stage=settings.zero_stage,
         offload=settings.offload,
         expandable_segments=settings.expandable_segments,
         max_pixels=settings.max_pixels,
-        max_length=original.max_length if probe_sets_length else settings.max_length,
+        max_length=settings.max_length if job.length_needs_restart else original.max_length,
     )
 
 
