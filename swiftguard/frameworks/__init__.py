@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from swiftguard.core import Command
 from swiftguard.frameworks.command.installation import installed_versions
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.frameworks.command.shell import is_shell_script, starts_a_python_program
+from swiftguard.frameworks.command.program_kind import is_shell_script, starts_a_python_program
 
 if TYPE_CHECKING:
     from swiftguard.frameworks.trainer_base import SwiftConfig, TrainingCommand, TrialRun

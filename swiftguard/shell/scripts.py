@@ -17,7 +17,7 @@ import psutil
 
 from swiftguard.core import Command, UserError
 from swiftguard.frameworks.command.invocation import PLACING_VARIABLE
-from swiftguard.frameworks.command.shell import SHELLS
+from swiftguard.frameworks.command.program_kind import SHELLS
 from swiftguard.report.console import Console
 from swiftguard.run.channel import Channel, Event
 from swiftguard.run.passing import tell_diagnosis, tell_leftovers
