@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from swiftguard.core import Job, PixelControl, UserError
@@ -12,6 +13,7 @@ from swiftguard.frameworks.command.files import ConfigFile
 from swiftguard.frameworks.command.installation import parse_version
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.sources import script_path, script_source
+from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.pixels import find_family
 from swiftguard.frameworks.trainer_base import ACCUMULATION, CHECKPOINTING, TrainingCommand
 from swiftguard.knobs import KNOBS, Settings
@@ -47,22 +49,25 @@ _SKIPS_TRAINING = re.compile(
 _QUANTISES = r"BitsAndBytesConfig\(|load_in_[48]bit\s*=\s*True|prepare_model_for_(kbit|int8)_training\("
 
 
-def recognise(
-    invocation: Invocation, versions: Callable[[], Mapping[str, str]], gpus: int | None
-) -> TrainingCommand | None:
-    arguments = invocation.arguments
-    if arguments.flags.find("help") or invocation.launcher.target[-1] in ("swift", "megatron"):
-        return None
+def _match(invocation: Invocation) -> int:
+    invocation = copy.deepcopy(invocation)
+    if invocation.arguments.flags.find("help") or invocation.launcher.target[-1] in ("swift", "megatron"):
+        return 0
     source = script_source(invocation)
-    parses = bool(re.search(_PARSER, source) and re.search(_ARGUMENT_CLASS, source))
-    _attach_config(invocation, strict=parses)
-    has_flags = not _DISTINCTIVE_FLAGS.isdisjoint(arguments.names())
-    builds = not parses and bool(re.search(_ARGUMENT_CLASS + r"\(", re.sub(r"\bclass \w+", "", source)))
-    if not (parses or builds or (has_flags and not _has_its_own_batch(invocation))):
-        return None
-    # A script that builds its arguments from flags of its own would reject those that a trial adds.
-    set_in_code = builds and not (has_flags and re.search(_PARSER, source))
-    return ScriptCommand(invocation, versions(), gpus, source, set_in_code=set_in_code)
+    _attach_config(invocation, strict=_parses(source))
+    return int(_parses(source) or _builds(source) or (_has_flags(invocation) and not _has_its_own_batch(invocation)))
+
+
+def _parses(source: str) -> bool:
+    return bool(re.search(_PARSER, source) and re.search(_ARGUMENT_CLASS, source))
+
+
+def _builds(source: str) -> bool:
+    return not _parses(source) and bool(re.search(_ARGUMENT_CLASS + r"\(", re.sub(r"\bclass \w+", "", source)))
+
+
+def _has_flags(invocation: Invocation) -> bool:
+    return not _DISTINCTIVE_FLAGS.isdisjoint(invocation.arguments.names())
 
 
 def _has_its_own_batch(invocation: Invocation) -> bool:
@@ -113,11 +118,14 @@ class ScriptCommand(TrainingCommand):
     _length_flags = _LENGTH_FLAGS
 
     def __init__(
-        self, invocation: Invocation, versions: Mapping[str, str], gpus: int | None, source: str, *, set_in_code: bool
+        self, framework: Framework, invocation: Invocation, versions: Mapping[str, str], gpus: int | None
     ) -> None:
-        super().__init__(invocation, versions, gpus)
+        self._source = source = script_source(invocation)
+        _attach_config(invocation, strict=_parses(source))
+        # A script that builds its arguments from flags of its own would reject those that a trial adds.
+        set_in_code = _builds(source) and not (_has_flags(invocation) and re.search(_PARSER, source))
+        super().__init__(framework, invocation, versions, gpus)
         arguments = self._arguments
-        self._source = source
         self._read_zero()
         trl = re.search(rf"\b{_TRL_CONFIG}", source)
         self._quantised = _quantised_by_flag(arguments) or bool(set_in_code and re.search(_QUANTISES, source))
@@ -159,7 +167,7 @@ class ScriptCommand(TrainingCommand):
         adapts = any("lora" in name or "peft" in name for name in arguments.names()) or "LoraConfig(" in self._source
         return Job(
             command=self._invocation.typed,
-            framework="hf-trainer",
+            framework=self.framework.name,
             settings=settings,
             data_parallel=self._layout.ranks * replicas,
             origins={"max_pixels": control.name if control else "default"},
@@ -251,3 +259,6 @@ def _as_set_in_code(job: Job) -> Job:
         pixel_control=None,
         output_dir=None,
     )
+
+
+HF_TRAINER = Framework("hf-trainer", _match, ScriptCommand, is_script=True)

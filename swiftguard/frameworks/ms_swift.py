@@ -6,7 +6,7 @@ import copy
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from swiftguard.core import Job
@@ -15,12 +15,14 @@ from swiftguard.frameworks import swift_versions as history
 from swiftguard.frameworks.command.files import SideFiles
 from swiftguard.frameworks.command.installation import parse_version
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.frameworks.command.launchers import FRAMEWORK_PROGRAMS, LOOPBACK, Layout, count_devices, torchrun_layout
+from swiftguard.frameworks.command.launchers import LOOPBACK, Layout, count_devices, torchrun_layout
 from swiftguard.frameworks.command.sources import script_source
+from swiftguard.frameworks.framework import CheckpointLayout, Framework
 from swiftguard.frameworks.pixels import Pixels, find_family
 from swiftguard.frameworks.trainer_base import ACCUMULATION, CHECKPOINTING, SwiftConfig, TrainingCommand, TrialRun
 from swiftguard.knobs import Settings
 
+PROGRAMS = ("swift", "megatron")
 RLHF_SHORTCUTS = ("dpo", "orpo", "simpo")
 SUBCOMMANDS = ("sft", "pt", "rlhf", *RLHF_SHORTCUTS)
 
@@ -37,11 +39,8 @@ class Entry:
     megatron: bool
 
 
-def recognise(
-    invocation: Invocation, versions: Callable[[], Mapping[str, str]], gpus: int | None
-) -> TrainingCommand | None:
-    entry = _take_entry(invocation)
-    return SwiftCommand(invocation, entry, versions(), gpus) if entry else None
+def _match(invocation: Invocation) -> int:
+    return 3 if _take_entry(copy.deepcopy(invocation)) else 0
 
 
 def _take_entry(invocation: Invocation) -> Entry | None:
@@ -50,7 +49,7 @@ def _take_entry(invocation: Invocation) -> Entry | None:
     file = _ENTRY_FILE.search(target[-1]) or _ENTRY_FILE.search(invocation.path(target[-1]))
     if file and file[2] != "main":
         return Entry(file[2], through_cli=False, megatron=bool(file[1]))
-    if file or name in FRAMEWORK_PROGRAMS:
+    if file or name in PROGRAMS:
         if not items or items[0].spelling or items[0].values[0] not in SUBCOMMANDS:
             return None
         if invocation.arguments.flags.find("help", "h"):
@@ -73,8 +72,12 @@ class SwiftCommand(TrainingCommand):
     )
     _derives_accumulation = True
 
-    def __init__(self, invocation: Invocation, entry: Entry, versions: Mapping[str, str], gpus: int | None) -> None:
+    def __init__(
+        self, framework: Framework, invocation: Invocation, versions: Mapping[str, str], gpus: int | None
+    ) -> None:
         arguments = invocation.arguments
+        entry = _take_entry(invocation)
+        assert entry
         self._entry = entry
         self._starts_torchrun = entry.through_cli and not invocation.launcher.distributes
         swift_config.attach(invocation)
@@ -84,7 +87,7 @@ class SwiftCommand(TrainingCommand):
         )
         self._is_2 = self._version < (3,)
         swift_config.settle_precedence(invocation, self._version, through_cli=entry.through_cli)
-        super().__init__(invocation, versions, gpus)
+        super().__init__(framework, invocation, versions, gpus)
         if self._is_2:
             self._batch_flags = ("per_device_train_batch_size", "batch_size")
             self._eval_batch_flags = ("per_device_eval_batch_size", "eval_batch_size")
@@ -188,7 +191,7 @@ class SwiftCommand(TrainingCommand):
         truncation = arguments.text("truncation_strategy") or ("left" if self._task == "grpo" else "delete")
         return Job(
             command=self._invocation.typed,
-            framework="ms-swift",
+            framework=self.framework.name,
             settings=settings,
             task=self._task,
             data_parallel=max(1, self._layout.ranks // self._ranks_per_row),
@@ -336,3 +339,15 @@ class SwiftCommand(TrainingCommand):
             if draft.env_block_wins:
                 draft.remove_variable(name)
             draft.environment.set(name, value)
+
+
+MS_SWIFT = Framework(
+    "ms-swift",
+    _match,
+    SwiftCommand,
+    programs=PROGRAMS,
+    packages=("swift.cli",),
+    adapter="ms_swift",
+    # 2.x puts the model type between the output folder and its versions.
+    checkpoints=CheckpointLayout(r"v\d+-\d{8}-\d{6}", ("v*-*-*", "*/v*-*-*")),
+)

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import MappingProxyType
 
 from swiftguard.core import Command, Job, UserError
-from swiftguard.frameworks import allocator, objectives, pitfalls, zero
+from swiftguard.frameworks import allocator, objectives, overrides, pitfalls, zero
 from swiftguard.frameworks.command.files import ConfigFile, SideFiles
 from swiftguard.frameworks.command.flags import Flags
 from swiftguard.frameworks.command.invocation import DEVICE_VARIABLES, SHAPING_VARIABLE, Invocation, choosing_the_cpu
@@ -24,6 +24,7 @@ from swiftguard.frameworks.command.launchers import (
     outside_layout,
 )
 from swiftguard.frameworks.command.sources import script_source
+from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import Model
 from swiftguard.knobs import Settings
 
@@ -80,7 +81,10 @@ class TrainingCommand(ABC):
     _ranks_per_row = 1
     _derives_accumulation = False  # its default depends on other settings, so it is always stated
 
-    def __init__(self, invocation: Invocation, versions: Mapping[str, str], gpus: int | None) -> None:
+    def __init__(
+        self, framework: Framework, invocation: Invocation, versions: Mapping[str, str], gpus: int | None
+    ) -> None:
+        self.framework = framework
         self._invocation = invocation
         self._arguments = invocation.arguments
         self._versions = versions
@@ -103,9 +107,41 @@ class TrainingCommand(ABC):
         self._model = Model.inspect(name, invocation.path(name)) if name else Model()
 
     def render(
-        self, settings: Settings, side_dir: Path, *, trial: TrialRun | None = None, resume: Path | None = None
+        self,
+        settings: Settings,
+        side_dir: Path,
+        *,
+        original: Settings | None = None,
+        trial: TrialRun | None = None,
+        resume: Path | None = None,
     ) -> Command:
-        """The command with the fewest changes. The files that it needs are returned in it, not written."""
+        """The command with the fewest changes. The files that it needs are returned in it, not written.
+
+        `original` is what the trainer made of the typed command, where that is not `job.settings`.
+        """
+        parsed = self.job.settings
+        original = original or parsed
+        if settings.trains_like(original):  # the arguments stay as they were typed
+            asked = parsed if settings == original else parsed.with_allocator_of(settings)
+            return self._edited(asked, side_dir, trial, resume)
+        by_flags = self.splits_by_flags(settings, original)
+        command = self._edited(settings if by_flags else _with_split_of(parsed, settings), side_dir, trial, resume)
+        if not self.framework.is_script or (by_flags and original.trains_like(parsed)):
+            return command
+        own = _with_split_of(settings, original) if by_flags else original
+        return overrides.added(command, self._invocation.environment.inherited, own, settings, side_dir)
+
+    def splits_by_flags(self, settings: Settings, original: Settings) -> bool:
+        """A flag reaches every Trainer of a script, and is wrong for one that takes only half of the split from it."""
+        job = self.job
+        if not self.framework.is_script:
+            return True
+        if job.set_in_code or original.rows_per_step != job.settings.rows_per_step:
+            return False
+        # DeepSpeed's config is filled in from the flags, before any Trainer is built.
+        return bool(settings.zero_stage) or (not job.adjusts_batch and original.split == job.settings.split)
+
+    def _edited(self, settings: Settings, side_dir: Path, trial: TrialRun | None, resume: Path | None) -> Command:
         typed = self.job.settings
         if settings == typed and trial is None and resume is None:
             return self.job.command
@@ -417,3 +453,7 @@ class TrainingCommand(ABC):
         """With no port, only makes sure of a process group, which DeepSpeed needs even for one rank."""
         if port is not None or not self._has_launcher:
             draft.launcher = draft.launcher.with_ranks(ranks, port)
+
+
+def _with_split_of(source: Settings, settings: Settings) -> Settings:
+    return replace(settings, batch_size=source.batch_size, grad_accum=source.grad_accum)

@@ -8,17 +8,16 @@ import os
 import re
 import shutil
 import zipfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from swiftguard.core import Job
+from swiftguard.frameworks import CheckpointLayout
 from swiftguard.store.files import write_atomically, writing
 from swiftguard.store.logs import HEARTBEAT_SECONDS
 from swiftguard.store.runs import RealLaunch
 
 _STATE = "trainer_state.json"
-_VERSION = re.compile(r"v\d+-\d{8}-\d{6}")
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _TENSOR_FILES = (".pt", ".pth", ".bin", ".safetensors")
 _CLOCK_SLACK = 2  # a file's time is coarser than the clock
@@ -31,15 +30,15 @@ class Checkpoint:
     owner: str | None = None  # the output folder of the Trainer that saved it, unless that is the script's first
 
 
-def existing(output_dir: str | None) -> tuple[str, ...]:
+def existing(layout: CheckpointLayout, output_dir: str | None) -> tuple[str, ...]:
     """What the output folder holds before a launch, in a form that shows later whether a checkpoint was rewritten."""
     if output_dir is None:
         return ()
     root = Path(output_dir)
-    return (*map(str, _version_folders(root)), *map(_stamp, root.glob("checkpoint-*")))
+    return (*map(str, layout.launch_folders(root)), *map(_stamp, root.glob("checkpoint-*")))
 
 
-def written_by(job: Job, launch: RealLaunch, log: Path) -> list[Checkpoint]:
+def written_by(layout: CheckpointLayout, job: Job, launch: RealLaunch, log: Path) -> list[Checkpoint]:
     """Oldest first, resumable or not. Other runs may share the output folder, and theirs are left out."""
     try:
         text, ended = log.read_text(errors="replace"), log.stat().st_mtime + HEARTBEAT_SECONDS
@@ -49,10 +48,10 @@ def written_by(job: Job, launch: RealLaunch, log: Path) -> list[Checkpoint]:
     if output_dir is None or launch.shares_output:
         return []
     root = Path(output_dir)
-    fresh = [folder for folder in _version_folders(root) if str(folder) not in launch.existing]
+    fresh = [folder for folder in layout.launch_folders(root) if str(folder) not in launch.existing]
     named = sorted((folder for folder in fresh if folder.name in text), key=lambda folder: text.index(folder.name))
-    # ms-swift names its folder in its first lines. Unnamed, a new folder is ours only if the log names no other.
-    unnamed = fresh if len(fresh) == 1 and not _VERSION.search(text) else []
+    # A launch names its folder in its first lines. Unnamed, a new folder is ours only if the log names no other.
+    unnamed = fresh if len(fresh) == 1 and not layout.is_named_in(text) else []
     found = []
     for folder in (*(named[:1] or unnamed), root):
         for path in folder.glob("checkpoint-*"):
@@ -97,13 +96,6 @@ def linked_copy(checkpoint: Path, folder: Path, batch_size: int | None) -> Path:
     changes = {"train_batch_size": batch_size} if batch_size else {}
     write_atomically(copy / _STATE, json.dumps({**state, **changes}, indent=2))
     return copy
-
-
-def _version_folders(root: Path) -> Iterator[Path]:
-    """2.x puts the model type between the output folder and its versions."""
-    return (
-        folder for pattern in ("v*-*-*", "*/v*-*-*") for folder in root.glob(pattern) if _VERSION.fullmatch(folder.name)
-    )
 
 
 def _stamp(checkpoint: Path) -> str:

@@ -12,19 +12,12 @@ from typing import Any
 
 from swiftguard import probe
 from swiftguard.core import Command
-from swiftguard.knobs import Settings
 
 _PROBE = Path(probe.__file__).parent
 BOOT_FOLDER = str(_PROBE / "boot")
 _BOOT_VARIABLE = "SWIFTGUARD_BOOT"  # for swiftguard.pth
 SHIM_MARK = "swiftguard-shims"
 OWN_BASH_ENV = "SWIFTGUARD_OWN_BASH_ENV"  # the user's BASH_ENV, while swiftguard's stands in its place
-_ARGUMENTS = {
-    "batch_size": "per_device_train_batch_size",
-    "grad_accum": "gradient_accumulation_steps",
-    "eval_batch_size": "per_device_eval_batch_size",
-    "checkpointing": "gradient_checkpointing",
-}
 
 
 def _first_on_python_path(folder: str, command: Command, environ: Mapping[str, str]) -> dict[str, str]:
@@ -39,21 +32,6 @@ def with_hooks(command: Command, environ: Mapping[str, str], hooks: Mapping[str,
     env[probe.HOOKS_VARIABLE] = json.dumps({"format": probe.FORMAT, **hooks})
     env[_BOOT_VARIABLE] = os.path.join(BOOT_FOLDER, "sitecustomize.py")
     return replace(command, env=env)
-
-
-def with_arguments(
-    command: Command, environ: Mapping[str, str], own: Settings, settings: Settings, side_dir: Path
-) -> Command:
-    """For a script that sets its `own` arguments: a side file sets them again, and needs no swiftguard to do so."""
-    import hashlib
-
-    values = {argument: getattr(settings, knob) for knob, argument in _ARGUMENTS.items()}
-    replaced = ", ".join(f"{argument}={getattr(own, knob)!r}" for knob, argument in _ARGUMENTS.items())
-    calls = f"override_arguments({values!r}, {replaced})\nrun_hidden_sitecustomize()\n"
-    text = f"{(_PROBE / 'patches.py').read_text()}\n\n{calls}"
-    folder = side_dir / f"arguments-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
-    files = {**command.files, str(folder / "sitecustomize.py"): text}
-    return replace(command, env=_first_on_python_path(str(folder), command, environ), files=files)
 
 
 def own_environment() -> dict[str, str]:

@@ -58,10 +58,6 @@ def _settings_in(report: Event, asked: Settings) -> Settings | None:
     return replace(asked, **report["settings"]) if report else None
 
 
-def _with_split_of(source: Settings, settings: Settings) -> Settings:
-    return replace(settings, batch_size=source.batch_size, grad_accum=source.grad_accum)
-
-
 @dataclass
 class Launcher:
     reading: TrainingCommand
@@ -83,27 +79,10 @@ class Launcher:
     def command(
         self, settings: Settings, side_dir: Path, *, trial: TrialRun | None = None, resume: Path | None = None
     ) -> Command:
-        job, original = self.job, self.original
-        if settings.trains_like(original):  # the arguments stay as they were typed
-            asked = job.settings if settings == original else job.settings.with_allocator_of(settings)
-            return self.reading.render(asked, side_dir, trial=trial, resume=resume)
-        by_flags = self._splits_by_flags(settings)
-        asked = settings if by_flags else _with_split_of(job.settings, settings)
-        rendered = self.reading.render(asked, side_dir, trial=trial, resume=resume)
-        if job.framework != "hf-trainer" or (by_flags and original.trains_like(job.settings)):
-            return rendered
-        own = _with_split_of(settings, original) if by_flags else original
-        return hooks.with_arguments(rendered, self.environ, own, settings, side_dir)
+        return self.reading.render(settings, side_dir, original=self.original, trial=trial, resume=resume)
 
     def _splits_by_flags(self, settings: Settings) -> bool:
-        """A flag reaches every Trainer of a script, and is wrong for one that takes only half of the split from it."""
-        job = self.job
-        if job.framework != "hf-trainer":
-            return True
-        if job.set_in_code or self.original.rows_per_step != job.settings.rows_per_step:
-            return False
-        # DeepSpeed's config is filled in from the flags, before any Trainer is built.
-        return bool(settings.zero_stage) or (not job.adjusts_batch and self.original.split == job.settings.split)
+        return self.reading.splits_by_flags(settings, self.original)
 
     def log_path(self, number: int) -> Path:
         return self.folder / f"launch-{number}.log"
@@ -115,7 +94,7 @@ class Launcher:
         command = self.command(trial.settings, self.folder / "files", resume=flag)
         # A script may ignore a flag, so what its Trainer really got is checked before any step is taken.
         versions = self.job.versions
-        is_checked = self.job.framework == "hf-trainer" and (not versions or "transformers" in versions)
+        is_checked = self.reading.framework.is_script and (not versions or "transformers" in versions)
         wanted: dict[str, Any] = {"channel": True} if is_checked else {}
         if is_checked and resume is not None:
             wanted["resume"] = {"path": str(resume.path), "owner": resume.owner, "typed": self.job.resume_from}
@@ -152,7 +131,7 @@ class Launcher:
         output_dir = self.folder / f"scratch-{number}" / "output"
         command = self.command(settings, self.folder / "files", trial=TrialRun(output_dir, SHORT_TRIAL_STEPS, evaluate))
         wanted: dict[str, Any] = {"channel": True, **({"rehearse": rehearse} if rehearse else {})}
-        if self.job.framework == "hf-trainer":  # whatever the script sets in its code
+        if self.reading.framework.is_script:  # whatever the script sets in its code
             arguments = {
                 "output_dir": str(output_dir),
                 "logging_dir": str(output_dir),

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import Any
 
 from swiftguard import frameworks
 from swiftguard.core import Command, Job, UserError
+from swiftguard.frameworks import overrides
 from swiftguard.frameworks.command.invocation import PLACING_VARIABLE, SHAPING_VARIABLE
 from swiftguard.frameworks.command.launchers import Layout
 from swiftguard.report import wording
@@ -70,12 +69,7 @@ def _job_of(
     command: Command, environ: Mapping[str, str], gpus: int | None, versions: Mapping[str, str] | None = None
 ) -> Job | None:
     """None if the command does not say how it trains. What a side file sets in a script's Trainer counts as flags."""
-    argv = command.argv
-    for text in command.files.values():
-        with contextlib.suppress(ValueError, SyntaxError):
-            for arguments in re.findall(r"(?m)^override_arguments\((\{.*:.*?\})", text):
-                argv += tuple(f"--{name}={value}" for name, value in ast.literal_eval(arguments).items())
-    reading = frameworks.read(replace(command, argv=argv), environ, gpus, versions=versions)
+    reading = frameworks.read(overrides.as_flags(command), environ, gpus, versions=versions)
     return reading.job if reading and (reading.job.started_outside or not reading.job.unsearchable) else None
 
 

@@ -31,7 +31,7 @@ class Training:
         resume = self._resume_point(number, trial)
         launcher.wait_for_memory()
         known = (real.output_dir for real in reversed(self._history.real_launches) if real.output_dir)
-        existing = checkpoints.existing(next(known, launcher.job.output_dir))
+        existing = checkpoints.existing(launcher.reading.framework.checkpoints, next(known, launcher.job.output_dir))
         self._history.add_real_launch(RealLaunch(number, trial.settings, time.time(), existing))
         outcome = launcher.real(number, trial, resume, self._note_the_output_folder)
         if launcher.signals.stop is not None:  # a trainer that saves and exits with 0 has not finished either
@@ -79,7 +79,9 @@ class Training:
             checkpoint
             for launch in launches
             if launch.training == furthest
-            for checkpoint in checkpoints.written_by(job, launch, log_path(launch.launch))
+            for checkpoint in checkpoints.written_by(
+                self._launcher.reading.framework.checkpoints, job, launch, log_path(launch.launch)
+            )
         ]
         return sorted(found, key=lambda checkpoint: checkpoint.step)
 

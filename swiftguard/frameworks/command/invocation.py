@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,9 +48,9 @@ class Invocation:
     notes: list[str] = field(default_factory=list)  # warnings met while taking it apart
 
     @classmethod
-    def split(cls, command: Command, environ: Mapping[str, str]) -> Invocation | None:
+    def split(cls, command: Command, environ: Mapping[str, str], programs: Collection[str]) -> Invocation | None:
         environment, words = unwrap(command.argv, command.cwd, environ, command.env)
-        parts = split_launcher(words)
+        parts = split_launcher(words, programs)
         return cls(command, environment, parts[0], Arguments(Flags.parse(parts[1]))) if parts else None
 
     def path(self, typed: str) -> str:

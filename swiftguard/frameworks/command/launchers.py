@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -15,7 +15,6 @@ from swiftguard.frameworks.command.wrappers import CommandEnvironment
 
 LOOPBACK = "127.0.0.1"
 PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
-FRAMEWORK_PROGRAMS = frozenset({"swift", "megatron"})
 # What each starter of ranks tells them: their number, a rank's own place, and how many share its node.
 _RANK_VARIABLES = (
     ("WORLD_SIZE", ("RANK", "LOCAL_RANK"), "LOCAL_WORLD_SIZE"),
@@ -300,7 +299,7 @@ class Accelerate(Launcher):
 
 
 # By the name of the program or module: the launcher, and the subcommand that it needs.
-_LAUNCHERS: Mapping[str, tuple[type[Launcher], list[str]]] = {
+LAUNCHERS: Mapping[str, tuple[type[Launcher], list[str]]] = {
     "torchrun": (Torchrun, []),
     "torch.distributed.run": (Torchrun, []),
     "torch.distributed.launch": (Torchrun, []),
@@ -314,21 +313,21 @@ _LAUNCHERS: Mapping[str, tuple[type[Launcher], list[str]]] = {
 }
 
 
-def is_launcher(program: str) -> bool:
+def is_launcher(program: str, programs: Collection[str]) -> bool:
     name = os.path.basename(program)
-    return name in _LAUNCHERS or name in FRAMEWORK_PROGRAMS or bool(PYTHON.fullmatch(name))
+    return name in LAUNCHERS or name in programs or bool(PYTHON.fullmatch(name))
 
 
-def split_launcher(words: list[str]) -> tuple[Launcher, list[str]] | None:
-    """The launcher, and the words that its target receives. None where no Python program is started."""
+def split_launcher(words: list[str], programs: Collection[str]) -> tuple[Launcher, list[str]] | None:
+    """The launcher, and the words that its target receives. None unless Python or one of `programs` is started."""
     python = _python_words(words)
     is_module = words[len(python) : len(python) + 1] == ["-m"]
     start = len(python) + is_module
     if start >= len(words) or words[start].startswith("-"):
         return None
     name = os.path.basename(words[start])
-    if name in _LAUNCHERS:
-        kind, subcommand = _LAUNCHERS[name]
+    if name in LAUNCHERS:
+        kind, subcommand = LAUNCHERS[name]
         end = start + 1 + len(subcommand)
         options, rest = Flags.parse_leading(words[end:], kind.SWITCHES)
         if words[start + 1 : end] != subcommand or not rest:
@@ -336,7 +335,7 @@ def split_launcher(words: list[str]) -> tuple[Launcher, list[str]] | None:
         inner = len(_python_words(rest)) if options.find("no_python") else 0
         launcher = kind(words[:end], rest[: inner + 1], options, bool(options.find("m", "module")))
         return launcher, rest[inner + 1 :]
-    if python or name in FRAMEWORK_PROGRAMS or name.endswith(".py"):
+    if python or name in programs or name.endswith(".py"):
         return Launcher(python, words[len(python) : start + 1], is_module=is_module), words[start + 1 :]
     return None
 

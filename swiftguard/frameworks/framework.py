@@ -1,0 +1,41 @@
+"""What the rest of swiftguard knows of a framework."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from swiftguard.frameworks.command.invocation import Invocation
+
+if TYPE_CHECKING:
+    from swiftguard.frameworks.trainer_base import TrainingCommand
+
+
+@dataclass(frozen=True)
+class CheckpointLayout:
+    """Checkpoints lie in the output folder, or in a folder that the framework makes below it for each launch."""
+
+    launch_folder: str | None = None  # a pattern for that folder's name, which the launch prints
+    globs: tuple[str, ...] = ()  # where below the output folder it may lie
+
+    def launch_folders(self, output_dir: Path) -> list[Path]:
+        found = (folder for pattern in self.globs for folder in output_dir.glob(pattern))
+        return [folder for folder in found if re.fullmatch(self.launch_folder or "", folder.name)]
+
+    def is_named_in(self, log: str) -> bool:
+        return bool(self.launch_folder and re.search(self.launch_folder, log))
+
+
+@dataclass(frozen=True)
+class Framework:
+    name: str  # in JSON and recipes, where a variant has the name of what it builds on
+    match: Callable[[Invocation], int]  # 0 if the command is not its own. The highest wins; "some Trainer script" is 1
+    parse: Callable[[Framework, Invocation, Mapping[str, str], int | None], TrainingCommand]  # with versions and GPUs
+    programs: tuple[str, ...] = ()  # its own executables
+    packages: tuple[str, ...] = ()  # that hold the code which those start
+    adapter: str = "hf"  # the probe's adapter for its trainer
+    is_script: bool = False  # the user's code builds the Trainer, and so may ignore a flag
+    checkpoints: CheckpointLayout = CheckpointLayout()
