@@ -18,7 +18,7 @@ from pathlib import Path
 from examples.tiny import build, rig
 from swiftguard.core import MIB, Mode
 from swiftguard.search.candidates import divisors
-from swiftguard.search.history import Evidence
+from swiftguard.search.history import History
 from swiftguard.search.memory.forecast import Forecast
 from swiftguard.store.runs import StateFolder, read_run
 
@@ -90,7 +90,7 @@ def prediction(run):
     position = next(
         n for n, o in enumerate(run.outcomes) if o.trial.mode is Mode.CONFIRM and o.trial.settings == chosen
     )
-    return Forecast(Evidence(run.job, run.policy, run.outcomes[:position])).peak(chosen)
+    return Forecast(History(run.job, run.policy, run.outcomes[:position])).peak(chosen)
 
 
 def accuracy(folder, env, pool):

@@ -166,7 +166,7 @@ class Mode(str, Enum):
     MEASUREMENT = "rung"
     CONFIRM = "confirm"
     TIMING = "timing"
-    SIZING = "sizing"  # a rung without gradients or optimizer state, whose sizes are added to its readings
+    SIZING = "sizing"  # a measurement without gradients or optimizer state, whose sizes are added to its readings
 
 
 SHORT_TRIAL_STEPS = 3
@@ -179,7 +179,7 @@ class MeasureRequest:
     launch: Settings  # what the rehearsal must have been started with
     batches: tuple[Batch, ...] = ()
     eval_batches: tuple[Batch, ...] = ()
-    filler: Batch = ()  # for the other slots of an accumulation window
+    filler: Batch = ()  # for the other micro-batches of an optimizer step
     cut: int | None = None
     keep_head: bool = False
     pixels: int | None = None
@@ -215,7 +215,7 @@ class Outcome:
     measures: tuple[Measure, ...] = ()
     step_peak: int | None = None  # of the optimizer step and the save, which no batch size changes
     parts: Parts | None = None
-    timings: tuple[float, ...] = ()  # seconds for each timed window
+    timings: tuple[float, ...] = ()  # seconds for each timed optimizer step
     timeline: tuple[tuple[float, int], ...] = ()  # seconds into the launch, memory in use
     excess: int = 0  # a rehearsal gives all sizes for its smallest device; that of the peak is this much larger
 

@@ -62,17 +62,17 @@ class Settings:
         return self.zero_stage, self.offload
 
     @property
-    def caps(self) -> tuple[int | None, int | None]:
+    def data_limits(self) -> tuple[int | None, int | None]:
         """The knobs that change the data."""
         return self.max_length, self.max_pixels
 
     @property
     def split(self) -> tuple[int, int]:
-        """How the window is divided."""
+        """How the rows of a step are divided."""
         return self.batch_size, self.grad_accum
 
     def with_batch(self, batch_size: int) -> Settings:
-        """The only way in which the micro-batch changes, so that the window cannot."""
+        """The only way in which the micro-batch changes, so that the rows of a step cannot."""
         grad_accum, remainder = divmod(self.rows_per_step, batch_size)
         if remainder:
             raise ValueError(f"{batch_size} does not divide {self.rows_per_step}")

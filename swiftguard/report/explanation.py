@@ -54,25 +54,28 @@ def explain(job: Job | None, policy: Policy) -> dict[str, Any]:
 def _would_try(job: Job, policy: Policy) -> list[str]:
     if job.unsearchable:
         return [f"nothing: it runs once as typed, since {job.unsearchable}"]
-    space, original = Candidates(job, policy), job.settings
+    candidates, original = Candidates(job, policy), job.settings
     steps = []
-    if job.evaluates and (sizes := space.eval_batch_sizes(original)[1:]):
+    if job.evaluates and (sizes := candidates.eval_batch_sizes(original)[1:]):
         steps.append("eval batch " + ", ".join(map(str, sizes)))
-    if space.allows("expandable_segments") and not job.on_cpu:
+    if candidates.allows("expandable_segments") and not job.on_cpu:
         when = "with any other change, or if there is little room" if job.on_cuda else "if an OOM shows fragmentation"
         steps.append(f"expandable_segments, {when}")
-    if sizes := space.batch_sizes(original)[1:]:
+    if sizes := candidates.batch_sizes(original)[1:]:
         steps.append(
             "batch × accumulation " + ", ".join(f"{size} × {original.rows_per_step // size}" for size in sizes)
         )
-    if len(space.chains(original)) > 1:
+    if len(candidates.chains(original)) > 1:
         steps.append("gradient checkpointing")
     steps += [
-        f"ZeRO-{sharding.zero_stage}{' with offload' * sharding.offload}" for sharding in space.shardings(original)[1:]
+        f"ZeRO-{sharding.zero_stage}{' with offload' * sharding.offload}"
+        for sharding in candidates.shardings(original)[1:]
     ]
-    if job.pixel_control and (caps := space.pixel_caps(original.max_pixels or job.pixel_control.default or 1 << 40)):
+    if job.pixel_control and (
+        caps := candidates.pixel_caps(original.max_pixels or job.pixel_control.default or 1 << 40)
+    ):
         steps.append(f"{job.pixel_control.name}, down to {wording.pixel_cap(job, caps[0])}")
-    if space.lengths(original.max_length or 1 << 40):
+    if candidates.lengths(original.max_length or 1 << 40):
         steps.append(f"max_length, down to {policy.min_length}, losing at most {policy.max_data_loss:.0%} of the rows")
     return steps
 

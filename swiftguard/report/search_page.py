@@ -14,13 +14,18 @@ from swiftguard.search import original_settings
 from swiftguard.store.runs import Run
 from swiftguard.units import format_size
 
-_MODES = {Mode.REAL: "training", Mode.SHORT: "short trial", Mode.CONFIRM: "confirmation"}
+_MODES = {
+    Mode.REAL: "training",
+    Mode.SHORT: "short trial",
+    Mode.MEASUREMENT: "measurement",
+    Mode.CONFIRM: "confirmation",
+}
 _VERDICTS = {
     Status.FITS: ("good", "It fits"),
     Status.FINISHED: ("good", "The training finished"),
     Status.CANNOT_RESUME: ("warn", "It fits, but must start again"),
     Status.NO_FIT: ("warn", "Nothing fits"),
-    Status.OUT_OF_TRIALS: ("warn", "The launches were spent before anything fitted"),
+    Status.OUT_OF_TRIALS: ("warn", "The launches ran out before anything fitted"),
     Status.FAILED: ("bad", "The command failed"),
 }
 
@@ -33,7 +38,7 @@ def search_page(run: Run) -> dict[str, Any]:
     survey = next((outcome.survey for outcome in run.outcomes if outcome.survey), None)
     rows = survey.train.rows if survey else ()
     cut = settings.max_length if settings and settings.max_length != original.max_length else None
-    rungs = list(_rungs(run, settings))
+    measurements = list(_measurements(run, settings))
     command = Command(tuple(recipe["command"]), recipe["env"]) if recipe else job.command
     parts = (
         {name: size for name, size in asdict(verdict.parts).items() if size > 0} if verdict and verdict.parts else {}
@@ -55,7 +60,7 @@ def search_page(run: Run) -> dict[str, Any]:
         "launches": len({outcome.launch for outcome in run.outcomes} | {real.launch for real in run.real_launches}),
         "seconds": sum(outcome.seconds for outcome in run.outcomes),
         "losses": wording.data_loss(job, original, settings, verdict.loss) if settings and verdict else [],
-        "by_size": charts.memory_by_size(rungs, limit, "tokens in the batch (rows × longest row)")
+        "by_size": charts.memory_by_size(measurements, limit, "tokens in the batch (rows × longest row)")
         or charts.memory_by_size(list(_launches(run, settings)), limit, "micro-batch size"),
         "over_time": charts.memory_over_time(run.outcomes, _is_oom),
         "lengths": charts.row_lengths(rows, cut),
@@ -115,13 +120,13 @@ def _is_oom(outcome: Outcome) -> bool:
 
 
 def _shapes(outcome: Outcome) -> list[tuple[int, int]]:
-    """The rows and the longest row of each batch of a rung."""
+    """The rows and the longest row of each batch of a measurement."""
     work = outcome.trial.work
     batches = [measure.batch for measure in outcome.measures] or (work and (work.batches or work.eval_batches)) or ()
     return [(len(batch), max(row.length for row in batch)) for batch in batches if batch]
 
 
-def _rungs(run: Run, settings: Settings | None) -> Iterator[charts.Point]:
+def _measurements(run: Run, settings: Settings | None) -> Iterator[charts.Point]:
     for outcome in run.outcomes:
         is_chosen = outcome.trial.mode is Mode.CONFIRM and outcome.trial.settings == settings
         heaviest = max((max(m.peaks) for m in outcome.measures if not m.evaluation), default=None)
@@ -149,12 +154,12 @@ def _trial(outcome: Outcome, original: Settings) -> dict[str, Any]:
         tone, result = "bad", wording.failure(outcome.failure)
     else:
         tone, result = ("idle", f"not probed: {outcome.unprobed}") if outcome.unprobed else ("good", "passed")
-    # A rung's batch is its own, whatever the settings.
-    is_as_typed_rung = outcome.trial.mode is Mode.MEASUREMENT and outcome.trial.settings.trains_like(original)
+    # A measurement's batch is its own, whatever the settings.
+    is_as_typed_measurement = outcome.trial.mode is Mode.MEASUREMENT and outcome.trial.settings.trains_like(original)
     return {
         "launch": outcome.launch,
         "mode": _MODES.get(outcome.trial.mode, outcome.trial.mode.value),
-        "changes": "" if is_as_typed_rung else wording.changes(outcome.trial.settings, original),
+        "changes": "" if is_as_typed_measurement else wording.changes(outcome.trial.settings, original),
         "shape": f"{shape[0]} × {shape[1]:,}" if shape else "",
         "tone": tone,
         "result": result,

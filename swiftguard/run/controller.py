@@ -186,4 +186,6 @@ def _with_proof(finished: Verdict, proof: Verdict | None) -> Verdict:
         return finished
     if proof.settings == finished.settings and proof.evidence == "worst-case":
         return replace(proof, status=Status.FINISHED)
-    return replace(finished, loss=proof.loss) if finished.settings.caps == proof.settings.caps else finished
+    return (
+        replace(finished, loss=proof.loss) if finished.settings.data_limits == proof.settings.data_limits else finished
+    )

@@ -74,7 +74,7 @@ class Candidates:
         return list(dict.fromkeys([base, *sharded, *offloaded]))
 
     def pixel_caps(self, above: int) -> range:
-        """The caps from the floor up to just under `above`."""
+        """The limits from the floor up to just under `above`."""
         if not self.allows("max_pixels"):
             return range(0)
         step = self.job.pixel_control.step if self.job.pixel_control else 28 * 28

@@ -96,7 +96,7 @@ class History:
         self.original = original_settings(job, outcomes)
         self.launches = len({outcome.launch for outcome in outcomes})
         self.recorded = outcomes
-        # With the typed settings as the trainer resolved them. A sizing rung proves nothing about what fits.
+        # With the typed settings as the trainer resolved them. A sizing measurement proves nothing about what fits.
         self.outcomes = [outcome for outcome in outcomes if outcome.trial.mode is not Mode.SIZING]
         for position, outcome in enumerate(self.outcomes):
             if launched_with(outcome).trains_like(job.settings) and job.settings != self.original:
@@ -106,10 +106,10 @@ class History:
                 if outcome.resolved:
                     break
         self.unapplied = frozenset(knob for outcome in self.outcomes for knob in self.ignored_knobs(outcome))
-        self.space = Candidates(job, policy, self.unapplied)
+        self.candidates = Candidates(job, policy, self.unapplied)
         self.valid = [outcome for outcome in self.outcomes if not self.ignored_knobs(outcome)]
         self.ooms = [(o, o.failure) for o in self.valid if o.failure and is_searchable(job, o.failure)]
-        self._broken = {
+        self._failed_otherwise = {
             outcome.trial.settings
             for outcome in self.valid
             if outcome.failure and not is_searchable(job, outcome.failure) and not outcome.rejected
@@ -120,14 +120,14 @@ class History:
         """What a search starts from: the typed settings, with the allocator under which a measured peak holds."""
         expandable = replace(self.original, expandable_segments=True)
         is_needed = self.job.on_cuda or any(failure.is_fragmentation for _, failure in self.ooms)
-        is_usable = self.space.allows("expandable_segments") and not self.failed_otherwise(expandable)
+        is_usable = self.candidates.allows("expandable_segments") and not self.failed_otherwise(expandable)
         return expandable if is_needed and is_usable else self.original
 
     def before(self, launch: int) -> History:
         return History(self.job, self.policy, [outcome for outcome in self.recorded if outcome.launch < launch])
 
     def ignored_knobs(self, outcome: Outcome) -> list[str]:
-        """The knobs that the trainer did not take. They make the trial void."""
+        """The knobs that the trainer did not take. A trial with any proves nothing."""
         asked, resolved = launched_with(outcome), outcome.resolved
         ignored = [knob for knob in _REPORTED_KNOBS if resolved and getattr(resolved, knob) != getattr(asked, knob)]
         ours = asked.expandable_segments > self.original.expandable_segments
@@ -142,7 +142,7 @@ class History:
 
     def failed_otherwise(self, settings: Settings) -> bool:
         """Whether these very settings failed for another reason than memory."""
-        return settings in self._broken
+        return settings in self._failed_otherwise
 
     def passed(self, settings: Settings, mode: Mode) -> Outcome | None:
         found = (o for o in reversed(self.valid) if o.passed and o.trial.mode is mode and o.trial.settings == settings)

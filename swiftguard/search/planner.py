@@ -18,15 +18,15 @@ from swiftguard.search.strategies.rehearsal import Rehearsal
 _SURVIVE_A_CHECKPOINT = frozenset(
     {"batch_size", "grad_accum", "eval_batch_size", "checkpointing", "vision_checkpointing", "expandable_segments"}
 )
-_MOST_RUNGS = 200
+_MOST_MEASUREMENTS = 200
 
 
 def plan(job: Job, policy: Policy, outcomes: Sequence[Outcome]) -> Trial | Verdict:
     """After a verdict of FITS the caller runs those settings for real, and asks again with that outcome."""
-    evidence = History(job, policy, outcomes)
-    step = _ending(evidence) or _within_budget(evidence, _search(evidence))
+    history = History(job, policy, outcomes)
+    step = _ending(history) or _within_budget(history, _search(history))
     if isinstance(step, Verdict) and step.status in (Status.FITS, Status.CANNOT_RESUME):
-        return with_allocator_settled(evidence, step)
+        return with_allocator_settled(history, step)
     return step
 
 
@@ -42,12 +42,12 @@ def is_rejected(job: Job, earlier: Sequence[Outcome], outcome: Outcome) -> bool:
     return not trials_work or launched_with(outcome).trains_like(original_settings(job, earlier))
 
 
-def _ending(evidence: History) -> Verdict | None:
-    if not evidence.outcomes:
+def _ending(history: History) -> Verdict | None:
+    if not history.outcomes:
         return None
-    last = evidence.outcomes[-1]
+    last = history.outcomes[-1]
     settings, is_real = last.trial.settings, last.trial.mode is Mode.REAL
-    if evidence.ignored_knobs(last):
+    if history.ignored_knobs(last):
         return None
     if is_real and last.passed:
         return Verdict(
@@ -56,148 +56,146 @@ def _ending(evidence: History) -> Verdict | None:
             "full-run",
             last.peak,
             last.limit,
-            loss=uncounted_loss(settings, evidence.original),
+            loss=uncounted_loss(settings, history.original),
         )
     failure = last.failure
     if failure is None or last.rejected:
         return None
-    if evidence.job.unsearchable:
+    if history.job.unsearchable:
         return Verdict(Status.FAILED, settings, failure=failure)
-    if is_searchable(evidence.job, failure):
+    if is_searchable(history.job, failure):
         return None
     # Settings that swiftguard chose are to blame only if nothing has shown that they work.
-    proven = any(evidence_mode is not Mode.SURVEY for evidence_mode in _modes_passed(evidence, settings))
-    trained = is_real and (proven or (last.step or 0) > _resumed_step(evidence.outcomes[:-1]))
+    proven = any(mode is not Mode.SURVEY for mode in _modes_passed(history, settings))
+    trained = is_real and (proven or (last.step or 0) > _resumed_step(history.outcomes[:-1]))
     from_outside = failure.killed and not settings.offload
     if (
-        launched_with(last) == evidence.original
+        launched_with(last) == history.original
         or trained
         or from_outside
         or failure.held_by_others
-        or evidence.launches == 1
+        or history.launches == 1
     ):
         return Verdict(Status.FAILED, settings, failure=failure)
     return None
 
 
-def _modes_passed(evidence: History, settings: Settings) -> list[Mode]:
-    return [outcome.trial.mode for outcome in evidence.valid if outcome.passed and outcome.trial.settings == settings]
+def _modes_passed(history: History, settings: Settings) -> list[Mode]:
+    return [outcome.trial.mode for outcome in history.valid if outcome.passed and outcome.trial.settings == settings]
 
 
 def _resumed_step(outcomes: Sequence[Outcome]) -> int:
     return next((outcome.checkpoint for outcome in reversed(outcomes) if outcome.checkpoint), 0)
 
 
-def _search(evidence: History) -> Trial | Verdict:
-    job, policy = evidence.job, evidence.policy
-    real_runs = [outcome for outcome in evidence.valid if outcome.trial.mode is Mode.REAL]
+def _search(history: History) -> Trial | Verdict:
+    job, policy = history.job, history.policy
+    real_runs = [outcome for outcome in history.valid if outcome.trial.mode is Mode.REAL]
     # What a script that builds its own arguments does before its Trainer is unknown, so it first runs as typed.
     # So does one that may only evaluate, since a trial of it would be the whole work.
     typed_first = job.set_in_code or job.may_not_train
     rehearse_first = policy.rehearse and (not typed_first or not policy.train or bool(real_runs))
-    if job.unsearchable or (
-        policy.train and not evidence.outcomes and not (rehearse_first and _can_rehearse(evidence))
-    ):
+    if job.unsearchable or (policy.train and not history.outcomes and not (rehearse_first and _can_rehearse(history))):
         return Trial(Mode.REAL, job.settings, "as typed")
     if job.set_in_code and real_runs and real_runs[0].resolved is None:
         return Verdict(Status.FAILED, job.settings, failure=real_runs[0].failure)
     checkpointed = [outcome for outcome in real_runs if outcome.checkpoint is not None]
     if checkpointed or job.resume_from:
         return _resuming(
-            evidence, checkpointed[-1].trial.settings if checkpointed else evidence.original, bool(checkpointed)
+            history, checkpointed[-1].trial.settings if checkpointed else history.original, bool(checkpointed)
         )
-    if rehearse_first and _can_rehearse(evidence) and (not real_runs or typed_first) and len(real_runs) < 2:
-        return Rehearsal(evidence).plan()
-    return _bisect(evidence, evidence.space, _base(evidence, real_runs))
+    if rehearse_first and _can_rehearse(history) and (not real_runs or typed_first) and len(real_runs) < 2:
+        return Rehearsal(history).plan()
+    return _bisect(history, history.candidates, _base(history, real_runs))
 
 
-def _base(evidence: History, real_runs: list[Outcome]) -> Settings:
+def _base(history: History, real_runs: list[Outcome]) -> Settings:
     """The typed settings, or those that a trial or a remembered recipe had already put in their place."""
-    proven = (
-        o.trial.settings for o in reversed(real_runs) if Mode.CONFIRM in _modes_passed(evidence, o.trial.settings)
-    )
-    first = evidence.valid[0].trial if evidence.valid else None
-    return next(proven, first.settings if first and first.mode is Mode.REAL else evidence.original)
+    proven = (o.trial.settings for o in reversed(real_runs) if Mode.CONFIRM in _modes_passed(history, o.trial.settings))
+    first = history.valid[0].trial if history.valid else None
+    return next(proven, first.settings if first and first.mode is Mode.REAL else history.original)
 
 
-def _trials_are_useless(evidence: History) -> bool:
+def _trials_are_useless(history: History) -> bool:
     """Whether only a real run can tell what fits."""
-    outcomes = evidence.outcomes
+    outcomes = history.outcomes
     # A real run of the same settings that fails too clears the trial of the blame.
-    rejected = any(outcome.rejected and not evidence.failed_otherwise(outcome.trial.settings) for outcome in outcomes)
-    fails_in_a_later_training = any(outcome.training > 1 for outcome, _ in evidence.ooms)  # a trial ends at the first
+    rejected = any(outcome.rejected and not history.failed_otherwise(outcome.trial.settings) for outcome in outcomes)
+    fails_in_a_later_training = any(outcome.training > 1 for outcome, _ in history.ooms)  # a trial ends at the first
     has_run = any(outcome.trial.mode is Mode.REAL for outcome in outcomes)
-    only_evaluates = evidence.job.may_not_train and has_run and not any(outcome.resolved for outcome in outcomes)
+    only_evaluates = history.job.may_not_train and has_run and not any(outcome.resolved for outcome in outcomes)
     return rejected or fails_in_a_later_training or only_evaluates
 
 
-def _can_rehearse(evidence: History) -> bool:
-    gave_up = _trials_are_useless(evidence) or any(outcome.unprobed for outcome in evidence.outcomes)
-    rungs = sum(outcome.trial.mode is not Mode.TIMING for outcome in evidence.outcomes)  # timings have their own bound
-    return not (evidence.job.unrehearsable or gave_up or rungs > _MOST_RUNGS)
+def _can_rehearse(history: History) -> bool:
+    gave_up = _trials_are_useless(history) or any(outcome.unprobed for outcome in history.outcomes)
+    measurements = sum(
+        outcome.trial.mode is not Mode.TIMING for outcome in history.outcomes
+    )  # timings have their own bound
+    return not (history.job.unrehearsable or gave_up or measurements > _MOST_MEASUREMENTS)
 
 
-def _bisect(evidence: History, space: Candidates, base: Settings) -> Trial | Verdict:
-    policy = evidence.policy
-    only_real_runs = _trials_are_useless(evidence)
+def _bisect(history: History, candidates: Candidates, base: Settings) -> Trial | Verdict:
+    policy = history.policy
+    only_real_runs = _trials_are_useless(history)
     if only_real_runs and not policy.train:
-        return Verdict(Status.FAILED, evidence.original, failure=evidence.outcomes[-1].failure)
-    if policy.train and not evidence.known_to_oom(base) and not evidence.failed_otherwise(base):
+        return Verdict(Status.FAILED, history.original, failure=history.outcomes[-1].failure)
+    if policy.train and not history.known_to_oom(base) and not history.failed_otherwise(base):
         return Trial(Mode.REAL, base, "as typed")
-    is_real = policy.train and (only_real_runs or failed_late(evidence))
-    bisection = Bisection(evidence, space, base, Mode.REAL if is_real else Mode.SHORT)
+    is_real = policy.train and (only_real_runs or failed_late(history))
+    bisection = Bisection(history, candidates, base, Mode.REAL if is_real else Mode.SHORT)
     found = bisection.lossless()
-    if found is None and _can_rehearse(evidence) and _data_may_help(evidence, space, base):
+    if found is None and _can_rehearse(history) and _data_may_help(history, candidates, base):
         # Only the probe can count what a lower cap loses, and find the least loss.
-        step = Rehearsal(evidence).plan()
+        step = Rehearsal(history).plan()
         if not (
-            isinstance(step, Verdict) and step.status is Status.FITS and evidence.known_to_oom(step.settings or base)
+            isinstance(step, Verdict) and step.status is Status.FITS and history.known_to_oom(step.settings or base)
         ):
             return step
     found = found or bisection.lossy()
-    if found is None and _can_rehearse(evidence):
-        return no_fit(Forecast(evidence))
+    if found is None and _can_rehearse(history):
+        return no_fit(Forecast(history))
     if found is None:
-        return Verdict(Status.NO_FIT, limit=evidence.limit, failure=evidence.last_oom)
+        return Verdict(Status.NO_FIT, limit=history.limit, failure=history.last_oom)
     return found if isinstance(found, Trial) else bisection.verdict(found)
 
 
-def _data_may_help(evidence: History, space: Candidates, base: Settings) -> bool:
-    least_data = replace(space.leanest(base), max_length=1, max_pixels=1)
-    return (space.allows("max_length") or space.allows("max_pixels")) and not evidence.known_to_oom(least_data)
+def _data_may_help(history: History, candidates: Candidates, base: Settings) -> bool:
+    least_data = replace(candidates.leanest(base), max_length=1, max_pixels=1)
+    return (candidates.allows("max_length") or candidates.allows("max_pixels")) and not history.known_to_oom(least_data)
 
 
-def _resuming(evidence: History, base: Settings, has_trained: bool) -> Trial | Verdict:
+def _resuming(history: History, base: Settings, has_trained: bool) -> Trial | Verdict:
     """From a checkpoint, this run's or one that the user typed, only some knobs may change."""
-    surviving = _SURVIVE_A_CHECKPOINT - ({"batch_size", "grad_accum"} if evidence.job.order_follows_batch else set())
-    space = Candidates(evidence.job, evidence.policy, evidence.unapplied | (frozenset(KNOBS) - surviving))
+    surviving = _SURVIVE_A_CHECKPOINT - ({"batch_size", "grad_accum"} if history.job.order_follows_batch else set())
+    candidates = Candidates(history.job, history.policy, history.unapplied | (frozenset(KNOBS) - surviving))
     if not has_trained:
-        evidence.space = space
-        untried = not any(outcome.trial.mode is Mode.REAL for outcome in evidence.valid)
-        rehearsing = untried and evidence.policy.rehearse and _can_rehearse(evidence)
-        return Rehearsal(evidence).plan() if rehearsing else _bisect(evidence, space, base)
-    found = Bisection(evidence, space, base, Mode.REAL).lossless()
+        history.candidates = candidates
+        untried = not any(outcome.trial.mode is Mode.REAL for outcome in history.valid)
+        rehearsing = untried and history.policy.rehearse and _can_rehearse(history)
+        return Rehearsal(history).plan() if rehearsing else _bisect(history, candidates, base)
+    found = Bisection(history, candidates, base, Mode.REAL).lossless()
     if isinstance(found, Trial):
         return found
-    if _trials_are_useless(evidence):
-        return Verdict(Status.NO_FIT, limit=evidence.limit, failure=evidence.last_oom)
-    searching = History(evidence.job, replace(evidence.policy, train=False), evidence.recorded)
+    if _trials_are_useless(history):
+        return Verdict(Status.NO_FIT, limit=history.limit, failure=history.last_oom)
+    searching = History(history.job, replace(history.policy, train=False), history.recorded)
     # A short trial would end before the step that failed, so the probe is asked where there is one.
-    step = Rehearsal(searching).plan() if _can_rehearse(evidence) else _bisect(searching, searching.space, base)
+    step = Rehearsal(searching).plan() if _can_rehearse(history) else _bisect(searching, searching.candidates, base)
     return (
         replace(step, status=Status.CANNOT_RESUME) if isinstance(step, Verdict) and step.status is Status.FITS else step
     )
 
 
-def _within_budget(evidence: History, step: Trial | Verdict) -> Trial | Verdict:
+def _within_budget(history: History, step: Trial | Verdict) -> Trial | Verdict:
     if isinstance(step, Verdict):
         return step
-    last = evidence.outcomes[-1:]
+    last = history.outcomes[-1:]
     same_launch = step.work is not None and any(o.passed and launched_with(o) == step.work.launch for o in last)
-    if same_launch or evidence.trials_left > 0 or (step.mode is Mode.REAL and evidence.trials_left == 0):
+    if same_launch or history.trials_left > 0 or (step.mode is Mode.REAL and history.trials_left == 0):
         return step
-    untrained = not any(outcome.checkpoint for outcome in evidence.outcomes)
-    lossless = step.settings.caps == evidence.original.caps
-    if evidence.policy.train and evidence.trials_left == 0 and step.mode is Mode.SHORT and untrained and lossless:
+    untrained = not any(outcome.checkpoint for outcome in history.outcomes)
+    lossless = step.settings.data_limits == history.original.data_limits
+    if history.policy.train and history.trials_left == 0 and step.mode is Mode.SHORT and untrained and lossless:
         return replace(step, mode=Mode.REAL)  # the run that finishes is not a trial
-    return Verdict(Status.OUT_OF_TRIALS, step.settings, limit=evidence.limit, failure=evidence.last_oom)
+    return Verdict(Status.OUT_OF_TRIALS, step.settings, limit=history.limit, failure=history.last_oom)

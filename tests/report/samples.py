@@ -55,7 +55,7 @@ def rehearsed(folder):
     survey = Survey(Split(sum(row.count for row in rows), {}, rows, ()), None, PARTS)
     chosen = replace(TYPED.with_batch(1), max_length=1900)
 
-    def rung(mode, settings, length, peak):
+    def measurement(mode, settings, length, peak):
         batch = (Row(0, length),)
         trial = Trial(mode, settings, work=MeasureRequest(TYPED, (batch,)))
         measures = (Measure(batch, False, (peak,), (0,), (0,), 1),) if peak else ()
@@ -63,9 +63,9 @@ def rehearsed(folder):
 
     outcomes = [
         Outcome(Trial(Mode.SURVEY, TYPED), 1, seconds=40, survey=survey, timeline=((1, GIB), (39, 14 * GIB))),
-        rung(Mode.MEASUREMENT, TYPED, 500, 15 * GIB),
-        rung(Mode.CONFIRM, chosen, 1900, 19 * GIB),
-        rung(Mode.CONFIRM, TYPED.with_batch(1), 8000, None),
+        measurement(Mode.MEASUREMENT, TYPED, 500, 15 * GIB),
+        measurement(Mode.CONFIRM, chosen, 1900, 19 * GIB),
+        measurement(Mode.CONFIRM, TYPED.with_batch(1), 8000, None),
     ]
     loss = DataLoss(1, survey.train.size, "dropped")
     return write_run(folder, outcomes, Verdict(Status.FITS, chosen, "worst-case", 19 * GIB, LIMIT, PARTS, loss), 0)

@@ -57,7 +57,7 @@ def test_without_a_rehearsal_it_is_still_measured():
     assert need <= search(world, Policy(rehearse=False)).verdict.peak <= 1.1 * need
 
 
-def test_eager_attention_beyond_the_rungs_gives_only_a_lower_bound():
+def test_eager_attention_beyond_the_measurements_gives_only_a_lower_bound():
     world = World(job_of(Settings(checkpointing=True)), [9000] * 8, weights=14 * GIB, per_pair=2000, limit=18 * GIB)
     verdict = search(world, POLICY).verdict
     assert verdict.may_need_more

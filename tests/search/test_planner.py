@@ -143,14 +143,14 @@ def test_a_cap_goes_down_when_its_own_launch_reads_much_higher(knob):
 
 @pytest.mark.parametrize("hidden_share", [0.02, 0.03, 0.1])
 @pytest.mark.parametrize("seed", range(8))
-def test_a_cap_is_the_largest_even_if_light_rungs_show_no_growth(seed, hidden_share):
+def test_a_cap_is_the_largest_even_if_light_measurements_show_no_growth(seed, hidden_share):
     rng = random.Random(seed)
     world = crowded("max_pixels", per_token=0, per_logit=0, per_pair=rng.randint(5000, 40_000))
     world = replace(world, weights=rng.randint(15_000, 20_000) * MIB, hidden=int(hidden_share * world.limit))
     result = search(world, Policy())
     larger = replace(expandable(LEAN), max_pixels=int(result.verdict.settings.max_pixels * 1.15))
     assert not replace(world, limit=0.9 * world.limit).fits(larger)
-    if hidden_share < 0.1:  # beyond that a rung may run out, which costs a launch
+    if hidden_share < 0.1:  # beyond that a measurement may run out, which costs a launch
         assert result.launches == 3
 
 
@@ -240,7 +240,7 @@ def test_another_error_rules_out_one_candidate_but_ends_the_typed_command():
     assert plan(job, policy, outcomes).settings.batch_size not in (8, outcomes[1].trial.settings.batch_size)
 
 
-def test_a_knob_that_did_not_apply_voids_the_trial():
+def test_a_knob_that_did_not_apply_makes_the_trial_prove_nothing():
     job, policy = job_of(Settings(8, 1)), Policy(rehearse=False)
     oom = Failure(Kind.GPU_OOM, Phase.FORWARD, requested=GIB, reserved_unused=0)
     outcomes = [Outcome(Trial(Mode.REAL, job.settings), 1, oom, 1)]
@@ -278,8 +278,8 @@ def test_fastest_is_not_misled_by_one_disturbed_timing(disturbance):
     assert result.launches == 2
 
 
-def test_timings_do_not_count_against_the_most_rungs(monkeypatch):
-    monkeypatch.setattr("swiftguard.search.planner._MOST_RUNGS", 20)
+def test_timings_do_not_count_against_the_most_measurements(monkeypatch):
+    monkeypatch.setattr("swiftguard.search.planner._MOST_MEASUREMENTS", 20)
     world = World(job_of(Settings(1, 8)), [200] * 64)
     world.seconds = lambda settings: 0.1 if settings.batch_size == 8 else 0.11
     result = search(world, Policy(fastest=True, train=False))

@@ -14,9 +14,9 @@ from swiftguard.search.memory import loads
 _EXAMPLES = 10
 
 
-def startup_of(settings: Settings, evidence: History) -> Settings:
+def startup_of(settings: Settings, history: History) -> Settings:
     """The launch that can confirm `settings`: the knobs that the probe cannot turn, on top of the typed ones."""
-    job, original = evidence.job, evidence.original
+    job, original = history.job, history.original
     return replace(
         original,
         zero_stage=settings.zero_stage,
@@ -27,10 +27,10 @@ def startup_of(settings: Settings, evidence: History) -> Settings:
     )
 
 
-def nearest_view(settings: Settings, evidence: History) -> DataView | None:
-    """Through the survey whose own caps are closest above these. None if no launch with this sharding has surveyed."""
+def surveyed_data(settings: Settings, history: History) -> DataView | None:
+    """Through the survey whose data limits are closest above these. None if no launch like theirs has surveyed."""
 
-    def caps(of: Settings) -> tuple[float, float]:
+    def limits(of: Settings) -> tuple[float, float]:
         return of.max_pixels or inf, of.max_length or inf
 
     def start(of: Settings) -> tuple[tuple[int, bool], bool]:
@@ -38,18 +38,19 @@ def nearest_view(settings: Settings, evidence: History) -> DataView | None:
 
     surveys = {
         launched_with(outcome): outcome.survey
-        for outcome in evidence.valid
+        for outcome in history.valid
         if outcome.trial.mode is Mode.SURVEY and outcome.survey is not None
     }
     usable = [
         launch
         for launch in surveys
-        if start(launch) == start(settings) and all(a >= b for a, b in zip(caps(launch), caps(settings), strict=True))
+        if start(launch) == start(settings)
+        and all(a >= b for a, b in zip(limits(launch), limits(settings), strict=True))
     ]
     if not usable:
         return None
-    launch = min(usable, key=caps)
-    return DataView(settings, launch, surveys[launch], evidence.job.truncation)
+    launch = min(usable, key=limits)
+    return DataView(settings, launch, surveys[launch], history.job.truncation)
 
 
 class DataView:
@@ -105,7 +106,7 @@ class DataView:
         return [loads.scaled(row, self._pixels, self.survey) for split in splits for row in split.rows]
 
     def loss(self) -> DataLoss:
-        """Against the launch that surveyed, so the user's loss is that of the view through the typed launch."""
+        """Against the launch that surveyed, so the user's loss is that against the typed launch."""
         splits = list(filter(None, (self.survey.train, self.survey.eval)))
         areas = [(area, count) for split in splits for area, count in split.image_areas.items()]
         lost = [row for row in self.scaled_rows() if row.length > (self._length or inf)]

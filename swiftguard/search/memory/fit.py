@@ -12,7 +12,7 @@ _FEATURES = ("tokens", "attention", "pixels", "vision_attention")
 
 
 class Point(NamedTuple):
-    load: BatchCost
+    cost: BatchCost
     peak: int
     resident: int
     logits: int
@@ -22,11 +22,11 @@ class MemoryModel:
     def __init__(self, points: Sequence[Point], noise: float) -> None:
         """`noise` is the error that a further term must remove to be believed."""
         self._points = points
-        with_most_logits = max(points, key=lambda point: point.load.logits)
-        self._per_logit = with_most_logits.logits / max(1, with_most_logits.load.logits)
+        with_most_logits = max(points, key=lambda point: point.cost.logits)
+        self._per_logit = with_most_logits.logits / max(1, with_most_logits.cost.logits)
         self.resident = min(point.resident for point in points)
-        samples = [(point.load, point.peak - self.logits(point.load)) for point in points]
-        if len({load for load, _ in samples}) < 2:
+        samples = [(point.cost, point.peak - self.logits(point.cost)) for point in points]
+        if len({cost for cost, _ in samples}) < 2:
             samples.append((BatchCost(), self.resident))
         fits = (_fit(names, samples) for size in range(len(_FEATURES) + 1) for names in combinations(_FEATURES, size))
         # Growth with tokens is certain, so only the other terms have to earn their place.
@@ -35,16 +35,16 @@ class MemoryModel:
             key=lambda fit: fit.error + noise * len(set(fit.slopes) - {"tokens"}),
         )
 
-    def logits(self, load: BatchCost) -> float:
-        return self._per_logit * load.logits
+    def logits(self, cost: BatchCost) -> float:
+        return self._per_logit * cost.logits
 
-    def predict(self, load: BatchCost) -> int:
+    def predict(self, cost: BatchCost) -> int:
         """The fit, shifted to agree with the nearest measurement."""
-        nearest = min(reversed(self._points), key=lambda point: abs(self._raw(point.load) - self._raw(load)))
-        return round(nearest.peak + self._raw(load) - self._raw(nearest.load))
+        nearest = min(reversed(self._points), key=lambda point: abs(self._raw(point.cost) - self._raw(cost)))
+        return round(nearest.peak + self._raw(cost) - self._raw(nearest.cost))
 
-    def _raw(self, load: BatchCost) -> float:
-        return self.logits(load) + sum(slope * int(getattr(load, name)) for name, slope in self._terms.slopes.items())
+    def _raw(self, cost: BatchCost) -> float:
+        return self.logits(cost) + sum(slope * int(getattr(cost, name)) for name, slope in self._terms.slopes.items())
 
 
 class _Fit(NamedTuple):
@@ -54,9 +54,9 @@ class _Fit(NamedTuple):
 
 def _fit(names: tuple[str, ...], samples: list[tuple[BatchCost, float]]) -> _Fit | None:
     """Least squares with an intercept. None if a slope is negative or the samples cannot tell the terms apart."""
-    scales = [max(getattr(load, name) for load, _ in samples) or 1 for name in names]
+    scales = [max(getattr(cost, name) for cost, _ in samples) or 1 for name in names]
     rows = [
-        [1.0, *(getattr(load, name) / scale for name, scale in zip(names, scales, strict=True))] for load, _ in samples
+        [1.0, *(getattr(cost, name) / scale for name, scale in zip(names, scales, strict=True))] for cost, _ in samples
     ]
     values = [value for _, value in samples]
     width = len(names) + 1

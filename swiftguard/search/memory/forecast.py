@@ -9,30 +9,30 @@ from swiftguard.knobs import Settings
 from swiftguard.probe.protocol import Parts
 from swiftguard.search.candidates import Found
 from swiftguard.search.history import STATIC_PHASES, History
-from swiftguard.search.memory.batches import DataView, nearest_view, startup_of
+from swiftguard.search.memory.batches import DataView, startup_of, surveyed_data
 from swiftguard.search.memory.predictor import PeakPredictor
 
 MARGIN = 0.02  # of the limit: a prediction closer to it than this is not relied on
 
 
 class Forecast:
-    def __init__(self, evidence: History) -> None:
-        self.evidence = evidence
-        self.limit = evidence.limit or 0
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.limit = history.limit or 0
         self._predictors: dict[tuple[Settings, bool], PeakPredictor] = {}
 
     def is_surveyed(self, settings: Settings) -> bool:
-        return nearest_view(settings, self.evidence) is not None
+        return surveyed_data(settings, self.history) is not None
 
-    def view(self, settings: Settings) -> DataView:
-        view = nearest_view(settings, self.evidence)
-        assert view is not None
-        return view
+    def data(self, settings: Settings) -> DataView:
+        data = surveyed_data(settings, self.history)
+        assert data is not None
+        return data
 
     def predictor(self, settings: Settings, evaluation: bool = False) -> PeakPredictor:
         key = (settings, evaluation)
         if key not in self._predictors:
-            self._predictors[key] = PeakPredictor(self.evidence, self.view(settings), evaluation=evaluation)
+            self._predictors[key] = PeakPredictor(self.history, self.data(settings), evaluation=evaluation)
         return self._predictors[key]
 
     def sides(self, settings: Settings) -> tuple[PeakPredictor, PeakPredictor]:
@@ -45,14 +45,14 @@ class Forecast:
         return max(self.sides(settings), key=PeakPredictor.peak).parts()
 
     def known_to_oom(self, settings: Settings) -> bool:
-        if self.evidence.known_to_oom(settings):
+        if self.history.known_to_oom(settings):
             return True
         return self.is_surveyed(settings) and any(side.known_to_oom() for side in self.sides(settings))
 
     def is_hopeless(self, sharding: Settings) -> bool:
         """Whether it failed before any batch mattered, or cannot start at all."""
-        return self.evidence.known_to_oom(sharding, STATIC_PHASES) or self.evidence.failed_otherwise(
-            startup_of(sharding, self.evidence)
+        return self.history.known_to_oom(sharding, STATIC_PHASES) or self.history.failed_otherwise(
+            startup_of(sharding, self.history)
         )
 
     def budget(self, headroom: float) -> float:
@@ -62,39 +62,39 @@ class Forecast:
         return next(filter(None, (side.next_measurement() for side in self.sides(settings))), None)
 
     def survey(self, settings: Settings, reason: str) -> Trial:
-        launch = startup_of(settings, self.evidence)
+        launch = startup_of(settings, self.history)
         return Trial(Mode.SURVEY, launch, reason, MeasureRequest(launch))
 
     def confirm(self, settings: Settings, reason: str) -> Trial | Settings:
         """The settings once a confirmation has passed, and until then the trial that leads to one."""
-        if self.evidence.passed(settings, Mode.CONFIRM):
+        if self.history.passed(settings, Mode.CONFIRM):
             return settings
-        if not self.is_surveyed(settings) or self.view(settings).launch != startup_of(settings, self.evidence):
+        if not self.is_surveyed(settings) or self.data(settings).launch != startup_of(settings, self.history):
             return self.survey(settings, reason)
-        view = self.view(settings)
-        return Trial(Mode.CONFIRM, settings, reason, view.work(view.batches(False), view.batches(True)))
+        data = self.data(settings)
+        return Trial(Mode.CONFIRM, settings, reason, data.work(data.batches(False), data.batches(True)))
 
     def choose(self, base: Settings, *, with_headroom: bool) -> Found:
         """The fastest micro-batch, checkpointing and eval batch for `base` that are predicted to fit."""
-        space = self.evidence.space
-        options = [settings for chain in space.chains(base) for settings in chain]
+        candidates = self.history.candidates
+        options = [settings for chain in candidates.chains(base) for settings in chain]
         training = self._first_fitting(options, evaluation=False, with_headroom=with_headroom)
         if not isinstance(training, Settings):
             return training
-        options = [replace(training, eval_batch_size=size) for size in space.eval_batch_sizes(base)]
+        options = [replace(training, eval_batch_size=size) for size in candidates.eval_batch_sizes(base)]
         return self._first_fitting(options, evaluation=True, with_headroom=with_headroom)
 
     def _first_fitting(self, options: list[Settings], *, evaluation: bool, with_headroom: bool) -> Found:
-        original, headroom = self.evidence.original, self.evidence.policy.headroom
+        original, headroom = self.history.original, self.history.policy.headroom
         as_typed = options[0] if options[0].zero == original.zero else None
         fitting: dict[Settings, int] = {}
         for settings in options:
             predictor = self.predictor(settings, evaluation)
-            if predictor.known_to_oom() or self.evidence.failed_otherwise(settings):
+            if predictor.known_to_oom() or self.history.failed_otherwise(settings):
                 continue
-            rung = predictor.next_measurement()
-            if rung is not None:
-                return rung
+            trial = predictor.next_measurement()
+            if trial is not None:
+                return trial
             # What was seen to pass fits, even where the reading says otherwise.
             if predictor.is_measured() or predictor.peak() <= self.budget(MARGIN):
                 # Headroom is asked of what swiftguard chose, not of what the user typed.
@@ -108,13 +108,13 @@ class Forecast:
 
     def sharding_gain(self, settings: Settings, sharding: Settings) -> int:
         """The most that going from the sharding of `settings` to another can save. Negative when going down."""
-        leaves_ddp = settings.zero_stage == 0 and sharding.zero_stage > 0 and self.evidence.job.data_parallel > 1
+        leaves_ddp = settings.zero_stage == 0 and sharding.zero_stage > 0 and self.history.job.data_parallel > 1
         second_copy = self.predictor(settings).parts().gradients if leaves_ddp else 0  # which DDP holds
         return self.model_state(settings, settings) - self.model_state(settings, sharding) + second_copy
 
     def model_state(self, surveyed: Settings, sharding: Settings) -> int:
         """The optimizer state, gradients and weights that one device would keep under `sharding`."""
-        parts, ranks = self.predictor(surveyed).parts(), self.evidence.job.data_parallel
+        parts, ranks = self.predictor(surveyed).parts(), self.history.job.data_parallel
 
         def kept(of: Settings) -> tuple[float, float, float]:
             shares = [1 / ranks if of.zero_stage >= stage else 1.0 for stage in (1, 2, 3)]

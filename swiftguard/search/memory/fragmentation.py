@@ -24,10 +24,10 @@ def may_fragment(job: Job, verdict: Verdict) -> bool:
     return stranded > max(0, verdict.limit - verdict.peak)
 
 
-def with_allocator_settled(evidence: History, fits: Verdict) -> Verdict:
+def with_allocator_settled(history: History, fits: Verdict) -> Verdict:
     """A typed command with room to spare keeps its own allocator. Where that may not hold, the evidence says so."""
-    job, original = evidence.job, evidence.original
-    if fits.settings == evidence.baseline != original and fits.limit and not evidence.known_to_oom(original):
+    job, original = history.job, history.original
+    if fits.settings == history.baseline != original and fits.limit and not history.known_to_oom(original):
         # The typed allocator has not run, so what loading the model strands under it is unknown too.
         unseen = max(fits.transient or 0, round(fits.limit * _UNSEEN))
         if not may_fragment(job, replace(fits, settings=original, transient=unseen)):

@@ -1,4 +1,4 @@
-"""How heavy a batch is, and what caps on length and pixels make of its rows."""
+"""How heavy a batch is, and what limits on length and pixels make of its rows."""
 
 from __future__ import annotations
 
@@ -83,6 +83,6 @@ def upper_bound(rows: list[Row], size: int, survey: Survey) -> tuple[Batch, ...]
 
 
 def undominated(batches: list[Batch], survey: Survey) -> tuple[Batch, ...]:
-    by_load = {cost_of(batch, survey): batch for batch in batches}
-    heaviest = [load for load in by_load if not any(load != other and load.within(other) for other in by_load)]
-    return tuple(by_load[load] for load in sorted(heaviest, key=lambda load: -(load.tokens + load.logits)))
+    by_cost = {cost_of(batch, survey): batch for batch in batches}
+    heaviest = [cost for cost in by_cost if not any(cost != other and cost.within(other) for other in by_cost)]
+    return tuple(by_cost[cost] for cost in sorted(heaviest, key=lambda cost: -(cost.tokens + cost.logits)))

@@ -1,4 +1,4 @@
-"""Predicting the peak of given settings, and choosing the rungs that make the prediction good enough."""
+"""Predicting the peak of given settings, and choosing the measurements that make the prediction good enough."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from swiftguard.search.memory.fit import MemoryModel, Point
 from swiftguard.search.memory.fragmentation import allowance
 from swiftguard.search.memory.loads import BatchCost, cost_of
 
-_MOST_REACH = 4.2  # how many times heavier than the measured rungs the next may be
+_MOST_REACH = 4.2  # how many times heavier than the measured measurements the next may be
 _LEAST_REACH = 1.6
-_CLIMB = 0.55  # of the free memory: the most that a rung may be expected to take
-_LEAST_ROOM = 0.1  # of the limit: with less, the rungs are too light to size a job from
-_HEAVIER = 1.25  # the least that a rung must add
-_HIDDEN = 0.015  # of the limit: what a rung can take from memory that was already there
+_SAFE_SHARE = 0.55  # of the free memory: the most that a measurement may be expected to take
+_LEAST_ROOM = 0.1  # of the limit: with less, the measurements are too light to size a job from
+_HEAVIER = 1.25  # the least that a measurement must add
+_HIDDEN = 0.015  # of the limit: what a measurement can take from memory that was already there
 _SMALL = BatchCost(tokens=32, logits=32, pixels=50_176, longest=32, largest_image=50_176)  # below this, size is noise
 _NOISE = 0.004  # of the limit
 _SURPRISE = 1.15  # an OOM that was predicted to fit is taken to have needed this many times the limit
@@ -30,43 +30,43 @@ _NEAR_MISS = 0.03  # of the limit: one that was predicted to come this close is 
 
 
 class PeakPredictor:
-    """The measurements that bear on one view's training or evaluation batches."""
+    """The measurements that bear on given settings' training or evaluation batches."""
 
-    def __init__(self, evidence: History, view: DataView, *, evaluation: bool) -> None:
-        self._evidence = evidence
-        self._view = view
+    def __init__(self, history: History, data: DataView, *, evaluation: bool) -> None:
+        self._history = history
+        self._data = data
         self._evaluation = evaluation
-        self.limit = evidence.limit or 0
-        self.batches = view.batches(evaluation)
-        self._loads = [cost_of(batch, view.survey) for batch in self.batches]
-        sharded_alike = [o for o in evidence.valid if o.trial.work and o.trial.settings.zero == view.settings.zero]
+        self.limit = history.limit or 0
+        self.batches = data.batches(evaluation)
+        self._costs = [cost_of(batch, data.survey) for batch in self.batches]
+        sharded_alike = [o for o in history.valid if o.trial.work and o.trial.settings.zero == data.settings.zero]
         self._step_peak = max((outcome.step_peak or 0 for outcome in sharded_alike), default=0)
-        self._parts = next((o.parts for o in reversed(sharded_alike) if o.parts), view.survey.parts)
+        self._parts = next((o.parts for o in reversed(sharded_alike) if o.parts), data.survey.parts)
         self._alike = [
-            o for o in sharded_alike if evaluation or self._mode(o.trial.settings) == self._mode(view.settings)
+            o for o in sharded_alike if evaluation or self._mode(o.trial.settings) == self._mode(data.settings)
         ]
         measures = (measure for outcome in self._alike for measure in outcome.measures)
         self._measures = [m for m in measures if m.evaluation == evaluation and not m.batch[0].opens_step]
-        measured = [(cost_of(measure.batch, view.survey), measure) for measure in self._measures]
-        self._reach = BatchCost(*map(max, zip(_SMALL, _SMALL, *(load for load, _ in measured), strict=True)))
+        measured = [(cost_of(measure.batch, data.survey), measure) for measure in self._measures]
+        self._reach = BatchCost(*map(max, zip(_SMALL, _SMALL, *(cost for cost, _ in measured), strict=True)))
         self._models = [
             MemoryModel(
-                [Point(load, m.peaks[entry], m.resident[entry], m.logits[entry]) for load, m in measured],
+                [Point(cost, m.peaks[entry], m.resident[entry], m.logits[entry]) for cost, m in measured],
                 _NOISE * self.limit,
             )
             for entry in range(min((len(measure.peaks) for measure in self._measures), default=0))
         ]
         self._resident = max((model.resident for model in self._models), default=_total(self._parts))
-        self._failed = [failed for o in sharded_alike if (failed := self._failed_loads(o))]
-        self._highest = max((self._fitted(load) for load, _ in measured), default=self._resident)
+        self._failed = [failed for o in sharded_alike if (failed := self._failed_costs(o))]
+        self._highest = max((self._fitted(cost) for cost, _ in measured), default=self._resident)
         underrated = (max(map(self._fitted, failed)) for failed in self._failed)
         self._surprises = [fitted for fitted in underrated if self._resident < fitted < self.limit]
 
     def known_to_oom(self) -> bool:
         """Whether an OOM was seen on this side, at these settings or on batches that are no heavier."""
         phases = (Phase.EVAL,) if self._evaluation else (None, *(phase for phase in Phase if phase is not Phase.EVAL))
-        return self._evidence.known_to_oom(self._view.settings, phases) or any(
-            all(any(load.within(mine) for mine in self._loads) for load in failed) for failed in self._failed
+        return self._history.known_to_oom(self._data.settings, phases) or any(
+            all(any(cost.within(mine) for mine in self._costs) for cost in failed) for failed in self._failed
         )
 
     def peak(self) -> int:
@@ -77,12 +77,12 @@ class PeakPredictor:
 
     def peak_of_each_ranks_own(self) -> tuple[int, int] | None:
         """Every rank is tried on every rank's worst batches, but will meet only its own. The peak, and its excess."""
-        batches, excesses = self._view.surveyed_batches(False), self._measures[-1].excesses if self._measures else ()
+        batches, excesses = self._data.surveyed_batches(False), self._measures[-1].excesses if self._measures else ()
         ranks = 1 + max((batch[0].rank for batch in batches), default=0)
         if ranks == 1 or not excesses:
             return None
         return max(
-            (self._by(model, cost_of(batch, self._view.survey)), excesses[entry])
+            (self._by(model, cost_of(batch, self._data.survey)), excesses[entry])
             for entry, model in enumerate(self._models)
             for batch in batches
             if batch[0].rank == entry * ranks // len(self._models)
@@ -90,11 +90,11 @@ class PeakPredictor:
 
     def transient(self) -> int:
         """The part of the peak that is allocated and freed again in each step."""
-        rises = (model.predict(load) - model.resident for model in self._models for load in self._loads)
+        rises = (model.predict(cost) - model.resident for model in self._models for cost in self._costs)
         return max(rises, default=0)
 
     def has_room(self, headroom: float) -> bool:
-        stranded = allowance(self._evidence.job, self._view.settings, self.transient())
+        stranded = allowance(self._history.job, self._data.settings, self.transient())
         return self.peak() + max(stranded, self.limit * headroom) <= self.limit
 
     @property
@@ -102,14 +102,14 @@ class PeakPredictor:
         return bool(self._models) or not self.batches
 
     def may_hide_a_square(self) -> bool:
-        """Whether attention may take far more than the rungs show."""
-        is_far = any(load.longest > self._reach.longest * _MOST_REACH for load in self._loads)
-        return self._view.survey.eager_attention and is_far
+        """Whether attention may take far more than the measurements show."""
+        is_far = any(cost.longest > self._reach.longest * _MOST_REACH for cost in self._costs)
+        return self._data.survey.eager_attention and is_far
 
     def is_crowded_out(self) -> bool:
-        """Whether there was too little room for rungs that say much about these batches."""
+        """Whether there was too little room for measurements that say much about these batches."""
         wanted = max(self._parts.gradients + self._parts.optimizer, self.limit * _LEAST_ROOM)
-        is_near = all(self._stretch(load) <= _MOST_REACH for load in self._loads)
+        is_near = all(self._stretch(cost) <= _MOST_REACH for cost in self._costs)
         return not self._models or (self.limit - self._resident < wanted and not is_near)
 
     def is_measured(self) -> bool:
@@ -120,26 +120,26 @@ class PeakPredictor:
         if not self._models or self.peak() == self._step_peak:
             copies = max(0, self.peak() - _total(static))  # the optimizer step's own
             return replace(static, optimizer=static.optimizer + copies)
-        model, load = max(product(self._models, self._loads), key=lambda pair: self._by(*pair))
-        settings, at_the_loss = self._view.settings, model.logits(load) > 0
-        opens_step = settings.grad_accum == 1 or not load.meets_gradients
+        model, cost = max(product(self._models, self._costs), key=lambda pair: self._by(*pair))
+        settings, at_the_loss = self._data.settings, model.logits(cost) > 0
+        opens_step = settings.grad_accum == 1 or not cost.meets_gradients
         if not settings.zero_stage and (self._evaluation or (at_the_loss and opens_step)):
             static = replace(static, gradients=0)  # none exist yet
         dynamic = max(0, self.peak() - _total(static))
-        logits = min(dynamic, round(model.logits(load)))
+        logits = min(dynamic, round(model.logits(cost)))
         return replace(static, activations=dynamic - logits, logits=logits)
 
     def next_measurement(self) -> Trial | None:
         """A lighter batch to run first. None once the prediction is as good as it can safely get."""
         room = self.limit - self._resident
         if room < 0 and self._failed and not self._models:
-            return None  # the model's state alone is too large, and each lighter rung would cost a launch
-        climbed = max((max(measure.peaks) for measure in self._measures), default=0) - self._resident
-        for batch, load in zip(self.batches, self._loads, strict=True):
-            is_too_heavy = self._predict(load) > self.limit and climbed > room / 4
-            # One rung cannot tell what grows with the batch from what does not, such as gathered weights.
+            return None  # the model's state alone is too large, and each lighter measurement would cost a launch
+        rise = max((max(measure.peaks) for measure in self._measures), default=0) - self._resident
+        for batch, cost in zip(self.batches, self._costs, strict=True):
+            is_too_heavy = self._predict(cost) > self.limit and rise > room / 4
+            # One measurement cannot tell what grows with the batch from what does not, such as gathered weights.
             is_unsure = is_too_heavy and len(self._measures) == 1
-            if self._models and not is_unsure and (is_too_heavy or self._is_within_reach(load)):
+            if self._models and not is_unsure and (is_too_heavy or self._is_within_reach(cost)):
                 continue
             tried = {outcome.trial.work for outcome in self._alike}
             steps = [
@@ -152,17 +152,17 @@ class PeakPredictor:
                 for step, work in steps
                 if self._is_within_reach(step)
                 if not self._models
-                or (self._stretch(step) > _HEAVIER and self._predict(step) - self._resident < room * _CLIMB)
+                or (self._stretch(step) > _HEAVIER and self._predict(step) - self._resident < room * _SAFE_SHARE)
             ]
             if not self._models or is_unsure:
                 useful = useful or sorted(steps, key=lambda pair: pair[0].tokens)[:1]
             if useful:
                 _, work = max(useful, key=lambda pair: pair[0].tokens + pair[0].logits + 2 * pair[0].longest)
-                return Trial(Mode.MEASUREMENT, self._view.settings, "climbing", work)
+                return Trial(Mode.MEASUREMENT, self._data.settings, "scaling up", work)
         return None
 
     def next_heavier(self) -> Trial | None:
-        """The least step up from the rungs so far, whether it is safe or not."""
+        """The least step up from the measurements so far, whether it is safe or not."""
         tried = {outcome.trial.work for outcome in self._alike}
         steps = [
             (step, work)
@@ -172,11 +172,13 @@ class PeakPredictor:
         ]
         if not steps:
             return self.next_measurement()
-        return Trial(Mode.MEASUREMENT, self._view.settings, "climbing", min(steps, key=lambda pair: pair[0].tokens)[1])
+        return Trial(
+            Mode.MEASUREMENT, self._data.settings, "scaling up", min(steps, key=lambda pair: pair[0].tokens)[1]
+        )
 
     def _steps_towards(self, batch: Batch) -> Iterator[tuple[BatchCost, MeasureRequest]]:
         """Fewer, shorter and smaller versions of `batch`."""
-        survey, base = self._view.survey, self._view.work()
+        survey, base = self._data.survey, self._data.work()
         batch = tuple(replace(row, opens_step=False) for row in batch)
         longest = max(batch, key=lambda row: row.length)
         # These two decide the padding and the logits, so two rows already have the shape of the whole batch.
@@ -193,46 +195,48 @@ class PeakPredictor:
                     pixels = length * loads.pixels_per_token(survey)
                     work = replace(base, cut=length, keep_head=False, pixels=min(pixels, base.pixels or pixels))
                 rows = tuple(loads.cut(loads.scaled(row, work.pixels, survey), work.cut) for row in ordered[:count])
-                yield cost_of(rows, survey), self._rung(work, rows)
+                yield cost_of(rows, survey), self._request(work, rows)
         if longest.images:  # it cannot be cut, and its images may not shrink, so lighter rows lead up to it
-            lighter = {row.length.bit_length(): row for row in reversed(self._view.rows(self._evaluation))}
+            lighter = {row.length.bit_length(): row for row in reversed(self._data.rows(self._evaluation))}
             for row in lighter.values():
                 if row.length < longest.length:
-                    yield cost_of((row,), survey), replace(self._rung(base, (row,)), filler=(row,))
+                    yield cost_of((row,), survey), replace(self._request(base, (row,)), filler=(row,))
 
-    def _rung(self, work: MeasureRequest, *batches: Batch) -> MeasureRequest:
+    def _request(self, work: MeasureRequest, *batches: Batch) -> MeasureRequest:
         work = replace(work, filler=work.filler[:1])
         return replace(work, eval_batches=batches) if self._evaluation else replace(work, batches=batches)
 
     def whole_measurement(self) -> Trial:
-        return Trial(Mode.MEASUREMENT, self._view.settings, "measuring", self._rung(self._view.work(), *self.batches))
+        return Trial(
+            Mode.MEASUREMENT, self._data.settings, "measuring", self._request(self._data.work(), *self.batches)
+        )
 
     def _mode(self, settings: Settings) -> tuple[bool, bool, bool]:
         """The ways, other than a lighter batch, in which a step can save memory."""
         no_resident_gradients = settings.grad_accum == 1 and self._parts.gradients > _NOISE * self.limit
         return settings.checkpointing, bool(settings.vision_checkpointing), no_resident_gradients
 
-    def _stretch(self, load: BatchCost) -> float:
-        return max(load.tokens / self._reach.tokens, load.logits / self._reach.logits, load.pixels / self._reach.pixels)
+    def _stretch(self, cost: BatchCost) -> float:
+        return max(cost.tokens / self._reach.tokens, cost.logits / self._reach.logits, cost.pixels / self._reach.pixels)
 
-    def _is_within_reach(self, load: BatchCost) -> bool:
+    def _is_within_reach(self, cost: BatchCost) -> bool:
         """Safe even if all the activations measured so far, and some that noise hides, grow with the square."""
         activations = max((max(m.peaks) - max(m.resident) - max(m.logits) for m in self._measures), default=0)
-        room = self.limit - self._resident - max((model.logits(load) for model in self._models), default=0)
-        safe = sqrt(max(0, room) * _CLIMB / (max(0, activations) + _HIDDEN * self.limit))
-        quadratic = max(load.longest / self._reach.longest, load.largest_image / self._reach.largest_image)
-        return self._stretch(load) <= _MOST_REACH and quadratic <= min(_MOST_REACH, max(_LEAST_REACH, safe))
+        room = self.limit - self._resident - max((model.logits(cost) for model in self._models), default=0)
+        safe = sqrt(max(0, room) * _SAFE_SHARE / (max(0, activations) + _HIDDEN * self.limit))
+        quadratic = max(cost.longest / self._reach.longest, cost.largest_image / self._reach.largest_image)
+        return self._stretch(cost) <= _MOST_REACH and quadratic <= min(_MOST_REACH, max(_LEAST_REACH, safe))
 
     def peak_of(self, batch: Batch) -> int:
         measured = self._measured_peak(batch)
-        return self._predict(cost_of(batch, self._view.survey)) if measured is None else measured
+        return self._predict(cost_of(batch, self._data.survey)) if measured is None else measured
 
     def _measured_peak(self, batch: Batch) -> int | None:
-        wanted = cost_of(batch, self._view.survey)
+        wanted = cost_of(batch, self._data.survey)
         for outcome in reversed(self._alike):
             measures = [measure for measure in outcome.measures if measure.evaluation == self._evaluation]
             for asked, measure in zip(self._asked(outcome), measures, strict=False):
-                if cost_of(asked, self._view.survey) == wanted:
+                if cost_of(asked, self._data.survey) == wanted:
                     return max(measure.peaks)
         return None
 
@@ -240,34 +244,34 @@ class PeakPredictor:
         work = outcome.trial.work
         return () if work is None else work.eval_batches if self._evaluation else work.batches
 
-    def _fitted(self, load: BatchCost) -> int:
-        return max((self._by(model, load) for model in self._models), default=self._resident)
+    def _fitted(self, cost: BatchCost) -> int:
+        return max((self._by(model, cost) for model in self._models), default=self._resident)
 
-    def _by(self, model: MemoryModel, load: BatchCost) -> int:
+    def _by(self, model: MemoryModel, cost: BatchCost) -> int:
         """The first batch of a step has no gradients beside its logits, but makes them all in its backward pass."""
-        return model.predict(load) - self._parts.gradients * (model.logits(load) > 0 and not load.meets_gradients)
+        return model.predict(cost) - self._parts.gradients * (model.logits(cost) > 0 and not cost.meets_gradients)
 
-    def _predict(self, load: BatchCost) -> int:
-        fitted = self._fitted(load)
+    def _predict(self, cost: BatchCost) -> int:
+        fitted = self._fitted(cost)
         return max([fitted, *(self._steepened(fitted, surprise) for surprise in self._surprises)])
 
     def _steepened(self, fitted: int, surprise: int) -> int:
-        """The fit gave `surprise` for batches that ran out. If they were heavier than all rungs, those still hold."""
+        """The fit gave `surprise` for batches that ran out. If they were heavier than all measured, those hold."""
         sound = self._highest if surprise > self._highest else self._resident
         needed = self.limit * (_SURPRISE if surprise < self.limit * (1 - _NEAR_MISS) else 1 + _NEAR_MISS)
         return round(sound + (fitted - sound) * (needed - sound) / (surprise - sound))
 
-    def _failed_loads(self, outcome: Outcome) -> list[BatchCost]:
-        """The batches of a rung that ran out on this side, if ours would have too. One of them is to blame."""
-        failure, theirs, ours = outcome.failure, outcome.trial.settings, self._view.settings
-        if failure is None or not any(outcome is failed for failed, _ in self._evidence.ooms):
+    def _failed_costs(self, outcome: Outcome) -> list[BatchCost]:
+        """The batches of a measurement that ran out on this side, if ours would have too. One of them is to blame."""
+        failure, theirs, ours = outcome.failure, outcome.trial.settings, self._data.settings
+        if failure is None or not any(outcome is failed for failed, _ in self._history.ooms):
             return []
         other_side = failure.phase in STATIC_PHASES or (failure.phase is Phase.EVAL) != self._evaluation
         cured = ours.expandable_segments > theirs.expandable_segments and may_be_fragmentation(failure)
         lighter = any(mine > its for mine, its in zip(self._mode(ours), self._mode(theirs), strict=True))
         if other_side or cured or (lighter and not self._evaluation):
             return []
-        return [cost_of(batch, self._view.survey) for batch in self._asked(outcome)]
+        return [cost_of(batch, self._data.survey) for batch in self._asked(outcome)]
 
 
 def _total(parts: Parts) -> int:

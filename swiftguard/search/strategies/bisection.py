@@ -10,32 +10,32 @@ from swiftguard.knobs import Settings
 from swiftguard.search.candidates import Candidates, Found
 from swiftguard.search.history import STATIC_PHASES, History
 
-_DATA_STEP = 2**0.25  # neighbouring caps differ by a fifth, which five trials resolve over a 64-fold range
-_SPARE_TRIALS = 5  # with fewer left, ZeRO-1 and ZeRO-2 offload yield to the next stage up
+_DATA_STEP = 2**0.25  # neighbouring limits differ by a fifth, which five trials resolve over a 64-fold range
+_FEW_TRIALS = 5  # with fewer left, ZeRO-1 and ZeRO-2 offload yield to the next stage up
 _UNKNOWN_PIXELS = 16_384 * 28 * 28
 _UNKNOWN_LENGTH = 32_768
 _TRAINING_PHASES = (Phase.FORWARD, Phase.LOSS, Phase.BACKWARD)
 
 
 class Bisection:
-    def __init__(self, evidence: History, space: Candidates, base: Settings, mode: Mode) -> None:
-        self._evidence = evidence
-        self._space = space
+    def __init__(self, history: History, candidates: Candidates, base: Settings, mode: Mode) -> None:
+        self._history = history
+        self._candidates = candidates
         self._mode = mode
-        self._base = base if base.expandable_segments else base.with_allocator_of(evidence.baseline)
+        self._base = base if base.expandable_segments else base.with_allocator_of(history.baseline)
 
     def lossless(self) -> Found:
-        shardings = self._space.shardings(self._base)
+        shardings = self._candidates.shardings(self._base)
         for sharding, following in zip(shardings, [*shardings[1:], None], strict=True):
             outdone = following is not None and sharding.zero in ((1, False), (2, True))
             found = self._settle(sharding)
-            short_of_trials = self._evidence.trials_left < _SPARE_TRIALS and sharding != self._base
+            short_of_trials = self._history.trials_left < _FEW_TRIALS and sharding != self._base
             if found is not None and not (isinstance(found, Trial) and outdone and short_of_trials):
                 return found
         return None
 
     def lossy(self) -> Found:
-        shardings = [s for s in self._space.shardings(self._base) if not self._fails_at_any_size(s)]
+        shardings = [s for s in self._candidates.shardings(self._base) if not self._fails_at_any_size(s)]
         if not shardings:
             return None
         # Sharding did not suffice alone, so it is used only if the data knobs do not either.
@@ -53,9 +53,9 @@ class Bisection:
         return None
 
     def verdict(self, settings: Settings) -> Verdict:
-        outcome = self._evidence.passed(settings, Mode.SHORT)
+        outcome = self._history.passed(settings, Mode.SHORT)
         assert outcome is not None
-        loss = uncounted_loss(settings, self._evidence.original)
+        loss = uncounted_loss(settings, self._history.original)
         return Verdict(Status.FITS, settings, "first-steps", outcome.peak, outcome.limit, loss=loss)
 
     def _settle(self, base: Settings) -> Found:
@@ -63,9 +63,9 @@ class Bisection:
         start = self._with_eval_batch(base)
         if start is None:
             return None
-        chains = self._space.chains(start)
+        chains = self._candidates.chains(start)
         chains.append([self._leanest(start)])  # for an OOM whose phase is unknown, and may be evaluation
-        batch_is_suspect = any(f.phase not in (*STATIC_PHASES, Phase.EVAL) for _, f in self._evidence.ooms)
+        batch_is_suspect = any(f.phase not in (*STATIC_PHASES, Phase.EVAL) for _, f in self._history.ooms)
         resharded = base.zero != self._base.zero
         if resharded and batch_is_suspect and self._mode is Mode.SHORT:
             found = self._search(chains[-1])
@@ -83,17 +83,17 @@ class Bisection:
 
     def _training_is_too_large(self) -> bool:
         """An OOM that gives no sizes rules out no allocator, but is more often what it seems."""
-        training = (failure for _, failure in self._evidence.ooms if failure.phase in _TRAINING_PHASES)
+        training = (failure for _, failure in self._history.ooms if failure.phase in _TRAINING_PHASES)
         has_no_sizes = any(failure.reserved_unused is None for failure in training)
-        return has_no_sizes or self._evidence.known_to_oom(self._base, _TRAINING_PHASES)
+        return has_no_sizes or self._history.known_to_oom(self._base, _TRAINING_PHASES)
 
     def _with_eval_batch(self, base: Settings) -> Settings | None:
         """Evaluation is bisected alongside training, in the same trials."""
-        sizes = [replace(base, eval_batch_size=size) for size in self._space.eval_batch_sizes(base)]
-        open_sizes = [settings for settings in sizes if not self._evidence.known_to_oom(settings, [Phase.EVAL])]
+        sizes = [replace(base, eval_batch_size=size) for size in self._candidates.eval_batch_sizes(base)]
+        open_sizes = [settings for settings in sizes if not self._history.known_to_oom(settings, [Phase.EVAL])]
         if len(open_sizes) in (0, len(sizes)):
             return next(iter(open_sizes), None)
-        proven = {o.trial.settings.eval_batch_size for o in self._evidence.valid if o.passed and o.trial.evaluate}
+        proven = {o.trial.settings.eval_batch_size for o in self._history.valid if o.passed and o.trial.evaluate}
         best = next((n for n, settings in enumerate(open_sizes) if settings.eval_batch_size in proven), None)
         if best is None:
             return open_sizes[(len(open_sizes) - 1) // 2]
@@ -112,44 +112,44 @@ class Bisection:
             return None
         best = next((n for n, settings in enumerate(chain) if self._passed(settings)), None)
         if best is None:
-            from_the_end |= len(self._evidence.ooms) > 1 and self._mode is Mode.SHORT
+            from_the_end |= len(self._history.ooms) > 1 and self._mode is Mode.SHORT
             if needs_headroom and tight and not self._may_refine():
                 return None
             return self._trial(chain[-1 if from_the_end else (len(chain) - 1) // 2])
         return self._trial(chain[(best - 1) // 2]) if best and self._may_refine() else chain[best]
 
     def _trial(self, settings: Settings) -> Trial:
-        evidence = self._evidence
-        evaluation_failed = any(failure.phase in (Phase.EVAL, None) for _, failure in evidence.ooms)
-        evaluate = evaluation_failed or not evidence.policy.train
-        failure = evidence.last_oom
+        history = self._history
+        evaluation_failed = any(failure.phase in (Phase.EVAL, None) for _, failure in history.ooms)
+        evaluate = evaluation_failed or not history.policy.train
+        failure = history.last_oom
         if failure is None:
             return Trial(self._mode, settings, "as typed", evaluate=evaluate)
         where = f" in the {failure.phase.value} phase" if failure.phase else ""
-        passed = any(outcome.passed and outcome.trial.mode is Mode.SHORT for outcome in evidence.outcomes[-1:])
+        passed = any(outcome.passed and outcome.trial.mode is Mode.SHORT for outcome in history.outcomes[-1:])
         reason = "narrowing down after a pass" if passed else f"after an OOM{where}"
         return Trial(self._mode, settings, reason, evaluate=evaluate)
 
     def _may_refine(self) -> bool:
-        return self._evidence.trials_left > 0
+        return self._history.trials_left > 0
 
     def _is_open(self, settings: Settings) -> bool:
-        return not (self._evidence.known_to_oom(settings) or self._evidence.failed_otherwise(settings))
+        return not (self._history.known_to_oom(settings) or self._history.failed_otherwise(settings))
 
     def _passed(self, settings: Settings) -> bool:
-        return self._mode is Mode.SHORT and self._evidence.passed(settings, Mode.SHORT) is not None
+        return self._mode is Mode.SHORT and self._history.passed(settings, Mode.SHORT) is not None
 
     def _is_tight(self, settings: Settings) -> bool:
-        outcome = self._evidence.passed(settings, Mode.SHORT) if self._mode is Mode.SHORT else None
+        outcome = self._history.passed(settings, Mode.SHORT) if self._mode is Mode.SHORT else None
         if outcome is None or not outcome.peak or not outcome.limit:
             return False
-        if replace(settings, eval_batch_size=self._base.eval_batch_size).trains_like(self._evidence.original):
+        if replace(settings, eval_batch_size=self._base.eval_batch_size).trains_like(self._history.original):
             return False
-        return outcome.peak > outcome.limit * (1 - self._evidence.policy.headroom)
+        return outcome.peak > outcome.limit * (1 - self._history.policy.headroom)
 
     def _too_large(self, settings: Settings) -> bool:
         """Whether the size of a failed request rules these settings out, even if all memory shrank with the batch."""
-        for outcome, failure in self._evidence.ooms:
+        for outcome, failure in self._history.ooms:
             failed, limit = outcome.trial.settings, outcome.limit or failure.capacity
             comparable = failed.with_batch(settings.batch_size).trains_like(settings)
             if comparable and limit and failure.requested and failure.phase in _TRAINING_PHASES:
@@ -161,27 +161,27 @@ class Bisection:
 
     def _leanest(self, base: Settings) -> Settings:
         """Evaluation is left alone unless it may be to blame, and so is checkpointing where it broke a trial."""
-        suspect = any(failure.phase in (None, Phase.EVAL) for _, failure in self._evidence.ooms)
-        size = self._space.eval_batch_sizes(base)[-1 if suspect else 0]
-        plain, *checkpointed = (replace(chain[-1], eval_batch_size=size) for chain in self._space.chains(base))
-        return next((lean for lean in checkpointed if not self._evidence.failed_otherwise(lean)), plain)
+        suspect = any(failure.phase in (None, Phase.EVAL) for _, failure in self._history.ooms)
+        size = self._candidates.eval_batch_sizes(base)[-1 if suspect else 0]
+        plain, *checkpointed = (replace(chain[-1], eval_batch_size=size) for chain in self._candidates.chains(base))
+        return next((lean for lean in checkpointed if not self._history.failed_otherwise(lean)), plain)
 
     def _fails_at_any_size(self, sharding: Settings) -> bool:
-        return self._evidence.known_to_oom(sharding, STATIC_PHASES) or self._evidence.failed_otherwise(
+        return self._history.known_to_oom(sharding, STATIC_PHASES) or self._history.failed_otherwise(
             self._leanest(sharding)
         )
 
     def _pixel_caps(self) -> list[int]:
-        control = self._evidence.job.pixel_control
+        control = self._history.job.pixel_control
         if control is None:
             return []
-        return _thinned(self._space.pixel_caps(self._base.max_pixels or control.default or _UNKNOWN_PIXELS))
+        return _thinned(self._candidates.pixel_caps(self._base.max_pixels or control.default or _UNKNOWN_PIXELS))
 
     def _lengths(self) -> list[int]:
-        if self._evidence.policy.max_data_loss < 1:
+        if self._history.policy.max_data_loss < 1:
             return []  # pass or fail cannot count the rows lost, and a loss that cannot be counted exceeds the budget
         return _thinned(
-            self._space.lengths(self._base.max_length or self._evidence.job.model_max_length or _UNKNOWN_LENGTH)
+            self._candidates.lengths(self._base.max_length or self._history.job.model_max_length or _UNKNOWN_LENGTH)
         )
 
 
@@ -202,15 +202,15 @@ def uncounted_loss(settings: Settings, original: Settings) -> DataLoss:
     )
 
 
-def failed_late(evidence: History) -> bool:
+def failed_late(history: History) -> bool:
     """Whether the real run failed at a place that a short trial does not reach."""
-    short_passes = {o.trial.settings for o in evidence.valid if o.passed and o.trial.mode in (Mode.SHORT, Mode.CONFIRM)}
+    short_passes = {o.trial.settings for o in history.valid if o.passed and o.trial.mode in (Mode.SHORT, Mode.CONFIRM)}
     return any(
         (failure.step or 0) >= SHORT_TRIAL_STEPS
         or failure.phase is Phase.SAVE
         or outcome.checkpoint is not None
-        or evidence.job.resume_from is not None
+        or history.job.resume_from is not None
         or any(map(outcome.trial.settings.trains_like, short_passes))
-        for outcome, failure in evidence.ooms
+        for outcome, failure in history.ooms
         if outcome.trial.mode is Mode.REAL
     )

@@ -20,26 +20,26 @@ _CLOSE_ENOUGH = 1.06  # a cap that was tried is kept unless the prediction now a
 class DataLimits:
     def __init__(self, forecast: Forecast, sharding: Settings) -> None:
         self._forecast = forecast
-        self._evidence = forecast.evidence
+        self._history = forecast.history
         self._sharding = sharding
-        self._lean = self._evidence.space.leanest(sharding)
-        self._budgets = [forecast.budget(max(self._evidence.policy.headroom, MARGIN)), forecast.budget(MARGIN)]
-        self._pixel_caps = self._evidence.space.pixel_caps(self._largest_image(self._lean))
+        self._lean = self._history.candidates.leanest(sharding)
+        self._budgets = [forecast.budget(max(self._history.policy.headroom, MARGIN)), forecast.budget(MARGIN)]
+        self._pixel_caps = self._history.candidates.pixel_caps(self._largest_image(self._lean))
         if self._pixel_cap_is_ignored():
             self._pixel_caps = range(0)
 
     def choose(self) -> Found:
-        """The sharding with the caps at which its leanest settings are predicted to fit."""
-        rung = self._forecast.next_measurement(self._lean)
-        if rung is not None:
-            return rung
+        """The sharding with the limits at which its leanest settings are predicted to fit."""
+        trial = self._forecast.next_measurement(self._lean)
+        if trial is not None:
+            return trial
         capped = self._capped()
         if capped is None:
             return None
-        rung = self._forecast.next_measurement(capped)
-        if rung is not None:
-            return rung
-        if self._forecast.view(capped).launch != startup_of(capped, self._evidence):
+        trial = self._forecast.next_measurement(capped)
+        if trial is not None:
+            return trial
+        if self._forecast.data(capped).launch != startup_of(capped, self._history):
             # A launch is dear: see the cap fit in this one before starting another with it.
             unmeasured = [side for side in self._forecast.sides(capped) if not side.is_measured()]
             if unmeasured:
@@ -49,21 +49,25 @@ class DataLimits:
     def _capped(self) -> Settings | None:
         by_pixels = (self._by_pixels(budget) for budget in self._budgets)
         # A dropped row is lost whole, so there headroom yields at once.
-        by_length = (self._by_length(budget) for budget in self._budgets[self._evidence.job.truncation == "delete" :])
+        by_length = (self._by_length(budget) for budget in self._budgets[self._history.job.truncation == "delete" :])
         return self._held() or next(filter(None, by_pixels), None) or next(filter(None, by_length), None)
 
     def _held(self) -> Settings | None:
-        """The caps that the last trial launch was started for, unless it shows that they need clearly more memory.
+        """The limits that the last trial launch was started for, unless it shows that they need clearly more memory.
 
         No two launches read quite the same, and choosing again by each one's readings would cost launch after launch.
         """
-        evidence = self._evidence
-        last = next((outcome for outcome in reversed(evidence.valid) if outcome.survey), None)
-        if last is None or last.trial.settings.caps == evidence.original.caps or self._pixel_cap_is_ignored():
+        history = self._history
+        last = next((outcome for outcome in reversed(history.valid) if outcome.survey), None)
+        if (
+            last is None
+            or last.trial.settings.data_limits == history.original.data_limits
+            or self._pixel_cap_is_ignored()
+        ):
             return None
-        earlier = Forecast(evidence.before(last.launch))
+        earlier = Forecast(history.before(last.launch))
         capped = DataLimits(earlier, self._sharding)._capped() if earlier.is_surveyed(self._lean) else None
-        if capped is None or startup_of(capped, evidence) != last.trial.settings:
+        if capped is None or startup_of(capped, history) != last.trial.settings:
             return None
         with_headroom, at_most = self._budgets
         tolerated = max(with_headroom, earlier.peak(capped)) + self._forecast.limit * MARGIN
@@ -74,16 +78,16 @@ class DataLimits:
 
     def _by_length(self, budget: float) -> Settings | None:
         base = replace(self._lean, max_pixels=self._pixel_caps[0]) if self._pixel_caps else self._lean
-        row_lengths = sorted({row.length for row in self._forecast.view(base).scaled_rows()})
-        lengths: Sequence[int] = self._evidence.space.lengths(row_lengths[-1])
-        if self._evidence.job.truncation == "delete":
+        row_lengths = sorted({row.length for row in self._forecast.data(base).scaled_rows()})
+        lengths: Sequence[int] = self._history.candidates.lengths(row_lengths[-1])
+        if self._history.job.truncation == "delete":
             lengths = sorted({max(length, lengths[0]) for length in row_lengths[:-1]} if lengths else ())
         capped = self._largest(base, "max_length", lengths, lambda settings: self._fits(settings, budget))
         if capped is None:
             return None
         loss = loss_of(self._forecast, capped)
         share = loss.rows / loss.of if loss.rows is not None and loss.of else 1.0
-        if share > self._evidence.policy.max_data_loss:
+        if share > self._history.policy.max_data_loss:
             return None
         return self._with_pixels_back(capped, budget, loss.rows) if self._pixel_caps else capped
 
@@ -92,7 +96,7 @@ class DataLimits:
 
         def lengthened(settings: Settings) -> Settings:
             """Larger images make longer rows, so under `delete` the length follows the longest that stays."""
-            if self._evidence.job.truncation != "delete" or rows_lost is None:
+            if self._history.job.truncation != "delete" or rows_lost is None:
                 return settings
             rows = sorted(_as_typed(self._forecast, settings).scaled_rows(), key=lambda row: -row.length)
             counted = zip(rows, accumulate(row.count for row in rows), strict=True)
@@ -116,8 +120,8 @@ class DataLimits:
         def at(value: int) -> Settings:
             return replace(base, max_pixels=value) if knob == "max_pixels" else replace(base, max_length=value)
 
-        is_continuous = knob == "max_pixels" or self._evidence.job.truncation != "delete"
-        tried = [getattr(outcome.trial.settings, knob) for outcome in reversed(self._evidence.valid) if outcome.passed]
+        is_continuous = knob == "max_pixels" or self._history.job.truncation != "delete"
+        tried = [getattr(outcome.trial.settings, knob) for outcome in reversed(self._history.valid) if outcome.passed]
         tried = [value for value in dict.fromkeys(tried) if is_continuous and value is not None and value in values]
         # Images are rounded to whole patches, so a cap just under one that was too large gives the same image.
         too_large = min((value for value in tried if not fits(at(value))), default=inf) / _CLOSE_ENOUGH
@@ -130,18 +134,18 @@ class DataLimits:
     def _fits(self, settings: Settings, budget: float) -> bool:
         forecast = self._forecast
         keeps_rows = bool(forecast.predictor(settings).batches)
-        unusable = self._evidence.failed_otherwise(startup_of(settings, self._evidence))
+        unusable = self._history.failed_otherwise(startup_of(settings, self._history))
         return keeps_rows and not unusable and not forecast.known_to_oom(settings) and forecast.peak(settings) <= budget
 
     def _largest_image(self, settings: Settings) -> int:
-        return max((area for row in self._forecast.view(settings).scaled_rows() for area in row.images), default=0)
+        return max((area for row in self._forecast.data(settings).scaled_rows() for area in row.images), default=0)
 
     def _pixel_cap_is_ignored(self) -> bool:
         """Whether a launch with a lower cap still saw images as large as before."""
         largest = self._largest_image(self._lean)
         return any(
             max(outcome.survey.train.image_areas, default=0) >= largest
-            for outcome in self._evidence.valid
+            for outcome in self._history.valid
             if outcome.survey and outcome.trial.settings.max_pixels != self._lean.max_pixels
             if (outcome.trial.settings.max_pixels or 0) * 1.5 < largest
         )
@@ -149,8 +153,8 @@ class DataLimits:
 
 def with_longest_length(forecast: Forecast, capped: Settings) -> Settings:
     """Any `max_length` short of the dropped rows keeps the same data. The recipe gets the longest that would fit."""
-    evidence, length = forecast.evidence, capped.max_length
-    drops_rows = evidence.job.truncation == "delete" and length != startup_of(capped, evidence).max_length
+    history, length = forecast.history, capped.max_length
+    drops_rows = history.job.truncation == "delete" and length != startup_of(capped, history).max_length
     if length is None or not drops_rows:
         return capped
     rows = _as_typed(forecast, capped).scaled_rows()
@@ -158,14 +162,14 @@ def with_longest_length(forecast: Forecast, capped: Settings) -> Settings:
     if dropped is None or dropped.images:
         return capped
     lengths = range(length, int(dropped.length / _CLOSE_ENOUGH))  # a row's length may be an estimate
-    for outcome in evidence.valid:
+    for outcome in history.valid:
         tried = outcome.trial.settings
         is_alike = tried.max_length in lengths and replace(tried, max_length=length) == capped
         if is_alike and outcome.trial.mode is Mode.CONFIRM:
             return tried
 
     # No such row is run, and the host's readings are too rough to predict up to the limit.
-    budget = forecast.budget(max(MARGIN, evidence.policy.headroom) if evidence.job.on_cpu else MARGIN)
+    budget = forecast.budget(max(MARGIN, history.policy.headroom) if history.job.on_cpu else MARGIN)
 
     def is_too_long(candidate: int) -> bool:
         row = replace(dropped, length=candidate, prompt=0, supervised=candidate)
@@ -180,8 +184,8 @@ def loss_of(forecast: Forecast, settings: Settings) -> DataLoss:
 
 
 def _as_typed(forecast: Forecast, settings: Settings) -> DataView:
-    """What the caps of `settings` make of the data as the typed command sees it."""
-    original = forecast.evidence.original
-    return forecast.view(replace(settings, max_pixels=original.max_pixels, max_length=original.max_length)).under(
+    """What the limits of `settings` make of the data as the typed command sees it."""
+    original = forecast.history.original
+    return forecast.data(replace(settings, max_pixels=original.max_pixels, max_length=original.max_length)).under(
         settings
     )

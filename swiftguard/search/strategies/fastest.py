@@ -13,15 +13,15 @@ from swiftguard.search.candidates import with_checkpointing
 from swiftguard.search.memory.forecast import Forecast
 
 _LEAST_GAIN = 0.03
-_TIMED_WINDOWS = 4
+_TIMED_STEPS = 4
 _CLOSE = 1.3  # settings that take no more than this many times the best are timed again
 _CLOSE_WHILE_ROUGH = 2  # one busy moment must not put the best out of the running
 _ROUGH_ROUNDS = 3
 _MOST_RIVALS = 4
 _MOST_ROUNDS = 8
-_ENOUGH_SECONDS = 10  # of timed windows; a shorter timing is noisy, and cheap to repeat
+_ENOUGH_SECONDS = 10  # of timed steps; a shorter timing is noisy, and cheap to repeat
 
-Timings = dict[Settings, tuple[float, ...]]  # seconds for each window
+Timings = dict[Settings, tuple[float, ...]]  # seconds for each step
 Rounds = dict[Settings, list[tuple[float, ...]]]
 
 
@@ -29,7 +29,7 @@ def fastest(forecast: Forecast, fitting: Settings) -> Trial | Settings:
     """`fitting` is known to fit. It is kept unless other settings are faster by more than the noise."""
     timings: Timings = {}
     rounds: Rounds = {}
-    for outcome in forecast.evidence.valid:
+    for outcome in forecast.history.valid:
         if outcome.passed and outcome.trial.mode is Mode.TIMING:
             rounds.setdefault(outcome.trial.settings, []).append(outcome.timings)
     for sharding in _shardings(forecast, fitting):
@@ -47,20 +47,20 @@ def fastest(forecast: Forecast, fitting: Settings) -> Trial | Settings:
 
 
 def _first_round(forecast: Forecast, rounds: Rounds, sharding: Settings, fitting: Settings) -> Trial | Rounds:
-    evidence = forecast.evidence
+    history = forecast.history
     candidates: Rounds = {}
     covered = 0  # a micro-batch that fits without checkpointing cannot be faster with it
     for variant in _variants(forecast, sharding):
-        for size in reversed(evidence.space.batch_sizes(variant, upward=True)):
+        for size in reversed(history.candidates.batch_sizes(variant, upward=True)):
             settings = variant.with_batch(size)
             if settings != fitting:
-                if size <= covered or forecast.known_to_oom(settings) or evidence.failed_otherwise(settings):
+                if size <= covered or forecast.known_to_oom(settings) or history.failed_otherwise(settings):
                     continue
                 predictor = forecast.predictor(settings)
-                rung = predictor.next_measurement()
-                if rung is not None:
-                    return rung
-                if not predictor.has_room(evidence.policy.headroom):
+                trial = predictor.next_measurement()
+                if trial is not None:
+                    return trial
+                if not predictor.has_room(history.policy.headroom):
                     continue
             if settings not in rounds:
                 return _timing(forecast, settings)
@@ -70,7 +70,7 @@ def _first_round(forecast: Forecast, rounds: Rounds, sharding: Settings, fitting
 
 
 def _run_off(forecast: Forecast, rounds: Rounds, fitting: Settings) -> Trial | Timings:
-    """Close rivals take turns. Other work on the machine only ever adds time, so each window's least time counts."""
+    """Close rivals take turns. Other work on the machine only ever adds time, so each step's least time counts."""
     least = {settings: tuple(map(min, zip(*own, strict=True))) for settings, own in rounds.items()}
     ranked = sorted(least, key=lambda settings: sum(least[settings]))
     best = min(map(sum, least.values()), default=0)
@@ -91,30 +91,30 @@ def _run_off(forecast: Forecast, rounds: Rounds, fitting: Settings) -> Trial | T
 
 def _variants(forecast: Forecast, sharding: Settings) -> list[Settings]:
     variants = dict.fromkeys([with_checkpointing(sharding, False), sharding, with_checkpointing(sharding, True)])
-    return [variant for variant in variants if forecast.evidence.space.allows(*variant.changes_from(sharding))]
+    return [variant for variant in variants if forecast.history.candidates.allows(*variant.changes_from(sharding))]
 
 
 def _shardings(forecast: Forecast, fitting: Settings) -> Iterator[Settings]:
     yield fitting
-    evidence = forecast.evidence
-    lean = evidence.space.leanest(fitting)
-    for stage in sorted(evidence.job.zero_stages, reverse=True):
+    history = forecast.history
+    lean = history.candidates.leanest(fitting)
+    for stage in sorted(history.job.zero_stages, reverse=True):
         lower = replace(fitting, zero_stage=stage)
-        if stage >= fitting.zero_stage or fitting.offload or not evidence.space.allows("zero_stage"):
+        if stage >= fitting.zero_stage or fitting.offload or not history.candidates.allows("zero_stage"):
             continue
-        affordable = forecast.is_surveyed(lower) or evidence.trials_left > 1
-        roomy = forecast.peak(lean) - forecast.sharding_gain(lean, lower) <= forecast.budget(evidence.policy.headroom)
+        affordable = forecast.is_surveyed(lower) or history.trials_left > 1
+        roomy = forecast.peak(lean) - forecast.sharding_gain(lean, lower) <= forecast.budget(history.policy.headroom)
         if affordable and roomy and not forecast.is_hopeless(lower):
             yield lower
 
 
 def _timing(forecast: Forecast, settings: Settings) -> Trial:
     """Every candidate is timed on the same rows, so that padding costs what it will in the run."""
-    view = forecast.view(settings)
-    rows = view.ordinary_rows(settings.rows_per_step * _TIMED_WINDOWS)
+    data = forecast.data(settings)
+    rows = data.ordinary_rows(settings.rows_per_step * _TIMED_STEPS)
     size = settings.batch_size
     batches = tuple(tuple(rows[start : start + size]) for start in range(0, len(rows), size))
-    return Trial(Mode.TIMING, settings, "timing", view.work(batches))
+    return Trial(Mode.TIMING, settings, "timing", data.work(batches))
 
 
 def _is_clearly_faster(seconds: tuple[float, ...], baseline: tuple[float, ...]) -> bool:

@@ -11,19 +11,19 @@ from swiftguard.search.memory.batches import startup_of
 from swiftguard.search.memory.forecast import Forecast
 
 _SAFETY = 1.04  # the figure is a prediction, and must be enough
-_RUNGS_USED = 3
+_MEASUREMENTS_USED = 3
 _REASON = "nothing fits; measuring how much memory would"
 
 
 def no_fit(forecast: Forecast) -> Trial | Verdict:
     """The verdict, or a trial that its figure still needs."""
-    evidence = forecast.evidence
-    verdict = Verdict(Status.NO_FIT, limit=evidence.limit, failure=evidence.last_oom)
+    history = forecast.history
+    verdict = Verdict(Status.NO_FIT, limit=history.limit, failure=history.last_oom)
     sources: dict[Settings, Forecast] = {}
-    for sharding in evidence.space.shardings(evidence.baseline):
-        lean = evidence.space.leanest(sharding)
+    for sharding in history.candidates.shardings(history.baseline):
+        lean = history.candidates.leanest(sharding)
         source, trial = _source(forecast, lean)
-        if trial is not None and _is_affordable(evidence, trial) and _may_need_less(forecast, lean, sources):
+        if trial is not None and _is_affordable(history, trial) and _may_need_less(forecast, lean, sources):
             return replace(trial, reason=_REASON)
         if source.is_surveyed(lean):
             sources[lean] = source
@@ -41,8 +41,8 @@ def no_fit(forecast: Forecast) -> Trial | Verdict:
 
 def _source(forecast: Forecast, lean: Settings) -> tuple[Forecast, Trial | None]:
     """What best predicts the peak of `lean`, and the trial that would improve it."""
-    evidence = forecast.evidence
-    cannot_start = evidence.known_to_oom(lean, [Phase.LOAD]) or evidence.failed_otherwise(startup_of(lean, evidence))
+    history = forecast.history
+    cannot_start = history.known_to_oom(lean, [Phase.LOAD]) or history.failed_otherwise(startup_of(lean, history))
     if not forecast.is_surveyed(lean):
         is_of_use = not cannot_start and not (lean.zero_stage and forecast.is_hopeless(lean))
         return forecast, forecast.survey(lean, _REASON) if is_of_use else None
@@ -52,43 +52,43 @@ def _source(forecast: Forecast, lean: Settings) -> tuple[Forecast, Trial | None]
             forecast,
             evaluation.next_measurement() if training.has_measurements and not evaluation.has_measurements else None,
         )
-    sized = Forecast(_as_on_a_larger_device(evidence))
-    # Training climbs until it runs out, which ends the launch, so evaluation goes first.
-    rung = sized.predictor(lean, evaluation=True).next_measurement() or sized.predictor(lean).next_heavier()
-    has_failed = any(outcome.trial.mode is Mode.SIZING and not outcome.passed for outcome in evidence.recorded)
-    trial = None if rung is None or has_failed else replace(rung, mode=Mode.SIZING)
+    sized = Forecast(_as_on_a_larger_device(history))
+    # Training is scaled up until it runs out, which ends the launch, so evaluation goes first.
+    heavier = sized.predictor(lean, evaluation=True).next_measurement() or sized.predictor(lean).next_heavier()
+    has_failed = any(outcome.trial.mode is Mode.SIZING and not outcome.passed for outcome in history.recorded)
+    trial = None if heavier is None or has_failed else replace(heavier, mode=Mode.SIZING)
     return sized if sized.predictor(lean).has_measurements else forecast, trial
 
 
 def _may_need_less(forecast: Forecast, lean: Settings, sources: dict[Settings, Forecast]) -> bool:
     """A launch goes to another sharding only if that is the leanest on offer, and may save enough to matter."""
-    evidence = forecast.evidence
-    if forecast.is_surveyed(lean) or lean.zero == evidence.original.zero:
+    history = forecast.history
+    if forecast.is_surveyed(lean) or lean.zero == history.original.zero:
         return True
-    is_leanest = lean.zero == evidence.space.shardings(evidence.baseline)[-1].zero
+    is_leanest = lean.zero == history.candidates.shardings(history.baseline)[-1].zero
     gains = (source.sharding_gain(known, lean) / source.peak(known) for known, source in sources.items())
     return is_leanest and min(gains, default=1) > _SAFETY - 1
 
 
-def _as_on_a_larger_device(evidence: History) -> History:
-    """The sizing rungs as ordinary ones, on a device that also has room for what they leave out."""
+def _as_on_a_larger_device(history: History) -> History:
+    """The sizing measurements as ordinary ones, on a device that also has room for what they leave out."""
 
     def ordinary(outcome: Outcome) -> Outcome:
         assert outcome.limit and outcome.parts
         limit = outcome.limit + outcome.parts.gradients + outcome.parts.optimizer
         return replace(outcome, trial=replace(outcome.trial, mode=Mode.MEASUREMENT), limit=limit)
 
-    passed = [outcome for outcome in evidence.recorded if outcome.passed]
+    passed = [outcome for outcome in history.recorded if outcome.passed]
     surveys = [outcome for outcome in passed if outcome.survey]
-    rungs = [ordinary(outcome) for outcome in passed if outcome.trial.mode is Mode.SIZING]
-    # Light rungs peak at other moments of the step than heavy ones do, and would bend the line.
-    evaluations = [rung for rung in rungs if rung.measures[0].evaluation]
-    heaviest = [rung for rung in rungs if not rung.measures[0].evaluation][-_RUNGS_USED:]
-    return History(evidence.job, evidence.policy, surveys + evaluations + heaviest)
+    sized = [ordinary(outcome) for outcome in passed if outcome.trial.mode is Mode.SIZING]
+    # Light measurements peak at other moments of the step than heavy ones do, and would bend the line.
+    evaluations = [o for o in sized if o.measures[0].evaluation]
+    heaviest = [o for o in sized if not o.measures[0].evaluation][-_MEASUREMENTS_USED:]
+    return History(history.job, history.policy, surveys + evaluations + heaviest)
 
 
-def _is_affordable(evidence: History, trial: Trial) -> bool:
-    last = evidence.recorded[-1]
+def _is_affordable(history: History, trial: Trial) -> bool:
+    last = history.recorded[-1]
     is_live = last.passed and trial.work is not None and launched_with(last) == trial.work.launch
-    is_repeated = any((o.trial.mode, o.trial.work) == (trial.mode, trial.work) for o in evidence.recorded)
-    return not is_repeated and (is_live or evidence.trials_left > 0)
+    is_repeated = any((o.trial.mode, o.trial.work) == (trial.mode, trial.work) for o in history.recorded)
+    return not is_repeated and (is_live or history.trials_left > 0)

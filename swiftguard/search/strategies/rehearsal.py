@@ -15,30 +15,30 @@ _WORTH_A_LAUNCH = 0.05  # of the limit: the least that sharding must promise to 
 
 
 class Rehearsal:
-    def __init__(self, evidence: History) -> None:
-        self._evidence = evidence
-        self._space = evidence.space
-        self._baseline = evidence.baseline
-        self._forecast = Forecast(evidence)
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._candidates = history.candidates
+        self._baseline = history.baseline
+        self._forecast = Forecast(history)
 
     def plan(self) -> Trial | Verdict:
         found = self._lossless()
         if found is None:
             found = self._lossy()
-        witness = self._oom_still_to_observe(found)
+        oom = self._oom_still_to_observe(found)
         if isinstance(found, Trial) and not self._leaves_the_launch(found):
             return found
-        if isinstance(found, Settings) and self._evidence.policy.fastest and not self._loses_data(found):
-            found, witness = fastest(self._forecast, found), None
-        if witness is not None:
-            return witness
+        if isinstance(found, Settings) and self._history.policy.fastest and not self._loses_data(found):
+            found, oom = fastest(self._forecast, found), None
+        if oom is not None:
+            return oom
         if isinstance(found, Trial):
             return found
         return no_fit(self._forecast) if found is None else self._fits(found)
 
     def _lossless(self) -> Found:
         forecast = self._forecast
-        if self._evidence.passed(self._baseline, Mode.CONFIRM):
+        if self._history.passed(self._baseline, Mode.CONFIRM):
             return self._baseline
         shardings = self._shardings()
         # Headroom yields to data, and to the slowness of offload.
@@ -48,7 +48,7 @@ class Rehearsal:
                     if (sharding.offload > self._baseline.offload) != offload:
                         continue
                     if not forecast.is_surveyed(sharding):
-                        headroom = self._evidence.policy.headroom if with_headroom else 0
+                        headroom = self._history.policy.headroom if with_headroom else 0
                         if self._may_suffice(sharding, forecast.budget(headroom)):
                             return forecast.survey(sharding, self._why_launch(sharding))
                         continue
@@ -59,7 +59,7 @@ class Rehearsal:
 
     def _lossy(self) -> Found:
         forecast = self._forecast
-        for sharding in self._shardings_for_caps():
+        for sharding in self._shardings_for_less_data():
             if not forecast.is_surveyed(sharding):
                 return forecast.survey(sharding, "sharding leaves more room for the data")
             found = DataLimits(forecast, sharding).choose()
@@ -86,25 +86,25 @@ class Rehearsal:
             surveyed = [sharding for sharding in self._shardings() if self._forecast.is_surveyed(sharding)]
             if not surveyed:
                 return None
-            suspect = min(map(self._space.leanest, surveyed), key=self._forecast.peak)
+            suspect = min(map(self._candidates.leanest, surveyed), key=self._forecast.peak)
             if isinstance(found, Trial) and not self._loses_data(found.settings):
                 suspect = self._baseline
-        if self._forecast.known_to_oom(suspect) or self._evidence.failed_otherwise(suspect):
+        if self._forecast.known_to_oom(suspect) or self._history.failed_otherwise(suspect):
             return None
         trial = self._forecast.confirm(suspect, "predicted not to fit")
         return trial if isinstance(trial, Trial) else None
 
     def _shardings(self) -> list[Settings]:
-        shardings = self._space.shardings(self._baseline)
+        shardings = self._candidates.shardings(self._baseline)
         return [sharding for sharding in shardings if not self._forecast.is_hopeless(sharding)]
 
-    def _shardings_for_caps(self) -> list[Settings]:
+    def _shardings_for_less_data(self) -> list[Settings]:
         shardings = self._shardings()
         if len(shardings) < 2 or not self._forecast.is_surveyed(shardings[0]):
             return [sharding for sharding in shardings if self._forecast.is_surveyed(sharding)]
-        if not (self._space.allows("max_length") or self._space.allows("max_pixels")):
+        if not (self._candidates.allows("max_length") or self._candidates.allows("max_pixels")):
             return []
-        first, lean = shardings[0], self._space.leanest(shardings[0])
+        first, lean = shardings[0], self._candidates.leanest(shardings[0])
         gains = {sharding: self._forecast.sharding_gain(lean, sharding) for sharding in shardings[1:]}
         worthwhile = [sharding for sharding, gain in gains.items() if gain > self._forecast.limit * _WORTH_A_LAUNCH]
         on_device = [sharding for sharding in worthwhile if not sharding.offload]
@@ -115,12 +115,14 @@ class Rehearsal:
 
     def _may_suffice(self, sharding: Settings, budget: float) -> bool:
         """Hopeful on purpose: a wrong yes costs a launch, a wrong no may cost data."""
-        known = self._space.leanest(self._baseline)
+        known = self._candidates.leanest(self._baseline)
         if not self._forecast.is_surveyed(known) or sharding.zero == known.zero:
             return True
         if self._forecast.is_hopeless(known):
             # The optimizer's state is only an estimate, so it may rule out any stage but the highest.
-            stages = [other.zero_stage for other in self._space.shardings(known) if other.offload == sharding.offload]
+            stages = [
+                other.zero_stage for other in self._candidates.shardings(known) if other.offload == sharding.offload
+            ]
             may_fit = self._forecast.model_state(known, sharding) <= self._forecast.limit
             return may_fit or sharding.zero_stage == max(stages)
         gain = self._forecast.sharding_gain(known, sharding)
@@ -129,22 +131,22 @@ class Rehearsal:
     def _why_launch(self, sharding: Settings) -> str:
         if sharding != self._baseline:
             return "no smaller batch is enough"
-        is_fragmented = any(failure.is_fragmentation for _, failure in self._evidence.ooms)
+        is_fragmented = any(failure.is_fragmentation for _, failure in self._history.ooms)
         return "memory is fragmented" if is_fragmented else "as typed"
 
     def _leaves_the_launch(self, trial: Trial) -> bool:
-        last = self._evidence.outcomes[-1:]
+        last = self._history.outcomes[-1:]
         return bool(last and last[0].passed and trial.work and trial.work.launch != launched_with(last[0]))
 
     def _loses_data(self, settings: Settings) -> bool:
-        return settings.caps != self._baseline.caps
+        return settings.data_limits != self._baseline.data_limits
 
     def _fits(self, settings: Settings) -> Verdict:
-        confirmed = self._evidence.passed(settings, Mode.CONFIRM)
+        confirmed = self._history.passed(settings, Mode.CONFIRM)
         assert confirmed is not None
-        survey = self._forecast.view(settings).survey
+        survey = self._forecast.data(settings).survey
         sampled = survey.train.sampled or bool(survey.eval and survey.eval.sampled)
-        loss = loss_of(self._forecast, settings) if self._loses_data(settings) else self._forecast.view(settings).loss()
+        loss = loss_of(self._forecast, settings) if self._loses_data(settings) else self._forecast.data(settings).loss()
         evidence = "sampled" if sampled else "worst-case"
         assert confirmed.peak is not None and confirmed.limit is not None
         (training, evaluation), peak, excess = self._forecast.sides(settings), confirmed.peak, confirmed.excess
