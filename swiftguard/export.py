@@ -34,8 +34,8 @@ def check_output(output: Path, recipe: Recipe, recipe_file: Path) -> None:
     command = recipe.command
     read = [*(word.rpartition("=")[2] for word in command.argv), *command.files]
     with contextlib.suppress(UserError):
-        reading = frameworks.read(command, {}, None, versions={})
-        read += reading.job.inputs if reading else ()
+        training = frameworks.read(command, {}, None, versions={})
+        read += training.job.inputs if training else ()
     if os.path.realpath(output) in {os.path.realpath(os.path.join(command.cwd, name)) for name in read}:
         raise UserError(f"--output {output} is a file that the recipe's command reads. Choose another name.")
 
@@ -79,10 +79,10 @@ def as_swift(recipe: Recipe, output: Path | None) -> Export:
         command = move_side_files(command, old, output.absolute().with_suffix(".files"))
     write_side_files(command.files)
     versions = recipe.document["versions"] or None
-    reading = frameworks.read(command, {"PATH": os.environ.get("PATH", "")}, None, versions=versions)
-    if reading is None:
+    training = frameworks.read(command, {"PATH": os.environ.get("PATH", "")}, None, versions=versions)
+    if training is None:
         raise UserError("the recipe's command is not one of ms-swift's. Export it with `--as shell` instead.")
-    config = reading.as_swift_config()
+    config = training.as_swift_config()
     if output is not None and output.suffix.replace(".yml", ".yaml") != config.suffix:
         raise UserError(f"this ms-swift reads only a {config.suffix} file. Name it {output.stem}{config.suffix}.")
     path = str(output.absolute()) if output else f"config{config.suffix}"

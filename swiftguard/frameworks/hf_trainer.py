@@ -12,9 +12,8 @@ from swiftguard.frameworks.command.arguments import Arguments, Precedence, whole
 from swiftguard.frameworks.command.files import ConfigFile
 from swiftguard.frameworks.command.installation import parse_version
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.frameworks.command.sources import script_path, script_source
 from swiftguard.frameworks.framework import Framework
-from swiftguard.frameworks.pixels import find_family
+from swiftguard.frameworks.models import find_family
 from swiftguard.frameworks.trainer_base import ACCUMULATION, CHECKPOINTING, TrainingCommand
 from swiftguard.knobs import KNOBS, Settings
 
@@ -53,7 +52,7 @@ def _match(invocation: Invocation) -> int:
     invocation = copy.deepcopy(invocation)
     if invocation.arguments.flags.find("help") or invocation.launcher.target[-1] in ("swift", "megatron"):
         return 0
-    source = script_source(invocation)
+    source = invocation.script_source()
     _attach_config(invocation, strict=_parses(source))
     return int(_parses(source) or _builds(source) or (_has_flags(invocation) and not _has_its_own_batch(invocation)))
 
@@ -120,7 +119,7 @@ class ScriptCommand(TrainingCommand):
     def __init__(
         self, framework: Framework, invocation: Invocation, versions: Mapping[str, str], gpus: int | None
     ) -> None:
-        self._source = source = script_source(invocation)
+        self._source = source = invocation.script_source()
         _attach_config(invocation, strict=_parses(source))
         # A script that builds its arguments from flags of its own would reject those that a trial adds.
         set_in_code = _builds(source) and not (_has_flags(invocation) and re.search(_PARSER, source))
@@ -142,7 +141,7 @@ class ScriptCommand(TrainingCommand):
 
     @property
     def _spare_gpus(self) -> bool:
-        return self._layout.ranks == 1 and not self._invocation.launcher.distributes and (self._visible or 0) > 1
+        return self._topology.ranks == 1 and not self._invocation.launcher.distributes and (self._visible or 0) > 1
 
     def _describe(self, uses_trl: bool) -> Job:
         arguments = self._arguments
@@ -163,13 +162,13 @@ class ScriptCommand(TrainingCommand):
         if not arguments.given(*_LENGTH_FLAGS):
             fixed["max_length"] = "the command sets no length, and scripts have no common flag for it"
         replicas = self._replicas()
-        script = script_path(self._invocation)
+        script = self._invocation.script_path()
         adapts = any("lora" in name or "peft" in name for name in arguments.names()) or "LoraConfig(" in self._source
         return Job(
-            command=self._invocation.typed,
+            command=self._invocation.command,
             framework=self.framework.name,
             settings=settings,
-            data_parallel=self._layout.ranks * replicas,
+            data_parallel=self._topology.ranks * replicas,
             origins={"max_pixels": control.name if control else "default"},
             warnings=tuple(self._own_warnings(replicas)),
             unsearchable="the script has its own training loop" if self._has_own_loop else None,

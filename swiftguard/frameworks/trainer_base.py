@@ -18,12 +18,11 @@ from swiftguard.frameworks.command.invocation import DEVICE_VARIABLES, SHAPING_V
 from swiftguard.frameworks.command.launchers import (
     Accelerate,
     DeepSpeedRunner,
-    Layout,
+    Topology,
     Torchrun,
     count_devices,
-    outside_layout,
+    outside_topology,
 )
-from swiftguard.frameworks.command.sources import script_source
 from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import Model
 from swiftguard.knobs import Settings
@@ -90,14 +89,14 @@ class TrainingCommand(ABC):
         self._versions = versions
         invocation.launcher.load(invocation.environment, self._arguments.problems)
         self._variables = invocation.variables()
-        self._layout = self._read_layout(gpus)
-        if self._layout.ranks == 1 and not self._has_launcher:
-            reads_slurm = "SLURM_NTASKS" in self._variables and "SLURM_" in script_source(invocation)
-            self._layout = outside_layout(self._variables, reads_slurm=reads_slurm) or self._layout
-        if self._layout.devices is not None:
-            self._variables["CUDA_VISIBLE_DEVICES"] = self._layout.devices
+        self._topology = self._read_topology(gpus)
+        if self._topology.ranks == 1 and not self._has_launcher:
+            reads_slurm = "SLURM_NTASKS" in self._variables and "SLURM_" in invocation.script_source()
+            self._topology = outside_topology(self._variables, reads_slurm=reads_slurm) or self._topology
+        if self._topology.devices is not None:
+            self._variables["CUDA_VISIBLE_DEVICES"] = self._topology.devices
         self._asks_for_cpu = (
-            self._layout.on_cpu
+            self._topology.on_cpu
             or any(map(self._arguments.boolean, ("use_cpu", "no_cuda")))
             or bool(choosing_the_cpu(self._variables))
             or count_devices(self._variables.get("CUDA_VISIBLE_DEVICES"), None) == 0
@@ -199,8 +198,8 @@ class TrainingCommand(ABC):
     @abstractmethod
     def _evaluates_during_training(self) -> bool: ...
 
-    def _read_layout(self, gpus: int | None) -> Layout:
-        return self._invocation.launcher.layout(self._variables, gpus, self._arguments.problems)
+    def _read_topology(self, gpus: int | None) -> Topology:
+        return self._invocation.launcher.topology(self._variables, gpus, self._arguments.problems)
 
     def _read_zero(self) -> zero.Zero:
         self._zero = zero.Zero.read(self._invocation, self._zero_presets)
@@ -258,14 +257,14 @@ class TrainingCommand(ABC):
         job = replace(
             job,
             settings=settings,
-            world_size=self._layout.ranks,
+            world_size=self._topology.ranks,
             on_cpu=self._asks_for_cpu,
             env={name: value for name, value in sorted(variables.items()) if SHAPING_VARIABLE.fullmatch(name)},
             versions=dict(self._versions),
             origins=self._origins() | dict(job.origins),
             warnings=(*self._warnings(settings), *job.warnings),
             unsearchable=job.unsearchable or self._why_not_relaunched(),
-            started_outside=self._layout.started_outside,
+            started_outside=self._topology.started_outside,
             unrehearsable=job.unrehearsable or ("its environment has no transformers" if lacks_trainer else None),
             fixed=fixed | dict(job.fixed),
             zero_stages=() if job.set_in_code else stages,
@@ -285,10 +284,10 @@ class TrainingCommand(ABC):
         return job
 
     def _why_not_relaunched(self) -> str | None:
-        layout = self._layout
-        if layout.started_outside:
-            return f"it is one of {layout.ranks} ranks ({layout.origin}). Put swiftguard before what starts them"
-        return "it runs on several nodes" if layout.nodes > 1 else None
+        topology = self._topology
+        if topology.started_outside:
+            return f"it is one of {topology.ranks} ranks ({topology.origin}). Put swiftguard before what starts them"
+        return "it runs on several nodes" if topology.nodes > 1 else None
 
     def _origins(self) -> dict[str, str]:
         origin = self._arguments.origin
@@ -303,7 +302,7 @@ class TrainingCommand(ABC):
             "offload": self._zero.origin,
             "expandable_segments": allocator.variable_in_force(self._variables) or "default",
             "vision_checkpointing": "default",
-            "world_size": self._layout.origin,
+            "world_size": self._topology.origin,
         }
 
     def _warnings(self, settings: Settings) -> list[str]:
@@ -312,13 +311,15 @@ class TrainingCommand(ABC):
             *self._invocation.notes,
             *pitfalls.misspelt_variables(self._variables, self._variables_read),
             *pitfalls.overridden_flags(self._arguments, (*knobs, "max_pixels", "deepspeed")),
-            *self._zero.mismatches(self._invocation, settings, self._layout.ranks),
+            *self._zero.mismatches(self._invocation, settings, self._topology.ranks),
         ]
-        shown, selected = self._invocation.variables().get("CUDA_VISIBLE_DEVICES"), self._layout.devices
+        shown, selected = self._invocation.variables().get("CUDA_VISIBLE_DEVICES"), self._topology.devices
         if shown is not None and selected not in (None, shown):
             warnings.append(f"CUDA_VISIBLE_DEVICES={shown} has no effect: the launcher selects devices {selected}.")
-        if self._visible and self._layout.per_node > self._visible and not self._layout.started_outside:
-            warnings.append(f"{self._layout.per_node} ranks are started, but only {self._visible} GPU(s) are visible.")
+        if self._visible and self._topology.ranks_per_node > self._visible and not self._topology.started_outside:
+            warnings.append(
+                f"{self._topology.ranks_per_node} ranks are started, but only {self._visible} GPU(s) are visible."
+            )
         if self._arguments.boolean("auto_find_batch_size"):
             warnings.append("auto_find_batch_size changes the effective batch after running out of memory. Remove it.")
         return warnings
@@ -335,14 +336,14 @@ class TrainingCommand(ABC):
             reason = "DeepSpeed cannot train a model that one process spreads over several devices"
         elif known and "deepspeed" not in self._versions and not self._zero.used:
             reason = "DeepSpeed is not installed"
-        elif isinstance(launcher, Accelerate) and not launcher.distributes and self._layout.ranks == 1:
+        elif isinstance(launcher, Accelerate) and not launcher.distributes and self._topology.ranks == 1:
             reason = "accelerate starts no process group here"
         if reason:
             return (), (), {"zero_stage": reason, "offload": reason}
         stages = tuple(stage for stage in self._zero_stages if stage < 3 or not quantised)
         offload_stages = () if self._visible == 0 else tuple(stage for stage in stages if stage >= 2)
         fixed = {} if offload_stages else {"offload": "the run is in host memory already"}
-        if self._layout.ranks == 1:
+        if self._topology.ranks == 1:
             return (), offload_stages, fixed | {"zero_stage": "one rank has none to share its state with"}
         return stages, offload_stages, fixed
 
@@ -422,14 +423,16 @@ class TrainingCommand(ABC):
                     "Give it a target with its own number of ranks and no effective_batch."
                 )
             return typed
-        window, spare_rows = divmod(rows, data_parallel)
-        if spare_rows or window < 1:
+        rows_per_step, spare_rows = divmod(rows, data_parallel)
+        if spare_rows or rows_per_step < 1:
             raise UserError(
                 f"an effective batch of {rows} cannot be divided among {data_parallel} ranks. "
                 f"Set effective_batch to a multiple of {data_parallel}."
             )
-        batch_size = next(size for size in range(min(typed.batch_size, window), 0, -1) if window % size == 0)
-        return replace(typed, batch_size=batch_size, grad_accum=window // batch_size)
+        batch_size = next(
+            size for size in range(min(typed.batch_size, rows_per_step), 0, -1) if rows_per_step % size == 0
+        )
+        return replace(typed, batch_size=batch_size, grad_accum=rows_per_step // batch_size)
 
     def _move_to_cpu(self, draft: Invocation) -> None:
         launcher = draft.launcher

@@ -25,11 +25,11 @@ def placed(command: Command, environ: Mapping[str, str], placement: Placement) -
     command = replace(command, env={**typed, **command.env})
     inherited = {name: value for name, value in environ.items() if name not in (*OWNED, *typed)}
     # Read apart from this node's devices, so that the command's own effective batch is the same on every target.
-    reading = frameworks.read(command, inherited, None)
-    if reading is None:
+    training = frameworks.read(command, inherited, None)
+    if training is None:
         command = replace(command, env={name: value for name, value in command.env.items() if name not in OWNED})
     else:
-        command = reading.retarget(
+        command = training.retarget(
             gpus=placement.gpus,
             port=_free_port(),
             effective_batch=placement.effective_batch,

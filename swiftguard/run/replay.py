@@ -13,7 +13,7 @@ from swiftguard import frameworks
 from swiftguard.core import Command, Job, UserError
 from swiftguard.frameworks import overrides
 from swiftguard.frameworks.command.invocation import PLACING_VARIABLE, SHAPING_VARIABLE
-from swiftguard.frameworks.command.launchers import Layout
+from swiftguard.frameworks.command.launchers import Topology
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.run import hooks
@@ -69,8 +69,8 @@ def _job_of(
     command: Command, environ: Mapping[str, str], gpus: int | None, versions: Mapping[str, str] | None = None
 ) -> Job | None:
     """None if the command does not say how it trains. What a side file sets in a script's Trainer counts as flags."""
-    reading = frameworks.read(overrides.as_flags(command), environ, gpus, versions=versions)
-    return reading.job if reading and (reading.job.started_outside or not reading.job.unsearchable) else None
+    training = frameworks.read(overrides.as_flags(command), environ, gpus, versions=versions)
+    return training.job if training and (training.job.started_outside or not training.job.unsearchable) else None
 
 
 def _check_ranks(recipe: Recipe, job: Job) -> None:
@@ -78,7 +78,7 @@ def _check_ranks(recipe: Recipe, job: Job) -> None:
     batch, accumulation = settings.get("batch_size"), settings.get("grad_accum")
     if not (isinstance(measured, int) and isinstance(batch, int) and isinstance(accumulation, int)):
         return
-    may_start_its_own = job.origins.get("world_size") == Layout().origin and recipe.document.get("world_size") != 1
+    may_start_its_own = job.origins.get("world_size") == Topology().origin and recipe.document.get("world_size") != 1
     here = batch * accumulation * job.data_parallel
     if measured not in (here, job.effective_batch) and not may_start_its_own:
         raise UserError(

@@ -325,8 +325,8 @@ def test_ranks_that_were_started_outside(work, line, ranks, is_outside):
 def test_a_program_with_its_own_name_for_the_batch_is_not_a_trainer_script(work, line, config, batch_size):
     work.write("parses.py", "HfArgumentParser(TrainingArguments)\n")
     work.write("c.yml", f"save_strategy: epoch\ngradient_accumulation_steps: 4\n{config}\n")
-    reading = work.read(line)
-    assert (reading and reading.job.settings.batch_size) == batch_size
+    training = work.read(line)
+    assert (training and training.job.settings.batch_size) == batch_size
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ COMMANDS = [
 
 
 @pytest.fixture(params=COMMANDS, ids=lambda pair: " ".join(pair)[:60])
-def reading(request, work):
+def training(request, work):
     version, line = request.param
     work.install(version)
     documents = {"c.json": VALUES, "c.yaml": VALUES, "ds.json": DEEPSPEED, "a.yaml": ACCELERATE}
@@ -52,8 +52,8 @@ def value_of(command, flag):
 
 
 def other_settings(job, rng):
-    window = job.settings.rows_per_step
-    settings = job.settings.with_batch(rng.choice([size for size in range(1, window + 1) if window % size == 0]))
+    rows = job.settings.rows_per_step
+    settings = job.settings.with_batch(rng.choice([size for size in range(1, rows + 1) if rows % size == 0]))
     choices = {
         "eval_batch_size": [1, 2],
         "max_length": [512, 1000],
@@ -71,21 +71,21 @@ def other_settings(job, rng):
     return replace(settings, **changes)
 
 
-def test_typed_settings_give_the_typed_command(work, reading):
-    assert reading.job.unsearchable is None
-    assert reading.render(reading.job.settings, work.side) is reading.job.command
+def test_typed_settings_give_the_typed_command(work, training):
+    assert training.job.unsearchable is None
+    assert training.render(training.job.settings, work.side) is training.job.command
 
 
-def test_a_rendered_command_reads_back_as_its_settings(work, reading):
+def test_a_rendered_command_reads_back_as_its_settings(work, training):
     rng = random.Random(0)
     for _ in range(20):
-        settings = other_settings(reading.job, rng)
+        settings = other_settings(training.job, rng)
         trial = rng.choice([None, TrialRun(work.root / "trial", 2, evaluate=True)])
-        job = work.reread(reading.render(settings, work.side, trial=trial))
-        assert (job.settings, job.effective_batch) == (settings, reading.job.effective_batch)
-        assert (job.evaluates, job.unsearchable) == (reading.job.evaluates, None)
-        assert job.output_dir == (str(trial.output_dir) if trial else reading.job.output_dir)
-        assert bool(mismatches(job)) <= bool(mismatches(reading.job))
+        job = work.reread(training.render(settings, work.side, trial=trial))
+        assert (job.settings, job.effective_batch) == (settings, training.job.effective_batch)
+        assert (job.evaluates, job.unsearchable) == (training.job.evaluates, None)
+        assert job.output_dir == (str(trial.output_dir) if trial else training.job.output_dir)
+        assert bool(mismatches(job)) <= bool(mismatches(training.job))
 
 
 def mismatches(job):
@@ -93,25 +93,29 @@ def mismatches(job):
 
 
 @pytest.mark.parametrize("gpus", [0, 1, 4])
-def test_a_target_owns_devices_and_ranks(work, reading, gpus):
-    command = reading.retarget(gpus=gpus, port=4321, effective_batch=24, side_dir=work.side)
+def test_a_target_owns_devices_and_ranks(work, training, gpus):
+    command = training.retarget(gpus=gpus, port=4321, effective_batch=24, side_dir=work.side)
     job = work.reread(command, gpus)
     assert (job.world_size, job.effective_batch, job.unsearchable) == (max(gpus, 1), 24, None)
     assert "CUDA_VISIBLE_DEVICES" not in job.env
     assert not mismatches(job)
-    assert job.settings.zero_stage == (reading.job.settings.zero_stage if gpus else 0)
+    assert job.settings.zero_stage == (training.job.settings.zero_stage if gpus else 0)
     assert gpus < 2 or "4321" in (*command.argv, *command.env.values())
 
 
-def test_an_exported_config_means_the_same(work, reading):
-    if reading.job.framework != "ms-swift":
+def test_an_exported_config_means_the_same(work, training):
+    if training.job.framework != "ms-swift":
         with pytest.raises(UserError, match="only an ms-swift command"):
-            reading.as_swift_config()
+            training.as_swift_config()
         return
-    config = reading.as_swift_config()
+    config = training.as_swift_config()
     path = work.write("exported" + config.suffix, config.text)
     job = work.reread(Command(config.argv(path), config.env, str(work.root)))
-    assert (job.settings, job.world_size, job.task) == (reading.job.settings, reading.job.world_size, reading.job.task)
+    assert (job.settings, job.world_size, job.task) == (
+        training.job.settings,
+        training.job.world_size,
+        training.job.task,
+    )
     assert job.unsearchable is None
 
 
@@ -129,45 +133,45 @@ def test_ranks_must_divide_the_effective_batch(work):
 
 
 def test_values_are_edited_in_the_users_spelling(work):
-    reading = work.read("python t.py --per-device-train-batch-size=8 --gradient_checkpointing False --seed -1")
-    command = reading.render(replace(reading.job.settings.with_batch(2), checkpointing=True), work.side)
+    training = work.read("python t.py --per-device-train-batch-size=8 --gradient_checkpointing False --seed -1")
+    command = training.render(replace(training.job.settings.with_batch(2), checkpointing=True), work.side)
     expected = "--per-device-train-batch-size=2 --gradient_checkpointing True --seed -1 --gradient_accumulation_steps 4"
     assert (" ".join(command.argv[2:]), command.env) == (expected, {})
 
 
 def test_a_variable_is_edited_in_its_wrapper_and_keeps_other_options(work):
-    reading = work.read("env PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:64 swift sft")
-    command = reading.render(replace(reading.job.settings, expandable_segments=True), work.side)
+    training = work.read("env PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:64 swift sft")
+    command = training.render(replace(training.job.settings, expandable_segments=True), work.side)
     options = "max_split_size_mb:64,expandable_segments:True"
     assert (command.argv[1], command.env) == (f"PYTORCH_CUDA_ALLOC_CONF={options}", {"PYTORCH_ALLOC_CONF": options})
 
 
 def test_a_larger_video_cap_follows(work):
     for typed, expected in ((999999, "401408"), (200704, "200704")):
-        reading = work.read(f"VIDEO_MAX_PIXELS={typed} swift sft --model Qwen2-VL")
-        command = reading.render(replace(reading.job.settings, max_pixels=401408), work.side)
+        training = work.read(f"VIDEO_MAX_PIXELS={typed} swift sft --model Qwen2-VL")
+        command = training.render(replace(training.job.settings, max_pixels=401408), work.side)
         assert command.env == {"MAX_PIXELS": "401408", "VIDEO_MAX_PIXELS": expected}
 
 
 def test_old_presets_with_their_own_optimizer_are_not_introduced(work):
-    reading = work.read("NPROC_PER_NODE=2 swift sft --sft_type full")
-    command = reading.render(replace(reading.job.settings, zero_stage=2), work.side)
+    training = work.read("NPROC_PER_NODE=2 swift sft --sft_type full")
+    command = training.render(replace(training.job.settings, zero_stage=2), work.side)
     assert not json.loads(command.files[value_of(command, "--deepspeed")]).keys() & {"optimizer", "scheduler"}
     assert not work.side.exists()
 
 
 def test_grpo_keeps_its_generation_batch(work):
-    reading = work.read(f"swift rlhf --rlhf_type grpo {BATCH} --steps_per_generation 2")
-    assert value_of(reading.render(reading.job.settings.with_batch(1), work.side), "--steps_per_generation") == "8"
-    assert value_of(reading.render(reading.job.settings.with_batch(3), work.side), "--generation_batch_size") == "8"
+    training = work.read(f"swift rlhf --rlhf_type grpo {BATCH} --steps_per_generation 2")
+    assert value_of(training.render(training.job.settings.with_batch(1), work.side), "--steps_per_generation") == "8"
+    assert value_of(training.render(training.job.settings.with_batch(3), work.side), "--generation_batch_size") == "8"
 
 
 def test_a_trial_leaves_no_trace(work):
-    reading = work.read(
+    training = work.read(
         "swift sft --output_dir mine --logging_dir mine/tb --report_to wandb swanlab --push_to_hub --max_steps 1"
         " --resume_from_checkpoint mine/checkpoint-4 --load_best_model_at_end true --split_dataset_ratio 0.1"
     )
-    command = reading.render(reading.job.settings, work.side, trial=TrialRun(Path("/trial"), 2, evaluate=True))
+    command = training.render(training.job.settings, work.side, trial=TrialRun(Path("/trial"), 2, evaluate=True))
     expected = {"report_to": "none", "push_to_hub": "false", "save_strategy": "no", "max_steps": "1"}
     expected |= {"eval_strategy": "steps", "eval_steps": "1", "gradient_accumulation_steps": "16"}
     expected |= {"metric_for_best_model": "loss"}
@@ -182,19 +186,19 @@ def test_a_model_that_only_the_checkpoint_names_is_not_rehearsed(work):
 
 
 def test_resuming_restores_the_whole_state(work):
-    reading = work.read("swift sft --resume_from_checkpoint old --resume_only_model true --ignore_data_skip true")
-    command = reading.render(reading.job.settings, work.side, resume=Path("/new"))
+    training = work.read("swift sft --resume_from_checkpoint old --resume_only_model true --ignore_data_skip true")
+    command = training.render(training.job.settings, work.side, resume=Path("/new"))
     assert command.argv[2:] == ("--resume_from_checkpoint", "/new", "--gradient_accumulation_steps", "16")
 
 
 def test_a_script_that_sets_its_arguments_in_code_gets_no_flags(work):
     work.write("t.py", "SFTConfig(output_dir='x')")
-    reading = work.read("python t.py")
-    command = reading.render(reading.job.settings.with_batch(1), work.side, trial=TrialRun(Path("/t"), 2, False))
+    training = work.read("python t.py")
+    command = training.render(training.job.settings.with_batch(1), work.side, trial=TrialRun(Path("/t"), 2, False))
     assert command.argv == ("python", "t.py")
 
 
-def test_mangled_commands_are_read_and_rendered_without_a_crash(work, reading):
+def test_mangled_commands_are_read_and_rendered_without_a_crash(work, training):
     rng = random.Random(1)
     junk = [
         "",
@@ -215,7 +219,7 @@ def test_mangled_commands_are_read_and_rendered_without_a_crash(work, reading):
         "-m",
         "--fsdp",
     ]
-    typed = reading.job.command
+    typed = training.job.command
     for _ in range(60):
         argv = list(typed.argv)
         for _ in range(rng.randint(1, 3)):

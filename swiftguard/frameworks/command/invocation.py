@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any
 
 from swiftguard.core import Command
 from swiftguard.frameworks.command.arguments import Arguments
-from swiftguard.frameworks.command.files import SideFiles, absolute
+from swiftguard.frameworks.command.files import SideFiles, absolute, head_of
 from swiftguard.frameworks.command.flags import Flags
 from swiftguard.frameworks.command.launchers import Launcher, split_launcher
 from swiftguard.frameworks.command.wrappers import CommandEnvironment, unwrap
@@ -29,6 +30,7 @@ PLACING_VARIABLE = re.compile(
 )
 RANK_COUNT_VARIABLES = ("NPROC_PER_NODE", "NNODES")
 DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+_MOST_SOURCE = 512 * 1024
 _MEAN_THE_CPU = {"ACCELERATE_USE_CPU": ("1", "true"), "DS_ACCELERATOR": ("cpu",)}
 
 
@@ -39,7 +41,7 @@ def choosing_the_cpu(variables: Mapping[str, str]) -> list[str]:
 
 @dataclass
 class Invocation:
-    typed: Command
+    command: Command
     environment: CommandEnvironment
     launcher: Launcher
     arguments: Arguments
@@ -55,6 +57,22 @@ class Invocation:
 
     def path(self, typed: str) -> str:
         return absolute(typed, self.environment.cwd)
+
+    def script_path(self) -> str | None:
+        """Of the Python program that the launcher starts."""
+        target = self.launcher.target[-1]
+        candidates = [target]
+        if self.launcher.is_module:
+            roots = ["", *self.variables().get("PYTHONPATH", "").split(os.pathsep)]
+            stem = target.replace(".", os.sep)
+            candidates = [os.path.join(root, stem + ending) for root in roots for ending in (".py", "/__main__.py")]
+        return next(filter(os.path.isfile, map(self.path, candidates)), None)
+
+    def script_source(self) -> str:
+        """Without comment lines. Empty when the program is not a local file."""
+        path = self.script_path()
+        text = head_of(path, _MOST_SOURCE).decode(errors="replace") if path else ""
+        return re.sub(r"(?m)^[ \t]*#.*", "", text)
 
     def block(self) -> dict[str, Any]:
         config = self.arguments.config
@@ -83,4 +101,4 @@ class Invocation:
 
     def join(self, side: SideFiles) -> Command:
         argv = (*self.environment.words(), *self.launcher.words(side), *self.arguments.words(side))
-        return Command(argv, self.environment.typed, self.typed.cwd, {**self.typed.files, **side.texts})
+        return Command(argv, self.environment.typed, self.command.cwd, {**self.command.files, **side.texts})

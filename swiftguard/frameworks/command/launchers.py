@@ -26,8 +26,8 @@ _SLURM_VARIABLES = ("SLURM_NTASKS", ("SLURM_PROCID",), "SLURM_NTASKS_PER_NODE")
 
 
 @dataclass(frozen=True)
-class Layout:
-    per_node: int = 1
+class Topology:
+    ranks_per_node: int = 1
     nodes: int = 1
     origin: str = "no launcher"
     devices: str | None = None  # those that the launcher selects in place of CUDA_VISIBLE_DEVICES
@@ -36,7 +36,7 @@ class Layout:
 
     @property
     def ranks(self) -> int:
-        return self.per_node * self.nodes
+        return self.ranks_per_node * self.nodes
 
 
 def count_devices(selection: str | None, gpus: int | None) -> int | None:
@@ -60,23 +60,23 @@ def read_count(value: object, origin: str, problems: list[str]) -> int:
     return count
 
 
-def torchrun_layout(per_node: str, nodes: str, origin: str, visible: int | None, problems: list[str]) -> Layout:
+def torchrun_topology(per_node: str, nodes: str, origin: str, visible: int | None, problems: list[str]) -> Topology:
     if per_node in ("gpu", "auto", "cpu"):
         cores = os.cpu_count() or 1
         on_cores = per_node == "cpu" or (per_node == "auto" and visible == 0)
         per_node = str(cores if on_cores else visible or 1)
     most_nodes = nodes.rpartition(":")[2]
-    return Layout(read_count(per_node, origin, problems), read_count(most_nodes, "the node count", problems), origin)
+    return Topology(read_count(per_node, origin, problems), read_count(most_nodes, "the node count", problems), origin)
 
 
-def outside_layout(variables: Mapping[str, str], *, reads_slurm: bool) -> Layout | None:
+def outside_topology(variables: Mapping[str, str], *, reads_slurm: bool) -> Topology | None:
     """Where the command is itself one of several ranks. Slurm's tasks are ranks only to a script that makes them so."""
     for total, places, local in (*_RANK_VARIABLES, *[_SLURM_VARIABLES] * reads_slurm):
         ranks = whole_number(variables.get(total)) or 1
         if ranks > 1 and any(variables.get(place, "").isdecimal() for place in places):
             per_node = whole_number(variables.get(local)) or ranks
             per_node = per_node if per_node > 0 and ranks % per_node == 0 else ranks
-            return Layout(per_node, ranks // per_node, total, started_outside=True)
+            return Topology(per_node, ranks // per_node, total, started_outside=True)
     return None
 
 
@@ -103,8 +103,8 @@ class Launcher:
     def load(self, environment: CommandEnvironment, problems: list[str]) -> None:
         """Reads the launcher's own files, once the command is known to train."""
 
-    def layout(self, variables: Mapping[str, str], gpus: int | None, problems: list[str]) -> Layout:
-        return Layout()
+    def topology(self, variables: Mapping[str, str], gpus: int | None, problems: list[str]) -> Topology:
+        return Topology()
 
     def with_ranks(self, ranks: int, port: int | None) -> Launcher:
         """A launcher of that many ranks on this node alone, on whatever devices it is shown."""
@@ -119,11 +119,11 @@ class Launcher:
 class Torchrun(Launcher):
     SWITCHES = frozenset({"standalone", "m", "module", "no_python", "run_path", "use_env", "virtual_local_rank"})
 
-    def layout(self, variables: Mapping[str, str], gpus: int | None, problems: list[str]) -> Layout:
+    def topology(self, variables: Mapping[str, str], gpus: int | None, problems: list[str]) -> Topology:
         per_node = self.options.text("nproc_per_node") or variables.get("PET_NPROC_PER_NODE", "1")
         nodes = self.options.text("nnodes", "nnode") or variables.get("PET_NNODES", "1")
         visible = count_devices(variables.get("CUDA_VISIBLE_DEVICES"), gpus)
-        return torchrun_layout(per_node, nodes, "torchrun --nproc_per_node", visible, problems)
+        return torchrun_topology(per_node, nodes, "torchrun --nproc_per_node", visible, problems)
 
     def with_ranks(self, ranks: int, port: int | None) -> Launcher:
         self.options.remove("standalone", "nnode", "node_rank", "local_addr")
@@ -151,13 +151,13 @@ class DeepSpeedRunner(Launcher):
         text = head_of(path, 1 << 20).decode(errors="replace")
         self.hosts = {host: int(slots) for host, slots in re.findall(r"(?m)^\s*([^#\s]+)\s+slots=(\d{1,6})", text)}
 
-    def layout(self, variables: Mapping[str, str], gpus: int | None, problems: list[str]) -> Layout:
+    def topology(self, variables: Mapping[str, str], gpus: int | None, problems: list[str]) -> Topology:
         include, exclude = self.options.text("include", "i"), self.options.text("exclude", "e")
         limit = self.options.text("num_gpus", "num_accelerators")
         limit = None if limit == "-1" else limit
         if not (self.hosts or include or exclude or limit):
             visible = count_devices(variables.get("CUDA_VISIBLE_DEVICES"), gpus)
-            return Layout(visible or 1, origin="deepspeed: one rank for each visible GPU")
+            return Topology(visible or 1, origin="deepspeed: one rank for each visible GPU")
         # Any of these options makes the runner discard CUDA_VISIBLE_DEVICES.
         hosts = self.hosts or {"localhost": gpus or 1}
         slots = {host: [str(slot) for slot in range(count)] for host, count in hosts.items()}
@@ -171,7 +171,7 @@ class DeepSpeedRunner(Launcher):
         per_node = read_count(limit, "deepspeed --num_gpus", problems) if limit else len(nodes[0])
         devices = map(str, range(min(per_node, 1024))) if limit else nodes[0]
         option = "--include" if include else "--num_gpus" if limit else "--exclude" if exclude else "--hostfile"
-        return Layout(per_node, len(nodes), f"deepspeed {option}", ",".join(devices))
+        return Topology(per_node, len(nodes), f"deepspeed {option}", ",".join(devices))
 
     def with_ranks(self, ranks: int, port: int | None) -> Launcher:
         if port is not None:
@@ -244,12 +244,12 @@ class Accelerate(Launcher):
         if section is None or self.options.find(name):
             self.options.set(name, value)
 
-    def layout(self, variables: Mapping[str, str], gpus: int | None, problems: list[str]) -> Layout:
+    def topology(self, variables: Mapping[str, str], gpus: int | None, problems: list[str]) -> Topology:
         devices = self.setting("gpu_ids")
         devices = None if devices is None or devices == "all" else devices.strip("[]").replace(" ", "")
         on_cpu = bool(self.options.find("cpu")) or self.setting("use_cpu") == "True"
         if self.mode in ("NO", "MULTI_CPU"):
-            return Layout(origin="accelerate, not distributed", devices=devices, on_cpu=on_cpu)
+            return Topology(origin="accelerate, not distributed", devices=devices, on_cpu=on_cpu)
         typed = self.setting("num_processes")
         visible = count_devices(variables.get("CUDA_VISIBLE_DEVICES"), gpus)
         ranks = read_count(typed, "accelerate's num_processes", problems) if typed else visible or 1
@@ -257,7 +257,7 @@ class Accelerate(Launcher):
             ranks = 1
         nodes = read_count(self.setting("num_machines") or 1, "accelerate's num_machines", problems)
         origin = "accelerate's num_processes" if typed else "accelerate: one rank for each visible GPU"
-        return Layout(max(1, ranks // nodes), nodes, origin, devices, on_cpu)
+        return Topology(max(1, ranks // nodes), nodes, origin, devices, on_cpu)
 
     def with_ranks(self, ranks: int, port: int | None) -> Launcher:
         if port is None and self.distributes:

@@ -111,7 +111,7 @@ class CommandEnvironment:
 def unwrap(
     argv: Sequence[str], cwd: str, inherited: Mapping[str, str], typed: Mapping[str, str]
 ) -> tuple[CommandEnvironment, list[str]]:
-    """The surroundings, and the words of the wrapped command."""
+    """The environment and the words of the wrapped command."""
     wrappers: list[Wrapper] = []
     rest = list(argv)
     while rest and (peeled := _peel(rest)):

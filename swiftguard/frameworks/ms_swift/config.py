@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from swiftguard.documents import to_text
-from swiftguard.frameworks import swift_versions as history
 from swiftguard.frameworks.command.arguments import Arguments, Precedence
 from swiftguard.frameworks.command.files import ConfigFile
 from swiftguard.frameworks.command.installation import Version
 from swiftguard.frameworks.command.invocation import SHAPING_VARIABLE, Invocation
+from swiftguard.frameworks.ms_swift import versions as history
 from swiftguard.frameworks.trainer_base import SwiftConfig
 
 ENV_BLOCK = "ENV"

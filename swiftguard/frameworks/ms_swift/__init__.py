@@ -10,15 +10,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from swiftguard.core import Job
-from swiftguard.frameworks import swift_config
-from swiftguard.frameworks import swift_versions as history
 from swiftguard.frameworks.command.files import SideFiles
 from swiftguard.frameworks.command.installation import parse_version
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.frameworks.command.launchers import LOOPBACK, Layout, count_devices, torchrun_layout
-from swiftguard.frameworks.command.sources import script_source
+from swiftguard.frameworks.command.launchers import LOOPBACK, Topology, count_devices, torchrun_topology
 from swiftguard.frameworks.framework import CheckpointLayout, Framework
-from swiftguard.frameworks.pixels import Pixels, find_family
+from swiftguard.frameworks.models import find_family
+from swiftguard.frameworks.ms_swift import config
+from swiftguard.frameworks.ms_swift import versions as history
+from swiftguard.frameworks.ms_swift.pixels import Pixels
 from swiftguard.frameworks.trainer_base import ACCUMULATION, CHECKPOINTING, SwiftConfig, TrainingCommand, TrialRun
 from swiftguard.knobs import Settings
 
@@ -58,7 +58,7 @@ def _take_entry(invocation: Invocation) -> Entry | None:
         if not items[0].values:
             del items[0]
         return Entry(target[-1], through_cli=True, megatron=name == "megatron" or bool(file and file[1]))
-    source = script_source(invocation)
+    source = invocation.script_source()
     if "from swift" in source and (call := _ENTRY_CALL.search(source)):
         return Entry("pt" if call[2] == "pretrain" else call[2], through_cli=False, megatron=bool(call[1]))
     return None
@@ -80,13 +80,13 @@ class SwiftCommand(TrainingCommand):
         assert entry
         self._entry = entry
         self._starts_torchrun = entry.through_cli and not invocation.launcher.distributes
-        swift_config.attach(invocation)
+        config.attach(invocation)
         names = [*arguments.names(), *(["config"] if arguments.flags.find("config") else [])]
         self._version = parse_version(versions.get("ms-swift")) or history.infer(
             names, arguments.text("deepspeed"), entry.subcommand
         )
         self._is_2 = self._version < (3,)
-        swift_config.settle_precedence(invocation, self._version, through_cli=entry.through_cli)
+        config.settle_precedence(invocation, self._version, through_cli=entry.through_cli)
         super().__init__(framework, invocation, versions, gpus)
         if self._is_2:
             self._batch_flags = ("per_device_train_batch_size", "batch_size")
@@ -113,27 +113,27 @@ class SwiftCommand(TrainingCommand):
             extra = {name: self._variables[name] for name in _LAUNCH_VARIABLES if name in self._variables}
         else:
             words = ["megatron" if self._entry.megatron else "swift"]
-            extra = {"NPROC_PER_NODE": str(self._layout.per_node)} if launcher.distributes else {}
-            if self._layout.devices is not None:
-                extra["CUDA_VISIBLE_DEVICES"] = self._layout.devices
+            extra = {"NPROC_PER_NODE": str(self._topology.ranks_per_node)} if launcher.distributes else {}
+            if self._topology.devices is not None:
+                extra["CUDA_VISIBLE_DEVICES"] = self._topology.devices
         if subcommand in RLHF_SHORTCUTS:
             # The shortcut would put its flag before the file, which must come first.
             invocation.arguments.set("rlhf_type", self.job.task)
             subcommand = "rlhf"
-        return swift_config.export(invocation, self._version, [*words, subcommand], extra)
+        return config.export(invocation, self._version, [*words, subcommand], extra)
 
     def _at(self, table: history.History[history.T]) -> history.T:
         return history.at(self._version, table)
 
-    def _read_layout(self, gpus: int | None) -> Layout:
+    def _read_topology(self, gpus: int | None) -> Topology:
         variables = self._launch_variables()
         if not self._starts_torchrun:
-            return super()._read_layout(gpus)
+            return super()._read_topology(gpus)
         if not any(name in variables for name in _LAUNCH_VARIABLES):
-            return Layout(origin="NPROC_PER_NODE is not set")
+            return Topology(origin="NPROC_PER_NODE is not set")
         per_node, nodes = (variables.get(name, "1") for name in _LAUNCH_VARIABLES)
         visible = count_devices(self._variables.get("CUDA_VISIBLE_DEVICES"), gpus)
-        return torchrun_layout(per_node, nodes, "NPROC_PER_NODE", visible, self._arguments.problems)
+        return torchrun_topology(per_node, nodes, "NPROC_PER_NODE", visible, self._arguments.problems)
 
     def _launch_variables(self) -> Mapping[str, str]:
         # The versions whose ENV block wins apply it after choosing the launcher.
@@ -157,7 +157,7 @@ class SwiftCommand(TrainingCommand):
     @property
     def _splits_model(self) -> bool:
         single = self._variables.get("SWIFT_SINGLE_DEVICE_MODE") == "1"
-        return not single and (self._visible or 0) >= 2 * self._layout.per_node
+        return not single and (self._visible or 0) >= 2 * self._topology.ranks_per_node
 
     @property
     def _task(self) -> str:
@@ -190,11 +190,11 @@ class SwiftCommand(TrainingCommand):
         origins["vision_checkpointing"] = arguments.origin(vision_flag or "", default="default")
         truncation = arguments.text("truncation_strategy") or ("left" if self._task == "grpo" else "delete")
         return Job(
-            command=self._invocation.typed,
+            command=self._invocation.command,
             framework=self.framework.name,
             settings=settings,
             task=self._task,
-            data_parallel=max(1, self._layout.ranks // self._ranks_per_row),
+            data_parallel=max(1, self._topology.ranks // self._ranks_per_row),
             origins=origins,
             warnings=tuple(self._own_warnings()),
             unsearchable="it trains in Ray workers" if arguments.boolean("use_ray") else None,
@@ -218,7 +218,7 @@ class SwiftCommand(TrainingCommand):
         rows = self._at(history.DEFAULT_ROWS_GRPO if self._task == "grpo" else history.DEFAULT_ROWS)
         if rows is None:
             return 1, "default"
-        ranks = self._layout.ranks
+        ranks = self._topology.ranks
         return max(1, math.ceil(rows / (batch_size * ranks))), f"default: {rows} / batch size / ranks, rounded up"
 
     def _eval_batch(self, batch_size: int) -> int:
@@ -253,7 +253,7 @@ class SwiftCommand(TrainingCommand):
     def _own_warnings(self) -> list[str]:
         arguments = self._arguments
         warnings = [*history.foreign_flags(arguments.names(), self._version), *self._pixels.warnings]
-        if self._splits_model and not (self._has_launcher or self._layout.started_outside):
+        if self._splits_model and not (self._has_launcher or self._topology.started_outside):
             warnings.append(
                 f"{self._visible} GPUs are visible but NPROC_PER_NODE is not set, so one process splits the model over "
                 f"them. For data parallelism, export NPROC_PER_NODE={self._visible}."

@@ -1,68 +1,19 @@
-"""How each model family caps the size of an image under ms-swift."""
+"""The variables and flags by which ms-swift caps the size of an image."""
 
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass
 
 from swiftguard.core import PixelControl
 from swiftguard.frameworks.command.arguments import whole_number
 from swiftguard.frameworks.command.installation import Version
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.frameworks.models import Model
+from swiftguard.frameworks.models import FAMILIES, OTHER, PIXELS, QWEN2, QWEN3, TOKENS, Family
 
-PIXELS, TOKENS = "MAX_PIXELS", "IMAGE_MAX_TOKEN_NUM"
-TILE = 448 * 448
 VIDEO_TOKENS_DEFAULT, VIDEO_TOKENS_LEAST = 768, 128
 TOKEN_VARIABLES_SINCE = (3, 9)
 PIXELS_CONVERTED_SINCE = (3, 10, 1)
-
-
-@dataclass(frozen=True)
-class Family:
-    title: str
-    pattern: str  # searched in a name that is lower case, with `_` for each separator
-    variable: str | None = None  # None: only the flag scales its images
-    step: int = 28 * 28  # pixels in one token or tile
-    pixels_per_token: int | None = None
-    default: int | None = None
-    qwen_utils: bool = False  # its images go through qwen-vl-utils
-    obeys_flag: bool = True
-
-
-QWEN2 = Family("Qwen2-VL", r"qwen2(_+5)?_?(vl|omni)|qvq|mimo_vl|qwen2_gme", PIXELS, 784, 784, 16384 * 784, True)
-QWEN3 = Family("Qwen3-VL", r"qwen3_?(vl|omni)|qwen3_+5(?!\d*b)", TOKENS, 1024, 1024, 16384 * 1024, True)
-OTHER = Family("this model", r"vl(?!lm)|vision|llava|omni|ocr|glm_?4(_\d)?v|pixtral|molmo|idefics|llama_?4|florence")
-FIXED_SIZE = Family(
-    "this model", r"gemma_?3(n|_vision|_(4|12|27)b)|paligemma|llava_?v?1_5|^qwen_vl|cogvlm|yi_vl", obeys_flag=False
-)
-FAMILIES = (
-    QWEN2,
-    QWEN3,
-    Family("InternVL", r"internvl(?!.*hf$)", "MAX_NUM", TILE, 784, 12 * TILE),
-    Family("MiniCPM-V", r"minicpm_?[vo]_?(v?2_6|4)|minicpm[vo]$", "MAX_SLICE_NUMS", TILE, None, 9 * TILE),
-    Family("Ovis2.5", r"ovis2_5", PIXELS, 1024, None, 1344 * 1792, obeys_flag=False),
-    Family("Ovis", r"ovis(1_6|2)", "MAX_PARTITION", TILE, None, 9 * TILE),
-    FIXED_SIZE,
-    OTHER,
-)
 _VARIABLES = tuple(dict.fromkeys(family.variable for family in FAMILIES if family.variable))
-
-
-def find_family(typed_names: Iterable[str | None], model: Model) -> Family | None:
-    """None for a model that is not known to take images."""
-    model_type = str(model.config.get("model_type", ""))
-    if model.has_vision and model_type == "gemma3":
-        return FIXED_SIZE
-    # A local config without a vision part outweighs whatever its folder is called.
-    by_name = model.short_name if model.has_vision or not model.config else ""
-    names = [re.sub(r"[-. ]", "_", name.lower()) for name in (*typed_names, model_type, by_name) if name]
-    for family in FAMILIES:
-        if any(re.search(family.pattern, name) for name in names):
-            return family
-    return OTHER if model.has_vision else None
 
 
 class Pixels:
