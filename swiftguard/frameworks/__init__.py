@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import partial
 
 from swiftguard.core import Command
-from swiftguard.frameworks import hf_trainer, ms_swift
+from swiftguard.frameworks import hf_trainer, megatron, ms_swift, trl
 from swiftguard.frameworks.command import program_kind
 from swiftguard.frameworks.command.installation import installed_versions
 from swiftguard.frameworks.command.invocation import Invocation
@@ -17,16 +18,19 @@ from swiftguard.frameworks.trainer_base import TrainingCommand, TrialRun
 
 __all__ = ["CheckpointLayout", "Framework", "TrainingCommand", "TrialRun"]
 
-FRAMEWORKS = [ms_swift.MS_SWIFT, hf_trainer.HF_TRAINER]
+FRAMEWORKS = [ms_swift.MS_SWIFT, megatron.MEGATRON, hf_trainer.HF_TRAINER, trl.TRL]
 
 _OWN_PROGRAMS = [program for framework in FRAMEWORKS for program in framework.programs]
-_MODULES = [*(name for name in LAUNCHERS if "." in name), *(name for found in FRAMEWORKS for name in found.packages)]
+_MODULES = {name for name in LAUNCHERS if "." in name}.union(*(framework.packages for framework in FRAMEWORKS))
 # Every program that can start a training.
 PROGRAMS = (*_OWN_PROGRAMS, *(name for name in LAUNCHERS if "." not in name))
 # Searched in a word of a Python process's command line: one of them, or their code as a module or as a file.
 LAUNCH_PATTERN = r"(^|/)(({})$|({})([/.]|$))".format(
-    "|".join(map(re.escape, PROGRAMS)), "|".join(name.replace(".", "[/.]") for name in _MODULES)
+    "|".join(map(re.escape, PROGRAMS)), "|".join(name.replace(".", "[/.]") for name in sorted(_MODULES))
 )
+
+is_shell_script = partial(program_kind.is_shell_script, programs=_OWN_PROGRAMS)
+starts_a_python_program = partial(program_kind.starts_a_python_program, programs=_OWN_PROGRAMS)
 
 
 def read(
@@ -40,17 +44,11 @@ def read(
     invocation = Invocation.split(command, environ, _OWN_PROGRAMS)
     if invocation is None:
         return None
-    score, framework = max(((found.match(invocation), found) for found in FRAMEWORKS), key=lambda pair: pair[0])
+    program = os.path.basename(invocation.launcher.target[-1])
+    asked = [framework for framework in FRAMEWORKS if program in framework.programs] or FRAMEWORKS
+    score, framework = max(((found.match(invocation), found) for found in asked), key=lambda pair: pair[0])
     if not score:
         return None
     if versions is None:
         versions = installed_versions(invocation.launcher.program, invocation.environment)
     return framework.parse(framework, invocation, versions, gpus)
-
-
-def is_shell_script(argv: Sequence[str], cwd: str | os.PathLike[str], environ: Mapping[str, str]) -> bool:
-    return program_kind.is_shell_script(argv, cwd, environ, _OWN_PROGRAMS)
-
-
-def starts_a_python_program(command: Command, environ: Mapping[str, str]) -> bool:
-    return program_kind.starts_a_python_program(command, environ, _OWN_PROGRAMS)

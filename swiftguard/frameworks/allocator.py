@@ -5,31 +5,25 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from swiftguard.frameworks.bindings import Binding, Draft
+
 # In the order that torch reads them. It does not merge them, and some versions read only one.
-VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _OPTION = re.compile(r"expandable_segments\s*:\s*(\w+)")
 
 
-def variable_in_force(variables: Mapping[str, str]) -> str | None:
-    return next((name for name in VARIABLES if variables.get(name)), None)
+def bind(variables: Mapping[str, str]) -> Binding:
+    in_force = next(filter(variables.get, _VARIABLES), None)
+    options = variables[in_force] if in_force else ""
 
+    def write(draft: Draft, enabled: bool) -> None:
+        option = f"expandable_segments:{enabled}"
+        edited, replaced = _OPTION.subn(option, options)
+        if not replaced:
+            edited = ",".join(filter(None, (options.strip(", "), option)))
+        for name in _VARIABLES:
+            draft.set_variable(name, edited)
 
-def is_expandable(variables: Mapping[str, str]) -> bool:
-    return _OPTION.findall(_options(variables))[-1:] == ["True"]
-
-
-def is_torchs_own(variables: Mapping[str, str]) -> bool:
-    return "cudaMallocAsync" not in _options(variables)
-
-
-def with_expandable(variables: Mapping[str, str], enabled: bool) -> dict[str, str]:
-    option = f"expandable_segments:{enabled}"
-    options, replaced = _OPTION.subn(option, _options(variables))
-    if not replaced:
-        options = ",".join(filter(None, (options.strip(", "), option)))
-    return dict.fromkeys(VARIABLES, options)
-
-
-def _options(variables: Mapping[str, str]) -> str:
-    name = variable_in_force(variables)
-    return variables[name] if name else ""
+    is_on = _OPTION.findall(options)[-1:] == ["True"]
+    reason = "it is already on" if is_on else "the allocator is cudaMallocAsync" * ("cudaMallocAsync" in options)
+    return Binding(is_on, in_force or "default", write, why_fixed=reason or None, in_trainer=False)

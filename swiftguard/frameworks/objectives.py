@@ -12,22 +12,22 @@ from swiftguard.frameworks.command.arguments import FALSE_WORDS, Arguments
 _TOKEN_MEAN_TASKS = frozenset({"orpo", "cpo", "simpo"})
 
 
-def constrain(job: Job, arguments: Arguments, variables: Mapping[str, str], *, groups_per_step: bool = False) -> Job:
+def constrain(job: Job, task: str, arguments: Arguments, groups_per_step: bool) -> Job:
     """`groups_per_step`: GRPO needs whole groups in each micro-batch over all ranks, as early versions do."""
     fixed = dict(job.fixed)
     losses = arguments.values("loss_type") or []
-    if reason := _why_batch_is_fixed(job.task, losses, variables):
+    if reason := _why_batch_is_fixed(task, losses, job.env):
         fixed |= dict.fromkeys(("batch_size", "grad_accum"), reason)
-    if uses_vllm(arguments):
+    if arguments.boolean("use_vllm"):
         fixed.setdefault("expandable_segments", "it conflicts with vLLM's own memory pool")
     job = replace(
         job,
         fixed=fixed,
-        warnings=(*job.warnings, *_weighting_warnings(job.task, losses, arguments)),
-        unsearchable=job.unsearchable or _why_unsearchable(job.task, arguments),
-        unrehearsable=job.unrehearsable or _why_unrehearsable(job.task, arguments),
+        warnings=(*job.warnings, *_weighting_warnings(task, losses, arguments)),
+        unsearchable=job.unsearchable or _why_unsearchable(task, arguments),
+        unrehearsable=job.unrehearsable or _why_unrehearsable(task, arguments),
     )
-    if job.task != "grpo":
+    if task != "grpo":
         return job
     group = arguments.integer("num_generations") or 8
     eval_group = arguments.integer("num_generations_eval") or group
@@ -37,10 +37,6 @@ def constrain(job: Job, arguments: Arguments, variables: Mapping[str, str], *, g
         batch_multiple=group if "real" in losses else per_rank,
         eval_batch_multiple=eval_group // math.gcd(eval_group, job.world_size) if job.evaluates else 1,
     )
-
-
-def uses_vllm(arguments: Arguments) -> bool:
-    return arguments.boolean("use_vllm")
 
 
 def keep_generation_batch(arguments: Arguments, rows_before: int, rows_after: int) -> None:
@@ -83,7 +79,7 @@ def _why_unsearchable(task: str, arguments: Arguments) -> str | None:
     if task == "ppo":
         return "PPO runs its own training loop"
     has_server = arguments.given("vllm_server_host", "vllm_server_base_url") or arguments.text("vllm_mode") == "server"
-    return "it uses an external rollout server" if has_server and uses_vllm(arguments) else None
+    return "it uses an external rollout server" if has_server and arguments.boolean("use_vllm") else None
 
 
 def _why_unrehearsable(task: str, arguments: Arguments) -> str | None:

@@ -8,25 +8,20 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from swiftguard import probe
 from swiftguard.core import Command
-from swiftguard.knobs import Settings
-
-ARGUMENTS = {
-    "batch_size": "per_device_train_batch_size",
-    "grad_accum": "gradient_accumulation_steps",
-    "eval_batch_size": "per_device_eval_batch_size",
-    "checkpointing": "gradient_checkpointing",
-}
 
 
-def added(command: Command, environ: Mapping[str, str], own: Settings, settings: Settings, side_dir: Path) -> Command:
-    """The command with a side file that gives `settings` to each Trainer that the script gives its `own`."""
+def added(
+    command: Command, environ: Mapping[str, str], changes: Mapping[str, tuple[Any, Any]], side_dir: Path
+) -> Command:
+    """`changes` has, for each argument, the value that the script gives it and the one that it is to have."""
     import hashlib
 
-    values = {argument: getattr(settings, knob) for knob, argument in ARGUMENTS.items()}
-    replaced = ", ".join(f"{argument}={getattr(own, knob)!r}" for knob, argument in ARGUMENTS.items())
+    values = {name: wanted for name, (_, wanted) in changes.items()}
+    replaced = ", ".join(f"{name}={own!r}" for name, (own, _) in changes.items())
     calls = f"override_arguments({values!r}, {replaced})\nrun_hidden_sitecustomize()\n"
     text = f"{Path(probe.__file__).with_name('patches.py').read_text()}\n\n{calls}"
     folder = side_dir / f"arguments-{hashlib.sha256(text.encode()).hexdigest()[:8]}"

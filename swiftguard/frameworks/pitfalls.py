@@ -31,7 +31,7 @@ def overridden_flags(arguments: Arguments, names: Iterable[str]) -> list[str]:
         typed = [item for item in arguments.flags.items if item.name == name]
         in_force = " ".join(arguments.values(name) or [])
         if typed and arguments.in_file(name) and " ".join(typed[-1].values).lower() != in_force.lower():
-            origin = arguments.origin(name, default=name)
+            origin = arguments.origin(name)
             warnings.append(f"{' '.join(typed[-1].words())} has no effect: {origin} overrides it with {in_force}.")
         elif len({tuple(item.values) for item in typed}) > 1:
             warnings.append(

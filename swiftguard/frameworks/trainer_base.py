@@ -8,10 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import MappingProxyType
 
 from swiftguard.core import Command, Job, UserError
 from swiftguard.frameworks import allocator, objectives, overrides, pitfalls, zero
+from swiftguard.frameworks.bindings import Binding, Draft
 from swiftguard.frameworks.command.files import ConfigFile, SideFiles
 from swiftguard.frameworks.command.flags import Flags
 from swiftguard.frameworks.command.invocation import DEVICE_VARIABLES, SHAPING_VARIABLE, Invocation, choosing_the_cpu
@@ -25,10 +25,9 @@ from swiftguard.frameworks.command.launchers import (
 )
 from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import Model
-from swiftguard.knobs import Settings
+from swiftguard.knobs import KNOBS, Settings
 
-ACCUMULATION = "gradient_accumulation_steps"
-CHECKPOINTING = "gradient_checkpointing"
+NO_VISION_TOWER = Binding(None, why_fixed="no vision tower is known to be trained")
 
 _TRACKERS_OFF = {"WANDB_MODE": "disabled", "SWANLAB_MODE": "disabled", "COMET_MODE": "disabled"}
 _OUTPUT_FLAGS = (
@@ -66,19 +65,11 @@ class SwiftConfig:
 
 
 class TrainingCommand(ABC):
-    """A training command, understood. A subclass sets `job` and supplies what its framework does differently."""
+    """A training command, understood. A subclass binds the knobs, and supplies what its framework does differently."""
 
-    job: Job
-
-    _batch_flags: Sequence[str] = ("per_device_train_batch_size",)
-    _eval_batch_flags: Sequence[str] = ("per_device_eval_batch_size",)
-    _length_flags: Sequence[str] = ("max_length",)
     _eval_strategy_flags: Sequence[str] = ("eval_strategy", "evaluation_strategy")
     _variables_read: Sequence[str] = ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF")
-    _zero_presets: zero.Presets = MappingProxyType({})
-    _zero_stages: tuple[int, ...] = (0, 1, 2, 3)
-    _ranks_per_row = 1
-    _derives_accumulation = False  # its default depends on other settings, so it is always stated
+    _groups_per_step = False  # see objectives.constrain
 
     def __init__(
         self, framework: Framework, invocation: Invocation, versions: Mapping[str, str], gpus: int | None
@@ -104,6 +95,10 @@ class TrainingCommand(ABC):
         self._visible = 0 if self._asks_for_cpu else count_devices(self._variables.get("CUDA_VISIBLE_DEVICES"), gpus)
         name = self._arguments.text("model", "model_id_or_path", "model_name_or_path", "model_path", "model_name")
         self._model = Model.inspect(name, invocation.path(name)) if name else Model()
+        self._zero = self._read_zero()
+        self._topology = self._with_parallelism(self._topology)
+        self.bindings = {"expandable_segments": allocator.bind(self._variables), **self._zero.bind(), **self._bind()}
+        self.job = self._read_job()
 
     def render(
         self,
@@ -128,7 +123,8 @@ class TrainingCommand(ABC):
         if not self.framework.is_script or (by_flags and original.trains_like(parsed)):
             return command
         own = _with_split_of(settings, original) if by_flags else original
-        return overrides.added(command, self._invocation.environment.inherited, own, settings, side_dir)
+        changes = {name: (getattr(own, knob), getattr(settings, knob)) for knob, name in self._overridable.items()}
+        return overrides.added(command, self._invocation.environment.inherited, changes, side_dir)
 
     def splits_by_flags(self, settings: Settings, original: Settings) -> bool:
         """A flag reaches every Trainer of a script, and is wrong for one that takes only half of the split from it."""
@@ -140,36 +136,10 @@ class TrainingCommand(ABC):
         # DeepSpeed's config is filled in from the flags, before any Trainer is built.
         return bool(settings.zero_stage) or (not job.adjusts_batch and original.split == job.settings.split)
 
-    def _edited(self, settings: Settings, side_dir: Path, trial: TrialRun | None, resume: Path | None) -> Command:
-        typed = self.job.settings
-        if settings == typed and trial is None and resume is None:
-            return self.job.command
-        draft, side = copy.deepcopy(self._invocation), SideFiles(side_dir)
-        if settings.expandable_segments != typed.expandable_segments:
-            for name, options in allocator.with_expandable(self._variables, settings.expandable_segments).items():
-                draft.set_variable(name, options)
-        if trial:
-            for name, value in _TRACKERS_OFF.items():
-                draft.set_variable(name, value)
-            if "TENSORBOARD_LOGGING_DIR" in self._variables:
-                draft.set_variable("TENSORBOARD_LOGGING_DIR", str(trial.output_dir / "runs"))
-        if self.job.set_in_code or (settings.trains_like(typed) and trial is None and resume is None):
-            return draft.join(side)
-        self._write_settings(draft, settings, self.job.world_size, side)
-        if settings.zero_stage and not self._zero.used:
-            self._set_ranks(draft, self.job.world_size, None)
-        if trial:
-            self._write_trial(draft, trial)
-        if resume:
-            draft.arguments.remove("resume_only_model", "ignore_data_skip")
-            draft.arguments.set("resume_from_checkpoint", str(resume))
-        return draft.join(side)
-
     def retarget(self, *, gpus: int, port: int, effective_batch: int | None = None, side_dir: Path) -> Command:
         """The command for one node with a rank on each GPU. The caller sets CUDA_VISIBLE_DEVICES."""
         ranks = max(gpus, 1)
-        settings = self._spread(effective_batch, ranks)
-        draft, side = copy.deepcopy(self._invocation), SideFiles(side_dir)
+        draft = self._draft(self._spread(effective_batch, ranks), ranks, side_dir)
         for name in DEVICE_VARIABLES:
             draft.remove_variable(name)
         sharded = self._zero.used or self._uses_fsdp
@@ -179,21 +149,39 @@ class TrainingCommand(ABC):
                 draft.remove_variable(name)
         if ranks > 1 or not gpus:
             draft.arguments.remove("device_map", "device_map_config", "max_memory", "device_max_memory")
-        if not self.job.set_in_code:
-            self._write_settings(draft, settings, ranks, side)
+        self._write_knobs(draft, in_trainer=not self.job.set_in_code)
         if not gpus and self._variables.get("DS_ACCELERATOR") != "cpu":
-            side.texts.clear()
+            draft.side.texts.clear()
             self._move_to_cpu(draft)
             sharded = False
         if ranks > 1 or sharded or self._has_launcher:
             self._set_ranks(draft, ranks, port)
-        return draft.join(side)
+        return draft.join(draft.side)
 
     def as_swift_config(self) -> SwiftConfig:
         raise UserError("only an ms-swift command can become an ms-swift config. Export it as a shell script instead.")
 
     @abstractmethod
-    def _write_pixels(self, draft: Invocation, cap: int | None) -> None: ...
+    def _bind(self) -> dict[str, Binding]:
+        """By the name of the knob. One without a binding is left alone."""
+
+    @abstractmethod
+    def _describe(self, job: Job) -> Job:
+        """Adds the framework's own findings to those that hold for any Trainer."""
+
+    @abstractmethod
+    def _with_parallelism(self, topology: Topology) -> Topology: ...
+
+    @property
+    @abstractmethod
+    def _objective(self) -> str: ...
+
+    @abstractmethod
+    def _spreads_the_model(self) -> bool:
+        """Whether one process uses several devices."""
+
+    @abstractmethod
+    def _quantises(self) -> bool: ...
 
     @abstractmethod
     def _evaluates_during_training(self) -> bool: ...
@@ -202,8 +190,13 @@ class TrainingCommand(ABC):
         return self._invocation.launcher.topology(self._variables, gpus, self._arguments.problems)
 
     def _read_zero(self) -> zero.Zero:
-        self._zero = zero.Zero.read(self._invocation, self._zero_presets)
-        return self._zero
+        return zero.Zero.read(self._invocation, {})
+
+    @property
+    def _overridable(self) -> dict[str, str]:
+        """The knobs that can be set again after a script's code has set them, each with the Trainer's name for it."""
+        bound = self.bindings.items()
+        return {knob: binding.flags[-1] for knob, binding in bound if binding.flags and not KNOBS[knob].needs_restart}
 
     @property
     def _has_launcher(self) -> bool:
@@ -233,119 +226,96 @@ class TrainingCommand(ABC):
                 return True
         return False
 
-    def _complete(self, job: Job, *, splits_model: bool, quantised: bool, groups_per_step: bool = False) -> Job:
-        """Adds to a framework's own findings those that hold for any Trainer."""
-        arguments, variables = self._arguments, self._variables
-        expandable = allocator.is_expandable(variables)
-        settings = replace(
-            job.settings, zero_stage=self._zero.stage, offload=self._zero.offload, expandable_segments=expandable
-        )
-        stages, offload_stages, fixed = self._zero_offer(splits_model, quantised or self._model.quantised)
-        if expandable:
-            fixed["expandable_segments"] = "it is already on"
-        elif not allocator.is_torchs_own(variables):
-            fixed["expandable_segments"] = "the allocator is cudaMallocAsync"
+    def _read_job(self) -> Job:
+        arguments, topology, settings = self._arguments, self._topology, Settings()
+        bindings = dict(self.bindings)
+        for knob, default in vars(Settings()).items():  # in this order, since a default may follow an earlier knob
+            unbound = Binding(default, why_fixed=f"swiftguard knows no setting for it in {self.framework.name}")
+            settings = replace(settings, **{knob: bindings.setdefault(knob, unbound).value_with(settings)})
         if self._uses_fsdp and self._fsdp_checkpoints():
-            settings = replace(settings, checkpointing=True)
-            fixed["checkpointing"] = "FSDP's activation checkpointing is on"
-        if settings.vision_checkpointing is None:
-            fixed["vision_checkpointing"] = "no vision tower is known to be trained"
+            settings, reason = replace(settings, checkpointing=True), "FSDP's activation checkpointing is on"
+            by_fsdp = replace(bindings["checkpointing"], value=True, write=None, why_fixed=reason)
+            self.bindings["checkpointing"] = bindings["checkpointing"] = by_fsdp
         max_steps = arguments.integer("max_steps", minimum=None) or 0
         resume = arguments.text("resume_from_checkpoint")
         grouped = arguments.boolean("group_by_length") or arguments.text("train_sampling_strategy") == "group_by_length"
-        lacks_trainer = bool(self._versions) and "transformers" not in self._versions
-        job = replace(
-            job,
+        job = Job(
+            command=self._invocation.command,
+            framework=self.framework.name,
             settings=settings,
-            world_size=self._topology.ranks,
+            world_size=topology.ranks,
+            data_parallel=topology.data_parallel,
             on_cpu=self._asks_for_cpu,
-            env={name: value for name, value in sorted(variables.items()) if SHAPING_VARIABLE.fullmatch(name)},
+            env={name: value for name, value in sorted(self._variables.items()) if SHAPING_VARIABLE.fullmatch(name)},
             versions=dict(self._versions),
-            origins=self._origins() | dict(job.origins),
-            warnings=(*self._warnings(settings), *job.warnings),
-            unsearchable=job.unsearchable or self._why_not_relaunched(),
-            started_outside=self._topology.started_outside,
-            unrehearsable=job.unrehearsable or ("its environment has no transformers" if lacks_trainer else None),
-            fixed=fixed | dict(job.fixed),
-            zero_stages=() if job.set_in_code else stages,
-            offload_stages=() if job.set_in_code else offload_stages,
+            origins={knob: bindings[knob].origin for knob in vars(settings)} | {"world_size": topology.origin},
+            warnings=(*self._warnings(), *self._zero.mismatches(self._invocation, settings, topology.ranks)),
+            unsearchable=self._why_unsearchable(),
+            unrehearsable=self._why_unrehearsable(),
+            started_outside=topology.started_outside,
+            fixed={knob: binding.why_fixed for knob, binding in bindings.items() if binding.why_fixed},
             model_max_length=self._model.max_length,
             packing=arguments.boolean("packing"),
+            evaluates=self._evaluates_during_training(),
             max_steps=max_steps if max_steps > 0 else None,
             order_follows_batch=grouped,
             resume_from=self._invocation.path(resume) if resume and resume.lower() not in _NOT_PATHS else None,
-            inputs=tuple(dict.fromkeys((*job.inputs, *self._inputs()))),
+            inputs=tuple(dict.fromkeys(self._inputs())),
             weights_size=self._model.weights_size,
         )
-        job = objectives.constrain(job, arguments, variables, groups_per_step=groups_per_step)
-        if arguments.problems:
-            warnings = (*job.warnings, *(f"{problem}." for problem in arguments.problems))
-            return replace(job, unsearchable=arguments.problems[0], warnings=warnings)
-        return job
+        job = self._describe(self._with_zero_offer(job))
+        job = objectives.constrain(job, self._objective, arguments, self._groups_per_step)
+        warnings = (*job.warnings, *(f"{problem}." for problem in arguments.problems))
+        return replace(job, unsearchable=next(iter(arguments.problems), job.unsearchable), warnings=warnings)
 
-    def _why_not_relaunched(self) -> str | None:
+    def _why_unsearchable(self) -> str | None:
         topology = self._topology
         if topology.started_outside:
             return f"it is one of {topology.ranks} ranks ({topology.origin}). Put swiftguard before what starts them"
         return "it runs on several nodes" if topology.nodes > 1 else None
 
-    def _origins(self) -> dict[str, str]:
-        origin = self._arguments.origin
-        return {
-            "batch_size": origin(*self._batch_flags, default="default"),
-            "grad_accum": origin(ACCUMULATION, default="default"),
-            "eval_batch_size": origin(*self._eval_batch_flags, default="default"),
-            "max_length": origin(*self._length_flags, default="default"),
-            "max_pixels": "default",
-            "checkpointing": origin(CHECKPOINTING, default="default"),
-            "zero_stage": self._zero.origin,
-            "offload": self._zero.origin,
-            "expandable_segments": allocator.variable_in_force(self._variables) or "default",
-            "vision_checkpointing": "default",
-            "world_size": self._topology.origin,
-        }
+    def _why_unrehearsable(self) -> str | None:
+        lacks_trainer = self._versions and "transformers" not in self._versions
+        return "its environment has no transformers" if lacks_trainer else None
 
-    def _warnings(self, settings: Settings) -> list[str]:
-        knobs = (*self._batch_flags, *self._eval_batch_flags, *self._length_flags, ACCUMULATION, CHECKPOINTING)
+    def _warnings(self) -> list[str]:
+        flags = dict.fromkeys(name for binding in self.bindings.values() for name in binding.flags)
+        per_node = self._topology.ranks_per_node
         warnings = [
             *self._invocation.notes,
             *pitfalls.misspelt_variables(self._variables, self._variables_read),
-            *pitfalls.overridden_flags(self._arguments, (*knobs, "max_pixels", "deepspeed")),
-            *self._zero.mismatches(self._invocation, settings, self._topology.ranks),
+            *pitfalls.overridden_flags(self._arguments, flags),
         ]
         shown, selected = self._invocation.variables().get("CUDA_VISIBLE_DEVICES"), self._topology.devices
         if shown is not None and selected not in (None, shown):
             warnings.append(f"CUDA_VISIBLE_DEVICES={shown} has no effect: the launcher selects devices {selected}.")
-        if self._visible and self._topology.ranks_per_node > self._visible and not self._topology.started_outside:
-            warnings.append(
-                f"{self._topology.ranks_per_node} ranks are started, but only {self._visible} GPU(s) are visible."
-            )
+        if self._visible and per_node > self._visible and not self._topology.started_outside:
+            warnings.append(f"{per_node} ranks are started, but only {self._visible} GPU(s) are visible.")
         if self._arguments.boolean("auto_find_batch_size"):
             warnings.append("auto_find_batch_size changes the effective batch after running out of memory. Remove it.")
         return warnings
 
-    def _zero_offer(
-        self, splits_model: bool, quantised: bool
-    ) -> tuple[tuple[int, ...], tuple[int, ...], dict[str, str]]:
+    def _with_zero_offer(self, job: Job) -> Job:
         known = self._versions.keys() & {"ms-swift", "transformers"}
         launcher = self._invocation.launcher
         reason = None
         if self._uses_fsdp:
             reason = "the run uses FSDP"
-        elif splits_model:
+        elif self._spreads_the_model():
             reason = "DeepSpeed cannot train a model that one process spreads over several devices"
         elif known and "deepspeed" not in self._versions and not self._zero.used:
             reason = "DeepSpeed is not installed"
         elif isinstance(launcher, Accelerate) and not launcher.distributes and self._topology.ranks == 1:
             reason = "accelerate starts no process group here"
         if reason:
-            return (), (), {"zero_stage": reason, "offload": reason}
-        stages = tuple(stage for stage in self._zero_stages if stage < 3 or not quantised)
+            return replace(job, fixed={**job.fixed, "zero_stage": reason, "offload": reason})
+        quantised = self._quantises() or self._model.quantised
+        stages = tuple(stage for stage in self._zero.stages if stage < 3 or not quantised)
         offload_stages = () if self._visible == 0 else tuple(stage for stage in stages if stage >= 2)
         fixed = {} if offload_stages else {"offload": "the run is in host memory already"}
         if self._topology.ranks == 1:
-            return (), offload_stages, fixed | {"zero_stage": "one rank has none to share its state with"}
-        return stages, offload_stages, fixed
+            stages, fixed["zero_stage"] = (), "one rank has none to share its state with"
+        return replace(job, zero_stages=stages, offload_stages=offload_stages, fixed={**job.fixed, **fixed})
 
     def _inputs(self) -> list[str]:
         launcher, config = self._invocation.launcher, self._arguments.config
@@ -360,35 +330,42 @@ class TrainingCommand(ABC):
                     paths.append(next(found, None))
         return [path for path in paths if path]
 
-    def _write_settings(self, draft: Invocation, settings: Settings, ranks: int, side: SideFiles) -> None:
-        arguments, typed = draft.arguments, self.job.settings
+    def _draft(self, settings: Settings, ranks: int, side_dir: Path) -> Draft:
+        return Draft(**vars(copy.deepcopy(self._invocation)), settings=settings, ranks=ranks, side=SideFiles(side_dir))
 
-        def write(names: Sequence[str], value: int) -> None:
-            arguments.set(arguments.given(*names) or names[-1], value)
+    def _edited(self, settings: Settings, side_dir: Path, trial: TrialRun | None, resume: Path | None) -> Command:
+        job = self.job
+        if settings == job.settings and not (trial or resume):
+            return job.command
+        draft = self._draft(settings, job.world_size, side_dir)
+        in_trainer = not job.set_in_code and bool(trial or resume or not settings.trains_like(job.settings))
+        self._write_knobs(draft, in_trainer=in_trainer)
+        if trial:
+            for name, value in _TRACKERS_OFF.items():
+                draft.set_variable(name, value)
+            if "TENSORBOARD_LOGGING_DIR" in self._variables:
+                draft.set_variable("TENSORBOARD_LOGGING_DIR", str(trial.output_dir / "runs"))
+        if in_trainer and settings.zero_stage and not self._zero.used:
+            self._set_ranks(draft, job.world_size, None)
+        if in_trainer and trial:
+            self._write_trial(draft, trial)
+        if in_trainer and resume:
+            draft.arguments.remove("resume_only_model", "ignore_data_skip")
+            draft.arguments.set("resume_from_checkpoint", str(resume))
+        return draft.join(draft.side)
 
-        if settings.batch_size != typed.batch_size:
-            write(self._batch_flags, settings.batch_size)
-        if settings.split != typed.split or self._derives_accumulation:
-            arguments.set(ACCUMULATION, settings.grad_accum)
-        if settings.eval_batch_size != self._eval_batch_if_unchanged(settings):
-            write(self._eval_batch_flags, settings.eval_batch_size)
-        if settings.max_length != typed.max_length:
-            self._write_length(draft, settings.max_length)
-        if settings.max_pixels != typed.max_pixels:
-            self._write_pixels(draft, settings.max_pixels)
-        if settings.checkpointing != typed.checkpointing:
-            arguments.set(CHECKPOINTING, settings.checkpointing)
-        objectives.keep_generation_batch(arguments, typed.batch_size * self.job.world_size, settings.batch_size * ranks)
-        self._zero.write(draft, settings, ranks, self._zero_presets, side)
-
-    def _eval_batch_if_unchanged(self, settings: Settings) -> int:
-        return self.job.settings.eval_batch_size
-
-    def _write_length(self, draft: Invocation, length: int | None) -> None:
-        if length is None:
-            draft.arguments.remove(*self._length_flags)
-        elif name := draft.arguments.given(*self._length_flags):
-            draft.arguments.set(name, length)
+    def _write_knobs(self, draft: Draft, *, in_trainer: bool) -> None:
+        """`in_trainer`: the trainer's arguments may be edited too."""
+        settings, parsed = draft.settings, self.job.settings
+        for knob, wanted in vars(settings).items():
+            binding = self.bindings.get(knob)
+            if binding and binding.write and (in_trainer or not binding.in_trainer):
+                is_due = binding.always or (knob == "grad_accum" and settings.split != parsed.split)
+                if is_due or wanted != binding.value_with(settings):
+                    binding.write(draft, wanted)
+        if in_trainer:
+            rows_before = parsed.batch_size * self.job.world_size
+            objectives.keep_generation_batch(draft.arguments, rows_before, settings.batch_size * draft.ranks)
 
     def _write_trial(self, draft: Invocation, trial: TrialRun) -> None:
         arguments = draft.arguments
@@ -409,20 +386,19 @@ class TrainingCommand(ABC):
             arguments.set("eval_steps", steps if trial.evaluate else steps + 1)
 
     def _spread(self, effective_batch: int | None, ranks: int) -> Settings:
-        typed = self.job.settings
+        parsed = self.job.settings
         rows = self.job.effective_batch if effective_batch is None else effective_batch
-        data_parallel, spare_ranks = divmod(ranks, self._ranks_per_row)
-        if spare_ranks:
-            raise UserError(
-                f"sequence_parallel_size {self._ranks_per_row} does not divide the target's {ranks} rank(s)."
-            )
+        target = Topology(ranks, ranks_per_row=self._topology.ranks_per_row)
+        data_parallel = target.data_parallel
+        if ranks % target.ranks_per_row:
+            raise UserError(f"a parallel size of {target.ranks_per_row} does not divide the target's {ranks} rank(s).")
         if self.job.set_in_code:
             if effective_batch is not None or data_parallel != self.job.data_parallel:
                 raise UserError(
                     "the script sets its batch size in code, so its effective batch cannot be held on this target. "
                     "Give it a target with its own number of ranks and no effective_batch."
                 )
-            return typed
+            return parsed
         rows_per_step, spare_rows = divmod(rows, data_parallel)
         if spare_rows or rows_per_step < 1:
             raise UserError(
@@ -430,9 +406,9 @@ class TrainingCommand(ABC):
                 f"Set effective_batch to a multiple of {data_parallel}."
             )
         batch_size = next(
-            size for size in range(min(typed.batch_size, rows_per_step), 0, -1) if rows_per_step % size == 0
+            size for size in range(min(parsed.batch_size, rows_per_step), 0, -1) if rows_per_step % size == 0
         )
-        return replace(typed, batch_size=batch_size, grad_accum=rows_per_step // batch_size)
+        return replace(parsed, batch_size=batch_size, grad_accum=rows_per_step // batch_size)
 
     def _move_to_cpu(self, draft: Invocation) -> None:
         launcher = draft.launcher

@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from swiftguard.frameworks.bindings import Binding, Draft
 from swiftguard.frameworks.command.arguments import whole_number
-from swiftguard.frameworks.command.files import ConfigFile, SideFiles
+from swiftguard.frameworks.command.files import ConfigFile
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.launchers import Accelerate
 from swiftguard.knobs import Settings
@@ -39,12 +40,14 @@ class Zero:
     path: str | None = None
     preset: str | None = None
     through_accelerate: bool = False
+    presets: Presets = field(default_factory=dict)  # that it may be given: they keep its optimizer and schedule
+    stages: tuple[int, ...] = (0, 1, 2, 3)  # that it can move among
 
     @classmethod
     def read(cls, invocation: Invocation, presets: Presets) -> Zero:
         arguments, launcher = invocation.arguments, invocation.launcher
         if typed := arguments.text(*FLAG_NAMES):
-            origin = arguments.origin(*FLAG_NAMES, default="")
+            origin = arguments.origin(*FLAG_NAMES)
             if typed in presets:
                 return cls(True, *presets[typed], origin=f"{origin} {typed}", preset=typed)
             if not typed.lstrip().startswith("{"):
@@ -72,6 +75,11 @@ class Zero:
             invocation.arguments.problems.append(f"the stage of {origin} is {stage!r}, not 0, 1, 2 or 3")
         return cls(True, *_stage_and_offload(file.content), origin, file.content, file.path, None, through_accelerate)
 
+    def bind(self) -> dict[str, Binding]:
+        # Always, since the batch fields of a config follow other knobs.
+        stage = Binding(self.stage, self.origin, lambda draft, _: self._write(draft), FLAG_NAMES, always=True)
+        return {"zero_stage": stage, "offload": replace(stage, value=self.offload)}
+
     def mismatches(self, invocation: Invocation, settings: Settings, ranks: int) -> list[str]:
         literals = dict(self.config or {})
         if self.through_accelerate and isinstance(invocation.launcher, Accelerate):
@@ -83,8 +91,8 @@ class Zero:
             if whole_number(literals.get(name)) not in (None, value)
         ]
 
-    def write(self, draft: Invocation, settings: Settings, ranks: int, presets: Presets, side: SideFiles) -> None:
-        """`presets` are those that keep this run's optimizer and schedule."""
+    def _write(self, draft: Draft) -> None:
+        settings, side = draft.settings, draft.side
         wanted = settings.zero
         moved = wanted != (self.stage, self.offload)
         flag = draft.arguments.given(*FLAG_NAMES) or "deepspeed"
@@ -94,7 +102,7 @@ class Zero:
             accelerate.set("gradient_accumulation_steps", settings.grad_accum)
         if self.config is not None:
             config = _with_stage(self.config, *wanted) if moved else dict(self.config)
-            for name, value in _batch_fields(settings, ranks).items():
+            for name, value in _batch_fields(settings, draft.ranks).items():
                 if whole_number(config.get(name)) is not None:
                     config[name] = value
             if config != self.config and accelerate:
@@ -108,7 +116,7 @@ class Zero:
         elif wanted == (0, False):
             draft.arguments.remove(*FLAG_NAMES)
         else:
-            preset = next((name for name, meaning in presets.items() if meaning == wanted), None)
+            preset = next((name for name, meaning in self.presets.items() if meaning == wanted), None)
             draft.arguments.set(flag, preset or side.add("deepspeed", ".json", _with_stage(_NEUTRAL_CONFIG, *wanted)))
 
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from swiftguard.core import Command
-from swiftguard.frameworks import overrides
+from swiftguard.frameworks import read
 from swiftguard.knobs import Settings
 from swiftguard.run.replay import edits_without_effect
 from swiftguard.store.recipe import Recipe, read_recipe
@@ -84,9 +84,8 @@ def test_an_edit_without_effect_and_a_missing_secret_are_named(machine):
 def test_the_settings_of_a_script_are_compared_with_its_side_file(tmp_path):
     (tmp_path / "train.py").write_text("TrainingArguments(per_device_train_batch_size=12)\n")
     fits = Settings(batch_size=6, grad_accum=2)
-    command = overrides.added(
-        Command(("python", "train.py"), cwd=str(tmp_path)), {}, Settings(batch_size=12), fits, tmp_path
-    )
+    training = read(Command(("python", "train.py"), cwd=str(tmp_path)), {}, None)
+    command = training.render(fits, tmp_path, original=Settings(batch_size=12))
     document = {"original": asdict(Settings(batch_size=12)), "settings": asdict(fits), "versions": {}}
     assert edits_without_effect(Recipe(command, document)) == []
     document["settings"]["batch_size"] = 3

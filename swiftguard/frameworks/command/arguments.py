@@ -100,14 +100,14 @@ class Arguments:
         except UserError:
             return {}
 
-    def origin(self, *names: str, default: str) -> str:
+    def origin(self, *names: str) -> str:
         name = self.given(*names)
         if name is None:
-            return default
+            return "default"
         item = self.flags.find(name)
         if self.config and self.in_file(name):
             return f"{name} in {os.path.basename(self.config.path)}"
-        return item.spelling if item else default
+        return item.spelling if item else name
 
     def set(self, name: str, value: Value) -> None:
         if self.config and self.in_file(name) and self.precedence is not Precedence.FLAGS_WIN:
@@ -140,7 +140,7 @@ class Arguments:
         return next((key for key in keys if canonical(str(key)) == name), None)
 
     def _reject(self, name: str, expected: str) -> None:
-        problem = f"{self.origin(name, default=name)} is {self.text(name) or ''!r}, which is not {expected}"
+        problem = f"{self.origin(name)} is {self.text(name) or ''!r}, which is not {expected}"
         if problem not in self.problems:
             self.problems.append(problem)
 

@@ -27,16 +27,24 @@ _SLURM_VARIABLES = ("SLURM_NTASKS", ("SLURM_PROCID",), "SLURM_NTASKS_PER_NODE")
 
 @dataclass(frozen=True)
 class Topology:
+    """The ranks, and how they share the rows."""
+
     ranks_per_node: int = 1
     nodes: int = 1
     origin: str = "no launcher"
     devices: str | None = None  # those that the launcher selects in place of CUDA_VISIBLE_DEVICES
     on_cpu: bool = False
     started_outside: bool = False  # the command is one of the ranks
+    ranks_per_row: int = 1  # that work on the same rows, by sequence or model parallelism
+    replicas: int = 1  # the GPUs to each of which one process gives a micro-batch
 
     @property
     def ranks(self) -> int:
         return self.ranks_per_node * self.nodes
+
+    @property
+    def data_parallel(self) -> int:
+        return max(1, self.ranks // self.ranks_per_row) * self.replicas
 
 
 def count_devices(selection: str | None, gpus: int | None) -> int | None:

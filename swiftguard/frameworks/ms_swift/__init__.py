@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from swiftguard.core import Job
-from swiftguard.frameworks.command.files import SideFiles
+from swiftguard.frameworks.bindings import Binding, Draft, count, flag, switch
+from swiftguard.frameworks.command.flags import Flags
 from swiftguard.frameworks.command.installation import parse_version
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.launchers import LOOPBACK, Topology, count_devices, torchrun_topology
@@ -19,10 +20,9 @@ from swiftguard.frameworks.models import find_family
 from swiftguard.frameworks.ms_swift import config
 from swiftguard.frameworks.ms_swift import versions as history
 from swiftguard.frameworks.ms_swift.pixels import Pixels
-from swiftguard.frameworks.trainer_base import ACCUMULATION, CHECKPOINTING, SwiftConfig, TrainingCommand, TrialRun
-from swiftguard.knobs import Settings
+from swiftguard.frameworks.trainer_base import NO_VISION_TOWER, SwiftConfig, TrainingCommand, TrialRun
+from swiftguard.frameworks.zero import Zero
 
-PROGRAMS = ("swift", "megatron")
 RLHF_SHORTCUTS = ("dpo", "orpo", "simpo")
 SUBCOMMANDS = ("sft", "pt", "rlhf", *RLHF_SHORTCUTS)
 
@@ -34,33 +34,27 @@ _TRUNCATION = {"truncation_left": "left", "ignore": "delete"}
 
 @dataclass(frozen=True)
 class Entry:
+    program: str  # swift or megatron
     subcommand: str
-    through_cli: bool  # the `swift` program, which expands config files and starts torchrun
-    megatron: bool
+    through_cli: bool  # the program itself, which expands config files and starts torchrun
 
 
 def _match(invocation: Invocation) -> int:
-    return 3 if _take_entry(copy.deepcopy(invocation)) else 0
+    return 3 if find_entry(invocation) else 0
 
 
-def _take_entry(invocation: Invocation) -> Entry | None:
-    target, items = invocation.launcher.target, invocation.arguments.flags.items
-    name = os.path.basename(target[-1])
-    file = _ENTRY_FILE.search(target[-1]) or _ENTRY_FILE.search(invocation.path(target[-1]))
+def find_entry(invocation: Invocation) -> Entry | None:
+    target, flags = invocation.launcher.target[-1], invocation.arguments.flags
+    file = _ENTRY_FILE.search(target) or _ENTRY_FILE.search(invocation.path(target))
+    program = ("megatron" if file[1] else "swift") if file else os.path.basename(target)
     if file and file[2] != "main":
-        return Entry(file[2], through_cli=False, megatron=bool(file[1]))
-    if file or name in PROGRAMS:
-        if not items or items[0].spelling or items[0].values[0] not in SUBCOMMANDS:
-            return None
-        if invocation.arguments.flags.find("help", "h"):
-            return None
-        target.append(items[0].values.pop(0))
-        if not items[0].values:
-            del items[0]
-        return Entry(target[-1], through_cli=True, megatron=name == "megatron" or bool(file and file[1]))
+        return Entry(program, file[2], through_cli=False)
+    if program in ("swift", "megatron"):
+        word = flags.words()[0] if flags.items else ""
+        return Entry(program, word, through_cli=True) if word in SUBCOMMANDS and not flags.find("help", "h") else None
     source = invocation.script_source()
     if "from swift" in source and (call := _ENTRY_CALL.search(source)):
-        return Entry("pt" if call[2] == "pretrain" else call[2], through_cli=False, megatron=bool(call[1]))
+        return Entry("megatron" if call[1] else "swift", "pt" if call[2] == "pretrain" else call[2], through_cli=False)
     return None
 
 
@@ -70,14 +64,16 @@ class SwiftCommand(TrainingCommand):
         *("NPROC_PER_NODE", "MASTER_PORT", "MAX_PIXELS", "VIDEO_MAX_PIXELS", "FPS_MAX_FRAMES"),
         *("IMAGE_MAX_TOKEN_NUM", "VIDEO_MAX_TOKEN_NUM", "MAX_SLICE_NUMS"),
     )
-    _derives_accumulation = True
 
     def __init__(
         self, framework: Framework, invocation: Invocation, versions: Mapping[str, str], gpus: int | None
     ) -> None:
         arguments = invocation.arguments
-        entry = _take_entry(invocation)
+        entry = find_entry(invocation)
         assert entry
+        if entry.through_cli:  # the subcommand is no argument
+            invocation.launcher.target.append(entry.subcommand)
+            arguments.flags = Flags.parse(arguments.flags.words()[1:])
         self._entry = entry
         self._starts_torchrun = entry.through_cli and not invocation.launcher.distributes
         config.attach(invocation)
@@ -87,23 +83,10 @@ class SwiftCommand(TrainingCommand):
         )
         self._is_2 = self._version < (3,)
         config.settle_precedence(invocation, self._version, through_cli=entry.through_cli)
-        super().__init__(framework, invocation, versions, gpus)
-        if self._is_2:
-            self._batch_flags = ("per_device_train_batch_size", "batch_size")
-            self._eval_batch_flags = ("per_device_eval_batch_size", "eval_batch_size")
-        else:
+        if not self._is_2:
             self._eval_strategy_flags = ("eval_strategy",)
-        self._ranks_per_row = arguments.integer("sequence_parallel_size") or 1
-        self._choose_presets()
-        family = find_family(map(arguments.text, ("model_type", "template", "template_type")), self._model)
-        self._pixels = Pixels(invocation, family, self._version, parse_version(versions.get("qwen-vl-utils")))
-        job = self._complete(
-            self._describe(),
-            splits_model=self._splits_model or bool(arguments.given("device_map", "device_map_config")),
-            quantised=bool(arguments.integer("quant_bits", "quantization_bit", minimum=0)),
-            groups_per_step=self._at(history.GRPO_GROUPS_PER_STEP),
-        )
-        self.job = self._as_megatron(job) if entry.megatron else job
+        self._groups_per_step = self._at(history.GRPO_GROUPS_PER_STEP)
+        super().__init__(framework, invocation, versions, gpus)
 
     def as_swift_config(self) -> SwiftConfig:
         invocation = copy.deepcopy(self._invocation)
@@ -112,7 +95,7 @@ class SwiftCommand(TrainingCommand):
             words = [*launcher.head, *launcher.target[:-1]]
             extra = {name: self._variables[name] for name in _LAUNCH_VARIABLES if name in self._variables}
         else:
-            words = ["megatron" if self._entry.megatron else "swift"]
+            words = [self._entry.program]
             extra = {"NPROC_PER_NODE": str(self._topology.ranks_per_node)} if launcher.distributes else {}
             if self._topology.devices is not None:
                 extra["CUDA_VISIBLE_DEVICES"] = self._topology.devices
@@ -139,15 +122,16 @@ class SwiftCommand(TrainingCommand):
         # The versions whose ENV block wins apply it after choosing the launcher.
         return self._invocation.environment.variables() if self._invocation.env_block_wins else self._variables
 
-    def _choose_presets(self) -> None:
-        self._zero_presets = self._at(history.ZERO_PRESETS)
-        preset = self._read_zero().preset
-        if self._at(history.PRESETS_OWN_OPTIMIZER):
-            # A run that has such a preset must stay among them, and one that has none must not get one.
-            if preset:
-                self._zero_stages = (2, 3)
-            else:
-                self._zero_presets = {}
+    def _with_parallelism(self, topology: Topology) -> Topology:
+        return replace(topology, ranks_per_row=self._arguments.integer("sequence_parallel_size") or 1)
+
+    def _read_zero(self) -> Zero:
+        presets = self._at(history.ZERO_PRESETS)
+        zero = Zero.read(self._invocation, presets)
+        if not self._at(history.PRESETS_OWN_OPTIMIZER):
+            return replace(zero, presets=presets)
+        # A run that has such a preset must stay among them, and one that has none must not get one.
+        return replace(zero, presets=presets, stages=(2, 3)) if zero.preset else zero
 
     @property
     def _has_launcher(self) -> bool:
@@ -159,8 +143,14 @@ class SwiftCommand(TrainingCommand):
         single = self._variables.get("SWIFT_SINGLE_DEVICE_MODE") == "1"
         return not single and (self._visible or 0) >= 2 * self._topology.ranks_per_node
 
+    def _spreads_the_model(self) -> bool:
+        return self._splits_model or bool(self._arguments.given("device_map", "device_map_config"))
+
+    def _quantises(self) -> bool:
+        return bool(self._arguments.integer("quant_bits", "quantization_bit", minimum=0))
+
     @property
-    def _task(self) -> str:
+    def _objective(self) -> str:
         subcommand = self._entry.subcommand
         if subcommand in ("sft", "pt"):
             return subcommand
@@ -168,78 +158,77 @@ class SwiftCommand(TrainingCommand):
 
     @property
     def _trains_all_weights(self) -> bool:
-        default = "full" if self._task == "pt" and self._is_2 else "lora"
+        default = "full" if self._objective == "pt" and self._is_2 else "lora"
         return (self._arguments.text(*history.tuner_flags(self._version)) or default) == "full"
 
-    def _describe(self) -> Job:
+    def _bind(self) -> dict[str, Binding]:
         arguments = self._arguments
-        batch_size = arguments.integer(*self._batch_flags) or 1
-        grad_accum, accumulation_origin = self._accumulation(batch_size)
-        checkpointing = arguments.boolean(CHECKPOINTING, default=True)
-        vision_flag = self._at(history.VISION_CHECKPOINTING_FLAG)
-        settings = Settings(
-            batch_size=batch_size,
-            grad_accum=grad_accum,
-            eval_batch_size=self._eval_batch(batch_size),
-            max_length=self._max_length(),
-            max_pixels=self._pixels.cap,
-            checkpointing=checkpointing,
-            vision_checkpointing=self._vision_checkpointing(checkpointing),
+        family = find_family(map(arguments.text, ("model_type", "template", "template_type")), self._model)
+        utils = parse_version(self._versions.get("qwen-vl-utils"))
+        self._pixels = Pixels(self._invocation, family, self._version, utils)
+        eval_follows = self._is_2 and not arguments.boolean("predict_with_generate")
+        return {
+            "batch_size": count(arguments, *self._at(history.BATCH_FLAGS), default=1),
+            "grad_accum": self._bind_accumulation(),
+            "eval_batch_size": count(
+                arguments,
+                *self._at(history.EVAL_BATCH_FLAGS),
+                default=lambda settings: settings.batch_size if eval_follows else 1,
+            ),
+            "max_length": self._bind_length(),
+            "max_pixels": self._pixels.bind(),
+            "checkpointing": switch(arguments, "gradient_checkpointing", default=True),
+            "vision_checkpointing": self._bind_vision_checkpointing(),
+        }
+
+    def _bind_accumulation(self) -> Binding:
+        """Its default depends on other settings, so it is always stated."""
+        binding = count(self._arguments, "gradient_accumulation_steps", default=None, always=True)
+        rows = self._at(history.DEFAULT_ROWS_GRPO if self._objective == "grpo" else history.DEFAULT_ROWS)
+        if binding.value or rows is None:
+            return replace(binding, value=binding.value or 1)
+        return replace(
+            binding,
+            value=lambda settings: math.ceil(rows / (settings.batch_size * self._topology.ranks)),
+            origin=f"default: {rows} / batch size / ranks, rounded up",
         )
-        origins = {"grad_accum": accumulation_origin, "max_pixels": self._pixels.origin}
-        origins["vision_checkpointing"] = arguments.origin(vision_flag or "", default="default")
-        truncation = arguments.text("truncation_strategy") or ("left" if self._task == "grpo" else "delete")
-        return Job(
-            command=self._invocation.command,
-            framework=self.framework.name,
-            settings=settings,
-            task=self._task,
-            data_parallel=max(1, self._topology.ranks // self._ranks_per_row),
-            origins=origins,
-            warnings=tuple(self._own_warnings()),
-            unsearchable="it trains in Ray workers" if arguments.boolean("use_ray") else None,
-            unrehearsable=self._why_unrehearsable(),
-            fixed={"max_pixels": reason} if (reason := self._pixels.why_fixed) else {},
+
+    def _bind_length(self) -> Binding:
+        arguments, default = self._arguments, 2048 if self._is_2 else None
+        length = None if arguments.text("max_length") == "-1" else arguments.integer("max_length") or default
+        return replace(flag(arguments, "max_length", value=length), write=self._write_length)
+
+    def _write_length(self, draft: Draft, length: int | None) -> None:
+        if length is None and not self._is_2:
+            draft.arguments.remove("max_length")
+            return
+        draft.arguments.set("max_length", length or -1)
+        if length and (self._arguments.integer("packing_length") or 0) > length:
+            draft.arguments.set("packing_length", length)
+
+    def _bind_vision_checkpointing(self) -> Binding:
+        name, is_on = self._at(history.VISION_CHECKPOINTING_FLAG), self._at(history.VISION_CHECKPOINTING_DEFAULT)
+        frozen = self._arguments.boolean("freeze_vit", default=not (self._is_2 and self._trains_all_weights))
+        if name is None or frozen or not self._pixels.multimodal:
+            return NO_VISION_TOWER
+        return switch(
+            self._arguments, name, default=lambda settings: settings.checkpointing if is_on is None else is_on
+        )
+
+    def _describe(self, job: Job) -> Job:
+        arguments = self._arguments
+        truncation = arguments.text("truncation_strategy") or ("left" if self._objective == "grpo" else "delete")
+        by_model = self._model.short_name if self._model.config and not self._is_2 else ""
+        return replace(
+            job,
+            task=self._objective,
             truncation=_TRUNCATION.get(truncation, truncation),
             truncation_flag="truncation_strategy",
-            length_needs_restart=arguments.boolean("packing") or truncation == "split",
+            length_needs_restart=job.packing or truncation == "split",
             pixel_control=self._pixels.control,
-            evaluates=self._evaluates_during_training(),
-            output_dir=self._invocation.path(arguments.text("output_dir") or self._default_output_dir()),
+            output_dir=self._invocation.path(arguments.text("output_dir") or os.path.join("output", by_model)),
             trains_all_weights=self._trains_all_weights,
         )
-
-    def _default_output_dir(self) -> str:
-        return "output" if self._is_2 else os.path.join("output", self._model.short_name if self._model.config else "")
-
-    def _accumulation(self, batch_size: int) -> tuple[int, str]:
-        if typed := self._arguments.integer(ACCUMULATION):
-            return typed, self._arguments.origin(ACCUMULATION, default="")
-        rows = self._at(history.DEFAULT_ROWS_GRPO if self._task == "grpo" else history.DEFAULT_ROWS)
-        if rows is None:
-            return 1, "default"
-        ranks = self._topology.ranks
-        return max(1, math.ceil(rows / (batch_size * ranks))), f"default: {rows} / batch size / ranks, rounded up"
-
-    def _eval_batch(self, batch_size: int) -> int:
-        follows = self._is_2 and not self._arguments.boolean("predict_with_generate")
-        return self._arguments.integer(*self._eval_batch_flags) or (batch_size if follows else 1)
-
-    def _eval_batch_if_unchanged(self, settings: Settings) -> int:
-        return self._eval_batch(settings.batch_size)
-
-    def _max_length(self) -> int | None:
-        if self._arguments.text("max_length") == "-1":
-            return None
-        return self._arguments.integer("max_length") or (2048 if self._is_2 else None)
-
-    def _vision_checkpointing(self, checkpointing: bool) -> bool | None:
-        flag = self._at(history.VISION_CHECKPOINTING_FLAG)
-        frozen = self._arguments.boolean("freeze_vit", default=not (self._is_2 and self._trains_all_weights))
-        if flag is None or frozen or not self._pixels.multimodal:
-            return None
-        default = self._at(history.VISION_CHECKPOINTING_DEFAULT)
-        return self._arguments.boolean(flag, default=checkpointing if default is None else default)
 
     def _evaluates_during_training(self) -> bool:
         arguments = self._arguments
@@ -250,9 +239,13 @@ class SwiftCommand(TrainingCommand):
             split = bool(arguments.integer("streaming_val_size", minimum=0))
         return strategy != "no" and (bool(held_out) or split)
 
-    def _own_warnings(self) -> list[str]:
+    def _warnings(self) -> list[str]:
         arguments = self._arguments
-        warnings = [*history.foreign_flags(arguments.names(), self._version), *self._pixels.warnings]
+        warnings = [
+            *super()._warnings(),
+            *history.foreign_flags(arguments.names(), self._version),
+            *self._pixels.warnings,
+        ]
         if self._splits_model and not (self._has_launcher or self._topology.started_outside):
             warnings.append(
                 f"{self._visible} GPUs are visible but NPROC_PER_NODE is not set, so one process splits the model over "
@@ -264,57 +257,19 @@ class SwiftCommand(TrainingCommand):
             warnings.append("NPROC_PER_NODE has no effect here: only `swift` reads it, and before any ENV block.")
         if not self._is_2 and arguments.text("max_length") == "-1":
             warnings.append("max_length -1 means no limit only in ms-swift 2.x. Here every row is too long: remove it.")
-        if self._is_2 and all(map(arguments.given, self._batch_flags)):
+        if self._is_2 and all(map(arguments.given, self._at(history.BATCH_FLAGS))):
             warnings.append("--batch_size has no effect: --per_device_train_batch_size overrides it.")
         return warnings
 
-    def _as_megatron(self, job: Job) -> Job:
-        integer = self._arguments.integer
-        kinds = ("tensor_model", "pipeline_model", "context")
-        data_parallel = max(1, job.world_size // math.prod(integer(f"{kind}_parallel_size") or 1 for kind in kinds))
-        batch_size = integer("micro_batch_size") or 1
-        settings = replace(
-            job.settings,
-            batch_size=batch_size,
-            grad_accum=max(1, (integer("global_batch_size") or 16) // (batch_size * data_parallel)),
-            checkpointing=self._arguments.text("recompute_granularity") != "none",
-        )
-        flags = {"batch_size": "micro_batch_size", "grad_accum": "global_batch_size"}
-        flags["checkpointing"] = "recompute_granularity"
-        origins = {knob: self._arguments.origin(flag, default="default") for knob, flag in flags.items()}
-        return replace(
-            job,
-            settings=settings,
-            data_parallel=data_parallel,
-            origins=dict(job.origins) | origins,
-            warnings=tuple(warning for warning in job.warnings if "another version" not in warning),
-            unsearchable="Megatron has its own memory settings",
-        )
-
-    def _write_settings(self, draft: Invocation, settings: Settings, ranks: int, side: SideFiles) -> None:
-        if self._entry.megatron:
-            draft.arguments.set("micro_batch_size", settings.batch_size)
-            return
-        super()._write_settings(draft, settings, ranks, side)
-        flag, wanted = self._at(history.VISION_CHECKPOINTING_FLAG), settings.vision_checkpointing
-        if flag and wanted is not None and wanted != self._vision_checkpointing(settings.checkpointing):
-            draft.arguments.set(flag, wanted)
-
-    def _write_length(self, draft: Invocation, length: int | None) -> None:
-        if length is None and not self._is_2:
-            draft.arguments.remove("max_length")
-            return
-        draft.arguments.set("max_length", length or -1)
-        if length and (self._arguments.integer("packing_length") or 0) > length:
-            draft.arguments.set("packing_length", length)
+    def _why_unsearchable(self) -> str | None:
+        return "it trains in Ray workers" if self._arguments.boolean("use_ray") else super()._why_unsearchable()
 
     def _why_unrehearsable(self) -> str | None:
         if self._arguments.given("resume_from_checkpoint") and (self._is_2 or not self._arguments.given("model")):
             return "it takes its model from the checkpoint, which a trial does not load"
-        return "sequence parallelism spreads each row over ranks" if self._ranks_per_row > 1 else None
-
-    def _write_pixels(self, draft: Invocation, cap: int | None) -> None:
-        self._pixels.write(draft, cap)
+        if (self._arguments.integer("sequence_parallel_size") or 1) > 1:
+            return "sequence parallelism spreads each row over ranks"
+        return super()._why_unrehearsable()
 
     def _write_trial(self, draft: Invocation, trial: TrialRun) -> None:
         super()._write_trial(draft, trial)
@@ -345,7 +300,7 @@ MS_SWIFT = Framework(
     "ms-swift",
     _match,
     SwiftCommand,
-    programs=PROGRAMS,
+    programs=("swift",),
     packages=("swift.cli",),
     adapter="ms_swift",
     # 2.x puts the model type between the output folder and its versions.

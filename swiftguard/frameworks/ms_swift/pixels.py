@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 
 from swiftguard.core import PixelControl
+from swiftguard.frameworks.bindings import Binding
 from swiftguard.frameworks.command.arguments import whole_number
 from swiftguard.frameworks.command.installation import Version
 from swiftguard.frameworks.command.invocation import Invocation
@@ -32,21 +33,18 @@ class Pixels:
         self._variable = next(filter(self._variables.get, self._obeyed), None)
 
         caps = self._caps()
-        self.cap: int | None = min((cap for _, cap in caps), default=None)
-        self.origin: str = next((name for name, cap in caps if cap == self.cap), "the model's default")
+        self._cap = min((cap for _, cap in caps), default=None)
+        self._origin = next((name for name, cap in caps if cap == self._cap), "the model's default")
         self.multimodal = family is not None or bool(caps)
         self.control = self._control() if self.multimodal else None
         self.warnings = self._warnings(caps)
 
-    @property
-    def why_fixed(self) -> str | None:
-        if self.control:
-            return None
-        return (
-            "the model gives every image the same number of tokens" if self.multimodal else "the model takes no images"
-        )
+    def bind(self) -> Binding:
+        reason = "gives every image the same number of tokens" if self.multimodal else "takes no images"
+        why_fixed = None if self.control else f"the model {reason}"
+        return Binding(self._cap, self._origin, self._write, (self._flag,), why_fixed)
 
-    def write(self, draft: Invocation, cap: int | None) -> None:
+    def _write(self, draft: Invocation, cap: int | None) -> None:
         family = self._family
         cap = cap or family.default
         if cap is None:
@@ -103,7 +101,7 @@ class Pixels:
             else:
                 self._arguments.problems.append(f"{name} is {self._variables[name]!r}, which is not a whole number")
         if self._family.obeys_flag and (cap := self._flag_cap()):
-            caps.append((self._arguments.origin(self._flag, default=""), cap))
+            caps.append((self._arguments.origin(self._flag), cap))
         return caps
 
     def _in_kwargs(self, variable: str) -> bool:
@@ -146,5 +144,5 @@ class Pixels:
                 warnings.append(f"{name} has no effect: {name.lower()} in --model_kwargs overrides it.")
         if not self._family.obeys_flag and self._flag_cap():
             warnings.append(f"--{self._flag} does not set the image size of {self._family.title}.{instead}")
-        warnings += [f"{name} has no effect: {self.origin} is smaller." for name, cap in caps if cap != self.cap]
+        warnings += [f"{name} has no effect: {self._origin} is smaller." for name, cap in caps if cap != self._cap]
         return warnings

@@ -28,6 +28,14 @@ ZERO_PRESETS: History[Presets] = (
     ((3, 0, 1), {"zero0": (0, False), "zero1": (1, False), **_OLD_PRESETS}),
 )
 PRESETS_OWN_OPTIMIZER: History[bool] = (((), True), ((3, 0, 1), False))
+BATCH_FLAGS: History[tuple[str, ...]] = (
+    ((), ("per_device_train_batch_size", "batch_size")),
+    ((3,), ("per_device_train_batch_size",)),
+)
+EVAL_BATCH_FLAGS: History[tuple[str, ...]] = (
+    ((), ("per_device_eval_batch_size", "eval_batch_size")),
+    ((3,), ("per_device_eval_batch_size",)),
+)
 # The rows that an unset gradient_accumulation_steps aims at; None where it is simply 1.
 DEFAULT_ROWS: History[int | None] = (((), 16), ((3,), None), ((3, 2, 2), 16))
 DEFAULT_ROWS_GRPO: History[int | None] = (((), None), ((3, 2, 2), 16), ((3, 7), None))

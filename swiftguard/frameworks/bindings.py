@@ -1,0 +1,55 @@
+"""How a knob appears in a command."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from swiftguard.frameworks.command.arguments import Arguments
+from swiftguard.frameworks.command.files import SideFiles
+from swiftguard.frameworks.command.invocation import Invocation
+from swiftguard.knobs import Settings
+
+
+@dataclass(kw_only=True)
+class Draft(Invocation):
+    """A copy of the command, which is being edited to have `settings` on `ranks` ranks."""
+
+    settings: Settings
+    ranks: int
+    side: SideFiles
+
+
+@dataclass(frozen=True)
+class Binding:
+    value: Any  # or, for a default that follows earlier knobs, a function of the Settings
+    origin: str = "default"
+    write: Callable[[Draft, Any], None] | None = None  # None: it is only read
+    flags: tuple[str, ...] = ()  # that set it, the strongest first and the usual one last
+    why_fixed: str | None = None
+    always: bool = False  # it is written even where its value stays
+    in_trainer: bool = True  # False: no argument of the trainer, so a script's code cannot override it
+
+    def value_with(self, settings: Settings) -> Any:
+        return self.value(settings) if callable(self.value) else self.value
+
+
+def flag(arguments: Arguments, *names: str, value: Any, always: bool = False) -> Binding:
+    """Also a key of the config file. It is written under the name that the user chose, and None removes it."""
+
+    def write(draft: Draft, wanted: Any) -> None:
+        if wanted is None:
+            draft.arguments.remove(*names)
+        else:
+            draft.arguments.set(arguments.given(*names) or names[-1], wanted)
+
+    return Binding(value, arguments.origin(*names), write, names, always=always)
+
+
+def count(arguments: Arguments, *names: str, default: Any, always: bool = False) -> Binding:
+    return flag(arguments, *names, value=arguments.integer(*names) or default, always=always)
+
+
+def switch(arguments: Arguments, name: str, *, default: Any) -> Binding:
+    return flag(arguments, name, value=arguments.boolean(name, default))
