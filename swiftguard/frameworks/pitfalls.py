@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 
 from swiftguard.frameworks.command.arguments import Arguments, Precedence
 from swiftguard.frameworks.command.invocation import SHAPING_VARIABLE
 
 # Real variables that lie within a typing slip of ours.
-_LOOKALIKES = frozenset({"MUSA_VISIBLE_DEVICES", "MACA_VISIBLE_DEVICES", "PYTORCH_XPU_ALLOC_CONF"})
-_TWO_SLIPS_FROM = 14  # letters
+_LOOKALIKES = frozenset(
+    {"MUSA_VISIBLE_DEVICES", "MACA_VISIBLE_DEVICES", "SDAA_VISIBLE_DEVICES", "PYTORCH_XPU_ALLOC_CONF"}
+)
 
 
 def misspelt_variables(variables: Mapping[str, str], meant: Iterable[str]) -> list[str]:
@@ -18,8 +20,7 @@ def misspelt_variables(variables: Mapping[str, str], meant: Iterable[str]) -> li
         f"{typed} is set, but nothing reads it. Did you mean {name}?"
         for typed in variables
         if typed not in _LOOKALIKES and not SHAPING_VARIABLE.fullmatch(typed)
-        for name in unset
-        if _within(typed.upper(), name, 2 if len(name) >= _TWO_SLIPS_FROM else 1)
+        for name in get_close_matches(typed.upper(), unset, n=1, cutoff=0.9)
     ]
 
 
@@ -38,15 +39,3 @@ def overridden_flags(arguments: Arguments, names: Iterable[str]) -> list[str]:
                 f"--{name} is given {len(typed)} times. The last one counts: {' '.join(typed[-1].words())}."
             )
     return warnings
-
-
-def _within(typed: str, meant: str, slips: int) -> bool:
-    """A slip is a letter added, dropped or changed, or two letters swapped."""
-    if typed == meant:
-        return True
-    if slips == 0 or abs(len(typed) - len(meant)) > slips:
-        return False
-    while typed and meant and typed[0] == meant[0]:
-        typed, meant = typed[1:], meant[1:]
-    repairs = ((typed[1:], meant), (typed, meant[1:]), (typed[1:], meant[1:]), (typed[1::-1] + typed[2:], meant))
-    return any(_within(*repair, slips - 1) for repair in repairs)

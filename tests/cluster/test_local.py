@@ -53,6 +53,7 @@ def test_from_night_to_night(team):
     def night(version, **behaviours):
         packages = team.folder / f"packages-{version}"
         (packages / f"torch-{version}.dist-info").mkdir(parents=True, exist_ok=True)
+        (packages / f"torch-{version}.dist-info/METADATA").write_text(f"Version: {version}\n")
         jobs = [team.job(name, **given) | {"env": {"PYTHONPATH": str(packages)}} for name, given in behaviours.items()]
         team.plan(jobs, [CPU])
         exit_code, results = team.night()

@@ -45,6 +45,7 @@ def build_environment(folder, **versions):
     compileall.compile_file(shutil.copy(HERE / "trainer.py", site / "simulated_trainer.py"), quiet=1)
     for name, version in (PACKAGES | versions).items():
         site.joinpath(f"{name}-{version}.dist-info").mkdir()
+        site.joinpath(f"{name}-{version}.dist-info/METADATA").write_text(f"Version: {version}\n")
     for name in ("swift", "torchrun"):
         program = folder / "bin" / name
         program.write_text(f"#!{folder}/bin/python\nimport simulated_trainer\nsimulated_trainer.{name}()\n")

@@ -26,7 +26,8 @@ class Workspace:
         self.write(f"{prefix}/bin/swift", "#!/bin/sh\nexit 9\n").chmod(0o755)
         for name, version in {"ms_swift": swift, "transformers": "4.57.6", "deepspeed": "0.17.6", **packages}.items():
             if version:
-                (self.root / prefix / f"lib/python3.11/site-packages/{name}-{version}.dist-info").mkdir(parents=True)
+                site = f"{prefix}/lib/python3.11/site-packages"
+                self.write(f"{site}/{name}-{version}.dist-info/METADATA", f"Version: {version}\n")
 
     def read(self, line, gpus=None, **options):
         words, env = shlex.split(line), {}

@@ -127,6 +127,14 @@ def test_the_interpreter_is_asked_and_pythonpath_comes_first(work):
     assert (versions["python"], versions["ms-swift"]) == (sys.version.split()[0], "3.9.0.dev0")
 
 
+def test_a_half_installed_package_is_passed_over(work):
+    work.install("4.6.0")
+    site = work.root / "env/lib/python3.11/site-packages"
+    (site / "trl-0.23.0.dist-info").mkdir()
+    (site / "deepspeed-0.17.6.dist-info/METADATA").write_bytes(b"\xff")
+    assert work.job("swift sft").versions.keys() == {"python", "ms-swift", "transformers"}
+
+
 def test_a_script_named_python_is_not_run(work):
     work.write("env/bin/python", f"#!/bin/sh\n: > {work.root}/ran\n").chmod(0o755)
     assert work.job(f"python {SCRIPT}").versions == {}

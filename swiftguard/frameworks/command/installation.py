@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable
@@ -20,7 +21,6 @@ PACKAGES = (
 QUERY_SECONDS = 2
 _MARK = "swiftguard-paths"
 _QUERY = f"import sys; print('\\n'.join(['', '{_MARK}', sys.version.split()[0]] + sys.path))"
-_METADATA = re.compile(r"([\w.]+?)(?:-(\d[^-]*)(?:-py.*)?)?\.(?:dist-info|egg-info|egg)")
 
 
 def parse_version(text: str | None) -> Version | None:
@@ -90,20 +90,11 @@ def _sites_beside(executables: Iterable[str]) -> list[Path]:
     return [site for prefix in prefixes for site in sorted(prefix.glob("lib/python*/site-packages"))]
 
 
-def _list_packages(folders: Iterable[str]) -> dict[str, str]:
-    versions: dict[str, str] = {}
-    for folder in folders:
-        try:
-            entries = sorted(os.listdir(folder))
-        except OSError:
-            continue
-        for match in filter(None, map(_METADATA.fullmatch, entries)):
-            package = match[1].lower().replace("_", "-")
-            if package in PACKAGES and (version := match[2] or _egg_version(os.path.join(folder, match[0]))):
-                versions.setdefault(package, version)
+def _list_packages(folders: list[str]) -> dict[str, str]:
+    from importlib.metadata import distributions
+
+    versions = {}
+    for name in sorted(PACKAGES):
+        with contextlib.suppress(Exception):  # missing, or half installed: no reason to refuse the command
+            versions[name] = next(filter(None, (found.version for found in distributions(name=name, path=folders))))
     return versions
-
-
-def _egg_version(folder: str) -> str | None:
-    match = re.search(rb"(?m)^Version: *([\w.+!]+)", head_of(os.path.join(folder, "PKG-INFO"), 4096))
-    return match[1].decode() if match else None
