@@ -13,16 +13,8 @@ from swiftguard.core import Command, Job, UserError
 from swiftguard.frameworks import allocator, objectives, overrides, pitfalls, zero
 from swiftguard.frameworks.bindings import Binding, Draft
 from swiftguard.frameworks.command.files import ConfigFile, SideFiles
-from swiftguard.frameworks.command.flags import Flags
 from swiftguard.frameworks.command.invocation import DEVICE_VARIABLES, SHAPING_VARIABLE, Invocation, choosing_the_cpu
-from swiftguard.frameworks.command.launchers import (
-    Accelerate,
-    DeepSpeedRunner,
-    Topology,
-    Torchrun,
-    count_devices,
-    outside_topology,
-)
+from swiftguard.frameworks.command.launchers import Accelerate, Topology, count_devices, outside_topology
 from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import Model
 from swiftguard.knobs import KNOBS, Settings
@@ -174,7 +166,8 @@ class TrainingCommand(ABC):
 
     @property
     @abstractmethod
-    def _objective(self) -> str: ...
+    def _objective(self) -> str:
+        """Such as sft or dpo, for objectives.constrain."""
 
     @abstractmethod
     def _spreads_the_model(self) -> bool:
@@ -211,10 +204,8 @@ class TrainingCommand(ABC):
 
     def _fsdp_checkpoints(self) -> bool:
         launcher = self._invocation.launcher
-        if (
-            isinstance(launcher, Accelerate)
-            and str(launcher.setting("fsdp_activation_checkpointing")).lower() == "true"
-        ):
+        setting = launcher.setting("fsdp_activation_checkpointing") if isinstance(launcher, Accelerate) else None
+        if str(setting).lower() == "true":
             return True
         for name in ("fsdp", "fsdp_config"):
             config, typed = self._arguments.mapping(name), self._arguments.text(name) or ""
@@ -318,9 +309,8 @@ class TrainingCommand(ABC):
         return replace(job, zero_stages=stages, offload_stages=offload_stages, fixed={**job.fixed, **fixed})
 
     def _inputs(self) -> list[str]:
-        launcher, config = self._invocation.launcher, self._arguments.config
-        launcher_config = launcher.config if isinstance(launcher, Accelerate) else None
-        paths = [self._zero.path, config and config.path, launcher_config and launcher_config.path]
+        configs = (self._arguments.config, self._invocation.launcher.config)
+        paths = [self._zero.path, *(config.path for config in configs if config)]
         for name in self._arguments.names():
             if name not in _NOT_INPUTS and any(word in name for word in _INPUT_WORDS):
                 # ms-swift writes a sample count after `#`, and subsets after `:`.
@@ -411,14 +401,7 @@ class TrainingCommand(ABC):
         return replace(parsed, batch_size=batch_size, grad_accum=rows_per_step // batch_size)
 
     def _move_to_cpu(self, draft: Invocation) -> None:
-        launcher = draft.launcher
-        if isinstance(launcher, Accelerate):
-            launcher.set_mode("NO")
-            launcher.options.remove("deepspeed_config_file")
-        elif isinstance(launcher, DeepSpeedRunner):
-            options = Flags([item for item in launcher.options.items if item.name in ("module", "no_python")])
-            torchrun = os.path.join(os.path.dirname(launcher.program), "torchrun")
-            draft.launcher = Torchrun([torchrun], launcher.target, options, launcher.is_module)
+        draft.launcher = draft.launcher.without_deepspeed()
         if not self.job.set_in_code:
             draft.arguments.remove(*zero.FLAG_NAMES, "fsdp", "fsdp_config")
             draft.arguments.replace("ddp_backend", "gloo")

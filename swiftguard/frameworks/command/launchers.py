@@ -96,6 +96,7 @@ class Launcher:
     target: list[str]  # the script, `-m` and a module, or `swift`
     options: Flags = field(default_factory=Flags)
     is_module: bool = False
+    config: ConfigFile | None = None  # its own
 
     SWITCHES: ClassVar[frozenset[str]] = frozenset()
 
@@ -119,6 +120,10 @@ class Launcher:
         head = [*self.head, "-m", "torch.distributed.run"] if self.head else ["torchrun"]
         options = Flags([Flag("-m")] if self.is_module else [])
         return Torchrun(head, self.target[-1:], options, self.is_module).with_ranks(ranks, port)
+
+    def without_deepspeed(self) -> Launcher:
+        """Nor FSDP: neither runs on the CPU."""
+        return self
 
     def words(self, side: SideFiles) -> list[str]:
         return [*self.head, *self.options.words(), *self.target]
@@ -191,6 +196,10 @@ class DeepSpeedRunner(Launcher):
             self.options.set("master_port", port)
         return self
 
+    def without_deepspeed(self) -> Launcher:
+        options = Flags([item for item in self.options.items if item.name in ("module", "no_python")])
+        return Torchrun([os.path.join(os.path.dirname(self.program), "torchrun")], self.target, options, self.is_module)
+
 
 def _host_slots(text: str) -> dict[str, list[str]]:
     entries = (entry.partition(":") for entry in text.split("@") if entry)
@@ -211,8 +220,6 @@ class Accelerate(Launcher):
         "multi_gpu": "MULTI_GPU",
         "cpu": "NO",
     }
-
-    config: ConfigFile | None = None
 
     def load(self, environment: CommandEnvironment, problems: list[str]) -> None:
         variables = environment.variables()
@@ -271,7 +278,7 @@ class Accelerate(Launcher):
         if port is None and self.distributes:
             return self
         if self.mode not in ("DEEPSPEED", "FSDP"):
-            self.set_mode("MULTI_GPU" if ranks > 1 else "NO")
+            self._set_mode("MULTI_GPU" if ranks > 1 else "NO")
         self.options.remove("gpu_ids", "deepspeed_hostfile", "deepspeed_inclusion_filter", "deepspeed_exclusion_filter")
         owned: dict[str, int | str] = {"gpu_ids": "all", "num_machines": 1, "machine_rank": 0, "use_cpu": False}
         owned |= {"main_process_ip": LOOPBACK, "rdzv_backend": "static"}
@@ -283,7 +290,12 @@ class Accelerate(Launcher):
             self.set("main_process_port", port)
         return self
 
-    def set_mode(self, mode: str) -> None:
+    def without_deepspeed(self) -> Launcher:
+        self._set_mode("NO")
+        self.options.remove("deepspeed_config_file")
+        return self
+
+    def _set_mode(self, mode: str) -> None:
         if mode == self.mode and not self.options.find("cpu"):
             return
         self.options.remove(*self.MODES)

@@ -13,7 +13,7 @@ from swiftguard.core import Job
 from swiftguard.frameworks.bindings import Binding, Draft, count, flag, switch
 from swiftguard.frameworks.command.flags import Flags
 from swiftguard.frameworks.command.installation import parse_version
-from swiftguard.frameworks.command.invocation import Invocation
+from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES, Invocation
 from swiftguard.frameworks.command.launchers import LOOPBACK, Topology, count_devices, torchrun_topology
 from swiftguard.frameworks.framework import CheckpointLayout, Framework
 from swiftguard.frameworks.models import find_family
@@ -23,12 +23,10 @@ from swiftguard.frameworks.ms_swift.pixels import Pixels
 from swiftguard.frameworks.trainer_base import NO_VISION_TOWER, SwiftConfig, TrainingCommand, TrialRun
 from swiftguard.frameworks.zero import Zero
 
-RLHF_SHORTCUTS = ("dpo", "orpo", "simpo")
-SUBCOMMANDS = ("sft", "pt", "rlhf", *RLHF_SHORTCUTS)
+SUBCOMMANDS = ("sft", "pt", "rlhf", *history.RLHF_SHORTCUTS)
 
 _ENTRY_FILE = re.compile(r"(?:^|[/.])swift[/.]cli[/.](_megatron[/.])?(sft|pt|rlhf|main)(?:\.py)?$")
 _ENTRY_CALL = re.compile(r"\b(megatron_)?(sft|pt|pretrain|rlhf)_main\(\)")
-_LAUNCH_VARIABLES = ("NPROC_PER_NODE", "NNODES")
 _TRUNCATION = {"truncation_left": "left", "ignore": "delete"}
 
 
@@ -93,13 +91,13 @@ class SwiftCommand(TrainingCommand):
         launcher, subcommand = invocation.launcher, self._entry.subcommand
         if self._starts_torchrun:
             words = [*launcher.head, *launcher.target[:-1]]
-            extra = {name: self._variables[name] for name in _LAUNCH_VARIABLES if name in self._variables}
+            extra = {name: self._variables[name] for name in RANK_COUNT_VARIABLES if name in self._variables}
         else:
             words = [self._entry.program]
             extra = {"NPROC_PER_NODE": str(self._topology.ranks_per_node)} if launcher.distributes else {}
             if self._topology.devices is not None:
                 extra["CUDA_VISIBLE_DEVICES"] = self._topology.devices
-        if subcommand in RLHF_SHORTCUTS:
+        if subcommand in history.RLHF_SHORTCUTS:
             # The shortcut would put its flag before the file, which must come first.
             invocation.arguments.set("rlhf_type", self.job.task)
             subcommand = "rlhf"
@@ -112,9 +110,9 @@ class SwiftCommand(TrainingCommand):
         variables = self._launch_variables()
         if not self._starts_torchrun:
             return super()._read_topology(gpus)
-        if not any(name in variables for name in _LAUNCH_VARIABLES):
+        if not any(name in variables for name in RANK_COUNT_VARIABLES):
             return Topology(origin="NPROC_PER_NODE is not set")
-        per_node, nodes = (variables.get(name, "1") for name in _LAUNCH_VARIABLES)
+        per_node, nodes = (variables.get(name, "1") for name in RANK_COUNT_VARIABLES)
         visible = count_devices(self._variables.get("CUDA_VISIBLE_DEVICES"), gpus)
         return torchrun_topology(per_node, nodes, "NPROC_PER_NODE", visible, self._arguments.problems)
 
@@ -135,7 +133,7 @@ class SwiftCommand(TrainingCommand):
 
     @property
     def _has_launcher(self) -> bool:
-        by_variables = self._starts_torchrun and any(name in self._launch_variables() for name in _LAUNCH_VARIABLES)
+        by_variables = self._starts_torchrun and any(name in self._launch_variables() for name in RANK_COUNT_VARIABLES)
         return by_variables or super()._has_launcher
 
     @property

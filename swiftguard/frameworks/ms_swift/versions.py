@@ -14,6 +14,7 @@ History = Sequence[tuple[Version, T]]
 
 # Assumed when only the flags tell the version.
 LAST_2, LAST_3, NEWEST = (2, 6, 1), (3, 12, 6), (4, 6, 0)
+RLHF_SHORTCUTS = ("dpo", "orpo", "simpo")  # subcommands of 2.x
 
 _OLD_PRESETS = {"zero2": (2, False), "zero3": (3, False), "zero2_offload": (2, True), "zero3_offload": (3, True)}
 _PRESETS_2 = {
@@ -108,7 +109,7 @@ def infer(names: Collection[str], deepspeed: str | None, subcommand: str) -> Ver
         return LAST_3
     if "model" in names and "sft_type" not in names:
         return NEWEST
-    old_words = deepspeed in _PRESETS_2 or subcommand in ("dpo", "orpo", "simpo")
+    old_words = deepspeed in _PRESETS_2 or subcommand in RLHF_SHORTCUTS
     return LAST_2 if old_words or "model_type" in names or any(name in _ONLY_IN_2 for name in names) else NEWEST
 
 
