@@ -132,6 +132,16 @@ def test_ranks_must_divide_the_effective_batch(work):
         work.read("swift sft").retarget(gpus=3, port=1, effective_batch=None, side_dir=work.side)
 
 
+@pytest.mark.parametrize("line", ["swift sft --sequence_parallel_size 2", "megatron sft --context_parallel_size 2"])
+def test_ranks_that_share_a_row_count_as_one(work, line):
+    training = work.read(f"NPROC_PER_NODE=4 {line}")
+    job = work.reread(training.retarget(gpus=2, port=1, side_dir=work.side), 2)
+    assert (training.job.data_parallel, job.data_parallel) == (2, 1)
+    assert job.effective_batch == training.job.effective_batch
+    with pytest.raises(UserError, match="2 does not divide the target's 3"):
+        training.retarget(gpus=3, port=1, side_dir=work.side)
+
+
 def test_values_are_edited_in_the_users_spelling(work):
     training = work.read("python t.py --per-device-train-batch-size=8 --gradient_checkpointing False --seed -1")
     command = training.render(replace(training.job.settings.with_batch(2), checkpointing=True), work.side)
