@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from enum import IntEnum
+from enum import Flag, IntEnum, auto
+from functools import partial, reduce
+from math import inf
+from operator import or_
 from typing import Any
 
 
@@ -14,42 +17,59 @@ class Tier(IntEnum):
     CHANGES_DATA = 3
 
 
+class Saves(Flag):
+    """The memory that a knob saves, and so the OOMs that it may cure."""
+
+    NOTHING = 0
+    TRAINING = auto()  # what a training batch takes
+    EVALUATION = auto()
+    STATE = auto()  # weights, gradients and optimizer state
+    BATCHES = TRAINING | EVALUATION
+
+
 @dataclass(frozen=True)
 class Knob:
     name: str
     place: int  # in the order of the search, within its tier
     tier: Tier = Tier.SAME_RESULT
+    saves: Saves = Saves.BATCHES
+    lower_is_leaner: bool = False
     needs_restart: bool = False  # False: the probe can turn it within a launch
     survives_resume: bool = False
     changes_memory_model: bool = True  # measurements at two of its values are never pooled
+    always_in_recipe: bool = False  # False: only where it is in use
+    goes_with: str | None = None  # the switch that turns it too, unless it is None
+
+    def is_leaner(self, new: Any, old: Any) -> bool:
+        return (new or inf) < (old or inf) if self.lower_is_leaner else (new or 0) > (old or 0)
 
 
 def knob(default: Any, **facts: Any) -> Any:
     return field(default=default, metadata=facts)
 
 
+_size = partial(knob, lower_is_leaner=True, changes_memory_model=False, always_in_recipe=True)
+
+
 @dataclass(frozen=True)
 class Settings:
     """The knobs. Their names are those of the recipe and of `--keep`."""
 
-    batch_size: int = knob(1, place=30, survives_resume=True, changes_memory_model=False)
-    grad_accum: int = knob(1, place=31, survives_resume=True, changes_memory_model=False)
-    eval_batch_size: int = knob(1, place=10, survives_resume=True, changes_memory_model=False)
-    # None: unlimited, or the model's own maximum
-    max_length: int | None = knob(
-        None, place=30, tier=Tier.CHANGES_DATA, needs_restart=True, changes_memory_model=False
-    )
-    # None: the model family's default
-    max_pixels: int | None = knob(
-        None, place=10, tier=Tier.CHANGES_DATA, needs_restart=True, changes_memory_model=False
-    )
-    checkpointing: bool = knob(False, place=60, survives_resume=True)
-    zero_stage: int = knob(0, place=80, needs_restart=True)
-    offload: bool = knob(False, place=20, tier=Tier.SLOW, needs_restart=True)
+    batch_size: int = _size(1, place=30, saves=Saves.TRAINING, survives_resume=True)
+    grad_accum: int = _size(1, place=31, saves=Saves.NOTHING, survives_resume=True)
+    eval_batch_size: int = _size(1, place=10, saves=Saves.EVALUATION, survives_resume=True)
+    max_length: int | None = _size(None, place=30, tier=Tier.CHANGES_DATA, needs_restart=True)  # None: the model's own
+    max_pixels: int | None = _size(None, place=10, tier=Tier.CHANGES_DATA, needs_restart=True)  # None: its family's
+    checkpointing: bool = knob(False, place=60, saves=Saves.TRAINING, survives_resume=True, always_in_recipe=True)
+    zero_stage: int = knob(0, place=80, saves=Saves.STATE, needs_restart=True, always_in_recipe=True)
+    offload: bool = knob(False, place=20, tier=Tier.SLOW, saves=Saves.STATE, needs_restart=True)
+    # It cures fragmentation, and changes nothing that is allocated.
     expandable_segments: bool = knob(
-        False, place=20, needs_restart=True, survives_resume=True, changes_memory_model=False
+        False, place=20, saves=Saves.NOTHING, needs_restart=True, survives_resume=True, changes_memory_model=False
     )
-    vision_checkpointing: bool | None = knob(None, place=61, survives_resume=True)  # None: no vision tower is trained
+    vision_checkpointing: bool | None = knob(  # None: no vision tower is trained
+        None, place=61, saves=Saves.TRAINING, survives_resume=True, goes_with="checkpointing"
+    )
 
     @property
     def rows_per_step(self) -> int:
@@ -62,9 +82,8 @@ class Settings:
         return self.zero_stage, self.offload
 
     @property
-    def data_limits(self) -> tuple[int | None, int | None]:
-        """The knobs that change the data."""
-        return self.max_length, self.max_pixels
+    def data_limits(self) -> tuple[float, ...]:
+        return tuple(getattr(self, name) or inf for name in DATA_KNOBS)
 
     @property
     def split(self) -> tuple[int, int]:
@@ -78,8 +97,25 @@ class Settings:
             raise ValueError(f"{batch_size} does not divide {self.rows_per_step}")
         return replace(self, batch_size=batch_size, grad_accum=grad_accum)
 
+    def with_switch(self, name: str, on: Any) -> Settings:
+        others = [row.name for row in _ROWS if row.goes_with == name and getattr(self, row.name) is not None]
+        return replace(self, **dict.fromkeys([name, *others], on))
+
+    def with_values_of(self, other: Settings, names: Iterable[str]) -> Settings:
+        return replace(self, **{name: getattr(other, name) for name in names})
+
     def with_allocator_of(self, other: Settings) -> Settings:
         return replace(self, expandable_segments=other.expandable_segments)
+
+    def saves_over(self, other: Settings) -> Saves:
+        """The memory of which at least one knob saves more than in `other`."""
+        leaner = (row.saves for row in _ROWS if row.is_leaner(getattr(self, row.name), getattr(other, row.name)))
+        return reduce(or_, leaner, Saves.NOTHING)
+
+    def is_modelled_like(self, other: Settings, where: Saves) -> bool:
+        """Whether their measurements of this memory may be pooled."""
+        changed = (KNOBS[name] for name in MODEL_KNOBS if getattr(self, name) != getattr(other, name))
+        return not any(row.saves & (where | Saves.STATE) for row in changed)
 
     def trains_like(self, other: Settings) -> bool:
         """Equal but for the allocator, which changes no argument and no result."""
@@ -92,3 +128,5 @@ class Settings:
 
 _ROWS = [Knob(row.name, **row.metadata) for row in fields(Settings)]
 KNOBS: Mapping[str, Knob] = {row.name: row for row in sorted(_ROWS, key=lambda row: (row.tier, row.place))}
+DATA_KNOBS = tuple(name for name, row in KNOBS.items() if row.tier is Tier.CHANGES_DATA)
+MODEL_KNOBS = tuple(name for name, row in KNOBS.items() if row.changes_memory_model)

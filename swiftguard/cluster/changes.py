@@ -7,6 +7,7 @@ from typing import Any
 
 from swiftguard.cluster.findings import CONCLUSIVE, DOES_NOT_FIT, FITS
 from swiftguard.core import MIB
+from swiftguard.knobs import KNOBS
 from swiftguard.report import wording
 from swiftguard.units import format_size
 
@@ -14,8 +15,6 @@ Entry = Mapping[str, Any]
 
 MORE_MEMORY = 0.05
 _NOISE = 8 * MIB
-_SMALLER_IS_LEANER = ("batch_size", "eval_batch_size", "max_length", "max_pixels")
-_LARGER_IS_LEANER = ("checkpointing", "vision_checkpointing", "zero_stage", "offload")
 _MEASURED = ("status", "settings", "evidence", "peak_bytes", "rows_lost", "versions")
 
 
@@ -54,7 +53,9 @@ def _costs(before: Entry, now: Entry) -> Iterator[str]:
     leaner = [
         text
         for knob, text in moved.items()
-        if _is_leaner(knob, before["settings"].get(knob), settings.get(knob))
+        if knob in KNOBS
+        and KNOBS[knob].saves
+        and KNOBS[knob].is_leaner(settings.get(knob), before["settings"].get(knob))
         and settings.get(knob) != now["original"].get(knob)
     ]
     if leaner:
@@ -65,12 +66,6 @@ def _costs(before: Entry, now: Entry) -> Iterator[str]:
         yield f"needs {new / old - 1:.0%} more memory: {format_size(old)} → {format_size(new)}"
     if before["rows_lost"] is not None and (now["rows_lost"] or 0) > before["rows_lost"]:
         yield f"loses more rows: {before['rows_lost']:,} → {now['rows_lost']:,}"
-
-
-def _is_leaner(knob: str, old: int | None, new: int | None) -> bool:
-    if knob in _SMALLER_IS_LEANER:
-        return new is not None and (old is None or new < old)
-    return knob in _LARGER_IS_LEANER and (new or 0) > (old or 0)
 
 
 def _moved(old: Entry, new: Entry, missing: object = False) -> dict[str, str]:

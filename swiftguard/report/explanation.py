@@ -8,7 +8,7 @@ from typing import Any
 from swiftguard.core import Job, Policy
 from swiftguard.knobs import KNOBS
 from swiftguard.report import wording
-from swiftguard.search import Candidates
+from swiftguard.search.candidates import SWITCHES, Candidates
 
 _KEYS = (
     "framework",
@@ -55,29 +55,29 @@ def _would_try(job: Job, policy: Policy) -> list[str]:
     if job.unsearchable:
         return [f"nothing: it runs once as typed, since {job.unsearchable}"]
     candidates, original = Candidates(job, policy), job.settings
-    steps = []
+    # A switch is named as it is in the table, unless a plainer step replaces it below.
+    leanest = candidates.leanest(candidates.shardings(original)[0])
+    steps = {name: [name] for name in leanest.changes_from(original) if name in SWITCHES}
+    if any("checkpointing" in (name, KNOBS[name].goes_with) for name in leanest.changes_from(original)):
+        steps["checkpointing"] = ["gradient checkpointing"]
     if job.evaluates and (sizes := candidates.eval_batch_sizes(original)[1:]):
-        steps.append("eval batch " + ", ".join(map(str, sizes)))
+        steps["eval_batch_size"] = ["eval batch " + ", ".join(map(str, sizes))]
     if candidates.allows("expandable_segments") and not job.on_cpu:
         when = "with any other change, or if there is little room" if job.on_cuda else "if an OOM shows fragmentation"
-        steps.append(f"expandable_segments, {when}")
+        steps["expandable_segments"] = [f"expandable_segments, {when}"]
     if sizes := candidates.batch_sizes(original)[1:]:
-        steps.append(
-            "batch × accumulation " + ", ".join(f"{size} × {original.rows_per_step // size}" for size in sizes)
-        )
-    if len(candidates.chains(original)) > 1:
-        steps.append("gradient checkpointing")
-    steps += [
-        f"ZeRO-{sharding.zero_stage}{' with offload' * sharding.offload}"
-        for sharding in candidates.shardings(original)[1:]
-    ]
-    if job.pixel_control and (
-        caps := candidates.pixel_caps(original.max_pixels or job.pixel_control.default or 1 << 40)
-    ):
-        steps.append(f"{job.pixel_control.name}, down to {wording.pixel_cap(job, caps[0])}")
+        splits = ", ".join(f"{size} × {original.rows_per_step // size}" for size in sizes)
+        steps["batch_size"] = [f"batch × accumulation {splits}"]
+    for sharding in candidates.shardings(original)[1:]:
+        step = f"ZeRO-{sharding.zero_stage}{' with offload' * sharding.offload}"
+        steps.setdefault("offload" if sharding.offload else "zero_stage", []).append(step)
+    control = job.pixel_control
+    if control and (caps := candidates.pixel_caps(original.max_pixels or control.default or 1 << 40)):
+        steps["max_pixels"] = [f"{control.name}, down to {wording.pixel_cap(job, caps[0])}"]
     if candidates.lengths(original.max_length or 1 << 40):
-        steps.append(f"max_length, down to {policy.min_length}, losing at most {policy.max_data_loss:.0%} of the rows")
-    return steps
+        loss = f"losing at most {policy.max_data_loss:.0%} of the rows"
+        steps["max_length"] = [f"max_length, down to {policy.min_length}, {loss}"]
+    return [step for name in KNOBS for step in steps.get(name, ())]
 
 
 def as_text(explanation: dict[str, Any]) -> str:

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import takewhile
 from math import isqrt
 
 from swiftguard.core import Job, Policy, Trial
-from swiftguard.knobs import Settings
+from swiftguard.knobs import KNOBS, Settings
 
 Found = Trial | Settings | None  # the trial to run next, the settings that were settled on, or nothing
+
+# A switch is a knob that is off by default and needs no rule of its own. They are turned on one on top of the other.
+SWITCHES = [
+    name for name in KNOBS if getattr(Settings, name) is False and name not in ("expandable_segments", "offload")
+]
+_BEFORE_SHARDING = [name for name in takewhile(lambda name: name != "zero_stage", KNOBS) if name in SWITCHES]
+_SETUP_SWITCHES = [name for name in SWITCHES if KNOBS[name].needs_restart or name not in _BEFORE_SHARDING]
 
 
 def divisors(number: int) -> list[int]:
     """Largest first."""
     low = [candidate for candidate in range(1, isqrt(number) + 1) if number % candidate == 0]
     return sorted({*low, *(number // candidate for candidate in low)}, reverse=True)
-
-
-def with_checkpointing(settings: Settings, enabled: bool) -> Settings:
-    vision = None if settings.vision_checkpointing is None else enabled
-    return replace(settings, checkpointing=enabled, vision_checkpointing=vision)
 
 
 @dataclass(frozen=True)
@@ -48,18 +52,37 @@ class Candidates:
         return sorted({original} | {size for size in smaller if size % self.job.eval_batch_multiple == 0}, reverse=True)
 
     def chains(self, base: Settings) -> list[list[Settings]]:
-        """The micro-batches without and then with checkpointing. Along a chain, memory only falls."""
+        """The micro-batches, with one more switch on each time, until one needs a restart. Memory falls along each."""
         variants = [base]
-        checkpointed = with_checkpointing(base, True)
-        if self.allows(*checkpointed.changes_from(base)) and checkpointed != base:
-            variants.append(checkpointed)
+        for name in _BEFORE_SHARDING:
+            if (switched := self._switched_on(variants[-1], name)) != variants[-1]:
+                if KNOBS[name].needs_restart:
+                    break
+                variants.append(switched)
         return [[variant.with_batch(size) for size in self.batch_sizes(base)] for variant in variants]
 
     def leanest(self, base: Settings) -> Settings:
-        """The least memory that `base` can take without another launch or any loss of data."""
+        """The least memory that `base` can take without another setup or any loss of data."""
         return replace(self.chains(base)[-1][-1], eval_batch_size=self.eval_batch_sizes(base)[-1])
 
+    def setups(self, base: Settings) -> list[Settings]:
+        """`base`, then what the lossless knobs that are in no chain make of it, in their order."""
+        setups, reached = [], set()
+        for name in KNOBS:
+            reached.add(name)
+            base = self._switched_on(base, name) if name in _SETUP_SWITCHES else base
+            setups += [setup for setup in self._sharded(base) if setup.changes_from(base).keys() <= reached]
+        return list(dict.fromkeys(setups))
+
     def shardings(self, base: Settings) -> list[Settings]:
+        """The setups that have every switch on. Only these may lose data, or show that nothing fits."""
+        return self._sharded(reduce(self._switched_on, _SETUP_SWITCHES, base))
+
+    def _switched_on(self, base: Settings, name: str) -> Settings:
+        switched = base.with_switch(name, True)
+        return switched if self.allows(*switched.changes_from(base)) else base
+
+    def _sharded(self, base: Settings) -> list[Settings]:
         """`base`, then the higher ZeRO stages, then offload."""
         stages = [stage for stage in self.job.zero_stages if stage > base.zero_stage and self.allows("zero_stage")]
         # One rank gains nothing from a higher stage, but needs one to offload.

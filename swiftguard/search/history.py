@@ -8,12 +8,11 @@ from dataclasses import replace
 from math import inf
 
 from swiftguard.core import Failure, Job, Kind, Mode, Outcome, Phase, Policy
-from swiftguard.knobs import Settings
-from swiftguard.search.candidates import Candidates
+from swiftguard.knobs import KNOBS, Saves, Settings
+from swiftguard.search.candidates import SWITCHES, Candidates
 
 # In these phases no batch is in memory.
 STATIC_PHASES = (Phase.LOAD, Phase.OPTIMIZER, Phase.SAVE)
-_REPORTED_KNOBS = ("batch_size", "grad_accum", "eval_batch_size", "checkpointing", "zero_stage")
 # Expandable segments need the driver's virtual memory and NVML, and sharing them between processes needs pidfd.
 _REJECTS_EXPANDABLE = re.compile(r"CUDA (?:driver )?error(?!: device-side)|NVML|NCCL|[Ee]xpandable.segments|pidfd")
 
@@ -69,24 +68,14 @@ def may_cure(candidate: Settings, failed: Settings, failure: Failure) -> bool:
         # Under ZeRO, loading includes the optimizer's copy of the weights, which offload moves.
         offloads = failed.zero_stage > 0 and candidate.offload > failed.offload
         return offloads or (candidate.zero_stage == 3 and failed.zero_stage < 3)
-    # Any other stage counts, since a higher one can need more.
-    resharded = candidate.zero_stage != failed.zero_stage or candidate.offload > failed.offload
+    saved = candidate.saves_over(failed)
+    if candidate.zero_stage != failed.zero_stage:
+        saved |= Saves.STATE  # a lower stage counts too, since a higher one can need more
     if failure.phase in STATIC_PHASES:
-        return resharded
-    if failure.requested and failure.capacity and failure.requested > failure.capacity:
-        resharded = False  # one tensor is larger than the device
-    less_data = (candidate.max_length or inf) < (failed.max_length or inf) or (
-        (candidate.max_pixels or inf) < (failed.max_pixels or inf)
-    )
-    lighter_evaluation = candidate.eval_batch_size < failed.eval_batch_size
-    lighter_training = (
-        candidate.batch_size < failed.batch_size
-        or candidate.checkpointing > failed.checkpointing
-        or bool(candidate.vision_checkpointing) > bool(failed.vision_checkpointing)
-    )
-    if failure.phase is Phase.EVAL:
-        return resharded or less_data or lighter_evaluation
-    return resharded or less_data or lighter_training or (failure.phase is None and lighter_evaluation)
+        return Saves.STATE in saved
+    batches = {None: Saves.BATCHES, Phase.EVAL: Saves.EVALUATION}.get(failure.phase, Saves.TRAINING)
+    is_larger_than_the_device = (failure.requested or 0) > (failure.capacity or inf)
+    return bool(saved & batches) or (Saves.STATE in saved and not is_larger_than_the_device)
 
 
 class History:
@@ -105,8 +94,6 @@ class History:
                 self.outcomes[position] = replace(outcome, trial=replace(outcome.trial, settings=launch, work=work))
                 if outcome.resolved:
                     break
-        self.unapplied = frozenset(knob for outcome in self.outcomes for knob in self.ignored_knobs(outcome))
-        self.candidates = Candidates(job, policy, self.unapplied)
         self.valid = [outcome for outcome in self.outcomes if not self.ignored_knobs(outcome)]
         self.ooms = [(o, o.failure) for o in self.valid if o.failure and is_searchable(job, o.failure)]
         self._failed_otherwise = {
@@ -114,6 +101,11 @@ class History:
             for outcome in self.valid
             if outcome.failure and not is_searchable(job, outcome.failure) and not outcome.rejected
         }
+        ignored = [knob for outcome in self.outcomes for knob in self.ignored_knobs(outcome)]
+        # A switch that breaks a trial would break all that is stacked on it. Checkpointing is the trainer's own.
+        latest = {max(s.changes_from(self.original), key=[*KNOBS].index, default="") for s in self._failed_otherwise}
+        breaking = latest.intersection(SWITCHES) - {"checkpointing"}
+        self.candidates = Candidates(job, policy, frozenset([*ignored, *breaking]))
 
     @property
     def baseline(self) -> Settings:
@@ -128,8 +120,8 @@ class History:
 
     def ignored_knobs(self, outcome: Outcome) -> list[str]:
         """The knobs that the trainer did not take. A trial with any proves nothing."""
-        asked, resolved = launched_with(outcome), outcome.resolved
-        ignored = [knob for knob in _REPORTED_KNOBS if resolved and getattr(resolved, knob) != getattr(asked, knob)]
+        asked = launched_with(outcome)
+        ignored = list((outcome.resolved or asked).with_allocator_of(asked).changes_from(asked))
         ours = asked.expandable_segments > self.original.expandable_segments
         return ignored + ["expandable_segments"] * (ours and rejects_expandable(self.job, outcome))
 

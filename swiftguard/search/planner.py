@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from swiftguard.core import Job, Kind, Mode, Outcome, Policy, Status, Trial, Verdict
-from swiftguard.knobs import KNOBS, Settings
+from swiftguard.knobs import DATA_KNOBS, KNOBS, Settings
 from swiftguard.search.candidates import Candidates
 from swiftguard.search.history import History, is_searchable, launched_with, original_settings, rejects_expandable
 from swiftguard.search.memory.forecast import Forecast
@@ -15,9 +16,6 @@ from swiftguard.search.strategies.bisection import Bisection, failed_late, uncou
 from swiftguard.search.strategies.least_memory import no_fit
 from swiftguard.search.strategies.rehearsal import Rehearsal
 
-_SURVIVE_A_CHECKPOINT = frozenset(
-    {"batch_size", "grad_accum", "eval_batch_size", "checkpointing", "vision_checkpointing", "expandable_segments"}
-)
 _MOST_MEASUREMENTS = 200
 
 
@@ -161,14 +159,16 @@ def _bisect(history: History, candidates: Candidates, base: Settings) -> Trial |
 
 
 def _data_may_help(history: History, candidates: Candidates, base: Settings) -> bool:
-    least_data = replace(candidates.leanest(base), max_length=1, max_pixels=1)
-    return (candidates.allows("max_length") or candidates.allows("max_pixels")) and not history.known_to_oom(least_data)
+    floors: dict[str, Any] = dict.fromkeys(DATA_KNOBS, 1)
+    least_data = replace(candidates.leanest(base), **floors)
+    return any(map(candidates.allows, DATA_KNOBS)) and not history.known_to_oom(least_data)
 
 
 def _resuming(history: History, base: Settings, has_trained: bool) -> Trial | Verdict:
     """From a checkpoint, this run's or one that the user typed, only some knobs may change."""
-    surviving = _SURVIVE_A_CHECKPOINT - ({"batch_size", "grad_accum"} if history.job.order_follows_batch else set())
-    candidates = Candidates(history.job, history.policy, history.unapplied | (frozenset(KNOBS) - surviving))
+    frozen = {name for name, knob in KNOBS.items() if not knob.survives_resume}
+    frozen |= {"batch_size", "grad_accum"} if history.job.order_follows_batch else set()
+    candidates = replace(history.candidates, frozen=history.candidates.frozen | frozen)
     if not has_trained:
         history.candidates = candidates
         untried = not any(outcome.trial.mode is Mode.REAL for outcome in history.valid)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from swiftguard import __version__
 from swiftguard.core import Command, Job, Mode, Outcome, UserError, Verdict
 from swiftguard.documents import read_document
-from swiftguard.knobs import Settings
+from swiftguard.knobs import KNOBS, Settings
 from swiftguard.store.codec import encode
 from swiftguard.store.files import is_stream, write_atomically
 from swiftguard.store.secrets import Secrets
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 _RUN = ("command", "env", "workdir", "files")  # the other keys describe a measurement
 _HEADING = "# Written by swiftguard."
-_RARE_KNOBS = ("offload", "expandable_segments", "vision_checkpointing")  # listed only where they are in use
+_RARE_KNOBS = [name for name, knob in KNOBS.items() if not knob.always_in_recipe]
 
 
 @dataclass(frozen=True)

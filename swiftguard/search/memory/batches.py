@@ -2,55 +2,36 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from math import inf
+from operator import ge
 
 from swiftguard.core import DataLoss, MeasureRequest, Mode
-from swiftguard.knobs import Settings
+from swiftguard.knobs import DATA_KNOBS, KNOBS, Settings
 from swiftguard.probe.protocol import Batch, Row, Split, Survey
 from swiftguard.search.history import History, launched_with
 from swiftguard.search.memory import loads
 
 _EXAMPLES = 10
+_AT_STARTUP = [name for name, knob in KNOBS.items() if knob.needs_restart]
 
 
 def startup_of(settings: Settings, history: History) -> Settings:
     """The launch that can confirm `settings`: the knobs that the probe cannot turn, on top of the typed ones."""
-    job, original = history.job, history.original
-    return replace(
-        original,
-        zero_stage=settings.zero_stage,
-        offload=settings.offload,
-        expandable_segments=settings.expandable_segments,
-        max_pixels=settings.max_pixels,
-        max_length=settings.max_length if job.length_needs_restart else original.max_length,
-    )
+    names = (name for name in _AT_STARTUP if name != "max_length" or history.job.length_needs_restart)
+    return history.original.with_values_of(settings, names)
 
 
 def surveyed_data(settings: Settings, history: History) -> DataView | None:
     """Through the survey whose data limits are closest above these. None if no launch like theirs has surveyed."""
-
-    def limits(of: Settings) -> tuple[float, float]:
-        return of.max_pixels or inf, of.max_length or inf
-
-    def start(of: Settings) -> tuple[tuple[int, bool], bool]:
-        return of.zero, of.expandable_segments
-
-    surveys = {
-        launched_with(outcome): outcome.survey
-        for outcome in history.valid
-        if outcome.trial.mode is Mode.SURVEY and outcome.survey is not None
-    }
+    surveys = {launched_with(o): o.survey for o in history.valid if o.trial.mode is Mode.SURVEY and o.survey}
     usable = [
         launch
         for launch in surveys
-        if start(launch) == start(settings)
-        and all(a >= b for a, b in zip(limits(launch), limits(settings), strict=True))
+        if all(getattr(launch, name) == getattr(settings, name) for name in _AT_STARTUP if name not in DATA_KNOBS)
+        if all(map(ge, launch.data_limits, settings.data_limits))
     ]
-    if not usable:
-        return None
-    launch = min(usable, key=limits)
-    return DataView(settings, launch, surveys[launch], history.job.truncation)
+    launch = min(usable, key=lambda launch: launch.data_limits, default=None)
+    return DataView(settings, launch, surveys[launch], history.job.truncation) if launch else None
 
 
 class DataView:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from swiftguard.core import MeasureRequest, Mode, Trial
-from swiftguard.knobs import Settings
+from swiftguard.knobs import Saves, Settings
 from swiftguard.probe.protocol import Parts
 from swiftguard.search.candidates import Found
 from swiftguard.search.history import STATIC_PHASES, History
@@ -49,11 +49,11 @@ class Forecast:
             return True
         return self.is_surveyed(settings) and any(side.known_to_oom() for side in self.sides(settings))
 
-    def is_hopeless(self, sharding: Settings) -> bool:
+    def is_hopeless(self, setup: Settings) -> bool:
         """Whether it failed before any batch mattered, or cannot start at all."""
-        return self.history.known_to_oom(sharding, STATIC_PHASES) or self.history.failed_otherwise(
-            startup_of(sharding, self.history)
-        )
+        history = self.history
+        fails_at_rest = history.known_to_oom(history.candidates.leanest(setup), STATIC_PHASES)
+        return fails_at_rest or history.failed_otherwise(startup_of(setup, history))
 
     def budget(self, headroom: float) -> float:
         return self.limit * (1 - headroom)
@@ -75,21 +75,21 @@ class Forecast:
         return Trial(Mode.CONFIRM, settings, reason, data.work(data.batches(False), data.batches(True)))
 
     def choose(self, base: Settings, *, with_headroom: bool) -> Found:
-        """The fastest micro-batch, checkpointing and eval batch for `base` that are predicted to fit."""
+        """The fastest micro-batch, switches and eval batch for `base` that are predicted to fit."""
         candidates = self.history.candidates
         options = [settings for chain in candidates.chains(base) for settings in chain]
-        training = self._first_fitting(options, evaluation=False, with_headroom=with_headroom)
-        if not isinstance(training, Settings):
-            return training
-        options = [replace(training, eval_batch_size=size) for size in candidates.eval_batch_sizes(base)]
-        return self._first_fitting(options, evaluation=True, with_headroom=with_headroom)
+        while isinstance(training := self._first_fitting(options, Saves.TRAINING, with_headroom), Settings):
+            sizes = [replace(training, eval_batch_size=size) for size in candidates.eval_batch_sizes(base)]
+            if found := self._first_fitting(sizes, Saves.EVALUATION, with_headroom):
+                return found
+            options = [settings for settings in options if Saves.EVALUATION in settings.saves_over(training)]
+        return training
 
-    def _first_fitting(self, options: list[Settings], *, evaluation: bool, with_headroom: bool) -> Found:
+    def _first_fitting(self, options: list[Settings], side: Saves, with_headroom: bool) -> Found:
         original, headroom = self.history.original, self.history.policy.headroom
-        as_typed = options[0] if options[0].zero == original.zero else None
         fitting: dict[Settings, int] = {}
         for settings in options:
-            predictor = self.predictor(settings, evaluation)
+            predictor = self.predictor(settings, side is Saves.EVALUATION)
             if predictor.known_to_oom() or self.history.failed_otherwise(settings):
                 continue
             trial = predictor.next_measurement()
@@ -98,7 +98,8 @@ class Forecast:
             # What was seen to pass fits, even where the reading says otherwise.
             if predictor.is_measured() or predictor.peak() <= self.budget(MARGIN):
                 # Headroom is asked of what swiftguard chose, not of what the user typed.
-                if settings == as_typed or predictor.has_room(headroom):
+                is_as_typed = settings == options[0] and settings.is_modelled_like(original, side)
+                if is_as_typed or predictor.has_room(headroom):
                     return settings
                 fitting[settings] = predictor.peak()
         if with_headroom or not fitting:

@@ -8,7 +8,7 @@ from itertools import product
 from math import sqrt
 
 from swiftguard.core import MeasureRequest, Mode, Outcome, Phase, Trial
-from swiftguard.knobs import Settings
+from swiftguard.knobs import MODEL_KNOBS, Saves, Settings
 from swiftguard.probe.protocol import Batch, Parts
 from swiftguard.search.history import STATIC_PHASES, History, may_be_fragmentation
 from swiftguard.search.memory import loads
@@ -17,7 +17,7 @@ from swiftguard.search.memory.fit import MemoryModel, Point
 from swiftguard.search.memory.fragmentation import allowance
 from swiftguard.search.memory.loads import BatchCost, cost_of
 
-_MOST_REACH = 4.2  # how many times heavier than the measured measurements the next may be
+_MOST_REACH = 4.2  # how many times heavier than those measured the next batch may be
 _LEAST_REACH = 1.6
 _SAFE_SHARE = 0.55  # of the free memory: the most that a measurement may be expected to take
 _LEAST_ROOM = 0.1  # of the limit: with less, the measurements are too light to size a job from
@@ -30,21 +30,21 @@ _NEAR_MISS = 0.03  # of the limit: one that was predicted to come this close is 
 
 
 class PeakPredictor:
-    """The measurements that bear on given settings' training or evaluation batches."""
+    """The measurements that bear on the training or the evaluation batches of given settings."""
 
     def __init__(self, history: History, data: DataView, *, evaluation: bool) -> None:
         self._history = history
         self._data = data
         self._evaluation = evaluation
+        self._side = Saves.EVALUATION if evaluation else Saves.TRAINING
         self.limit = history.limit or 0
         self.batches = data.batches(evaluation)
         self._costs = [cost_of(batch, data.survey) for batch in self.batches]
-        sharded_alike = [o for o in history.valid if o.trial.work and o.trial.settings.zero == data.settings.zero]
+        rehearsed = (outcome for outcome in history.valid if outcome.trial.work)
+        sharded_alike = [o for o in rehearsed if o.trial.settings.is_modelled_like(data.settings, Saves.STATE)]
         self._step_peak = max((outcome.step_peak or 0 for outcome in sharded_alike), default=0)
         self._parts = next((o.parts for o in reversed(sharded_alike) if o.parts), data.survey.parts)
-        self._alike = [
-            o for o in sharded_alike if evaluation or self._mode(o.trial.settings) == self._mode(data.settings)
-        ]
+        self._alike = [outcome for outcome in sharded_alike if self._is_alike(outcome.trial.settings)]
         measures = (measure for outcome in self._alike for measure in outcome.measures)
         self._measures = [m for m in measures if m.evaluation == evaluation and not m.batch[0].opens_step]
         measured = [(cost_of(measure.batch, data.survey), measure) for measure in self._measures]
@@ -211,10 +211,15 @@ class PeakPredictor:
             Mode.MEASUREMENT, self._data.settings, "measuring", self._request(self._data.work(), *self.batches)
         )
 
-    def _mode(self, settings: Settings) -> tuple[bool, bool, bool]:
-        """The ways, other than a lighter batch, in which a step can save memory."""
-        no_resident_gradients = settings.grad_accum == 1 and self._parts.gradients > _NOISE * self.limit
-        return settings.checkpointing, bool(settings.vision_checkpointing), no_resident_gradients
+    def _is_alike(self, theirs: Settings) -> bool:
+        ours = self._data.settings
+        return ours.is_modelled_like(theirs, self._side) and self._keeps_gradients(ours) == self._keeps_gradients(
+            theirs
+        )
+
+    def _keeps_gradients(self, settings: Settings) -> bool:
+        """Without accumulation no batch meets gradients, which matters where they are large."""
+        return self._evaluation or settings.grad_accum > 1 or self._parts.gradients <= _NOISE * self.limit
 
     def _stretch(self, cost: BatchCost) -> float:
         return max(cost.tokens / self._reach.tokens, cost.logits / self._reach.logits, cost.pixels / self._reach.pixels)
@@ -268,8 +273,8 @@ class PeakPredictor:
             return []
         other_side = failure.phase in STATIC_PHASES or (failure.phase is Phase.EVAL) != self._evaluation
         cured = ours.expandable_segments > theirs.expandable_segments and may_be_fragmentation(failure)
-        lighter = any(mine > its for mine, its in zip(self._mode(ours), self._mode(theirs), strict=True))
-        if other_side or cured or (lighter and not self._evaluation):
+        lighter = self._side in theirs.with_values_of(ours, MODEL_KNOBS).saves_over(theirs)
+        if other_side or cured or lighter or self._keeps_gradients(theirs) > self._keeps_gradients(ours):
             return []
         return [cost_of(batch, self._data.survey) for batch in self._asked(outcome)]
 

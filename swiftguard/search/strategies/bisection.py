@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from swiftguard.core import SHORT_TRIAL_STEPS, DataLoss, Mode, Phase, Status, Trial, Verdict
-from swiftguard.knobs import Settings
-from swiftguard.search.candidates import Candidates, Found
+from swiftguard.knobs import DATA_KNOBS, Saves, Settings
+from swiftguard.search.candidates import SWITCHES, Candidates, Found
 from swiftguard.search.history import STATIC_PHASES, History
 
 _DATA_STEP = 2**0.25  # neighbouring limits differ by a fifth, which five trials resolve over a 64-fold range
@@ -25,11 +25,11 @@ class Bisection:
         self._base = base if base.expandable_segments else base.with_allocator_of(history.baseline)
 
     def lossless(self) -> Found:
-        shardings = self._candidates.shardings(self._base)
-        for sharding, following in zip(shardings, [*shardings[1:], None], strict=True):
-            outdone = following is not None and sharding.zero in ((1, False), (2, True))
-            found = self._settle(sharding)
-            short_of_trials = self._history.trials_left < _FEW_TRIALS and sharding != self._base
+        setups = self._candidates.setups(self._base)
+        for setup in setups:
+            outdone = setup != setups[-1] and setup.zero in ((1, False), (2, True))
+            found = self._settle(setup)
+            short_of_trials = self._history.trials_left < _FEW_TRIALS and setup != self._base
             if found is not None and not (isinstance(found, Trial) and outdone and short_of_trials):
                 return found
         return None
@@ -46,8 +46,7 @@ class Bisection:
             for chain in (pixels, [replace(lowest, max_length=length) for length in self._lengths()]):
                 found = self._search(chain, from_the_end=self._mode is Mode.SHORT)
                 if isinstance(found, Settings):
-                    capped = replace(sharding, max_pixels=found.max_pixels, max_length=found.max_length)
-                    return self._settle(capped) or found
+                    return self._settle(sharding.with_values_of(found, DATA_KNOBS)) or found
                 if found is not None:
                     return found
         return None
@@ -59,15 +58,12 @@ class Bisection:
         return Verdict(Status.FITS, settings, "first-steps", outcome.peak, outcome.limit, loss=loss)
 
     def _settle(self, base: Settings) -> Found:
-        """The best settings that differ from `base` in micro-batch, checkpointing and eval batch only."""
+        """The best settings that differ from `base` in micro-batch, switches and eval batch only."""
         start = self._with_eval_batch(base)
-        if start is None:
-            return None
         chains = self._candidates.chains(start)
         chains.append([self._leanest(start)])  # for an OOM whose phase is unknown, and may be evaluation
         batch_is_suspect = any(f.phase not in (*STATIC_PHASES, Phase.EVAL) for _, f in self._history.ooms)
-        resharded = base.zero != self._base.zero
-        if resharded and batch_is_suspect and self._mode is Mode.SHORT:
+        if not base.is_modelled_like(self._base, Saves.BATCHES) and batch_is_suspect and self._mode is Mode.SHORT:
             found = self._search(chains[-1])
             if not isinstance(found, Settings):
                 return found
@@ -75,7 +71,7 @@ class Bisection:
             chains.insert(0, [start])
         for needs_headroom in (True, False):
             for chain in chains:
-                late_chain = chain[0].checkpointing > base.checkpointing and self._mode is Mode.SHORT
+                late_chain = any(name in SWITCHES for name in chain[0].changes_from(base)) and self._mode is Mode.SHORT
                 found = self._search(chain, from_the_end=late_chain, needs_headroom=needs_headroom)
                 if found is not None:
                     return found
@@ -87,12 +83,12 @@ class Bisection:
         has_no_sizes = any(failure.reserved_unused is None for failure in training)
         return has_no_sizes or self._history.known_to_oom(self._base, _TRAINING_PHASES)
 
-    def _with_eval_batch(self, base: Settings) -> Settings | None:
+    def _with_eval_batch(self, base: Settings) -> Settings:
         """Evaluation is bisected alongside training, in the same trials."""
         sizes = [replace(base, eval_batch_size=size) for size in self._candidates.eval_batch_sizes(base)]
         open_sizes = [settings for settings in sizes if not self._history.known_to_oom(settings, [Phase.EVAL])]
         if len(open_sizes) in (0, len(sizes)):
-            return next(iter(open_sizes), None)
+            return next(iter(open_sizes), sizes[-1])
         proven = {o.trial.settings.eval_batch_size for o in self._history.valid if o.passed and o.trial.evaluate}
         best = next((n for n, settings in enumerate(open_sizes) if settings.eval_batch_size in proven), None)
         if best is None:
@@ -160,16 +156,15 @@ class Bisection:
         return False
 
     def _leanest(self, base: Settings) -> Settings:
-        """Evaluation is left alone unless it may be to blame, and so is checkpointing where it broke a trial."""
+        """Evaluation is left alone unless it may be to blame, and so is a switch where it broke a trial."""
         suspect = any(failure.phase in (None, Phase.EVAL) for _, failure in self._history.ooms)
         size = self._candidates.eval_batch_sizes(base)[-1 if suspect else 0]
-        plain, *checkpointed = (replace(chain[-1], eval_batch_size=size) for chain in self._candidates.chains(base))
-        return next((lean for lean in checkpointed if not self._history.failed_otherwise(lean)), plain)
+        plain, *switched = (replace(chain[-1], eval_batch_size=size) for chain in self._candidates.chains(base))
+        return next((lean for lean in reversed(switched) if not self._history.failed_otherwise(lean)), plain)
 
     def _fails_at_any_size(self, sharding: Settings) -> bool:
-        return self._history.known_to_oom(sharding, STATIC_PHASES) or self._history.failed_otherwise(
-            self._leanest(sharding)
-        )
+        lean = self._leanest(sharding)
+        return self._history.known_to_oom(lean, STATIC_PHASES) or self._history.failed_otherwise(lean)
 
     def _pixel_caps(self) -> list[int]:
         control = self._history.job.pixel_control

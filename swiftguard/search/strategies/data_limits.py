@@ -9,7 +9,7 @@ from itertools import accumulate
 from math import inf
 
 from swiftguard.core import DataLoss, Mode
-from swiftguard.knobs import Settings
+from swiftguard.knobs import DATA_KNOBS, Settings
 from swiftguard.search.candidates import Found
 from swiftguard.search.memory.batches import DataView, startup_of
 from swiftguard.search.memory.forecast import MARGIN, Forecast
@@ -44,7 +44,7 @@ class DataLimits:
             unmeasured = [side for side in self._forecast.sides(capped) if not side.is_measured()]
             if unmeasured:
                 return unmeasured[0].whole_measurement()
-        return replace(self._sharding, max_pixels=capped.max_pixels, max_length=capped.max_length)
+        return self._sharding.with_values_of(capped, DATA_KNOBS)
 
     def _capped(self) -> Settings | None:
         by_pixels = (self._by_pixels(budget) for budget in self._budgets)
@@ -185,7 +185,4 @@ def loss_of(forecast: Forecast, settings: Settings) -> DataLoss:
 
 def _as_typed(forecast: Forecast, settings: Settings) -> DataView:
     """What the limits of `settings` make of the data as the typed command sees it."""
-    original = forecast.history.original
-    return forecast.data(replace(settings, max_pixels=original.max_pixels, max_length=original.max_length)).under(
-        settings
-    )
+    return forecast.data(settings.with_values_of(forecast.history.original, DATA_KNOBS)).under(settings)

@@ -9,7 +9,6 @@ from statistics import median
 
 from swiftguard.core import Mode, Trial
 from swiftguard.knobs import Settings
-from swiftguard.search.candidates import with_checkpointing
 from swiftguard.search.memory.forecast import Forecast
 
 _LEAST_GAIN = 0.03
@@ -90,7 +89,8 @@ def _run_off(forecast: Forecast, rounds: Rounds, fitting: Settings) -> Trial | T
 
 
 def _variants(forecast: Forecast, sharding: Settings) -> list[Settings]:
-    variants = dict.fromkeys([with_checkpointing(sharding, False), sharding, with_checkpointing(sharding, True)])
+    off, on = (sharding.with_switch("checkpointing", enabled) for enabled in (False, True))
+    variants = dict.fromkeys([off, sharding, on])
     return [variant for variant in variants if forecast.history.candidates.allows(*variant.changes_from(sharding))]
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from itertools import product
+
 from swiftguard.core import Mode, Status, Trial, Verdict
-from swiftguard.knobs import Settings
+from swiftguard.knobs import DATA_KNOBS, KNOBS, Settings, Tier
 from swiftguard.search.candidates import Found
 from swiftguard.search.history import History, launched_with
 from swiftguard.search.memory.forecast import Forecast
@@ -40,21 +42,16 @@ class Rehearsal:
         forecast = self._forecast
         if self._history.passed(self._baseline, Mode.CONFIRM):
             return self._baseline
-        shardings = self._shardings()
-        # Headroom yields to data, and to the slowness of offload.
-        for offload in (False, True):
-            for with_headroom in (True, False):
-                for sharding in shardings:
-                    if (sharding.offload > self._baseline.offload) != offload:
-                        continue
-                    if not forecast.is_surveyed(sharding):
-                        headroom = self._history.policy.headroom if with_headroom else 0
-                        if self._may_suffice(sharding, forecast.budget(headroom)):
-                            return forecast.survey(sharding, self._why_launch(sharding))
-                        continue
-                    found = forecast.choose(sharding, with_headroom=with_headroom)
-                    if found is not None:
-                        return self._confirmed(found)
+        setups = self._hopeful(self._candidates.setups(self._baseline))
+        # Headroom yields to data, and to slowness.
+        for slow, with_headroom, setup in product((False, True), (True, False), setups):
+            if any(KNOBS[name].tier is Tier.SLOW for name in setup.changes_from(self._baseline)) != slow:
+                continue
+            if forecast.is_surveyed(setup):
+                if found := forecast.choose(setup, with_headroom=with_headroom):
+                    return self._confirmed(found)
+            elif self._may_suffice(setup, forecast.budget(self._history.policy.headroom if with_headroom else 0)):
+                return forecast.survey(setup, self._why_launch(setup))
         return None
 
     def _lossy(self) -> Found:
@@ -83,7 +80,7 @@ class Rehearsal:
             if found == suspect:
                 return None
         else:
-            surveyed = [sharding for sharding in self._shardings() if self._forecast.is_surveyed(sharding)]
+            surveyed = list(filter(self._forecast.is_surveyed, self._hopeful(self._candidates.setups(self._baseline))))
             if not surveyed:
                 return None
             suspect = min(map(self._candidates.leanest, surveyed), key=self._forecast.peak)
@@ -94,15 +91,14 @@ class Rehearsal:
         trial = self._forecast.confirm(suspect, "predicted not to fit")
         return trial if isinstance(trial, Trial) else None
 
-    def _shardings(self) -> list[Settings]:
-        shardings = self._candidates.shardings(self._baseline)
-        return [sharding for sharding in shardings if not self._forecast.is_hopeless(sharding)]
+    def _hopeful(self, setups: list[Settings]) -> list[Settings]:
+        return [setup for setup in setups if not self._forecast.is_hopeless(setup)]
 
     def _shardings_for_less_data(self) -> list[Settings]:
-        shardings = self._shardings()
+        shardings = self._hopeful(self._candidates.shardings(self._baseline))
         if len(shardings) < 2 or not self._forecast.is_surveyed(shardings[0]):
             return [sharding for sharding in shardings if self._forecast.is_surveyed(sharding)]
-        if not (self._candidates.allows("max_length") or self._candidates.allows("max_pixels")):
+        if not any(map(self._candidates.allows, DATA_KNOBS)):
             return []
         first, lean = shardings[0], self._candidates.leanest(shardings[0])
         gains = {sharding: self._forecast.sharding_gain(lean, sharding) for sharding in shardings[1:]}
@@ -115,7 +111,7 @@ class Rehearsal:
 
     def _may_suffice(self, sharding: Settings, budget: float) -> bool:
         """Hopeful on purpose: a wrong yes costs a launch, a wrong no may cost data."""
-        known = self._candidates.leanest(self._baseline)
+        known = self._candidates.leanest(sharding.with_values_of(self._baseline, ("zero_stage", "offload")))
         if not self._forecast.is_surveyed(known) or sharding.zero == known.zero:
             return True
         if self._forecast.is_hopeless(known):
