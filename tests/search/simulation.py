@@ -20,6 +20,7 @@ from swiftguard.core import (
     Trial,
     Verdict,
 )
+from swiftguard.knobs import KNOBS, Saves, Settings, Tier
 from swiftguard.probe.protocol import Measure, Parts, Row, Split, Survey
 from swiftguard.search import plan
 from swiftguard.search.candidates import divisors
@@ -27,9 +28,13 @@ from swiftguard.search.candidates import divisors
 PER_TOKEN = 28 * 28
 QWEN = PixelControl("MAX_PIXELS", PER_TOKEN, PER_TOKEN, 16_384 * PER_TOKEN)
 RUNTIME = 500 * MIB
+_MODELLED = ("checkpointing", "vision_checkpointing", "offload", "expandable_segments")
+OTHER_SWITCHES = tuple(name for name, value in vars(Settings()).items() if value is False and name not in _MODELLED)
 
 
-def job_of(settings, *, ranks=1, **facts):
+def job_of(settings, *, ranks=1, offers=(), **facts):
+    """Its framework has a binding for only those of OTHER_SWITCHES that it `offers`."""
+    facts["fixed"] = {name: "no binding" for name in OTHER_SWITCHES if name not in offers} | facts.get("fixed", {})
     sharding = {"zero_stages": (0, 1, 2, 3), "offload_stages": (2, 3)} if ranks > 1 else {}
     job = Job(Command(("swift", "sft")), "ms-swift", settings, world_size=ranks, data_parallel=ranks, **sharding)
     needs_restart = facts.get("packing", False) or facts.get("truncation") == "split"
@@ -55,6 +60,12 @@ class World:
     has_probe: bool = True
     hidden: int = 0  # memory that reads as resident, and that a batch uses up before it takes more
     drift: tuple = (0,)  # what each launch in turn reads above the true peak
+    savers: tuple = ("checkpointing", *OTHER_SWITCHES)  # the switches that have an effect
+
+    def saved(self, size, settings, where):
+        """A switch with no model of its own leaves an eighth of the memory that its row says it saves."""
+        on = [name for name in self.savers if name != "checkpointing" and getattr(settings, name)]
+        return size // 8 ** sum(where in KNOBS[name].saves for name in on)
 
     def rows(self, settings, lengths=None, *, cut=None):
         rows = []
@@ -76,7 +87,7 @@ class World:
         return Parts(
             weights=0 if settings.offload and settings.zero_stage == 3 else share(self.weights, 3),
             gradients=0 if settings.offload else share(self.trained, 2),
-            optimizer=0 if settings.offload else share(4 * self.trained, 1),
+            optimizer=0 if settings.offload else self.saved(share(4 * self.trained, 1), settings, Saves.STATE),
             runtime=RUNTIME,
         )
 
@@ -88,8 +99,10 @@ class World:
         longest = max(row.length for row in batch)
         tokens = len(batch) * longest
         activations = self.per_token * tokens + self.per_pair * tokens * longest
-        activations //= 8 if evaluation or settings.checkpointing else 1
-        resident, logits = self.resident(settings), self.per_logit * tokens
+        activations //= 8 if evaluation or (settings.checkpointing and "checkpointing" in self.savers) else 1
+        side = Saves.EVALUATION if evaluation else Saves.TRAINING
+        activations, logits = (self.saved(size, settings, side) for size in (activations, self.per_logit * tokens))
+        resident = self.resident(settings)
         taken = max(0, activations + logits - self.hidden)
         return Measure(tuple(batch), evaluation, (resident + taken,), (resident,), (min(logits, taken),), 0.1)
 
@@ -151,6 +164,8 @@ class World:
 
     def rung(self, trial, number):
         work, settings = trial.work, trial.settings
+        turned = [KNOBS[name] for name in settings.changes_from(work.launch)]
+        assert not any(knob.needs_restart and knob.tier is not Tier.CHANGES_DATA for knob in turned), turned
         if trial.mode is Mode.SIZING:
             left_out = self.parts(settings).gradients + self.parts(settings).optimizer
             outcome = replace(self, limit=self.limit + left_out).rung(replace(trial, mode=Mode.MEASUREMENT), number)

@@ -2,13 +2,13 @@
 
 import random
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
 from swiftguard.core import GIB, MIB, Mode, Policy, Status
 from swiftguard.knobs import Settings
-from swiftguard.search import Candidates
-from tests.search.simulation import QWEN, World, job_of, search
+from tests.search.simulation import OTHER_SWITCHES, QWEN, World, job_of, search
 
 SEEDS = range(120)
 
@@ -36,6 +36,7 @@ def random_world(seed):
         truncation=rng.choice(["delete", "delete", "right"]),
         pixel_control=QWEN if images else None,
         model_max_length=32_768,
+        offers=[name for name in OTHER_SWITCHES if rng.random() < 0.5],
     )
     return World(
         job,
@@ -53,12 +54,23 @@ def random_world(seed):
     )
 
 
-def leanest_settings(world, policy, *, at_the_floors):
-    space = Candidates(world.job, policy)
-    for sharding in space.shardings(world.job.settings):
-        lean = space.leanest(sharding)
-        yield lean
-        if at_the_floors:
+def lossless_settings(world):
+    """What the job allows, listed without the product's help, so that a candidate that it lacks is noticed."""
+    job, typed = world.job, world.job.settings
+    rows = typed.rows_per_step
+    splits = [(size, rows // size) for size in range(1, typed.batch_size + 1) if rows % size == 0]
+    shardings = [(0, False), *product(job.zero_stages, [False]), *product(job.offload_stages, [True])]
+    all_on = {name: True for name in ("checkpointing", *OTHER_SWITCHES) if name not in job.fixed}
+    for (size, accum), eval_size, (stage, offload), on in product(
+        splits, {1, typed.eval_batch_size}, shardings, (all_on, {})
+    ):
+        sizes = replace(typed, batch_size=size, grad_accum=accum, eval_batch_size=eval_size)
+        yield replace(sizes, zero_stage=stage, offload=offload, **on)
+
+
+def at_the_floors(world, policy):
+    for lean in lossless_settings(world):
+        if (lean.batch_size, lean.eval_batch_size) == (1, 1):
             lean = replace(lean, max_pixels=policy.min_pixels if world.images else None)
             yield replace(lean, max_length=policy.min_length)
             yield replace(lean, max_length=max(policy.min_length, min(row.length for row in world.rows(lean))))
@@ -77,13 +89,13 @@ def test_promises(seed, rehearse):
     verdict = result.verdict
 
     assert all(outcome.trial.settings.rows_per_step == original.rows_per_step for outcome in result.outcomes)
-    if any(map(world.fits, leanest_settings(world, policy, at_the_floors=True))):
+    lossless_fit = any(map(world.fits, lossless_settings(world)))
+    if lossless_fit or any(map(world.fits, at_the_floors(world, policy))):
         assert verdict.status is Status.FINISHED
         assert world.fits(verdict.settings)
         assert verdict.settings.trains_like(original) == world.fits(original)
         assert verdict.settings == original or verdict.settings.expandable_segments
         assert verdict.settings.trains_like(original) or result.ooms
-        lossless_fit = any(map(world.fits, leanest_settings(world, policy, at_the_floors=False)))
         assert loses_data(verdict.settings) != lossless_fit
         assert (verdict.settings.max_length or 512) >= 512
         assert (verdict.settings.max_pixels or 200_704) >= 200_704
