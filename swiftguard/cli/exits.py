@@ -29,7 +29,7 @@ def exit_code_of_command() -> int:
     except click.Abort:
         return 128 + signal.SIGINT
     except OSError as error:
-        return _failed(_refusal_of_the_system(error))
+        return _failed(_describe_os_error(error))
     except Exception:
         import traceback
 
@@ -44,7 +44,7 @@ def _failed(message: str, code: int = EXIT_OWN_ERROR) -> int:
     return code
 
 
-def _refusal_of_the_system(error: OSError) -> str:
+def _describe_os_error(error: OSError) -> str:
     try:
         os.getcwd()
     except FileNotFoundError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Callable
@@ -38,16 +39,17 @@ class _Knob(click.Choice):  # type: ignore[type-arg,unused-ignore]
 
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
-    """Each option is also a variable."""
-    return click.option(flag, *names, envvar=f"SWIFTGUARD_{flag[2:].upper().replace('-', '_')}", **settings)
+    """Each option is also a variable, and its help shows its default."""
+    variable = f"SWIFTGUARD_{flag[2:].upper().replace('-', '_')}"
+    return click.option(flag, *names, envvar=variable, show_default="default" in settings, **settings)
+
+
+def _count_option(flag: str, default: int, help: str) -> Callable[[F], F]:
+    return option(flag, metavar="N", type=click.IntRange(1), default=default, help=help)
 
 
 state_dir_option = option(
-    "--state-dir",
-    metavar="DIR",
-    default=".swiftguard",
-    show_default=True,
-    help="For the journal, trial logs and remembered recipes.",
+    "--state-dir", metavar="DIR", default=".swiftguard", help="For the journal, trial logs and remembered recipes."
 )
 json_option = option("--json", "as_json", is_flag=True, help="Print JSON.")
 _PERCENT = _Parsed("percent", parse_percent)
@@ -64,9 +66,7 @@ _SEARCH_OPTIONS = (
         type=_Parsed("size", parse_size),
         help="For each device, and enforced.  [default: what is free]",
     ),
-    option(
-        "--headroom", type=_PERCENT, default="10", show_default=True, help="Kept free above the peak of a replacement."
-    ),
+    option("--headroom", type=_PERCENT, default="10", help="Kept free above the peak of a replacement."),
     option(
         "--keep",
         metavar="KNOB",
@@ -75,36 +75,11 @@ _SEARCH_OPTIONS = (
         help=f"Never change this setting: {', '.join(KNOBS)}.",
     ),
     option(
-        "--max-data-loss",
-        type=_PERCENT,
-        default="5",
-        show_default=True,
-        help="The most rows that a lower max_length may drop or cut.",
+        "--max-data-loss", type=_PERCENT, default="5", help="The most rows that a lower max_length may drop or cut."
     ),
-    option(
-        "--min-length",
-        metavar="N",
-        type=click.IntRange(1),
-        default=_DEFAULTS.min_length,
-        show_default=True,
-        help="The floor of max_length.",
-    ),
-    option(
-        "--min-pixels",
-        metavar="N",
-        type=click.IntRange(1),
-        default=_DEFAULTS.min_pixels,
-        show_default=True,
-        help="The floor of the pixel cap.",
-    ),
-    option(
-        "--max-trials",
-        metavar="N",
-        type=click.IntRange(1),
-        default=_DEFAULTS.max_trials,
-        show_default=True,
-        help="Launches that a search may spend.",
-    ),
+    _count_option("--min-length", _DEFAULTS.min_length, "The floor of max_length."),
+    _count_option("--min-pixels", _DEFAULTS.min_pixels, "The floor of the pixel cap."),
+    _count_option("--max-trials", _DEFAULTS.max_trials, "Launches that a search may spend."),
     option("--fastest", is_flag=True, help="Also try a larger micro-batch, no checkpointing and a lower ZeRO stage."),
     option("--no-rehearse", is_flag=True, help="Start the real run at once; search only if it runs out of memory."),
 )
@@ -134,8 +109,8 @@ def request_of(options: dict[str, Any], *, train: bool) -> Request:
 
 def command_of(words: tuple[str, ...]) -> Command:
     """Leading NAME=value words set the environment."""
-    count = next((position for position, word in enumerate(words) if not _ASSIGNMENT.match(word)), len(words))
-    if count == len(words) or not words[count]:
+    env = dict(word.split("=", 1) for word in itertools.takewhile(_ASSIGNMENT.match, words))
+    argv = tuple(itertools.dropwhile(_ASSIGNMENT.match, words))
+    if not argv or not argv[0]:
         raise UserError("no command was given. Type it after the options, as in: swiftguard swift sft --model ...")
-    env = {name: value for name, _, value in (word.partition("=") for word in words[:count])}
-    return Command(words[count:], env, os.getcwd())
+    return Command(argv, env, os.getcwd())

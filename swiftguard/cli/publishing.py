@@ -23,7 +23,6 @@ _FILE = click.Path(path_type=Path, dir_okay=False, readable=False)
     "--wait-for-nodes",
     metavar="DURATION",
     default="10m",
-    show_default=True,
     help="How long a joined cluster may take to get a node for a target.",
 )
 @click.argument("plan", metavar="PLAN.yaml", type=_PATH)
@@ -32,10 +31,10 @@ def nightly(plan: Path, address: str | None, wait_for_nodes: str) -> int:
     from swiftguard.cluster.night import run_night
 
     try:
-        patience = parse_duration(wait_for_nodes)
+        node_wait = parse_duration(wait_for_nodes)
     except UserError as error:
         raise UserError(f"--wait-for-nodes: {error}") from None
-    return run_night(plan, address or os.environ.get("RAY_ADDRESS"), patience, Console())
+    return run_night(plan, address or os.environ.get("RAY_ADDRESS"), node_wait, Console())
 
 
 @click.command()
@@ -59,7 +58,6 @@ def report(run: Path | None, state_dir: str, output: Path | None) -> None:
     "form",
     type=click.Choice(["shell", "swift"]),
     default="shell",
-    show_default=True,
     help="A shell script, or the config that the recipe's ms-swift version reads.",
 )
 @option("--output", type=_FILE, metavar="PATH", help="Where it goes.  [default: standard output]")
