@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, or starting one that speaks to nothing beyond this machine."""
+"""Joining a Ray cluster, or starting one that connects to nothing beyond this machine."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import site
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from swiftguard.core import MIB, UserError
@@ -74,14 +74,15 @@ def _private_cluster() -> Iterator[dict[str, object]]:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         Path(home, ".ray").mkdir(0o700)
         write_atomically(Path(home, ".ray", "auth_token"), os.urandom(32).hex(), 0o600)  # or Ray announces its own
-        variables = {
-            "HOME": home,
-            "PYTHONUSERBASE": site.getuserbase(),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_worker_niceness": "0",  # trainers would inherit 15, and time out beside any other work
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too: or 127.0.0.1 becomes the machine's own address
-        }
-        with _environment(variables):
+        before = dict(os.environ)
+        os.environ.update(
+            HOME=home,
+            PYTHONUSERBASE=site.getuserbase(),
+            RAY_USAGE_STATS_ENABLED="0",
+            RAY_worker_niceness="0",  # trainers would inherit 15, and time out beside any other work
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too: or 127.0.0.1 becomes the machine's own address
+        )
+        try:
             yield {
                 "address": "local",
                 "include_dashboard": False,
@@ -90,14 +91,6 @@ def _private_cluster() -> Iterator[dict[str, object]]:
                 "_node_ip_address": "127.0.0.1",
                 "_temp_dir": home,
             }
-
-
-@contextlib.contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = dict(os.environ)
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
+        finally:
+            os.environ.clear()
+            os.environ.update(before)

@@ -40,7 +40,7 @@ def measure(search: Search, environ: Mapping[str, str]) -> Finding:
     log = LaunchLog(folder / "search.log", secrets)
     try:
         with _output_into(log):
-            finding = _conclude(search, _search(search, environ, Console()))
+            finding = _conclude(search, _search(search, environ))
     except TimedOut:
         finding = Finding(TIMED_OUT, f"it was stopped after {search.timeout:g} s, the plan's timeout")
     except UserError as error:
@@ -88,7 +88,7 @@ def _output_into(log: LaunchLog) -> Iterator[None]:
         copying.join(_COPY_SECONDS)
 
 
-def _search(search: Search, environ: Mapping[str, str], console: Console) -> Result:
+def _search(search: Search, environ: Mapping[str, str]) -> Result:
     job, target = search.pair.job, search.pair.target
     request = Request(
         Policy(train=False, memory_limit=target.memory_limit),
@@ -99,7 +99,7 @@ def _search(search: Search, environ: Mapping[str, str], console: Console) -> Res
         keeps_output=True,
         placement=Placement(environ[DEVICES], target.gpus, job.effective_batch, str(search.side_folder)),
     )
-    return guard(job.command, request, console, environ)
+    return guard(job.command, request, Console(), environ)
 
 
 def _conclude(search: Search, result: Result) -> Finding:
@@ -111,7 +111,7 @@ def _conclude(search: Search, result: Result) -> Finding:
         return Finding(ERROR, result.error or ended)
     if verdict.status is Status.FITS and result.recipe:
         recipe = dict(result.recipe)
-        _check_held(search, recipe["world_size"], recipe["effective_batch"])
+        _check_ranks_and_batch(search, recipe["world_size"], recipe["effective_batch"])
         # Ray's device numbers mean nothing elsewhere; that a CPU target sees none does.
         recipe["env"] = {name: text for name, text in recipe["env"].items() if name not in OWNED or not text}
         return Finding(FITS, "", recipe, verdict.peak, verdict.limit, recipe["versions"])
@@ -123,7 +123,7 @@ def _conclude(search: Search, result: Result) -> Finding:
     return Finding(ERROR, cause, limit=verdict.limit)
 
 
-def _check_held(search: Search, ranks: int, effective_batch: int) -> None:
+def _check_ranks_and_batch(search: Search, ranks: int, effective_batch: int) -> None:
     job, wanted = search.pair.job, max(search.pair.target.gpus, 1)
     if ranks != wanted or job.effective_batch not in (None, effective_batch):
         raise UserError(

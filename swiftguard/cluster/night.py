@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from swiftguard.cluster.connection import connected, require_ray
-from swiftguard.cluster.findings import CONCLUSIVE, FITS, UNSCHEDULABLE, Finding, Search
+from swiftguard.cluster.findings import FITS, UNSCHEDULABLE, Finding, Search
 from swiftguard.cluster.output import Output
 from swiftguard.cluster.plan import Plan, read_plan
 from swiftguard.report import results, wording
@@ -18,13 +18,13 @@ from swiftguard.report.pages import write_report
 from swiftguard.run.hooks import own_environment
 
 
-def run_night(path: Path, address: str | None, patience: float, console: Console) -> int:
-    """`patience` is how long a cluster that is joined may take to get a node for a target."""
+def run_night(path: Path, address: str | None, node_wait: float, console: Console) -> int:
+    """`node_wait` is how long a cluster that is joined may take to get a node for a target."""
     plan = read_plan(path)
     require_ray()
     with contextlib.closing(Output(plan.output)) as output:
         night = _Night(plan, output, console)
-        night.search(None if address == "local" else address, patience)
+        night.search(None if address == "local" else address, node_wait)
         return night.conclude()
 
 
@@ -34,7 +34,7 @@ class _Night:
         self._entries: dict[str, dict[str, Any]] = {}
         self._started = time.monotonic()
 
-    def search(self, address: str | None, patience: float) -> None:
+    def search(self, address: str | None, node_wait: float) -> None:
         remaining = []
         for pair in self._plan.pairs:
             search = self._output.search_of(pair, self._plan.timeout)
@@ -51,7 +51,7 @@ class _Night:
         with connected(address):
             from swiftguard.cluster.scheduler import Scheduler
 
-            scheduler = Scheduler(environ, patience if address else 0, self._console.warn)
+            scheduler = Scheduler(environ, node_wait if address else 0, self._console.warn)
             for search, finding in scheduler.run(remaining, self._show_progress):
                 attempts = scheduler.attempts[search.pair.name] - (finding.status == UNSCHEDULABLE)
                 self._record(search, finding, max(attempts, 0))
@@ -78,7 +78,7 @@ class _Night:
         self._output.finish()
         counts = Counter(entry["status"] for entry in entries)
         counts["regressed"] = sum(entry["regressed"] for entry in entries)
-        is_good = not counts["regressed"] and all(entry["status"] in CONCLUSIVE for entry in entries)
+        is_good = not any(map(results.needs_attention, entries))
         summary = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
         self._console.say(f"{summary}. The report is {wording.short_path(page)}", "green" if is_good else "red")
         return 0 if is_good else 1

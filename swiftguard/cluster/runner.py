@@ -1,7 +1,7 @@
 """The process in which a Ray worker's searches run, one after another.
 
 A worker that loses its node or its driver sends SIGKILL to its own children. Were the keeper one of them, it could not
-end the trainer's ranks. So this process stands between them and takes the blow, and the keeper sees it go.
+end the trainer's ranks. So this process is the child that is killed, and the keeper then sees its socket close.
 """
 
 from __future__ import annotations
@@ -74,13 +74,13 @@ def _serve(link: Connection, worker: int) -> None:
 
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     os.set_inheritable(link.fileno(), False)
-    with contextlib.suppress(EOFError, Stopped):
+    with contextlib.suppress(EOFError):
         while os.getppid() == worker:
             search, environ = link.recv()
             try:
                 finding = measure(search, environ)
             except Stopped:
-                raise
+                return
             except Exception as error:
                 hide = Secrets(search.pair.job.command, environ).hide
                 finding = Finding(ERROR, hide(f"swiftguard failed: {error}"), log_tail=hide(traceback.format_exc()))

@@ -17,7 +17,7 @@ from swiftguard.cluster.plan import Target
 from swiftguard.store.secrets import Secrets
 
 MAX_ATTEMPTS = 3
-_LOOK_SECONDS = 2  # between looks at which nodes there are
+_NODE_POLL_SECONDS = 2
 Resources = Mapping[str, float]
 
 
@@ -32,11 +32,11 @@ def search_task(search: Search, environ: Mapping[str, str] | None) -> Finding:
 
 
 class Scheduler:
-    def __init__(self, environ: Mapping[str, str] | None, patience: float, warn: Callable[[str], None]) -> None:
-        """Trainers get `environ`, or else their node's. A target may go unserved for `patience` seconds."""
+    def __init__(self, environ: Mapping[str, str] | None, node_wait: float, warn: Callable[[str], None]) -> None:
+        """Trainers get `environ`, or else their node's. A target may go unserved for `node_wait` seconds."""
         self.attempts: Counter[str] = Counter()
         self._environ = environ and ray.put(environ)
-        self._patience = patience
+        self._node_wait = node_wait
         self._warn = warn
         # Ray's own retries have no bound when its memory monitor kills. A worker never opens a GPU, so it is reused.
         self._task = ray.remote(max_retries=0, max_calls=0)(search_task)
@@ -46,10 +46,10 @@ class Scheduler:
 
     def run(self, searches: Sequence[Search], on_tick: Callable[[], None]) -> Iterator[tuple[Search, Finding]]:
         """One finding for each search, as they come."""
-        self._nodes, looked = _living_nodes(), time.monotonic()
+        self._nodes, polled = _living_nodes(), time.monotonic()
         # The widest first: single GPUs fill the gaps that they leave, but would never leave room for them.
         for search in sorted(searches, key=lambda search: -search.pair.target.gpus):
-            if self._patience or self._is_served(search.pair.target):
+            if self._node_wait or self._is_served(search.pair.target):
                 self._submit(search)  # what cannot be placed yet is what makes an autoscaler add a node
             else:
                 yield search, self._unschedulable(search.pair.target)
@@ -58,8 +58,8 @@ class Scheduler:
                 search = self._pending.pop(reference)
                 if finding := self._collect(search, reference):
                     yield search, finding
-            if time.monotonic() - looked > _LOOK_SECONDS:
-                self._nodes, looked = _living_nodes(), time.monotonic()
+            if time.monotonic() - polled > _NODE_POLL_SECONDS:
+                self._nodes, polled = _living_nodes(), time.monotonic()
                 yield from self._give_up_on_unserved()
             on_tick()
 
@@ -94,21 +94,17 @@ class Scheduler:
         targets = {search.pair.target for search in self._pending.values()}
         self._unserved_since = {target: before.get(target, now) for target in targets if not self._is_served(target)}
         for target in self._unserved_since.keys() - before.keys():
-            self._warn(f"no node serves the target {target.name}: waiting up to {self._patience:g} s for one")
+            self._warn(f"no node serves the target {target.name}: waiting up to {self._node_wait:g} s for one")
         for reference, search in list(self._pending.items()):
-            if now - self._unserved_since.get(search.pair.target, now) > self._patience:
+            if now - self._unserved_since.get(search.pair.target, now) > self._node_wait:
                 ray.cancel(reference)
                 del self._pending[reference]
                 yield search, search.stored() or self._unschedulable(search.pair.target)
 
     def _is_served(self, target: Target) -> bool:
-        needs = {"GPU": target.gpus} if target.gpus else {"CPU": 1}
+        resource, amount = ("GPU", target.gpus) if target.gpus else ("CPU", 1)
         kind = f"accelerator_type:{target.accelerator}"
-        return any(
-            all(node.get(name, 0) >= amount for name, amount in needs.items())
-            and (not target.accelerator or kind in node)
-            for node in self._nodes
-        )
+        return any(node.get(resource, 0) >= amount and (not target.accelerator or kind in node) for node in self._nodes)
 
     def _unschedulable(self, target: Target) -> Finding:
         wanted = f"{target.gpus} × {target.accelerator or 'GPU'}" if target.gpus else "a CPU for tasks"
