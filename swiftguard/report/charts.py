@@ -13,8 +13,6 @@ from typing import Any
 from swiftguard.core import GIB, MIB, Outcome
 from swiftguard.probe.protocol import Row
 
-WIDTH, HEIGHT = 520, 260
-LEFT, RIGHT, TOP, BOTTOM = 58, 504, 16, 218
 _BINS = 40
 
 
@@ -34,13 +32,14 @@ class Chart:
     rules: list[tuple[float, str]] = field(default_factory=list)  # upright, each with its label
     trend: tuple[float, ...] = ()  # the two ends of a line
 
-    width, height, left, right, top, bottom = WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM
+    width, height = 520, 260
+    left, right, top, bottom = 58, 504, 16, 218  # of the area inside the axes
 
     def x(self, value: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * value / self.x_axis.top, 1)
+        return round(self.left + (self.right - self.left) * value / self.x_axis.top, 1)
 
     def y(self, value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * value / self.y_axis.top, 1)
+        return round(self.bottom - (self.bottom - self.top) * value / self.y_axis.top, 1)
 
 
 @dataclass(frozen=True)
@@ -139,7 +138,7 @@ def row_lengths(rows: Sequence[Row], cut: int | None) -> Chart | None:
                 "x": chart.x(low),
                 "y": y,
                 "width": max(1.0, round(chart.x(high) - chart.x(low) - 1.5, 1)),
-                "height": round(BOTTOM - y, 1),
+                "height": round(chart.bottom - y, 1),
                 "is_cut": cut is not None and high > cut,
                 "label": f"{count:,} of {low + 1:,} to {high:,} tokens",
             }
