@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from swiftguard.core import Failure, Kind
@@ -10,13 +11,13 @@ from swiftguard.diagnose.lines import LONGEST_LINE, decode, is_exception, is_har
 from swiftguard.diagnose.patterns import lazy
 from swiftguard.diagnose.phases import Frame, is_in_vision, is_in_vllm, phase_of, read_frames
 from swiftguard.diagnose.reports import Report, is_genuine, read_report
-from swiftguard.diagnose.signatures import Weight
+from swiftguard.diagnose.signatures import Priority
 from swiftguard.diagnose.sizes import with_sizes
 
 _LONGEST_MESSAGE = 300
 _LONGEST_TRACEBACK = 1500
 _WRAPPED_LINES = 10
-_ECHOES = 8
+_MOST_REPEATS = 8
 
 _LINE = lazy(rb"[^\r\n]+")
 _HEADER = "Traceback (most recent call last)"
@@ -25,7 +26,7 @@ _CHAINED = ("During handling of the above exception", "The above exception was t
 
 class Cause(NamedTuple):
     failure: Failure
-    weight: Weight
+    priority: Priority
     has_traceback: bool
 
 
@@ -33,27 +34,27 @@ def find_cause(text: bytes, start: int) -> Cause | None:
     """The failure reported from `start` on; what comes before it is context."""
     spans = [found.span() for found in _LINE().finditer(text)]
     lines = [decode(text[begin : min(end, begin + LONGEST_LINE)]) for begin, end in spans]
-    heaviest: list[tuple[int, Report]] = []
+    highest: list[tuple[int, Report]] = []
     for index, (begin, end) in enumerate(spans):
         report = read_report(lines[index]) if end > start else None
-        if report is None or (heaviest and not _adds_to(heaviest, report)):
+        if report is None or (highest and not _is_worth_keeping(highest, report)):
             continue
         if not is_genuine(report, text, begin, complete=True) or _was_survived(lines, index, report):
             continue
-        if heaviest and report.signature.weight > heaviest[0][1].signature.weight:
-            heaviest.clear()
-        heaviest.append((index, report))
-    if not heaviest:
+        if highest and report.signature.priority > highest[0][1].signature.priority:
+            highest.clear()
+        highest.append((index, report))
+    if not highest:
         return None
     # A library often prints a terse line first, and the exception with its traceback and sizes after it.
-    causes = [_describe(lines, index, report) for index, report in heaviest]
+    causes = [_describe(lines, index, report) for index, report in highest]
     return max(causes, key=lambda cause: (cause.has_traceback, cause.failure.requested is not None))
 
 
-def _adds_to(heaviest: Sequence[tuple[int, Report]], report: Report) -> bool:
-    first, new = heaviest[0][1].signature, report.signature
-    echoes = first.is_memory and new.kind is first.kind and new.weight == first.weight and len(heaviest) < _ECHOES
-    return echoes or new.weight > first.weight
+def _is_worth_keeping(highest: Sequence[tuple[int, Report]], report: Report) -> bool:
+    first, new = highest[0][1].signature, report.signature
+    repeats = first.is_memory and new.kind is first.kind and new.priority == first.priority
+    return new.priority > first.priority or (repeats and len(highest) < _MOST_REPEATS)
 
 
 def _was_survived(lines: Sequence[str], index: int, report: Report) -> bool:
@@ -68,7 +69,8 @@ def _was_survived(lines: Sequence[str], index: int, report: Report) -> bool:
 
 def _describe(lines: Sequence[str], index: int, report: Report) -> Cause:
     signature = report.signature
-    frames = _frames(lines, index)
+    own = read_frames(_own_traceback(lines, index))
+    frames = read_frames(_enclosing_traceback(lines, index, own[0])) + own if own else []
     failure = Failure(
         signature.kind,
         phase=None if signature.elsewhere or signature.killed else phase_of(frames),
@@ -79,8 +81,8 @@ def _describe(lines: Sequence[str], index: int, report: Report) -> Cause:
     )
     if signature.kind in (Kind.GPU_OOM, Kind.HOST_OOM):
         failure = with_sizes(failure, " ".join([report.text, *_continuation(lines, index)]))
-    in_launcher = signature.killed or signature.weight is Weight.CONSEQUENCE
-    return Cause(failure, signature.weight, has_traceback=bool(frames) and not in_launcher)
+    in_launcher = signature.killed or signature.priority is Priority.CONSEQUENCE
+    return Cause(failure, signature.priority, has_traceback=bool(frames) and not in_launcher)
 
 
 def _same_rank(lines: Sequence[str], index: int, direction: int) -> Iterator[str]:
@@ -91,15 +93,11 @@ def _same_rank(lines: Sequence[str], index: int, direction: int) -> Iterator[str
 
 
 def _continuation(lines: Sequence[str], index: int) -> Iterator[str]:
-    for _, line in zip(range(_WRAPPED_LINES), _same_rank(lines, index, 1), strict=False):
+    for line in islice(_same_rank(lines, index, 1), _WRAPPED_LINES):
         body = split_prefix(line)[1]
         if is_exception(body) or _HEADER in body or "out of memory" in body:
             return
         yield body
-
-
-def _frames(lines: Sequence[str], index: int) -> list[Frame]:
-    return read_frames(_enclosing_traceback(lines, index)) + read_frames(_own_traceback(lines, index))
 
 
 def _own_traceback(lines: Sequence[str], index: int) -> list[str]:
@@ -116,23 +114,18 @@ def _own_traceback(lines: Sequence[str], index: int) -> list[str]:
             # DataParallel and DataLoader print the worker's traceback after their own.
             reraised = f"Original {_HEADER}" in line
             if not reraised:
-                return above[::-1]
+                break
     return above[::-1]
 
 
-def _enclosing_traceback(lines: Sequence[str], index: int) -> list[str]:
+def _enclosing_traceback(lines: Sequence[str], index: int, handler: Frame) -> list[str]:
     """A chained exception's traceback starts at its `try`; the outer frames are in the one that follows."""
     below = _same_rank(lines, index, 1)
-    if not any(phrase in line for _, line in zip(range(6), below, strict=False) for phrase in _CHAINED):
+    if not any(phrase in line for line in islice(below, 6) for phrase in _CHAINED):
         return []
-    outer: list[str] = []
-    for line in below:
-        if is_exception(split_prefix(line)[1]):
-            break
-        outer.append(line)
+    outer = list(takewhile(lambda line: not is_exception(split_prefix(line)[1]), below))
     # Frames below the handler belong to the clean-up, such as an emergency save, and not to the failure.
-    handler = next(iter(read_frames(_own_traceback(lines, index))), None)
     for at, line in enumerate(outer):
-        if handler and any(frame[:2] == handler[:2] for frame in read_frames([line])):
+        if any(frame[:2] == handler[:2] for frame in read_frames([line])):
             return outer[:at]
     return []

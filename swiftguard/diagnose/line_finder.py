@@ -1,31 +1,31 @@
-"""Finds the lines that hold a keyword without walking the text, and samples them in a flood."""
+"""Finds the lines that hold a keyword without reading every line, and samples them when there are too many."""
 
 from __future__ import annotations
 
 Hit = tuple[int, int, int]  # where the line starts, where the keyword is, where the line ends
 
 _REACH = 2048
-_MOST_CREDIT = 4096
-_BYTES_PER_CREDIT = 64 << 10
+_MOST_LINES = 4096
+_BYTES_PER_LINE = 64 << 10  # this much output adds one line to the budget
 _STRIDE = 128 << 10
 _LAST = 3
 
 
 class LineFinder:
-    """Reading a line in Python costs as much as searching kilobytes, so lines are paid for with credit.
+    """Reading a line in Python costs as much as searching kilobytes, so there is a budget of lines.
 
-    Without credit it gives the first hit, one for each stride, and the last few: the newest state is what matters.
+    With none left it gives the first hit, one for each stride, and the last few: the newest state is what matters.
     """
 
     def __init__(self) -> None:
-        self._credit = float(_MOST_CREDIT)
+        self._budget = float(_MOST_LINES)
 
-    def earn(self, size: int) -> None:
-        self._credit = min(_MOST_CREDIT, self._credit + size / _BYTES_PER_CREDIT)
+    def add_budget(self, size: int) -> None:
+        self._budget = min(_MOST_LINES, self._budget + size / _BYTES_PER_LINE)
 
     @property
     def is_sampling(self) -> bool:
-        return self._credit < 1
+        return self._budget < 1
 
     def hits(self, text: bytes, keyword: bytes, start: int = 0) -> list[Hit]:
         # A search for one byte is many times faster than a search for several.
@@ -41,7 +41,7 @@ class LineFinder:
                 if self.is_sampling:
                     start += _STRIDE
                 else:
-                    self._credit -= 1
+                    self._budget -= 1
         return found
 
 

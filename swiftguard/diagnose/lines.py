@@ -61,7 +61,7 @@ def is_exception(body: str) -> bool:
     return bool(_RAISED().match(body))
 
 
-def glued_exception(body: str) -> str | None:
+def mid_line_exception(body: str) -> str | None:
     """An exception that follows other text, as when two ranks write at once."""
     at = body.find("Error: ", 0, _LONGEST_LEAD)
     found = _RAISED_LATER().search(body, max(0, at - 120), at + len("Error: ")) if at >= 0 else None

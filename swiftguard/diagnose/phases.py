@@ -23,7 +23,7 @@ class Frame(NamedTuple):
     source: str = ""
 
 
-class Sign(NamedTuple):
+class PhasePattern(NamedTuple):
     """A frame shows a phase by its function's whole name, by part of its path, or by part of its source line."""
 
     phase: Phase
@@ -31,7 +31,7 @@ class Sign(NamedTuple):
     path: str
     source: str
 
-    def shows_in(self, frame: Frame) -> bool:
+    def matches(self, frame: Frame) -> bool:
         return bool(
             re.fullmatch(self.function, frame.function)
             or re.search(self.path, frame.path)
@@ -39,19 +39,19 @@ class Sign(NamedTuple):
         )
 
 
-_EVAL = Sign(
+_EVAL = PhasePattern(
     Phase.EVAL,
     r"_?evaluate|evaluation_loop|prediction_(?:loop|step)|predict|_evalscope_eval|(?:eval|validation)_step|validate",
     r"/evaluation_loop\.py",
     r"\._?evaluate\(|\.predict\(",
 )
-_SAVE = Sign(
+_SAVE = PhasePattern(
     Phase.SAVE,
     r"_?save(?:_(?!to_state|for_backward)\w+)?|get_state_dict|_zero3_consolidated_16bit_state_dict",
     r"/checkpoint/state_dict_saver\.py",
     r"\._?save(?:_model|_checkpoint|_pretrained|_state)?\(",
 )
-_LOAD = Sign(
+_LOAD = PhasePattern(
     Phase.LOAD,
     r"_?from_(?:pretrained|config)|_?load_(?:\w*(?:model|checkpoint|state_dict|dataset|weights|adapter)\w*|optimizer\w*)"
     r"|get_model_(?:tokenizer|processor)\w*|_?prepare_(?:model\w*|deepspeed|fsdp|dataset|for_training|vllm\w*)"
@@ -61,28 +61,28 @@ _LOAD = Sign(
     r"/deepspeed/__init__\.py",
     r"from_pretrained\(|accelerator\.prepare\(|deepspeed\.initialize\(|model\.(?:to|cuda)\(|[tT]rainer(?:_cls)?\(",
 )
-_GENERATE = Sign(
+_GENERATE = PhasePattern(
     Phase.GENERATE,
     r"_?generate|_generate_(?:completions|single_turn)|_fast_infer|_infer(?:_single\w*)?|_engine_infer|_?rollout|wake_up"
     r"|_move_\w*model_to_vllm",
     r"/transformers/generation/|-packages/vllm/",
     r"\.generate\(",
 )
-_BACKWARD = Sign(Phase.BACKWARD, r"_?backward|_engine_run_backward", r"/autograd/graph\.py", r"\.backward\(")
-_OPTIMIZER = Sign(
+_BACKWARD = PhasePattern(Phase.BACKWARD, r"_?backward|_engine_run_backward", r"/autograd/graph\.py", r"\.backward\(")
+_OPTIMIZER = PhasePattern(
     Phase.OPTIMIZER,
     r"_?optimizer_step|_take_model_step|_?clip_grad_norm_?|_get_grad_norm|_init_group|_(?:multi|single)_tensor_\w+",
     r"/optim/|/accelerate/optimizer\.py|/ops/adam/",
     r"(?:optimizer|optim|opt)\.step\(|self\.engine\.step\(",
 )
-_LOSS = Sign(
+_LOSS = PhasePattern(
     Phase.LOSS,
     r"\w*cross_entropy\w*|For\w+Loss|\w*loss_func\w*|\w*log_softmax|nll_loss|get_batch_logps|_?convert_to_fp32"
     r"|_?compute_acc|entropy_from_logits",
     r"/loss(?:/|\.py|_utils\.py)",
     r"loss_f(?:ct|n|unc|unction)\(|cross_entropy\(|logits\.(?:float\(|to\(torch\.float)|shift_logits|log_softmax\(",
 )
-_FORWARD = Sign(Phase.FORWARD, r"\w*forward|_call_impl", r"(?!)", r"\bmodel\(")
+_FORWARD = PhasePattern(Phase.FORWARD, r"\w*forward|_call_impl", r"(?!)", r"\bmodel\(")
 
 # These enclose forward passes, and the outermost one in a traceback wins.
 _STAGES = (_EVAL, _SAVE, _LOAD, _GENERATE, _BACKWARD, _OPTIMIZER)
@@ -124,7 +124,7 @@ def phase_of(frames: Sequence[Frame]) -> Phase | None:
         if _FETCHING().search(frame.path):
             return None
         stepping = stepping or frame.function in ("training_step", "compute_loss", "forward")
-        stage = next((sign for sign in _STAGES if sign.shows_in(frame)), None)
+        stage = next((pattern for pattern in _STAGES if pattern.matches(frame)), None)
         if frame.function == "__init__" and _CONSTRUCTED().search(frame.path):
             stage = _LOAD
         if stage is _BACKWARD and any(_is_engine_step(inner) for inner in frames[index:]):
@@ -144,12 +144,12 @@ def _phase_within_step(frames: Sequence[Frame]) -> Phase | None:
         return None
     # A function named for the loss may itself run the model.
     in_model = max((at for at, frame in enumerate(frames) if _IN_MODEL().search(frame.path + frame.source)), default=0)
-    if any(_LOSS.shows_in(frame) for frame in frames[in_model:]):
+    if any(_LOSS.matches(frame) for frame in frames[in_model:]):
         return Phase.LOSS
     innermost = frames[-1]
-    if "loss" in innermost.function and not _FORWARD.shows_in(innermost):
+    if "loss" in innermost.function and not _FORWARD.matches(innermost):
         return Phase.LOSS
-    if any(_FORWARD.shows_in(frame) for frame in frames):
+    if any(_FORWARD.matches(frame) for frame in frames):
         return Phase.FORWARD
     return Phase.OPTIMIZER if innermost.function == "step" and re.search("optim|adam", innermost.path) else None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from swiftguard.diagnose.lines import glued_exception, is_exception, is_harmless, split_prefix
+from swiftguard.diagnose.lines import is_exception, is_harmless, mid_line_exception, split_prefix
 from swiftguard.diagnose.patterns import lazy
 from swiftguard.diagnose.signatures import Signature, match_printed, match_raised
 
@@ -27,7 +27,7 @@ class Report(NamedTuple):
     signature: Signature
     text: str
     raised: bool
-    glued: bool = False
+    mid_line: bool = False
 
 
 def read_report(line: str) -> Report | None:
@@ -40,18 +40,18 @@ def read_report(line: str) -> Report | None:
         return Report(match_raised(head), body, raised=True)
     if signature := match_printed(head):
         return Report(signature, body, raised=False)
-    exception = glued_exception(body)
+    exception = mid_line_exception(body)
     if exception is None:
         return None
     lead = body[: -len(exception)]
     if is_harmless(lead) or _SOURCE_OR_DATA().search(lead):
         return None
-    return Report(match_raised(exception[:_SIGNATURE_SPAN]), exception, raised=True, glued=True)
+    return Report(match_raised(exception[:_SIGNATURE_SPAN]), exception, raised=True, mid_line=True)
 
 
 def is_genuine(report: Report, text: bytes | bytearray, start: int, *, complete: bool) -> bool:
     """Whether the report at `start` stands in its context. `complete`: the text after it is known too."""
-    if report.glued and not _FRAME().search(text, max(0, start - 800), start + 200):
+    if report.mid_line and not _FRAME().search(text, max(0, start - 800), start + 200):
         return False
     for span in _SAMPLE_SPANS:
         before = text[max(0, start - span) : start]

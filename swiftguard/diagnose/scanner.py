@@ -16,14 +16,14 @@ from swiftguard.diagnose.lines import LONGEST_LINE, decode
 from swiftguard.diagnose.patterns import lazy
 from swiftguard.diagnose.progress import BAR_KEYWORD, LOG_KEYWORD, Progress
 from swiftguard.diagnose.reports import Report, is_genuine, read_report
-from swiftguard.diagnose.signatures import Weight
+from swiftguard.diagnose.signatures import Priority
 from swiftguard.diagnose.transcript import Transcript
 
 _BLOCK = 512 << 10
 _LONGEST_PARTIAL = 16 << 10
 
 # Each keyword costs a pass over all output. A report with none of them is still diagnosed, but raises no alarm.
-_TROUBLE_KEYWORDS = (b"emory", b"Error: ")
+_ERROR_KEYWORDS = (b"emory", b"Error: ")
 
 _CLOSING_REDRAW = lazy(rb"[^\r\n]*\| *(\d+)/(?!\1 )\d+ \[[^\]]*\] *\r?\n(?!(?:[^%]*%){3})")
 
@@ -89,16 +89,16 @@ class Scanner:
     def _read_lines(self, lines: bytes) -> None:
         offset = self._transcript.end
         self._transcript.append(lines)
-        self._finder.earn(len(lines))
+        self._finder.add_budget(len(lines))
         self._read_progress(lines, offset)
         if not self._is_current(self._memory_report_at):
-            self._read_trouble(lines, offset)
+            self._read_errors(lines, offset)
 
     def _read_progress(self, lines: bytes, offset: int) -> None:
         progress, finder = self._progress, self._finder
         bars = finder.hits(lines, BAR_KEYWORD)
         if bars and finder.is_sampling and progress.total is not None:
-            # A flood of evaluation bars must not hide the training bars between them.
+            # Thousands of evaluation bars must not hide the training bars between them.
             training = last_hits(lines, b"/%d [" % progress.total)
             bars += (
                 (start, keyword, end)
@@ -111,15 +111,15 @@ class Scanner:
             else:
                 progress.read_log_line(lines[start:end], offset + start)
 
-    def _read_trouble(self, lines: bytes, offset: int) -> None:
+    def _read_errors(self, lines: bytes, offset: int) -> None:
         since = max(0, self._progress.advanced_at - offset)
         spans = {
-            (start, end) for keyword in _TROUBLE_KEYWORDS for start, _, end in self._finder.hits(lines, keyword, since)
+            (start, end) for keyword in _ERROR_KEYWORDS for start, _, end in self._finder.hits(lines, keyword, since)
         }
         transcript = self._transcript
         for start, end in sorted(spans):
             report = read_report(decode(lines[start:end]))
-            if report is None or not self._is_news(report):
+            if report is None or not self._is_worth_pinning(report):
                 continue
             if not is_genuine(report, transcript.tail, offset + start - transcript.tail_start, complete=False):
                 continue
@@ -129,14 +129,14 @@ class Scanner:
                 return
             self._other_report_at = offset + start
 
-    def _is_news(self, report: Report) -> bool:
+    def _is_worth_pinning(self, report: Report) -> bool:
         return report.signature.is_memory or not self._is_current(self._other_report_at)
 
     def _is_current(self, offset: int) -> bool:
         return offset >= self._progress.advanced_at
 
     def _reports_memory(self, partial: bytes) -> bool:
-        if not any(keyword in partial for keyword in _TROUBLE_KEYWORDS):
+        if not any(keyword in partial for keyword in _ERROR_KEYWORDS):
             return False
         report = read_report(decode(partial[:LONGEST_LINE]))
         if report is None or not report.signature.is_memory:
@@ -161,7 +161,7 @@ class Scanner:
         newest, *earlier = self._progress.advances
         text, start = self._excerpt(newest)
         cause = find_cause(text, start)
-        if cause and cause.weight is Weight.CONSEQUENCE and earlier[0] < newest:
+        if cause and cause.priority is Priority.CONSEQUENCE and earlier[0] < newest:
             return find_cause(*self._excerpt(earlier[0]))
         for since in earlier:
             if cause or not _CLOSING_REDRAW().match(text, start):

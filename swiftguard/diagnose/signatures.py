@@ -10,8 +10,8 @@ from typing import NamedTuple
 from swiftguard.core import Kind
 
 
-class Weight(IntEnum):
-    """Of the reports since training last advanced, the heaviest is the cause; of equals, the first."""
+class Priority(IntEnum):
+    """Of the reports since training last advanced, the highest is the cause; of equals, the first."""
 
     CONSEQUENCE = 1  # what the other ranks and the launcher say when one rank fails
     STOPPED = 2  # a signal or a time limit, which may be someone cleaning up after the real failure
@@ -22,7 +22,7 @@ class Weight(IntEnum):
 
 class Signature(NamedTuple):
     kind: Kind
-    weight: Weight
+    priority: Priority
     pattern: str
     printed: bool = False  # also counts outside an exception, where it must match from the start of the line
     killed: bool = False
@@ -34,20 +34,20 @@ class Signature(NamedTuple):
         return self.kind in (Kind.GPU_OOM, Kind.HOST_OOM, Kind.SHM_EXHAUSTED)
 
 
-_GPU = Kind.GPU_OOM, Weight.CAUSE
-_HOST = Kind.HOST_OOM, Weight.CAUSE
-_SHM = Kind.SHM_EXHAUSTED, Weight.CAUSE
-_FATAL = Kind.OTHER_ERROR, Weight.CAUSE
-_ERROR = Kind.OTHER_ERROR, Weight.ERROR
-_STOPPED = Kind.OTHER_ERROR, Weight.STOPPED
-_CONSEQUENCE = Kind.OTHER_ERROR, Weight.CONSEQUENCE
-_KILLED_FIRST = Kind.KILLED, Weight.FIRST_TO_DIE
-_KILLED = Kind.KILLED, Weight.STOPPED
+_GPU = Kind.GPU_OOM, Priority.CAUSE
+_HOST = Kind.HOST_OOM, Priority.CAUSE
+_SHM = Kind.SHM_EXHAUSTED, Priority.CAUSE
+_FATAL = Kind.OTHER_ERROR, Priority.CAUSE
+_ERROR = Kind.OTHER_ERROR, Priority.ERROR
+_STOPPED = Kind.OTHER_ERROR, Priority.STOPPED
+_CONSEQUENCE = Kind.OTHER_ERROR, Priority.CONSEQUENCE
+_KILLED_FIRST = Kind.KILLED, Priority.FIRST_TO_DIE
+_KILLED = Kind.KILLED, Priority.STOPPED
 
 # Any lead that opens no quotation.
 _LEAD = r"[^'\"`{]{0,200}?"
-# A script's own last words, as in "Training failed: ".
-_GAVE_UP = (
+# A script's own message as it exits, as in "Training failed: ".
+_SCRIPT_ERROR = (
     r"(?i:(?![^:]*(?:retr|skip|caught|warn))[\w ]{0,60}(?:error|fail|exception|失败|错误|异常)[\w ]{0,60}[:：] ?)"
 )
 
@@ -83,7 +83,7 @@ SIGNATURES = (
     Signature(*_HOST, r"libgomp: Out of memory|LLVM ERROR: out of memory|OMP: Error #\d+: Memory alloc", printed=True),
     Signature(*_HOST, r"cannot allocate memory for thread-local data|Fatal Python error: .{0,60}emory", printed=True),
     # Device memory
-    Signature(*_GPU, rf"{_GAVE_UP}?(?:CUDA|HIP|NPU|XPU|MLU|MUSA) out of memory\. Tried to allocate", printed=True),
+    Signature(*_GPU, rf"{_SCRIPT_ERROR}?(?:CUDA|HIP|NPU|XPU|MLU|MUSA) out of memory\. Tried to allocate", printed=True),
     Signature(*_GPU, r"MPS backend out of memory \(", printed=True),
     Signature(*_GPU, r"(?:CUDA|HIP|NPU|XPU|MLU|MUSA|MPS backend) out of memory|^(?:[\w.]+\.)?OutOfMemoryError\b"),
     Signature(*_GPU, r"(?:CUDA|HIP|Cuda) [Ee]rror(?: \([^()]*\))?: out of memory(?:$| at )", printed=True),

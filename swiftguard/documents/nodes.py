@@ -20,7 +20,7 @@ def compose(data: bytes, place: str) -> yaml.MappingNode:
             root = _compose(data, place, yaml.SafeLoader)
     if not isinstance(root, yaml.MappingNode):
         raise limits.not_a_mapping(place)
-    limits.check_size(root, place)  # merge keys copy what they alias, so an alias bomb goes off in `construct`
+    limits.check_size(root, place)  # merge keys copy what they alias, so aliases would expand in `construct`
     return root
 
 
