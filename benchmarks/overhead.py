@@ -55,7 +55,7 @@ def timed(machine: SimulatedMachine, *argv: str) -> tuple[float, float]:
 
 
 def own_processes(pid: int) -> list[psutil.Process]:
-    """The supervisor, its keepers and their witnesses, and in a script the swiftguard that has taken over."""
+    """The supervisor, its keepers and their signal watchers, and in a script the swiftguard that has taken over."""
     root = psutil.Process(pid)
     return [root, *(child for child in root.children(recursive=True) if child.cmdline()[:1] == [sys.executable])]
 

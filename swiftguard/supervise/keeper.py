@@ -26,7 +26,7 @@ import time
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
-_WITNESS_SECONDS = 0.15
+_WATCH_SECONDS = 0.15
 _KILL_SECONDS = 60  # a process that is stuck in a driver call cannot die
 
 
@@ -83,7 +83,7 @@ class Keeper:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         os.setpgid(0, 0)  # so that a SIGKILL to the supervisor's group leaves someone to clean up
         argv, env, data_limit = marshal.load(self._orders)
-        self._start_witness()
+        self._start_signal_watcher()
         self._start_command(argv, env, data_limit)
         _release_streams()
         woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -96,7 +96,7 @@ class Keeper:
             ready = select.select([self._link.fileno(), woken], [], [], 0.2 if self._terminating else None)[0]
             if woken in ready:
                 os.read(woken, 4096)
-            if self._link.fileno() in ready and not self._obey(*marshal.load(self._orders)):
+            if self._link.fileno() in ready and not self._handle_order(*marshal.load(self._orders)):
                 return
 
     def kill_all(self) -> None:
@@ -107,11 +107,11 @@ class Keeper:
             time.sleep(0.005)
             self._collect()
 
-    def _start_witness(self) -> None:
-        """A process in the command's group that only tells which signals the whole group got, such as a Ctrl-C."""
-        self._testimony, writer = os.pipe()
-        self._witness = os.fork()
-        if self._witness == 0:
+    def _start_signal_watcher(self) -> None:
+        """A process in the command's group that only reports which signals the whole group got, such as a Ctrl-C."""
+        self._watch_pipe, writer = os.pipe()
+        self._watcher = os.fork()
+        if self._watcher == 0:
             try:
                 self._join_group()
                 self._link.close()
@@ -146,22 +146,22 @@ class Keeper:
             os.setpgid(0, self._group)
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
-    def _obey(self, order: str, *arguments: int) -> bool:
+    def _handle_order(self, order: str, *arguments: int) -> bool:
         if order == "signal":
             self._pass_on(*arguments)
         self._terminating |= order == "term"
         return order != "kill"
 
     def _terminate_children(self) -> None:
-        for pid in set(_children().get(os.getpid(), ())) - self._terminated - {self._witness}:
+        for pid in set(_children().get(os.getpid(), ())) - self._terminated - {self._watcher}:
             _send_signal(pid, signal.SIGTERM)
             self._terminated.add(pid)
 
     def _pass_on(self, number: int, *others: int) -> None:
         """Once: not if the command got it by itself, as a member of the group."""
-        heard = self._group_got(number)
+        group_got_it = self._group_got(number)
         descendants = _descendants()
-        reached = {pid for pid in descendants if heard and _group_of(pid) == self._group}
+        reached = {pid for pid in descendants if group_got_it and _group_of(pid) == self._group}
         for pid in {self._command, *others}.intersection(descendants) - reached:
             assert pid is not None
             _send_signal(pid, number)
@@ -170,16 +170,16 @@ class Keeper:
             self._terminated |= reached
 
     def _group_got(self, number: int) -> bool:
-        """The witness also tells of signals that the supervisor ignores, which are passed over."""
-        while select.select([self._testimony], [], [], _WITNESS_SECONDS)[0] and (told := os.read(self._testimony, 1)):
-            if number in told:
+        """The watcher also names signals that the supervisor ignores, which are passed over."""
+        while select.select([self._watch_pipe], [], [], _WATCH_SECONDS)[0] and (got := os.read(self._watch_pipe, 1)):
+            if number in got:
                 return True
         return False
 
     def _reap(self) -> bool:
         """Whether anything is left to keep."""
         self._collect()
-        return self._command is not None or any(pid != self._witness for pid in _children().get(os.getpid(), ()))
+        return self._command is not None or any(pid != self._watcher for pid in _children().get(os.getpid(), ()))
 
     def _collect(self) -> None:
         with contextlib.suppress(ChildProcessError):

@@ -96,7 +96,7 @@ class Launch:
         return self.tree.is_gone
 
     def pump(self, timeout: float = inf) -> None:
-        """Pass on the output that is ready, and look after the launch."""
+        """Pass on the output that is ready, and check memory, hangs and leftover processes."""
         waiting = select.poll()
         for descriptor in (self.tree.link.fileno(), *self.output.readers):
             waiting.register(descriptor, select.POLLIN)
@@ -109,7 +109,7 @@ class Launch:
         if self.is_over:
             self._finish()
         elif time.monotonic() >= self._next_sample:
-            self._look_after()
+            self._check()
 
     def wait(self) -> None:
         while not self.is_over:
@@ -146,7 +146,7 @@ class Launch:
             self.scanner.feed(data, stream)
         self._last_output = time.monotonic()
 
-    def _look_after(self) -> None:
+    def _check(self) -> None:
         now = time.monotonic()
         self._next_sample = now + min(0.25, 0.02 + self.seconds / 100)
         processes = self.tree.processes() if self.is_watched else []
@@ -178,9 +178,9 @@ class Launch:
     def _hangs(self, now: float) -> bool:
         """A program may catch an OOM and go on. If it shows no steps, only silence says that it has not."""
         self._alarm_since = min(self._alarm_since, now) if self.scanner.alarm else inf
-        patience = max(HANG_SECONDS, 3 * self._step_seconds)
-        is_silent = now - max(self._alarm_since, self._last_output) > patience
-        return is_silent or (self._step is not None and now - self._alarm_since > 2 * patience)
+        timeout = max(HANG_SECONDS, 3 * self._step_seconds)
+        is_silent = now - max(self._alarm_since, self._last_output) > timeout
+        return is_silent or (self._step is not None and now - self._alarm_since > 2 * timeout)
 
     def _terminate(self, grace: float) -> None:
         if not self._terminating:
@@ -200,7 +200,7 @@ class Launch:
         self._kill_after(10)
         return True
 
-    def _is_hurried(self) -> bool:
+    def _drops_stalled_output(self) -> bool:
         """A command may outlive one Ctrl-C, as under a pager, and its output is then still wanted."""
         is_first_ctrl_c = self._signals.stop == signal.SIGINT and self._signals.stops == 1
         return not is_first_ctrl_c or self.tree.has_exited()
@@ -215,7 +215,7 @@ class Launch:
         else:
             self.tree.order("signal", int(number), *self.also_signal)
             if self._signals.stop is not None:
-                self.output.is_hurried = self._is_hurried
+                self.output.drops_if_stalled = self._drops_stalled_output
             if number == signal.SIGTERM:
                 self._kill_after(_GRACE_SECONDS)
 

@@ -7,7 +7,7 @@ import fcntl
 import os
 import select
 import termios
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 _PIPE_SIZE = 1 << 20
 _STALL_SECONDS = 2
@@ -17,21 +17,22 @@ _CAPTURED_BYTES = 8 << 20  # at each end of each stream
 class Output:
     """The command writes to `writers`, its standard output and error. `readers` maps our ends to those streams."""
 
-    def __init__(self, targets: tuple[int, int] | None) -> None:
+    def __init__(self, targets: Mapping[int, int]) -> None:
+        """`targets` maps the two streams to the descriptors that they are passed on to. A capture has none."""
         self.readers: dict[int, int] = {}
         self.copy_to: Callable[[bytes], None] | None = None
         self.ends_a_line = True
         # Set at a signal to stop. It says whether a reader that has stalled is no longer waited for.
-        self.is_hurried: Callable[[], bool] | None = None
+        self.drops_if_stalled: Callable[[], bool] | None = None
         self._targets = targets
         # Streams that share a file share a pipe, which keeps their order.
-        shared = targets is not None and _is_same_file(*targets)
+        shared = bool(targets) and _is_same_file(targets[1], targets[2])
         first = self._open(1)
         self.writers = first, first if shared else self._open(2)
         self.resize()
 
     def _open(self, stream: int) -> int:
-        if self._targets is not None and os.isatty(self._targets[stream - 1]):
+        if self._targets and os.isatty(self._targets[stream]):
             reader, writer = os.openpty()
             modes = termios.tcgetattr(writer)
             modes[1] &= ~termios.OPOST  # the real terminal adds the carriage returns
@@ -45,9 +46,8 @@ class Output:
 
     def resize(self) -> None:
         for reader, stream in self.readers.items() if self._targets else ():
-            assert self._targets is not None
             with contextlib.suppress(OSError):
-                size = fcntl.ioctl(self._targets[stream - 1], termios.TIOCGWINSZ, bytes(8))
+                size = fcntl.ioctl(self._targets[stream], termios.TIOCGWINSZ, bytes(8))
                 fcntl.ioctl(reader, termios.TIOCSWINSZ, size)
 
     def close_writers(self) -> None:
@@ -78,8 +78,8 @@ class Output:
         while rest:
             try:
                 if select.select([], [target], [], _STALL_SECONDS)[1]:
-                    rest = rest[os.write(target, rest[: select.PIPE_BUF] if self.is_hurried else rest) :]
-                elif self.is_hurried and self.is_hurried():
+                    rest = rest[os.write(target, rest[: select.PIPE_BUF] if self.drops_if_stalled else rest) :]
+                elif self.drops_if_stalled and self.drops_if_stalled():
                     _give_up(target)
                     return False
             except BlockingIOError:
@@ -93,20 +93,19 @@ class Output:
 
 class PassThrough(Output):
     def __init__(self, stdout: int = 1) -> None:
-        super().__init__((stdout, 2))
+        super().__init__({1: stdout, 2: 2})
 
     def _deliver(self, stream: int, data: bytes) -> bool:
-        assert self._targets is not None
         if stream == 2 or self.writers[0] == self.writers[1]:
             self.ends_a_line = data.endswith(b"\n")
-        return self._write(self._targets[stream - 1], data)
+        return self._write(self._targets[stream], data)
 
 
 class Capture(Output):
     """Keeps the start and the end of the output, in case the launch turns out to be the user's to see."""
 
     def __init__(self) -> None:
-        super().__init__(None)
+        super().__init__({})
         self._kept = {stream: bytearray() for stream in (1, 2)}
         self._left_out = dict.fromkeys(self._kept, 0)
 

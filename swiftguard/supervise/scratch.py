@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import glob
 import os
 import shutil
 import tempfile
@@ -30,18 +31,11 @@ def temporary_folder(parent: str | None = None) -> Iterator[Path]:
 
 def remove_abandoned_folders() -> None:
     for parent in {tempfile.gettempdir(), SHORT_PARENT}:
-        for name in _names_in(parent):
+        for name in glob.glob(f"{_PREFIX}*", root_dir=parent):
             folder = Path(parent, name)
             with contextlib.suppress(OSError):
                 if folder.lstat().st_uid == os.getuid() and not folder.is_symlink():
                     _remove_unless_locked(folder)
-
-
-def _names_in(parent: str) -> list[str]:
-    try:
-        return [name for name in os.listdir(parent) if name.startswith(_PREFIX)]
-    except OSError:
-        return []
 
 
 def _remove_unless_locked(folder: Path) -> None:
