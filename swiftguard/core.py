@@ -179,7 +179,7 @@ class MeasureRequest:
     launch: Settings  # what the rehearsal must have been started with
     batches: tuple[Batch, ...] = ()
     eval_batches: tuple[Batch, ...] = ()
-    filler: Batch = ()  # for the other micro-batches of an optimizer step
+    typical_batch: Batch = field(default=(), metadata={"stored_as": "filler"})  # for a step's other micro-batches
     cut: int | None = None
     keep_head: bool = False
     pixels: int | None = None
@@ -208,6 +208,7 @@ class Outcome:
     resolved: Settings | None = None  # what the trainer really used
     ranks: int | None = None
     training: int = 1  # which of the script's calls of Trainer.train the launch had reached
+    in_another_trainer: bool = False  # it ran out of memory in a Trainer that the search is not for
     unprobed: str | None = None  # why the probe gave no answer
     rejected: bool = False  # a trial failed, and its rewritten command may be the cause
     checkpoint: int | None = None  # the step of this run's newest complete checkpoint

@@ -20,4 +20,4 @@ def test_it_parses_as_python_3_8_and_imports_nothing_of_swiftguard(path):
     for node in imports:
         names = [node.module or ""] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
         assert not any(name.startswith("swiftguard") for name in names)
-        assert getattr(node, "level", 0) <= 1
+        assert getattr(node, "level", 0) <= len(path.relative_to(Path(probe.__file__).parent).parts)

@@ -82,6 +82,7 @@ _SEARCH_OPTIONS = (
     _count_option("--max-trials", _DEFAULTS.max_trials, "Launches that a search may spend."),
     option("--fastest", is_flag=True, help="Also try a larger micro-batch, no checkpointing and a lower ZeRO stage."),
     option("--no-rehearse", is_flag=True, help="Start the real run at once; search only if it runs out of memory."),
+    option("--verbose", is_flag=True, help="Also show each launch's command, and each prediction with its reason."),
 )
 
 
@@ -104,7 +105,7 @@ def request_of(options: dict[str, Any], *, train: bool) -> Request:
         check_replaceable(Path(options["recipe"]))
     names = ("fastest", "memory_limit", "headroom", "keep", "max_data_loss", "min_length", "min_pixels", "max_trials")
     policy = Policy(train=train, rehearse=not options["no_rehearse"], **{name: options[name] for name in names})
-    return Request(policy, options["state_dir"], options["recipe"])
+    return Request(policy, options["state_dir"], options["recipe"], verbose=options["verbose"])
 
 
 def command_of(words: tuple[str, ...]) -> Command:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from swiftguard.cluster.plan import Pair
-from swiftguard.store.codec import encode
+from swiftguard.probe.codec import encode
 from swiftguard.store.files import write_atomically
 
 FORMAT = 1

@@ -6,30 +6,30 @@ The supervisor says what to install in the variable SWIFTGUARD_HOOKS, as JSON.
 
 from __future__ import annotations
 
-import json
 import os
 
-FORMAT = 1  # of the hooks, the requests and the events
 HOOKS_VARIABLE = "SWIFTGUARD_HOOKS"
 
 
 def activate() -> None:
-    hooks = json.loads(os.environ[HOOKS_VARIABLE])
-    if hooks.get("format") != FORMAT:
+    from .protocol import Hooks, read
+
+    envelope = read(os.environ[HOOKS_VARIABLE])
+    if envelope is None or not isinstance(hooks := envelope.message, Hooks):
         return
-    if "takeover" in hooks:
+    if hooks.takeover:
         from .takeover import take_over_if_training
 
-        take_over_if_training(hooks["takeover"])
-    if "gpu_limit" in hooks:
+        take_over_if_training(hooks.takeover)
+    if hooks.gpu_limit:
         from .gpu_limit import enforce
 
-        enforce(hooks)
-    if "tokenised" in hooks:
+        enforce(hooks.gpu_limit, hooks.gpus)
+    if hooks.tokenised_index:
         from .tokenised import share
 
-        share(hooks["tokenised"])
-    if "channel" in hooks:
+        share(hooks.tokenised_index)
+    if hooks.channel:
         from .attach import attach
 
-        attach(hooks)
+        attach(hooks, hooks.channel)

@@ -1,39 +1,40 @@
 """The probe's end of the folder through which it talks to the supervisor.
 
-Requests are the files `request-N.json`, which every rank reads. Each rank appends its events to `events-RANK.jsonl`.
+Requests are the files `request-N.json`, which every rank reads. Each process appends to an `events-` file of its own.
 """
 
 from __future__ import annotations
 
-import json
 import os
 import time
-from typing import Any
 
-from . import FORMAT
+from .protocol import Envelope, Message, Progress, read, write
 
 
 class Channel:
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._answered = 0
+        self._born = time.time_ns()
+        self._received = 0
         self._last_sent = 0.0
 
-    def send(self, event: str, **values: Any) -> None:
-        line = json.dumps({"format": FORMAT, "event": event, "request": self._answered, **values})
-        with open(os.path.join(self._folder, f"events-{os.environ.get('RANK', '0')}.jsonl"), "a") as file:
-            file.write(line + "\n")
+    def send(self, message: Message) -> None:
+        places = (os.environ.get(name, "") for name in ("GROUP_RANK", "RANK"))
+        node, rank = (int(place) if place.isdecimal() else 0 for place in places)
+        with open(os.path.join(self._folder, f"events-{self._born}-{os.getpid()}.jsonl"), "a") as file:
+            file.write(write(Envelope(message, node, rank, self._received)) + "\n")
         self._last_sent = time.monotonic()
 
     def progress(self, text: str) -> None:
         """Also the sign of life that keeps the supervisor from calling a stall."""
         if time.monotonic() - self._last_sent > 0.5:
-            self.send("progress", text=text)
+            self.send(Progress(text))
 
-    def receive(self) -> dict[str, Any]:
-        path = os.path.join(self._folder, f"request-{self._answered + 1}.json")
+    def receive(self) -> Message | None:
+        path = os.path.join(self._folder, f"request-{self._received + 1}.json")
         while not os.path.exists(path):
             time.sleep(0.005)
-        self._answered += 1
+        self._received += 1
         with open(path) as file:
-            return dict(json.load(file))
+            envelope = read(file.read())
+        return envelope.message if envelope else None

@@ -9,6 +9,7 @@ import time
 from typing import Any
 
 from .patches import after_import
+from .protocol import GpuLimit
 
 # cuBLAS, cuDNN and NCCL allocate outside the allocator, and only later.
 _LATER_OUTSIDE = 256 << 20
@@ -48,8 +49,8 @@ def outside(torch: Any, device: int, gpus_file: str | None) -> int:
 
 
 class Cap:
-    def __init__(self, torch: Any, device: int, hooks: dict[str, Any]) -> None:
-        self._torch, self._device, self._hooks = torch, device, hooks
+    def __init__(self, torch: Any, device: int, size: int, gpus_file: str | None) -> None:
+        self._torch, self._device, self._size, self._gpus_file = torch, device, size, gpus_file
         self._least = self.set_aside = self._outside() + _LATER_OUTSIDE  # the allocator gets the rest
         self._apply()
 
@@ -64,20 +65,20 @@ class Cap:
         return self.set_aside
 
     def _outside(self) -> int:
-        return outside(self._torch, self._device, self._hooks["gpus"])
+        return outside(self._torch, self._device, self._gpus_file)
 
     def _wanted(self) -> int:
         return max(self._least, min(self._outside(), self._least + _MOST_GROWTH))
 
     def _apply(self) -> None:
-        share = (self._hooks["gpu_limit"]["size"] - self.set_aside) / self._torch.cuda.mem_get_info(self._device)[1]
+        share = (self._size - self.set_aside) / self._torch.cuda.mem_get_info(self._device)[1]
         self._torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, share)), self._device)
 
 
-def enforce(hooks: dict[str, Any]) -> None:
+def enforce(limit: GpuLimit, gpus_file: str | None) -> None:
     def cap(torch: Any) -> None:
-        caps.update({device: Cap(torch, device, hooks) for device in own_devices(torch)})
-        open(hooks["gpu_limit"]["marker"], "a").close()
+        caps.update({device: Cap(torch, device, limit.size, gpus_file) for device in own_devices(torch)})
+        open(limit.marker, "a").close()
         with contextlib.suppress(ImportError):  # torch 1
             _follow_the_first_steps()
 

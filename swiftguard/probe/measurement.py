@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from .meters import CudaMeter, HostMeter
+from .meters import Meter
+from .protocol import Measure
 
 _BYTES_PER_LOGIT = 24  # the most that a loss keeps: the logits, their float32 copy, the softmax and the gradients
 _LOSS, _REST = range(2)
@@ -16,7 +17,7 @@ _LOSS, _REST = range(2)
 class Measurement:
     """The loss lasts from the output layer's forward pass to the end of its backward pass."""
 
-    def __init__(self, meter: HostMeter | CudaMeter, head: Any) -> None:
+    def __init__(self, meter: Meter, head: Any) -> None:
         self._meter, self._head = meter, head
         self._resident = self._before_logits = meter.now()
         self._peaks = [self._resident, self._resident]
@@ -37,20 +38,16 @@ class Measurement:
             self._end_part()
         self._seconds = time.monotonic() - self._began
 
-    def result(self) -> dict[str, Any]:
-        """Each list has the loss on every device, and then the rest."""
+    def result(self, evaluation: bool) -> Measure:
+        """The caller adds the batch."""
         logits = [
             min(peak - before, self._logits * _BYTES_PER_LOGIT)
             if self._logits and self._head.weight.device == device
             else 0
             for peak, before, device in zip(self._peaks[_LOSS], self._before_logits, self._meter.devices)
         ]
-        return {
-            "peaks": self._peaks[_LOSS] + self._peaks[_REST],
-            "resident": self._resident * 2,
-            "logits": [max(0, size) for size in logits] + [0] * len(logits),
-            "seconds": self._seconds,
-        }
+        peaks, shares = (*self._peaks[_LOSS], *self._peaks[_REST]), (*(max(0, n) for n in logits), *[0] * len(logits))
+        return Measure((), evaluation, peaks, tuple(self._resident * 2), shares, self._seconds)
 
     def _end_part(self) -> None:
         self._peaks[self._part] = list(map(max, self._peaks[self._part], self._meter.stop()))

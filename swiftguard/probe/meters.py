@@ -6,11 +6,12 @@ import os
 import re
 import threading
 import time
-from typing import Any
+from typing import Any, Union
 
 import torch
 
 from . import gpu_limit
+from .protocol import Parts
 
 
 def _address_space() -> tuple[int, int]:
@@ -105,7 +106,10 @@ class CudaMeter:
             torch.cuda.synchronize(index)
 
 
-def meter_for(trainer: Any, gpus_file: str | None) -> HostMeter | CudaMeter:
+Meter = Union[HostMeter, CudaMeter]
+
+
+def meter_for(trainer: Any, gpus_file: str | None) -> Meter:
     device = trainer.args.device
     if device.type == "cpu":
         return HostMeter()
@@ -126,7 +130,7 @@ def state_of(optimizer: Any) -> list[Any]:
     return [value for state in states for value in state.values() if torch.is_tensor(value)]
 
 
-def static_parts(trainer: Any, meter: HostMeter | CudaMeter) -> dict[str, int]:
+def static_parts(trainer: Any, meter: Meter) -> Parts:
     """What stays on the fullest device between batches. State that does not exist yet is estimated."""
     resident, device = max(zip(meter.now(), meter.devices), key=lambda pair: pair[0])
 
@@ -147,9 +151,9 @@ def static_parts(trainer: Any, meter: HostMeter | CudaMeter) -> dict[str, int]:
     state = sum(map(size, states))
     if stage:  # the optimizer steps a copy of its share of the weights
         state += sum(size(copy) for group in optimizer.param_groups for copy in group["params"])
-    return {
-        "weights": weights,
-        "gradients": trained // ranks if stage == 2 else trained,
-        "optimizer": state if states else 2 * trained // (ranks if stage in (1, 2) else 1),
-        "runtime": max(0, resident - weights - state),
-    }
+    return Parts(
+        weights=weights,
+        gradients=trained // ranks if stage == 2 else trained,
+        optimizer=state if states else 2 * trained // (ranks if stage in (1, 2) else 1),
+        runtime=max(0, resident - weights - state),
+    )

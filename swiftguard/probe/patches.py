@@ -11,7 +11,7 @@ import os
 import sys
 from typing import Any, Callable, Iterator
 
-_WINDOW = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_SPLIT = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 class _AfterImport:
@@ -62,7 +62,7 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 def arguments_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The TrainingArguments in a call of Trainer(...), or None."""
-    return next((value for value in (*args, *kwargs.values()) if hasattr(value, _WINDOW[0])), None)
+    return next((value for value in (*args, *kwargs.values()) if hasattr(value, _SPLIT[0])), None)
 
 
 @contextlib.contextmanager
@@ -88,7 +88,7 @@ def override_arguments(values: dict[str, Any], **own: Any) -> None:
     changes = {name: value for name, value in values.items() if value != own[name]}
 
     def is_meant(arguments: Any) -> bool:
-        return all(getattr(arguments, name, None) == own[name] for name in _WINDOW)
+        return all(getattr(arguments, name, None) == own[name] for name in _SPLIT)
 
     def construct(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
         arguments = arguments_among(args, kwargs)

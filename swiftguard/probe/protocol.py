@@ -1,7 +1,12 @@
 """What the supervisor and the probe say to each other. Python 3.8 evaluates these annotations."""
 
+import json
 from dataclasses import dataclass, field
-from typing import Mapping, Optional, Tuple
+from typing import Any, Mapping, NamedTuple, Optional, Tuple
+
+from .codec import decode, encode
+
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -74,3 +79,152 @@ class Measure:
     logits: Tuple[int, ...]  # the share of the peak that the logits and the loss took
     seconds: float
     excesses: Tuple[int, ...] = ()  # see `Outcome.excess`
+
+
+@dataclass(frozen=True)
+class GpuLimit:
+    size: int
+    marker: str  # the probe creates it once torch's allocator is capped. Until then NVML enforces the limit
+
+
+@dataclass(frozen=True)
+class Takeover:
+    command: Tuple[str, ...]  # that takes the place of a training command in a shell script
+    launchers: str  # a pattern for the words that mark one
+
+
+@dataclass(frozen=True)
+class Resume:
+    path: str
+    owner: Optional[str]  # the output folder of the Trainer that saved it, unless that is the script's first
+    typed: Optional[str]  # the checkpoint that the command names
+
+
+@dataclass(frozen=True)
+class Rehearse:
+    on_cpu: bool
+    evaluates: bool  # the probe adds what the Trainer's own arguments say
+    max_steps: Optional[int]
+    trial_steps: int
+    min_length: int
+    max_length: Optional[int]
+
+
+class Message:
+    """What can be sent. Its class's name goes with it."""
+
+
+@dataclass(frozen=True)
+class Hooks(Message):
+    """What the probe is to install in a launch."""
+
+    channel: Optional[str] = None
+    gpus: Optional[str] = None  # a file that says how much of each card is the command's to use
+    gpu_limit: Optional[GpuLimit] = None
+    takeover: Optional[Takeover] = None
+    tokenised_index: Optional[str] = None
+    resume: Optional[Resume] = None
+    rehearse: Optional[Rehearse] = None
+    trial_arguments: Mapping[str, Any] = field(default_factory=dict)  # with any, a script ends after its training
+    stop_if_only_evaluating: bool = False
+
+
+@dataclass(frozen=True)
+class RunBatches(Message):
+    """A request to the rehearsal."""
+
+    mode: str
+    knobs: Mapping[str, Any]
+    batches: Tuple[Batch, ...]
+    eval_batches: Tuple[Batch, ...]
+    typical_batch: Batch
+    cut: Optional[int]
+    keep_head: bool
+    pixels: Optional[int]
+    limit: Optional[int]
+
+
+@dataclass(frozen=True)
+class Reached(Message):
+    point: str  # "transformers" (its import), "evaluation only" or "broken data"
+
+
+@dataclass(frozen=True)
+class Resolved(Message):
+    """What a Trainer really got, at each call of its `train`."""
+
+    settings: Mapping[str, Any]
+    ranks: int
+    output_dir: str
+
+
+@dataclass(frozen=True)
+class Attached(Message):
+    ranks: int
+
+
+@dataclass(frozen=True)
+class Progress(Message):
+    text: str
+
+
+@dataclass(frozen=True)
+class Answer(Message):
+    """To a request, or with the survey. Sizes have an entry for each device of the rank."""
+
+    limits: Tuple[Optional[int], ...]
+    parts: Parts
+    step_peaks: Tuple[int, ...]
+    measures: Tuple[Measure, ...] = ()
+    timings: Tuple[float, ...] = ()
+    survey: Optional[Survey] = None
+    expandable_segments: Optional[bool] = None
+
+
+@dataclass(frozen=True)
+class Failed(Message):
+    traceback: str
+    stage: Optional[str]  # None: before the first request
+
+
+@dataclass(frozen=True)
+class TookOver(Message):
+    """From the swiftguard that takes the place of a shell script's training command, as are the next two."""
+
+    pid: int
+    ignores_hangup: bool
+
+
+@dataclass(frozen=True)
+class Line(Message):
+    time: float
+    text: str
+    colour: Optional[str]
+
+
+@dataclass(frozen=True)
+class Ended(Message):
+    pid: int
+    result: Mapping[str, Any]
+    explanation: Optional[Mapping[str, Any]]
+
+
+class Envelope(NamedTuple):
+    message: Message
+    node: int = 0
+    rank: int = 0
+    request: int = 0  # how many its sender had received
+
+
+def write(envelope: Envelope) -> str:
+    kind, values = type(envelope.message).__name__, encode(envelope.message)
+    return json.dumps({"format": FORMAT, "kind": kind, **envelope._asdict(), "message": values})
+
+
+def read(line: str) -> Optional[Envelope]:
+    """None if another version of swiftguard wrote it."""
+    values = json.loads(line)
+    if values.pop("format", None) != FORMAT:
+        return None
+    kind = {kind.__name__: kind for kind in Message.__subclasses__()}[values.pop("kind")]
+    return Envelope(**{**values, "message": decode(kind, values["message"])})

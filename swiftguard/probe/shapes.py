@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Mapping
+
+from .protocol import Row
 
 _IGNORED = -100
 _IDS = ("input_ids", "_ids")  # trl names them chosen_ids and so on
@@ -58,24 +61,17 @@ def _images(item: Mapping[str, Any], patch: int) -> list[int]:
     return [int(tensor.numel()) // 3 for tensor in tensors if hasattr(tensor, "numel")]
 
 
-def shape_of(index: int, item: Any, patch: int) -> dict[str, Any]:
+def shape_of(index: int, item: Any, patch: int) -> Row:
     if isinstance(item, list):  # a pack
         members = [shape_of(index, member, patch) for member in item]
-        return {
-            **members[0],
-            "length": sum(member["length"] for member in members),
-            "supervised": sum(member["supervised"] for member in members),
-            "images": [area for member in members for area in member["images"]],
-        }
+        return replace(
+            members[0],
+            length=sum(member.length for member in members),
+            supervised=sum(member.supervised for member in members),
+            images=tuple(area for member in members for area in member.images),
+        )
     lengths, prompts, supervised = zip(*_sequences(item))
-    return {
-        "index": index,
-        "length": max(lengths),
-        "prompt": min(prompts),
-        "supervised": max(supervised),
-        "sequences": len(lengths),
-        "images": _images(item, patch),
-    }
+    return Row(index, max(lengths), min(prompts), max(supervised), len(lengths), tuple(_images(item, patch)))
 
 
 def cut(item: Any, length: int, keep_head: bool) -> Any:
@@ -85,7 +81,7 @@ def cut(item: Any, length: int, keep_head: bool) -> Any:
         for member in item:
             if length > 1:
                 kept.append(cut(member, length, keep_head))
-                length -= shape_of(0, kept[-1], 1)["length"]
+                length -= shape_of(0, kept[-1], 1).length
         return kept
     if not is_encoded(item) or _images(item, 1):
         return item

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Iterator
+from dataclasses import replace
+from operator import add
+from typing import Any, Callable
 
 import torch
 
-from .meters import CudaMeter, HostMeter, plain_optimizer, state_of
+from .adapters.hf import TrainerAdapter
+from .meters import Meter, plain_optimizer, state_of
+from .protocol import Measure
 from .steps import StepRunner
 
 _SAMPLE_SHARE = 8  # the sample takes this part of the free memory at most, and each weight this part of the sample
 
 
 class Sizer(StepRunner):
-    def __init__(self, trainer: Any, meter: HostMeter | CudaMeter, progress: Callable[[str], None], limit: int) -> None:
+    def __init__(self, adapter: TrainerAdapter, meter: Meter, progress: Callable[[str], None], limit: int) -> None:
+        trainer = adapter.trainer
         if trainer.is_deepspeed_enabled or getattr(trainer, "is_fsdp_enabled", False):
             raise NotImplementedError("a sharded optimizer cannot be sized")
-        super().__init__(trainer, meter, progress)
+        super().__init__(adapter, meter, progress)
         self._trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
         self._accumulates = False
         self.stage = "optimizer"
@@ -35,31 +40,25 @@ class Sizer(StepRunner):
             for now, gradients, state in zip(meter.now(), self._gradients, self.state)
         ]
 
-    def applied_window(self, make_batches: Callable[[], list[Any]], measured: int | None = None) -> dict[str, Any]:
-        window = make_batches()
-        self._accumulates = len(window) > 1
-        (batch,), extra = self._fetch([window[measured or 0]])
+    def measure(self, make_batches: Callable[[], list[Any]], position: int = 0) -> Measure:
+        batches = make_batches()
+        self._accumulates = len(batches) > 1
+        (batch,), counts = self._adapter.fetch([batches[position]])
         self.stage = "forward"
         self._progress("sizing")
-        self._trainer.current_gradient_accumulation_steps = 1
-        result: dict[str, Any] = {}
         with contextlib.ExitStack() as stack:
             for parameter in self._trained:
                 stack.callback(parameter.register_post_accumulate_grad_hook(_drop_gradient).remove)
-            stack.enter_context(self._trainer.accelerator.no_sync(self._model))
-            stack.enter_context(self._measuring(result))
-            self._trainer.training_step(self._model, batch, *extra)
-        return result
+            stack.enter_context(self._measuring())
+            self._adapter.step(batch, counts, is_last=False)
+        return self._result()
 
-    @contextlib.contextmanager
-    def _measuring(self, result: dict[str, Any]) -> Iterator[None]:
-        with super()._measuring(result):
-            yield
-        both = [state + gradients for state, gradients in zip(self.state, self._gradients)]
-        at_the_loss = both if self._accumulates else self.state
-        left_out = self.state * 2 if self.stage == "eval" else at_the_loss + both
-        for key in ("peaks", "resident"):
-            result[key] = [size + more for size, more in zip(result[key], left_out)]
+    def _result(self) -> Measure:
+        found = super()._result()
+        both = list(map(add, self.state, self._gradients))
+        left_out = self.state * 2 if found.evaluation else (both if self._accumulates else self.state) + both
+        peaks, resident = (tuple(map(add, sizes, left_out)) for sizes in (found.peaks, found.resident))
+        return replace(found, peaks=peaks, resident=resident)
 
     def _step_a_sample(self, budget: int) -> tuple[float, Callable[[int], int]]:
         """The real optimizer steps a few matrices. That gives its state for each byte, and its temporary copies."""

@@ -1,7 +1,7 @@
 """Letting a later launch read the data that a trial has tokenised.
 
 ms-swift writes its tokenised data to the cache of `datasets` at every start, but by default never reads it back, since
-it may be stale. What a trial of this very search wrote is not. Its files are noted in a ledger, and only they are read.
+it may be stale. What a trial of this very search wrote is not. Its files are noted in an index, and only they are read.
 """
 
 from __future__ import annotations
@@ -14,15 +14,15 @@ from typing import Any, Callable
 
 from .patches import after_import, wrap
 
-_WORTH_SECONDS = 1  # below this no ledger is written, and so the real run gets no hook
+_WORTH_SECONDS = 1  # below this no index is written, and so the real run gets no hook
 
 
-def share(ledger: str) -> None:
+def share(index: str) -> None:
     def tokenise(original: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
         has_template = bool(args) and hasattr(getattr(args[0], "__self__", None), "template")
         if not has_template or kwargs.get("load_from_cache_file") is not False:
             return original(dataset, *args, **kwargs)
-        noted = _noted(ledger, dataset._fingerprint)
+        noted = _noted(index, dataset._fingerprint)
         if noted and _dates(list(noted)) == noted:
             result = original(dataset, *args, **{**kwargs, "load_from_cache_file": True})
             # If the template differs from the trial's, `datasets` looks for other files, and may find old ones.
@@ -31,7 +31,7 @@ def share(ledger: str) -> None:
         began = time.monotonic()
         result = original(dataset, *args, **kwargs)
         if time.monotonic() - began >= _WORTH_SECONDS:
-            with contextlib.suppress(OSError), open(ledger, "a") as file:
+            with contextlib.suppress(OSError), open(index, "a") as file:
                 file.write(json.dumps([dataset._fingerprint, _dates(_files(result))]) + "\n")
         return result
 
@@ -50,9 +50,9 @@ def _dates(paths: list[str]) -> dict[str, int]:
         return {}
 
 
-def _noted(ledger: str, fingerprint: str) -> dict[str, int]:
+def _noted(index: str, fingerprint: str) -> dict[str, int]:
     try:
-        with open(ledger) as file:
+        with open(index) as file:
             return dict(dict(map(json.loads, file)).get(fingerprint, {}))
     except (OSError, ValueError):
         return {}

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import click
 
@@ -58,6 +58,11 @@ class Console:
 
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}", "yellow")
+
+    def tell_leftovers(self, names: Sequence[str]) -> None:
+        if names:
+            listed = ", ".join(dict.fromkeys(names))
+            self.say(f"ended what the command left running, since nothing may outlive swiftguard: {listed}")
 
     def progress(self, text: str) -> None:
         if self._is_terminal:

@@ -21,6 +21,13 @@ _KINDS = {
     Kind.OTHER_ERROR: "failed, not for lack of memory",
     Kind.NONE: "no failure found",
 }
+REMEDIES = {
+    "weights": "quantisation (QLoRA), a smaller model, more cards with ZeRO-3",
+    "gradients": "LoRA, more cards with ZeRO-2",
+    "optimizer": "LoRA, an 8-bit optimizer, more cards with ZeRO",
+    "activations": "flash attention, sequence parallelism, a larger card",
+    "logits": "a fused loss (--use_liger_kernel true), sequence parallelism, a larger card",
+}
 
 
 def value(setting: object) -> str:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import json
-import os
+import contextlib
 import time
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from swiftguard import probe
+from swiftguard.probe.protocol import Envelope, Message, Progress, read, write
 from swiftguard.store.files import write_atomically, writing
 
-Event = dict[str, Any]
+M = TypeVar("M", bound=Message)
 
 
 class Channel:
@@ -20,45 +19,38 @@ class Channel:
         self.requests = 0
         self.last_heard = time.monotonic()
         self.progress = ""
-        self._events: list[Event] = []
-        self._offsets: dict[str, int] = {}
+        self._received: list[Envelope] = []
+        self._offsets: dict[Path, int] = {}
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
 
-    def send(self, request: Event) -> None:
+    def send(self, request: Message) -> None:
         self.requests += 1
         self.last_heard = time.monotonic()
-        write_atomically(self.folder / f"request-{self.requests}.json", json.dumps({"format": probe.FORMAT, **request}))
+        write_atomically(self.folder / f"request-{self.requests}.json", write(Envelope(request)))
 
     def listen(self) -> None:
-        for path in self._grown_files():
-            with path.open("rb") as file:
-                file.seek(self._offsets.get(str(path), 0))
-                whole_lines = file.read().rpartition(b"\n")[0]
-            if not whole_lines:
-                continue
-            self._offsets[str(path)] = self._offsets.get(str(path), 0) + len(whole_lines) + 1
-            self.last_heard = time.monotonic()
-            for event in map(json.loads, whole_lines.split(b"\n")):
-                if event["event"] == "progress":
-                    self.progress = event["text"]
-                else:
-                    self._events.append({**event, "source": path.name})
+        for path in sorted(self.folder.glob("events-*")):
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:  # gone once the launch is closed
+                file.seek(self._offsets.get(path, 0))
+                *lines, unfinished = file.read().split(b"\n")
+                self._offsets[path] = file.tell() - len(unfinished)
+                for envelope in filter(None, (read(line.decode()) for line in lines)):
+                    self.last_heard = time.monotonic()
+                    if isinstance(envelope.message, Progress):
+                        self.progress = envelope.message.text
+                    else:
+                        self._received.append(envelope)
 
-    def _grown_files(self) -> list[Path]:
-        try:
-            with os.scandir(self.folder) as entries:
-                sizes = {entry.path: entry.stat().st_size for entry in entries if entry.name.startswith("events-")}
-        except FileNotFoundError:  # the launch has been closed
-            return []
-        return [Path(path) for path, size in sizes.items() if size > self._offsets.get(path, 0)]
-
-    def take(self, kind: str) -> list[Event]:
+    def take(self, kind: type[M]) -> list[M]:
         taken = self.events(kind)
-        self._events = [event for event in self._events if event["event"] != kind]
+        self._received = [envelope for envelope in self._received if not isinstance(envelope.message, kind)]
         return taken
 
-    def events(self, kind: str, request: int | None = None) -> list[Event]:
-        """In the order of the ranks."""
-        found = (event for event in self._events if event["event"] == kind and request in (None, event["request"]))
-        return sorted(found, key=lambda event: (len(event["source"]), event["source"]))
+    def events(self, kind: type[M], *, request: int | None = None, rank: int | None = None) -> list[M]:
+        """In the order of the ranks, and then of arrival."""
+        wanted = (found for found in self._received if request in (None, found.request) and rank in (None, found.rank))
+        return [e.message for e in sorted(wanted, key=lambda found: found.rank) if isinstance(e.message, kind)]
+
+    def first_ranks(self, kind: type[M]) -> list[M]:
+        return self.events(kind, rank=min((envelope.rank for envelope in self._received), default=0))

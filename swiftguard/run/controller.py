@@ -1,175 +1,157 @@
-"""One guarded training command: ask the planner, launch, record, until there is a verdict."""
+"""One guarded training command: plan, execute, record, until there is a verdict."""
 
 from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from math import inf
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
-from swiftguard.core import EXIT_OWN_ERROR, Job, Mode, Outcome, Phase, Status, Trial, UserError, Verdict
+from swiftguard.core import Job, Mode, Outcome, Phase, Policy, Status, Trial, UserError, Verdict
 from swiftguard.frameworks import TrainingCommand
-from swiftguard.report.console import Console
+from swiftguard.probe.protocol import Resolved
 from swiftguard.report.narration import Narrator
-from swiftguard.run.closing import Closing
-from swiftguard.run.history import RunJournal
-from swiftguard.run.launcher import Launcher
+from swiftguard.run.executor import Executor, LiveLaunch
+from swiftguard.run.journal import RunJournal
 from swiftguard.run.recipes import RecipeKeeper
-from swiftguard.run.rehearsal import LiveRehearsal
-from swiftguard.run.request import Request, Result, TimedOut
-from swiftguard.run.training import Training
-from swiftguard.search import as_resolved, is_searchable, original_settings, plan
+from swiftguard.run.resolved import ResolvedJob, resolve
+from swiftguard.run.resuming import RunCheckpoints
+from swiftguard.run.spec import launch_spec
+from swiftguard.search import as_resolved, is_searchable, plan
 from swiftguard.search.planner import is_rejected
-from swiftguard.store.fingerprint import fingerprint
-from swiftguard.store.runs import StateFolder
-from swiftguard.store.secrets import Secrets
-from swiftguard.supervise import Interrupted, Machine, Signals
+from swiftguard.store.runs import RealLaunch
 
 _WITH_A_RECIPE = (Status.FITS, Status.CANNOT_RESUME)
 
 
-class Guard:
-    def __init__(
-        self,
-        reading: TrainingCommand,
-        job: Job,
-        request: Request,
-        environ: Mapping[str, str],
-        machine: Machine,
-        signals: Signals,
-        console: Console,
-    ) -> None:
-        policy, secrets = request.policy, Secrets(job.command, environ)
-        hardware = machine.describe(job.env.get("CUDA_VISIBLE_DEVICES"), on_cpu=job.on_cpu)
-        state = StateFolder(Path(request.state_dir).absolute())
-        key = fingerprint(job, policy, hardware, state.path)
-        deadline = time.monotonic() + (request.timeout or inf)
-        self._history = history = RunJournal.open(state, key, job, policy, hardware, secrets, console)
-        self._launcher = launcher = Launcher(
-            reading, job, policy, environ, machine, signals, console, secrets, history.folder, deadline, job.settings
-        )
-        self._narrator = Narrator(console, job, policy)
-        self._training = Training(launcher, history)
-        self._recipes = RecipeKeeper(request, launcher, history, state, key, hardware)
-        self._closing = Closing(request, launcher, history, self._training, self._recipes, self._narrator)
-        self._rehearsal: LiveRehearsal | None = None
-        self._learn_from_the_trainer()
+@dataclass
+class Controller:
+    training: TrainingCommand
+    job: Job
+    policy: Policy
+    journal: RunJournal
+    recipes: RecipeKeeper
+    executor: Executor
+    narrator: Narrator
+    retry: int | None = field(default=None, init=False)  # a resumed launch that deserves a second chance
+    _live: LiveLaunch | None = field(default=None, init=False)
 
-    def run(self) -> Result:
-        exit_code = verdict = None
+    @property
+    def resolved(self) -> ResolvedJob:
+        return resolve(self.job, self.journal.outcomes, self.recipes.remembered_original or self.job.settings)
+
+    @property
+    def checkpoints(self) -> RunCheckpoints:
+        return RunCheckpoints(self.training.framework.checkpoints, self.resolved.job, self.journal)
+
+    def run(self) -> Verdict:
         try:
-            result = self._conclude(self._search())
-            exit_code, verdict = result.exit_code, result.verdict
-        except Interrupted as interrupted:
-            exit_code = interrupted.exit_code
-            result = Result(exit_code, folder=str(self._history.folder))
-        except TimedOut:
-            exit_code = EXIT_OWN_ERROR
-            raise
-        except UserError as error:  # after a full disk it can go on, but not with a command that cannot be run
-            exit_code = None if error.exit_code == EXIT_OWN_ERROR else error.exit_code
-            raise
+            verdict = self._search()
         finally:
-            self._end_rehearsal()
-            self._launcher.tidy()
-            self._history.close(None if exit_code is None else self._training.end(exit_code, verdict))
-        return result
+            self._end_launch()
+        with self._keeping_the_exit_code():
+            if verdict.status is Status.FINISHED:
+                verdict = _with_proof(verdict, self.journal.verdict)
+                self.recipes.store(verdict, self.resolved)
+            elif verdict.status not in _WITH_A_RECIPE:
+                self.journal.add_verdict(verdict)
+        return verdict
 
     def _search(self) -> Verdict:
-        launcher = self._launcher
         step = self._first_step()
         while True:
             if isinstance(step, Verdict):
-                self._end_rehearsal()
+                self._end_launch()
                 if step.status not in _WITH_A_RECIPE:
                     return step
-                self._recipes.store(step)
-                self._narrator.fits(step, launcher.original)
-                if not launcher.policy.train or step.status is Status.CANNOT_RESUME:
+                self.recipes.store(step, self.resolved)
+                self.narrator.fits(step, self.resolved.original)
+                if not self.policy.train or step.status is Status.CANNOT_RESUME:
                     return step
                 assert step.settings is not None
                 step = Trial(Mode.REAL, step.settings)
-            launcher.signals.raise_if_stopped()
-            self._run(step)
+            self._execute(step)
             step = self._plan()
 
     def _plan(self) -> Trial | Verdict:
-        return plan(self._launcher.job, self._launcher.policy, self._history.outcomes)
+        return plan(self.resolved.job, self.policy, self.journal.outcomes)
 
     def _first_step(self) -> Trial | Verdict:
-        remembered = self._recipes.recall()
-        if cut_short := self._history.cut_short:  # its checkpoints hold for its own settings, whatever else has changed
-            proof = self._history.verdict
+        remembered = self.recipes.recall(self.job)
+        if cut_short := self.journal.cut_short:  # its checkpoints hold for its own settings, whatever else has changed
+            proof = self.journal.verdict
             if proof and proof.status is Status.FITS and proof.settings == cut_short.settings:
                 return proof
             return Trial(Mode.REAL, cut_short.settings, "as before")
         if remembered:
-            self._launcher.console.say("using the recipe remembered from an earlier run of this command")
+            self.narrator.remembered()
         return remembered or self._plan()
 
-    def _run(self, trial: Trial) -> None:
-        launcher = self._launcher
-        if trial.work is not None and self._rehearsal is not None and self._rehearsal.settings == trial.work.launch:
-            self._record(self._rehearsal.run(trial))
-            return
-        self._end_rehearsal()
-        number = self._history.next_launch
-        self._narrator.launching(number, trial, launcher.original)
-        if trial.work is not None:  # the planner asks for its rung again once it has seen this launch's survey
-            phases = [outcome.failure.phase for outcome in self._history.outcomes if outcome.failure]
-            self._rehearsal = LiveRehearsal(launcher, number, trial, has_evaluated=Phase.EVAL in phases)
-            for outcome in self._rehearsal.survey():
+    def _execute(self, trial: Trial) -> None:
+        self.narrator.predicted(trial, self.resolved.original)
+        if self._live is not None and self._can_measure(self._live, trial):
+            self._record(self._live.measure(trial))
+        elif trial.work is not None:  # the planner asks for its measurement again once it has seen this launch's survey
+            for outcome in self._launch(trial).survey():
                 self._record(outcome)
         elif trial.mode is Mode.SHORT:
-            self._record(launcher.short(number, trial))
+            self._record(self._launch(trial).finish(self._note_the_output_folder))
         else:
-            self._train(number, trial)
+            self._train(trial)
 
-    def _train(self, number: int, trial: Trial) -> None:
-        outcome = self._training.launch(number, trial)
-        if is_searchable(self._launcher.job, outcome.failure):
-            self._recipes.retract()
+    def _can_measure(self, live: LiveLaunch, trial: Trial) -> bool:
+        started = live.spec.settings
+        if started.trains_like(self.job.settings):
+            started = as_resolved(started, self.job, self.resolved.original)
+        return trial.work is not None and trial.work.launch == started
+
+    def _launch(self, trial: Trial) -> LiveLaunch:
+        self._end_launch()
+        journal, resolved, number, resume = self.journal, self.resolved, self.journal.next_launch, None
+        self.narrator.launching(number, trial, resolved.original)
+        if trial.mode is Mode.REAL:
+            resume = self.checkpoints.resume_point(number, trial.settings, resolved.original, self.narrator)
+            journal.add_real_launch(RealLaunch(number, trial.settings, time.time(), self.checkpoints.existing()))
+        evaluated = any(outcome.failure.phase is Phase.EVAL for outcome in journal.outcomes if outcome.failure)
+        spec = launch_spec(self.training, resolved, self.policy, journal.folder, number, trial, resume, evaluated)
+        self.narrator.command(spec.command)
+        self._live = self.executor.start(spec)
+        return self._live
+
+    def _train(self, trial: Trial) -> None:
+        is_resumed, self.retry = self.checkpoints.newest_complete() is not None, None
+        outcome = self._launch(trial).finish(self._note_the_output_folder)
+        if is_searchable(self.job, outcome.failure):
+            newest = self.checkpoints.newest_complete()
+            self.recipes.retract()
+            self._record(replace(outcome, checkpoint=newest.step) if newest else outcome)
+            return
+        before = next((o.failure for o in reversed(self.journal.outcomes) if o.trial.mode is Mode.REAL), None)
+        if is_resumed and outcome.failure and (before is None or is_searchable(self.job, before)):
+            self.retry = outcome.launch
+        with self._keeping_the_exit_code():
             self._record(outcome)
-        else:
-            with self._keeping_the_exit_code():
-                self._record(outcome)
+
+    def _note_the_output_folder(self, reports: Sequence[Resolved]) -> None:
+        """At once, since swiftguard may be killed before the launch ends."""
+        *earlier, output_dir = (report.output_dir for report in reports)
+        entry = self.journal.real_launches[-1]
+        noted = replace(entry, output_dir=output_dir, training=len(reports), shares_output=output_dir in earlier)
+        if noted != entry:
+            with contextlib.suppress(UserError):  # a full disk must not end the training
+                self.journal.add_real_launch(noted)
 
     def _record(self, outcome: Outcome) -> None:
-        outcome = replace(outcome, rejected=is_rejected(self._launcher.job, self._history.outcomes, outcome))
-        self._narrator.outcome(outcome, self._launcher.original)
-        if not outcome.passed:
-            self._end_rehearsal()
-        self._history.add_outcome(outcome)
-        self._learn_from_the_trainer()
+        outcome = replace(outcome, rejected=is_rejected(self.job, self.journal.outcomes, outcome))
+        self.narrator.outcome(outcome, self.resolved.original)
+        if not (outcome.passed and outcome.trial.work):
+            self._end_launch()
+        self.journal.add_outcome(outcome)
 
-    def _learn_from_the_trainer(self) -> None:
-        """What it resolved overrides what parsing guessed."""
-        launcher, job, outcomes = self._launcher, self._launcher.job, self._history.outcomes
-        launcher.training = next((outcome.training for outcome in outcomes if outcome.resolved), None)
-        if launcher.original == job.settings:
-            launcher.original = original_settings(job, outcomes)
-            if self._rehearsal is not None and self._rehearsal.settings.trains_like(job.settings):
-                self._rehearsal.settings = as_resolved(self._rehearsal.settings, job, launcher.original)
-        ranks = next((outcome.ranks for outcome in reversed(outcomes) if outcome.ranks), job.world_size)
-        if ranks != job.world_size:
-            parallel = max(1, job.data_parallel * ranks // job.world_size)
-            launcher.job = replace(job, world_size=ranks, data_parallel=parallel)
-
-    def _end_rehearsal(self) -> None:
-        rehearsal, self._rehearsal = self._rehearsal, None
-        if rehearsal is not None:
-            rehearsal.close()
-
-    def _conclude(self, verdict: Verdict) -> Result:
-        with self._keeping_the_exit_code():
-            if verdict.status is Status.FINISHED:
-                verdict = _with_proof(verdict, self._history.verdict)
-                self._recipes.store(verdict)
-            elif verdict.status not in _WITH_A_RECIPE:
-                self._history.add_verdict(verdict)
-        return self._closing.of(verdict)
+    def _end_launch(self) -> None:
+        live, self._live = self._live, None
+        if live is not None:
+            live.close()
 
     @contextlib.contextmanager
     def _keeping_the_exit_code(self) -> Iterator[None]:
@@ -177,7 +159,7 @@ class Guard:
         try:
             yield
         except UserError as error:
-            self._launcher.console.warn(str(error))
+            self.narrator.console.warn(str(error))
 
 
 def _with_proof(finished: Verdict, proof: Verdict | None) -> Verdict:
@@ -186,6 +168,5 @@ def _with_proof(finished: Verdict, proof: Verdict | None) -> Verdict:
         return finished
     if proof.settings == finished.settings and proof.evidence == "worst-case":
         return replace(proof, status=Status.FINISHED)
-    return (
-        replace(finished, loss=proof.loss) if finished.settings.data_limits == proof.settings.data_limits else finished
-    )
+    has_the_same_data = finished.settings.data_limits == proof.settings.data_limits
+    return replace(finished, loss=proof.loss) if has_the_same_data else finished

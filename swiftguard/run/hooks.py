@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from swiftguard import probe
 from swiftguard.core import Command
+from swiftguard.probe.protocol import Envelope, GpuLimit, Hooks, write
+from swiftguard.supervise import Launch, Output, Signals
+from swiftguard.supervise.devices import Monitor
 
 _PROBE = Path(probe.__file__).parent
 BOOT_FOLDER = str(_PROBE / "boot")
@@ -20,18 +21,29 @@ SHIM_MARK = "swiftguard-shims"
 OWN_BASH_ENV = "SWIFTGUARD_OWN_BASH_ENV"  # the user's BASH_ENV, while swiftguard's stands in its place
 
 
-def _first_on_python_path(folder: str, command: Command, environ: Mapping[str, str]) -> dict[str, str]:
-    usual = command.env.get("PYTHONPATH", environ.get("PYTHONPATH"))
-    return {**command.env, "PYTHONPATH": os.pathsep.join(filter(None, (folder, usual)))}
-
-
-def with_hooks(command: Command, environ: Mapping[str, str], hooks: Mapping[str, Any]) -> Command:
-    if not hooks:
+def with_hooks(command: Command, environ: Mapping[str, str], hooks: Hooks) -> Command:
+    if hooks == Hooks():
         return command
-    env = _first_on_python_path(BOOT_FOLDER, command, environ)
-    env[probe.HOOKS_VARIABLE] = json.dumps({"format": probe.FORMAT, **hooks})
+    usual = command.env.get("PYTHONPATH", environ.get("PYTHONPATH"))
+    env = {**command.env, "PYTHONPATH": os.pathsep.join(filter(None, (BOOT_FOLDER, usual)))}
+    env[probe.HOOKS_VARIABLE] = write(Envelope(hooks))
     env[_BOOT_VARIABLE] = os.path.join(BOOT_FOLDER, "sitecustomize.py")
     return replace(command, env=env)
+
+
+def hooked_launch(
+    command: Command, environ: Mapping[str, str], hooks: Hooks, output: Output, monitor: Monitor, signals: Signals
+) -> Launch:
+    if hooks.gpus:
+        monitor.share(Path(hooks.gpus))
+    launch = Launch(with_hooks(command, environ, hooks), environ, output, monitor, signals)
+    launch.enforces_limit = lambda: not (hooks.gpu_limit and os.path.exists(hooks.gpu_limit.marker))
+    return launch
+
+
+def with_gpu_limit(hooks: Hooks, size: int | None, scratch: Path) -> Hooks:
+    hooks = replace(hooks, gpu_limit=GpuLimit(size, str(scratch / "capped")) if size else None)
+    return replace(hooks, gpus=str(scratch / "gpus.json")) if size or hooks.channel else hooks
 
 
 def own_environment() -> dict[str, str]:
@@ -53,8 +65,3 @@ def own_environment() -> dict[str, str]:
     if OWN_BASH_ENV in environ:
         environ["BASH_ENV"] = environ.pop(OWN_BASH_ENV)
     return environ
-
-
-def gpu_limit(size: int | None, marker: Path) -> dict[str, Any]:
-    """The probe creates `marker` once torch's allocator is capped. Until then the NVML monitor enforces the limit."""
-    return {"gpu_limit": {"size": size, "marker": str(marker)}} if size else {}

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from math import inf
 from pathlib import Path
 
-from swiftguard.core import Command, Status, Verdict
+from swiftguard.core import Command, Job, Status, Verdict
+from swiftguard.frameworks import TrainingCommand
 from swiftguard.frameworks.command.invocation import PLACING_VARIABLE
 from swiftguard.knobs import Settings
-from swiftguard.run.history import RunJournal
-from swiftguard.run.launcher import Launcher
+from swiftguard.run.journal import RunJournal
 from swiftguard.run.request import Request
+from swiftguard.run.resolved import ResolvedJob
 from swiftguard.search import may_fragment
 from swiftguard.store import recipe
 from swiftguard.store.files import is_stream, write_side_files
@@ -28,77 +30,81 @@ class RecipeKeeper:
     def __init__(
         self,
         request: Request,
-        launcher: Launcher,
-        history: RunJournal,
+        training: TrainingCommand,
+        journal: RunJournal,
         state: StateFolder,
         key: str,
-        hardware: list[Record],
+        limit: Callable[[], int | None],
     ) -> None:
-        self._own_path = history.folder / "recipe.yaml"
+        """`limit` reads how much memory a launch would have now."""
+        self._own_path = journal.folder.path / "recipe.yaml"
         self.destination = Path(request.recipe).absolute() if request.recipe else self._own_path
         self.path = self.destination  # where `document` is
         # What the destination holds from before stays there until a new recipe is certain.
-        is_this_runs = history.recipe is not None and recipe.holds(self.destination, history.recipe)
+        is_this_runs = journal.recipe is not None and recipe.holds(self.destination, journal.recipe)
         self._has_earlier = os.path.exists(self.destination) and not is_this_runs
         self.document: Record | None = None
-        self._remembers = request.remembers and not launcher.job.started_outside
-        self._launcher, self._history = launcher, history
-        self._state, self._key, self._hardware = state, key, hardware
+        self.remembered_original: Settings | None = None
+        self._remembers = request.remembers and not training.job.started_outside
+        self._policy, self._training, self._journal = request.policy, training, journal
+        self._state, self._key, self._limit = state, key, limit
         self._earlier_trials: list[Record] = []
 
     @property
     def keeps_an_earlier_one(self) -> bool:
         return self._has_earlier and not is_stream(self.destination) and self.destination != self._own_path
 
-    def recall(self) -> Verdict | None:
+    def recall(self, job: Job) -> Verdict | None:
         """What an earlier run of the same command found, if it still holds."""
-        recalled = self._state.recall(self._key) if self._remembers and not self._history.outcomes else None
+        recalled = self._state.recall(self._key) if self._remembers and not self._journal.outcomes else None
         if recalled is None:
             return None
         verdict, original, trials = recalled
-        if not self._history.cut_short and not self._still_holds(verdict, original):
+        if not self._journal.cut_short and not self._still_holds(job, verdict, original):
             return None
-        self._launcher.original, self._earlier_trials = original, trials
+        self.remembered_original, self._earlier_trials = original, trials
         return replace(verdict, status=Status.FITS)
 
-    def _still_holds(self, verdict: Verdict, original: Settings) -> bool:
-        policy, limit = self._launcher.policy, self._launcher.monitor(is_trial=False).limit
-        if verdict.evidence == "first-steps" and policy.rehearse and not self._launcher.job.unrehearsable:
+    def _still_holds(self, job: Job, verdict: Verdict, original: Settings) -> bool:
+        policy, limit = self._policy, self._limit()
+        if verdict.evidence == "first-steps" and policy.rehearse and not job.unrehearsable:
             return False
         if not limit or not verdict.limit:
             return True
         now = replace(verdict, limit=min(limit, verdict.limit))
-        if verdict.evidence != "full-run" and verdict.parts and may_fragment(self._launcher.job, now):
+        if verdict.evidence != "full-run" and verdict.parts and may_fragment(job, now):
             return False  # less is free, or it was found by a version that did not allow for fragmentation
         if limit < verdict.limit * _LESS_MEMORY:
             return (verdict.peak or inf) <= limit * (1 - policy.headroom)
         return original.trains_like(verdict.settings or original) or limit <= verdict.limit * _MORE_MEMORY
 
-    def command(self, settings: Settings) -> Command:
+    def command(self, settings: Settings, original: Settings) -> Command:
         beside = self._own_path if is_stream(self.destination) else self.destination
-        return self._launcher.command(settings, beside.with_suffix(".files"))
+        return self._training.render(settings, beside.with_suffix(".files"), original=original)
 
-    def store(self, verdict: Verdict) -> None:
+    def store(self, verdict: Verdict, resolved: ResolvedJob) -> None:
         assert verdict.settings is not None
-        job, original, command = self._launcher.job, self._launcher.original, self.command(verdict.settings)
+        job, original, command = resolved.job, resolved.original, self.command(verdict.settings, resolved.original)
         # Devices and ports are kept only if they were typed. An empty list of devices chooses the CPU, on any machine.
         shaping = {name: value for name, value in job.env.items() if not (value and PLACING_VARIABLE.fullmatch(name))}
         command = replace(command, env={**shaping, **command.env})
-        trials = [*self._earlier_trials, *recipe.trials_of(self._history.outcomes, original)]
-        document = recipe.compose(job, original, verdict, command, trials, self._hardware, self._launcher.secrets)
+        trials = [*self._earlier_trials, *recipe.trials_of(self._journal.outcomes, original)]
+        document = recipe.compose(
+            job, original, verdict, command, trials, self._journal.hardware, self._journal.secrets
+        )
         write_side_files(document.get("files", {}))
-        is_to_be_trained = verdict.status is Status.FITS and self._launcher.policy.train
+        is_to_be_trained = verdict.status is Status.FITS and self._policy.train
         path = self._own_path if self._has_earlier and is_to_be_trained else self.destination
         recipe.write_recipe(path, document)
         self.path, self.document = path, document
-        self._history.add_verdict(verdict, document)
+        self._journal.add_verdict(verdict, document)
         if self._remembers:
             self._state.remember(self._key, replace(verdict, loss=replace(verdict.loss, examples=())), original, trials)
 
     def retract(self) -> None:
         """The real run has shown it to be wrong."""
         self._state.forget(self._key)
-        disproved, self.document = self.document or self._history.recipe, None
+        disproved, self.document = self.document or self._journal.recipe, None
         path = self._own_path if self._has_earlier else self.destination
         if disproved and recipe.holds(path, disproved):
             with contextlib.suppress(OSError):

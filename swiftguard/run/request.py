@@ -27,6 +27,7 @@ class Request:
     remembers: bool = True  # a recipe from an earlier run of the same command may be used
     timeout: float | None = None  # seconds
     keeps_output: bool = False  # the output of a trial that fails by itself stays in its log, and is not shown
+    verbose: bool = False
     placement: Placement | None = None
 
 

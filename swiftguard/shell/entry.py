@@ -10,8 +10,8 @@ from swiftguard import frameworks
 from swiftguard.core import Command, Job, Policy, UserError
 from swiftguard.report.console import Console
 from swiftguard.run import hooks
-from swiftguard.run.passing import run_once
 from swiftguard.run.request import Request, Result
+from swiftguard.shell.passing import run_once
 from swiftguard.store.secrets import Secrets
 from swiftguard.supervise import Machine, Signals, check_runnable
 
@@ -28,15 +28,15 @@ def guard(command: Command, request: Request, console: Console, environ: Mapping
 
         command, environ = placed(command, environ, request.placement)
     check_runnable(command, environ)
-    reading = frameworks.read(command, environ, machine.gpu_count)
+    training = frameworks.read(command, environ, machine.gpu_count)
     with Signals() as signals:
-        if reading is not None:
-            from swiftguard.run.controller import Guard  # a command that is only passed through does not wait for these
+        if training is not None:
+            from swiftguard.run.entry import run_training  # a command that does not train never waits for it
 
-            machine = Machine(reading.job.env)
-            job = _on_this_machine(reading.job, machine)
+            machine = Machine(training.job.env)
+            job = _on_this_machine(training.job, machine)
             _introduce(job, request.policy, machine, console)
-            return Guard(reading, job, request, environ, machine, signals, console).run()
+            return run_training(training, job, request, environ, machine, signals, console)
         if frameworks.is_shell_script(command.argv, command.cwd, {**environ, **command.env}):
             from swiftguard.shell.scripts import Script
 
@@ -56,12 +56,12 @@ def guard(command: Command, request: Request, console: Console, environ: Mapping
 
 
 def explain(command: Command, policy: Policy, console: Console, *, run_script: bool = False) -> dict[str, Any]:
+    from swiftguard.probe.codec import encode
     from swiftguard.report import explanation
-    from swiftguard.store.codec import encode
 
     environ, machine = hooks.own_environment(), Machine()
-    reading = frameworks.read(command, environ, machine.gpu_count)
-    if reading is None and frameworks.is_shell_script(command.argv, command.cwd, {**environ, **command.env}):
+    training = frameworks.read(command, environ, machine.gpu_count)
+    if training is None and frameworks.is_shell_script(command.argv, command.cwd, {**environ, **command.env}):
         from swiftguard.shell.scripts import Script
 
         if not run_script:
@@ -71,8 +71,8 @@ def explain(command: Command, policy: Policy, console: Console, *, run_script: b
         check_runnable(command, environ)
         with Signals() as signals:
             return Script(command, Request(policy), environ, signals, console).explain()
-    machine = Machine(reading.job.env) if reading else machine
-    found = explanation.explain(_on_this_machine(reading.job, machine) if reading else None, policy)
+    machine = Machine(training.job.env) if training else machine
+    found = explanation.explain(_on_this_machine(training.job, machine) if training else None, policy)
     return dict(encode(found, Secrets(command, environ).hide))
 
 

@@ -16,9 +16,10 @@ from pathlib import Path
 
 import swiftguard
 from swiftguard.core import Command
+from swiftguard.frameworks import LAUNCH_PATTERN, PROGRAMS
+from swiftguard.probe.protocol import Hooks, Takeover
 from swiftguard.run import hooks
 
-LAUNCHERS = ("swift", "megatron", "torchrun", "accelerate", "deepspeed")
 _PYTHONS = ("python", "python3", *(f"python3.{minor}" for minor in range(8, 16)))
 
 # A Ctrl-C while it starts ends it without a traceback.
@@ -65,24 +66,24 @@ def intercepted(command: Command, environ: Mapping[str, str], folder: Path, *, o
         return str(place)
 
     places = {
-        "launchers": shims("launchers", LAUNCHERS),
+        "launchers": shims("launchers", PROGRAMS),
         "pythons": shims("pythons", _PYTHONS),
-        "installed": shims("installed", (name for name in LAUNCHERS if shutil.which(name, path=path))),
+        "installed": shims("installed", (name for name in PROGRAMS if shutil.which(name, path=path))),
         "boot": hooks.BOOT_FOLDER,
     }
     bash_env = folder / hooks.SHIM_MARK / "bash-env"
     quoted = {name: shlex.quote(place) for name, place in places.items()}
     bash_env.write_text(_BASH_ENV.format(own=hooks.OWN_BASH_ENV, **quoted))
-    last_resort = [shims("missing", (*LAUNCHERS, *_PYTHONS))] if only_reads else []
+    last_resort = [shims("missing", (*PROGRAMS, *_PYTHONS))] if only_reads else []
     env = {**command.env, "PATH": os.pathsep.join((places["installed"], path, *last_resort)), "BASH_ENV": str(bash_env)}
     if "BASH_ENV" in usual:
         env[hooks.OWN_BASH_ENV] = usual["BASH_ENV"]
-    return hooks.with_hooks(replace(command, env=env), environ, {"takeover": {"command": takeover}})
+    return hooks.with_hooks(replace(command, env=env), environ, Hooks(takeover=Takeover(takeover, LAUNCH_PATTERN)))
 
 
-def _write_entry(folder: Path) -> list[str]:
+def _write_entry(folder: Path) -> tuple[str, ...]:
     """Isolated, so that what the script does to PYTHONPATH cannot break swiftguard."""
     path = [str(Path(swiftguard.__file__).parent.parent), *map(os.path.abspath, sys.path[1:])]
     entry = folder / "takeover.py"
     entry.write_text(_ENTRY.format(path=path, folder=str(folder)))
-    return [sys.executable, "-I", "-S", str(entry)]
+    return sys.executable, "-I", "-S", str(entry)

@@ -18,13 +18,14 @@ import psutil
 from swiftguard.core import Command, UserError
 from swiftguard.frameworks.command.invocation import PLACING_VARIABLE
 from swiftguard.frameworks.command.program_kind import SHELLS
+from swiftguard.probe.codec import decode, encode
+from swiftguard.probe.protocol import Ended, Line, TookOver
 from swiftguard.report.console import Console
-from swiftguard.run.channel import Channel, Event
-from swiftguard.run.passing import tell_diagnosis, tell_leftovers
+from swiftguard.run.channel import Channel
 from swiftguard.run.request import Request, Result, TimedOut
 from swiftguard.shell.interception import intercepted
+from swiftguard.shell.passing import tell_diagnosis
 from swiftguard.shell.script_text import ScriptText
-from swiftguard.store.codec import encode
 from swiftguard.store.files import writing
 from swiftguard.supervise import Launch, PassThrough, Signals
 from swiftguard.supervise.devices import Monitor
@@ -49,34 +50,29 @@ class Script:
 
     def run(self) -> Result:
         launch, channel = self._supervise("run" if self._request.policy.train else "search")
-        started, results = channel.events("started"), channel.events("result")
-        tell_leftovers(launch, self._console)
+        started, results = channel.events(TookOver), [decode(Result, end.result) for end in channel.events(Ended)]
+        self._console.tell_leftovers(launch.leftovers)
         for result in results:
-            self._text.show_edits(result["edits"], self._console)
+            self._text.show_edits(result.edits, self._console)
         if not started and self._signals.stop is None:
             tell_diagnosis(launch, self._console, "")
             missed = "nothing was searched" + " or limited" * bool(self._request.policy.memory_limit)
             self._console.say(f"the script reached no training command that swiftguard could take over, so {missed}")
         # A search stops the script at its training command.
         codes = [0 if results and not self._request.policy.train else launch.tree.exit_code]
-        codes += [result["exit_code"] for result in results]
+        codes += [result.exit_code for result in results]
         if len(results) < len(started):
             codes.append(128 + (self._signals.stop or signal.SIGKILL))
-        last = results[-1] if results else {}
-        return Result(
-            next(filter(None, codes), 0),
-            folder=last.get("folder"),
-            recipe_path=last.get("recipe_path"),
-            recipe=last.get("recipe"),
-            error=last.get("error"),
-        )
+        return replace(results[-1] if results else Result(0), exit_code=next(filter(None, codes), 0))
 
     def explain(self) -> dict[str, Any]:
         launch, channel = self._supervise("explain")
-        for result in channel.events("result"):
-            if "explanation" not in result:
-                raise UserError("the script's training command cannot be explained; see above.", result["exit_code"])
-            return dict(result["explanation"])
+        for end in channel.events(Ended):
+            if end.explanation is None:
+                raise UserError(
+                    "the script's training command cannot be explained; see above.", end.result["exit_code"]
+                )
+            return dict(end.explanation)
         from swiftguard.report import explanation
 
         note = f"the script ended, with exit code {launch.tree.exit_code}, before any training command"
@@ -100,7 +96,7 @@ class Script:
                     if time.monotonic() - relayed > _RELAY_SECONDS:
                         relayed = time.monotonic()
                         self._relay(launch, channel)
-                        if action != "run" and channel.events("result"):
+                        if action != "run" and channel.events(Ended):
                             break
                     if time.monotonic() > deadline:
                         raise TimedOut
@@ -121,15 +117,15 @@ class Script:
 
     def _relay(self, launch: Launch, channel: Channel) -> None:
         channel.listen()
-        for line in sorted(channel.take("line"), key=lambda line: line["time"]):
+        for line in sorted(channel.take(Line), key=lambda line: line.time):
             if not launch.output.ends_a_line:
                 self._console.end_line()
                 launch.output.ends_a_line = True
-            self._console.say_exactly(line["text"], line["colour"])
+            self._console.say_exactly(line.text, line.colour)
         active = _active(channel)
-        launch.is_watched = not channel.events("started")
-        launch.also_signal = [event["pid"] for event in active]
-        if any(event["ignores_hangup"] for event in active):
+        launch.is_watched = not channel.events(TookOver)
+        launch.also_signal = [event.pid for event in active]
+        if any(event.ignores_hangup for event in active):
             self._signals.ignore_hangup()
 
     def _has_background_training(self, launch: Launch, channel: Channel) -> bool:
@@ -141,17 +137,16 @@ class Script:
             self._console.say("the script has ended, and its training goes on in the background: waiting for it")
         for event in active:
             with contextlib.suppress(psutil.Error):  # a subshell around the training may have more to run
-                self._subshells |= set(psutil.Process(event["pid"]).parents()) & set(left)
+                self._subshells |= set(psutil.Process(event.pid).parents()) & set(left)
         now = time.monotonic()
         self._ended_at = min(self._ended_at, now)
-        has_time = not channel.events("started") and now - self._ended_at < _SHELL_START_SECONDS
+        has_time = not channel.events(TookOver) and now - self._ended_at < _SHELL_START_SECONDS
         is_preparing = has_time and not SHELLS.isdisjoint(launch.tree.names())
         if active or is_preparing or any(process.is_running() for process in self._subshells):
             self._last_wanted = now
         return now - max(self._ended_at, self._last_wanted) < _START_SECONDS
 
 
-def _active(channel: Channel) -> list[Event]:
-    ended = {result["source"] for result in channel.events("result")}
-    started = channel.events("started")
-    return [event for event in started if event["source"] not in ended and psutil.pid_exists(event["pid"])]
+def _active(channel: Channel) -> list[TookOver]:
+    ended = {end.pid for end in channel.events(Ended)}
+    return [event for event in channel.events(TookOver) if event.pid not in ended and psutil.pid_exists(event.pid)]

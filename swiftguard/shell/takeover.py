@@ -13,24 +13,23 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from swiftguard import frameworks, probe
+from swiftguard import frameworks
 from swiftguard.core import EXIT_NOT_FOUND, Command, UserError
 from swiftguard.frameworks.command.installation import shebang
 from swiftguard.frameworks.command.invocation import PLACING_VARIABLE
+from swiftguard.probe.channel import Channel
+from swiftguard.probe.codec import decode, encode
+from swiftguard.probe.protocol import Ended, Line, Message, TookOver
 from swiftguard.probe.takeover import DECLINED_VARIABLE
 from swiftguard.report import wording
 from swiftguard.report.console import Console, drop_unwritten
 from swiftguard.run import hooks
-from swiftguard.run.request import Request
+from swiftguard.run.request import Request, Result
 from swiftguard.shell import entry
-from swiftguard.shell.interception import LAUNCHERS
-from swiftguard.store.codec import decode
 from swiftguard.store.files import is_stream
 from swiftguard.store.recipe import check_replaceable
-
-_LAUNCHERS = (*LAUNCHERS, "ds")
 
 
 class _Relay(Console):
@@ -38,15 +37,15 @@ class _Relay(Console):
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self._events = folder / "channel" / f"events-{time.time_ns()}.jsonl"
+        self._channel = Channel(str(folder / "channel"))
         self._is_terminal = self._has_colour = False
         self._has_log = False
         with contextlib.suppress(OSError):
             self._has_log = stat.S_ISREG(os.fstat(2).st_mode)
 
-    def send(self, event: str, **values: Any) -> None:
-        with contextlib.suppress(OSError), self._events.open("a") as file:
-            file.write(json.dumps({"format": probe.FORMAT, "event": event, "request": 0, **values}) + "\n")
+    def send(self, message: Message) -> None:
+        with contextlib.suppress(OSError):
+            self._channel.send(message)
 
     def end_line(self) -> None:
         if self._has_log:
@@ -54,7 +53,7 @@ class _Relay(Console):
 
     def say_exactly(self, text: str, colour: str | None = None) -> None:
         self._last_line = time.monotonic()
-        self.send("line", text=text, colour=colour, time=self._last_line)
+        self.send(Line(self._last_line, text, colour))
         if self._has_log:
             super().say_exactly(text)
 
@@ -75,32 +74,31 @@ def main(session_folder: str, argv: list[str]) -> NoReturn:
             _become(argv, environ)
     console, request = _Relay(folder), decode(Request, session["request"])
     wording.show_paths_from(session["cwd"])
-    console.send("started", pid=os.getpid(), ignores_hangup=signal.getsignal(signal.SIGHUP) is signal.SIG_IGN)
-    report: dict[str, Any] = {"exit_code": 0, "edits": {}}
+    console.send(TookOver(os.getpid(), signal.getsignal(signal.SIGHUP) is signal.SIG_IGN))
+    result, explanation = Result(0), None
     try:
         if session["action"] == "explain":
             os.environ.clear()
             os.environ.update(environ)
-            report["explanation"] = entry.explain(command, request.policy, console)
+            explanation = entry.explain(command, request.policy, console)
         else:
             result = entry.guard(command, _numbered(replace(request, timeout=None), folder), console, environ)
-            report = {key: getattr(result, key) for key in ("exit_code", "edits", "folder", "recipe_path", "recipe")}
     except UserError as error:
         console.say(f"error: {error}", "red")
-        report |= {"exit_code": error.exit_code, "error": console.hide(str(error))}
-    console.send("result", **report)
+        result = Result(error.exit_code, error=console.hide(str(error)))
+    console.send(Ended(os.getpid(), encode(replace(result, verdict=None)), explanation))
     while session["action"] != "run":  # the script must not go on as if it had trained
         time.sleep(60)
-    if report["exit_code"] == 128 + signal.SIGINT:  # a shell stops at Ctrl-C only if its command died of it
+    if result.exit_code == 128 + signal.SIGINT:  # a shell stops at Ctrl-C only if its command died of it
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
     drop_unwritten()
-    sys.exit(report["exit_code"])
+    sys.exit(result.exit_code)
 
 
 def _as_typed(argv: list[str], environ: dict[str, str], outer_path: str | None) -> tuple[str, ...]:
     """A program's bare name, unless the script's own PATH is needed to find it: the recipe has to run without that."""
-    if len(argv) > 1 and os.path.basename(argv[1]) in _LAUNCHERS and _is_run_by(argv[1], argv[0]):
+    if len(argv) > 1 and os.path.basename(argv[1]) in frameworks.PROGRAMS and _is_run_by(argv[1], argv[0]):
         argv = argv[1:]
     found = shutil.which(argv[0], path=environ.get("PATH")) or argv[0]
     name = os.path.basename(found)

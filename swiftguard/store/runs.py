@@ -13,12 +13,42 @@ from pathlib import Path
 
 from swiftguard.core import Job, Outcome, Policy, UserError, Verdict
 from swiftguard.knobs import Settings
-from swiftguard.store.codec import decode, encode
+from swiftguard.probe.codec import decode, encode
 from swiftguard.store.files import write_atomically
 from swiftguard.store.journal import FORMAT, Busy, Journal, Record, read_journal
 
 JOURNAL = "journal.jsonl"
-_ONLY_WHILE_RUNNING = ("scratch-*", "files", "tokenised-*")  # in a run's folder
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Where a run keeps what."""
+
+    path: Path
+
+    def log(self, launch: int) -> Path:
+        return self.path / f"launch-{launch}.log"
+
+    def scratch(self, launch: int) -> Path:
+        return self.path / f"scratch-{launch}"
+
+    @property
+    def side_files(self) -> Path:
+        return self.path / "files"
+
+    def tokenised_index(self, settings: Settings) -> Path:
+        """Where trials note the data that they tokenised. Other limits give other data."""
+        return self.path / f"tokenised-{'-'.join(map(str, settings.data_limits))}.jsonl"
+
+    def leftovers(self) -> list[Path]:
+        """What is of use only while it runs: trials' output, and copies of configs that may hold secrets."""
+        return [path for pattern in ("scratch-*", "files", "tokenised-*") for path in self.path.glob(pattern)]
+
+    def tidy(self) -> None:
+        for path in self.leftovers():
+            shutil.rmtree(path, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
 @dataclass(frozen=True)
@@ -102,14 +132,11 @@ class StateFolder:
         return sorted(journal.parent for journal in self.path.glob(f"runs/*{key}*/{JOURNAL}"))
 
     def tidy(self) -> None:
-        """Removes what killed runs left: trials' output, and copies of configs that may hold secrets."""
-        for path in [path for pattern in _ONLY_WHILE_RUNNING for path in self.path.glob(f"runs/*/{pattern}")]:
-            with contextlib.suppress(OSError), path.with_name(JOURNAL).open("r+b") as journal:
+        """Removes what killed runs left."""
+        for folder in filter(RunFolder.leftovers, map(RunFolder, self.runs())):
+            with contextlib.suppress(OSError), (folder.path / JOURNAL).open("r+b") as journal:
                 fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)  # a living run holds it
-                if path.is_dir():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink()
+                folder.tidy()
 
     def latest(self, key: str) -> Journal | None:
         """The newest journal of the same command that no swiftguard is writing."""

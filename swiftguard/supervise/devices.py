@@ -59,9 +59,8 @@ class Monitor:
         used = max((segment.most_since_last_reading() for segment in self._segments.values()), default=0)
         return min(used, self.data_limit or used) or None
 
-    def share(self, path: Path) -> str | None:
+    def share(self, path: Path) -> None:
         """Keep the probe informed, through this file, of how much of each GPU is the command's to use."""
-        return None
 
     def excess(self, processes: Sequence[psutil.Process]) -> Failure | None:
         """The failure to end the launch with, if it is over a limit that nothing else enforces."""
@@ -117,7 +116,7 @@ class GpuMonitor(Monitor):
         self.limit = self._limit_of(self._free_at_start[tightest])
         return self._used[tightest]
 
-    def share(self, path: Path) -> str | None:
+    def share(self, path: Path) -> None:
         self._shared = path
         sizes = zip(self._gpus, self._totals, self._available, strict=True)
         with contextlib.suppress(OSError):  # the probe then takes the whole of each GPU as the command's
@@ -126,7 +125,6 @@ class GpuMonitor(Monitor):
                 json.dumps([{"uuid": gpu.uuid, "total": total, "free": free} for gpu, total, free in sizes])
             )
             draft.replace(path)
-        return str(path)
 
     def _follow_neighbours(self, own: set[int]) -> None:
         """Or the probe would take what a neighbour has allocated since the start for the command's own."""

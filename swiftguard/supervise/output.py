@@ -124,10 +124,6 @@ class Capture(Output):
             gap = b"\n[swiftguard left out %d bytes]\n" % self._left_out[stream] if self._left_out[stream] else b""
             self._write(stream, bytes(kept[:_CAPTURED_BYTES] + gap + kept[_CAPTURED_BYTES:]))
 
-    def discard(self) -> None:
-        for kept in self._kept.values():
-            kept.clear()
-
 
 def give_up_stalled_streams() -> None:
     """After a signal to stop: a write that waits for a reader who has stalled, now or later, goes nowhere instead."""

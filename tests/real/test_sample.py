@@ -10,7 +10,7 @@ from examples.tiny.rig import succeeded
 PADDING = """
 import json
 import numpy as np
-from swiftguard.probe.survey import _typical_windows
+from swiftguard.probe.survey import _typical_steps
 
 def tokens(lengths):
     return np.array([lengths.reshape(-1, size).max(axis=1).mean() for size in (1, 2, 3, 4, 6, 12)])
@@ -18,15 +18,15 @@ def tokens(lengths):
 errors = []
 for seed in range(20):
     lengths = np.random.RandomState(seed).lognormal(4, 0.7, 3600).astype(int)
-    timed = _typical_windows(np.arange(3600), lengths, 12)[12:]
+    timed = _typical_steps(np.arange(3600), lengths, 12)[12:]
     assert len(set(timed)) == 36
     errors.append(np.abs(tokens(lengths[timed]) / tokens(lengths) - 1).max())
-print(json.dumps([max(errors), _typical_windows(np.arange(5), lengths, 12).tolist()]))
+print(json.dumps([max(errors), _typical_steps(np.arange(5), lengths, 12).tolist()]))
 """
 
 
 @pytest.mark.trainer(env="swift4")
-def test_the_timed_windows_are_padded_as_the_whole_run_is(trainer):
+def test_the_timed_steps_are_padded_as_the_whole_run_is(trainer):
     result = succeeded(trainer.plain("python", "-c", PADDING, env={"PYTHONPATH": str(Path(__file__).parents[2])}))
     worst_error, of_a_tiny_set = json.loads(result.stdout)
     assert worst_error < 0.03

@@ -8,6 +8,7 @@ import pytest
 
 from examples.tiny import build, rig
 from examples.tiny.rig import succeeded
+from swiftguard.probe.protocol import Envelope, Hooks, write
 from swiftguard.run.hooks import BOOT_FOLDER
 from tests.real.checks import LIMIT, sft
 
@@ -74,7 +75,7 @@ launch("yesterday", "old", 0)
 launch("trial", "new", 1.1)
 launch("same", "new", 0)
 launch("other-template", "old", 0)
-os.utime(next(iter(json.load(open("ledger"))[1])))
+os.utime(next(iter(json.load(open("index"))[1])))
 launch("overwritten", "new", 0)
 """
 
@@ -83,7 +84,7 @@ launch("overwritten", "new", 0)
 def test_only_a_file_that_a_trial_wrote_is_read_back(trainer):
     (trainer.folder / "row.jsonl").write_text('{"text": "a"}\n')
     (trainer.folder / "launches.py").write_text(LAUNCHES)
-    env = {"PYTHONPATH": BOOT_FOLDER, "SWIFTGUARD_HOOKS": json.dumps({"format": 1, "tokenised": "ledger"})}
+    env = {"PYTHONPATH": BOOT_FOLDER, "SWIFTGUARD_HOOKS": write(Envelope(Hooks(tokenised_index="index")))}
     result = succeeded(trainer.plain("python", "launches.py", env=env))
     assert result.stdout.split() == ["yesterday", "trial", "trial", "other-template", "overwritten"]
 

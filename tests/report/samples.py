@@ -19,9 +19,9 @@ from swiftguard.core import (
     Verdict,
 )
 from swiftguard.knobs import Settings
+from swiftguard.probe.codec import encode
 from swiftguard.probe.protocol import Measure, Parts, Row, Split, Survey
 from swiftguard.store import recipe
-from swiftguard.store.codec import encode
 from swiftguard.store.runs import StateFolder
 from swiftguard.store.secrets import Secrets
 

@@ -78,9 +78,9 @@ class DataView:
     def work(self, batches: tuple[Batch, ...] = (), eval_batches: tuple[Batch, ...] = ()) -> MeasureRequest:
         size = self.settings.batch_size
         by_length = sorted(self.ordinary_rows(len(self.survey.train.sample)), key=lambda row: row.length)
-        filler = (by_length[len(by_length) // 2],) * size
+        typical_batch = (by_length[len(by_length) // 2],) * size
         cut = None if self._truncation == "delete" else self._length
-        return MeasureRequest(self.launch, batches, eval_batches, filler, cut, self._keep_head, self._pixels)
+        return MeasureRequest(self.launch, batches, eval_batches, typical_batch, cut, self._keep_head, self._pixels)
 
     def scaled_rows(self) -> list[Row]:
         splits = filter(None, (self.survey.train, self.survey.eval))

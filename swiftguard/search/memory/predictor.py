@@ -200,10 +200,10 @@ class PeakPredictor:
             lighter = {row.length.bit_length(): row for row in reversed(self._data.rows(self._evaluation))}
             for row in lighter.values():
                 if row.length < longest.length:
-                    yield cost_of((row,), survey), replace(self._request(base, (row,)), filler=(row,))
+                    yield cost_of((row,), survey), replace(self._request(base, (row,)), typical_batch=(row,))
 
     def _request(self, work: MeasureRequest, *batches: Batch) -> MeasureRequest:
-        work = replace(work, filler=work.filler[:1])
+        work = replace(work, typical_batch=work.typical_batch[:1])
         return replace(work, eval_batches=batches) if self._evaluation else replace(work, batches=batches)
 
     def whole_measurement(self) -> Trial:

@@ -8,7 +8,8 @@ from typing import Any, Callable, Iterable
 
 import numpy as np
 
-from .trainer import Source
+from .adapters.hf_rows import Source
+from .protocol import Row
 
 _CALIBRATION_ROWS = 16
 _ESTIMATE_SECONDS = 5  # for measuring the rows that are estimated to be the heaviest
@@ -67,8 +68,8 @@ class RowShapes:
             self.images.pop(index, None)
             if shape is not None:
                 for name in ("length", "prompt", "supervised", "sequences"):
-                    getattr(self, name)[index] = shape[name]
-                self._set_images(index, shape["images"])
+                    getattr(self, name)[index] = getattr(shape, name)
+                self._set_images(index, list(shape.images))
 
     def _set_images(self, index: int, areas: list[int]) -> None:
         self.pixels[index] = sum(areas)
@@ -119,11 +120,12 @@ class RowShapes:
             frames = [cap] * round(total / cap) if has_clips else [area or cap for area in capped[index]]
             self._set_images(index, frames if cap else [])
 
-    def row(self, index: int, count: int = 1) -> dict[str, Any]:
-        values = {name: int(getattr(self, name)[index]) for name in ("length", "prompt", "supervised", "sequences")}
-        return {"index": index, **values, "images": self.images.get(index, []), "count": count}
+    def row(self, index: int, **more: Any) -> Row:
+        sizes = (int(column[index]) for column in (self.length, self.prompt, self.supervised, self.sequences))
+        length, prompt, supervised, sequences = sizes
+        return Row(int(index), length, prompt, supervised, sequences, tuple(self.images.get(index, ())), **more)
 
-    def representatives(self) -> list[dict[str, Any]]:
+    def representatives(self) -> tuple[Row, ...]:
         """One row for each shape, longest first. Among the short ones, the longest of similar shapes stands for all."""
         indices = np.flatnonzero(self.usable)
         indices = indices[np.lexsort((self.prompt[indices], -self.pixels[indices], -self.length[indices]))]
@@ -132,10 +134,10 @@ class RowShapes:
         length_key = np.where(is_long, lengths, -np.ceil(np.log(np.maximum(lengths, 1)) * 200).astype(np.int64))
         pixel_key = np.where(is_long, pixels, np.ceil(np.log1p(pixels) * 4).astype(np.int64))
         _, first, counts = np.unique(length_key * (1 << 36) + pixel_key, return_index=True, return_counts=True)
-        rows = [self.row(int(indices[position]), int(count)) for position, count in sorted(zip(first, counts))]
-        for row in rows[:10]:
-            row["text"] = self._source.text(row["index"])
-        return rows
+        return tuple(
+            self.row(indices[at], count=int(count), text=self._source.text(int(indices[at])) if place < 10 else "")
+            for place, (at, count) in enumerate(sorted(zip(first, counts)))
+        )
 
     def image_areas(self) -> dict[int, int]:
         """Rounded up to four digits, which bounds their number."""

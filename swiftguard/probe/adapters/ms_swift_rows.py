@@ -1,23 +1,21 @@
-"""What ms-swift's trainers, templates and data sets do differently."""
+"""The rows of ms-swift's data sets, which may be encoded lazily or packed."""
 
 from __future__ import annotations
 
-import contextlib
 import io
 import os
-import sys
 import time
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 import numpy as np
 
-from .trainer import BrokenData, Hints, Source, TrainerAdapter
+from ..protocol import Row
+from .hf_rows import BrokenData, Hints, Source
 
 _HEADER_SECONDS = 120  # for reading the sizes of all images
 _TEXT_COLUMNS = ("messages", "query", "response", "history", "rejected_response")
 _NESTED_COLUMNS = ("rejected_messages", "system", "tools", "objects")  # the template makes text of these too
 _MEDIA_COLUMNS = ("images", "videos", "audios")
-_KEEP_FEWER_LOGITS = ("Seq2SeqTrainer", "DPOTrainer", "KTOTrainer")
 
 
 class SwiftSource(Source):
@@ -50,7 +48,7 @@ class SwiftSource(Source):
             raise shortages[0]
         return item
 
-    def measure(self, index: int) -> dict[str, Any] | None:
+    def measure(self, index: int) -> Row | None:
         if self._raw() is None or getattr(self.dataset, "strict", False):
             return super().measure(index)
         try:  # directly, since fetching it would quietly give another row in place of a bad one
@@ -155,69 +153,3 @@ def _stored_size(clip: Any) -> int:
     if isinstance(clip, list):  # frames
         return sum(map(_stored_size, clip))
     return os.path.getsize(clip) if isinstance(clip, str) and os.path.isfile(clip) else 0
-
-
-class SwiftAdapter(TrainerAdapter):
-    source_type = SwiftSource
-
-    def __init__(self, trainer: Any, checkpointing: bool) -> None:
-        super().__init__(trainer, checkpointing)
-        self._template = getattr(trainer, "template", None) or trainer.data_collator.func.__self__
-        self._checkpointing = [checkpointing, getattr(trainer.args, "vit_gradient_checkpointing", None)]
-
-    def _image_processor(self) -> Any:
-        processor = getattr(self._template, "processor", None) or getattr(self._template.tokenizer, "processor", None)
-        return getattr(processor, "image_processor", None)
-
-    def is_padded(self) -> bool:
-        return not any(getattr(self._template, name, False) for name in ("padding_free", "packing", "_packing"))
-
-    def logits(self) -> str:
-        trainer = self.trainer
-        if type(trainer).__name__ not in _KEEP_FEWER_LOGITS or not hasattr(trainer, "get_use_logits_to_keep"):
-            return "all"
-        if not trainer.get_use_logits_to_keep(True):
-            return "all"
-        return "tail" if len({parameter.device for parameter in trainer.model.parameters()}) > 1 else "supervised"
-
-    def set_checkpointing(self, enabled: bool, vision: bool | None) -> None:
-        super().set_checkpointing(enabled, self._checkpointing[1] if vision is None else vision)
-
-    def _switch_checkpointing(self, enabled: bool, vision: bool | None) -> None:
-        trainer = self.trainer
-        if not hasattr(trainer, "_prepare_gradient_checkpointing"):  # before 3.5
-            super()._switch_checkpointing(enabled, vision)
-            trainer.model.enable_input_require_grads()
-            return
-        model = self._template.get_base_model(trainer.accelerator.unwrap_model(trainer.model))
-        if not enabled:
-            model.gradient_checkpointing_disable()
-            with contextlib.suppress(AttributeError):
-                model.disable_input_require_grads()
-        trainer.args.gradient_checkpointing, trainer.args.vit_gradient_checkpointing = enabled, bool(vision)
-        trainer._prepare_gradient_checkpointing(model)
-
-    @contextlib.contextmanager
-    def pixel_cap(self, pixels: int | None) -> Iterator[None]:
-        """Close to the family's own control, not the same: a cap is confirmed in a launch that starts with it."""
-        with contextlib.ExitStack() as undo:
-            for owner, name, cap in self._controls(pixels) if pixels else ():
-                usual = getattr(owner, name, 0)
-                if usual is None or usual < 0 or usual > cap:
-                    undo.callback(setattr, owner, name, usual)
-                    setattr(owner, name, cap)
-            yield
-
-    def _controls(self, pixels: int) -> list[tuple[Any, str, int]]:
-        template, qwen = self._template, sys.modules.get("qwen_vl_utils.vision_process")
-        if qwen is None:
-            tiles = max(1, pixels // getattr(template, "input_size", 448) ** 2)
-            return [(template, "max_pixels", pixels), (template, "rescale_image", pixels), (template, "max_num", tiles)]
-        tokens = pixels // (self.pixels_per_token() or 28 * 28)
-        caps = {
-            "MAX_PIXELS": pixels,
-            "VIDEO_MAX_PIXELS": pixels,
-            "IMAGE_MAX_TOKEN_NUM": tokens,
-            "VIDEO_MAX_TOKEN_NUM": tokens,
-        }
-        return [(qwen, name, max(cap, getattr(qwen, name.replace("MAX", "MIN"), 0))) for name, cap in caps.items()]

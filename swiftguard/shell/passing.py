@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 
 from swiftguard.core import EXIT_HUNG, Command, Kind, Policy
+from swiftguard.probe.protocol import Hooks
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.run import hooks
@@ -21,18 +21,13 @@ def run_once(
     on_cpu = not machine.has_accelerator(selection)
     monitor = machine.monitor(selection, policy.memory_limit, on_cpu=on_cpu, ranks=1, is_trial=False)
     with temporary_folder() as folder:
-        marker = Path(folder, "capped")
-        limit = hooks.gpu_limit(None if on_cpu else policy.memory_limit, marker)
-        hooked = hooks.with_hooks(
-            command, environ, limit and {**limit, "gpus": monitor.share(Path(folder, "gpus.json"))}
-        )
-        launch = Launch(hooked, environ, PassThrough(), monitor, signals)
-        launch.enforces_limit = lambda: not marker.exists()
+        wanted = hooks.with_gpu_limit(Hooks(), None if on_cpu else policy.memory_limit, folder)
+        launch = hooks.hooked_launch(command, environ, wanted, PassThrough(), monitor, signals)
         try:
             launch.wait()
         finally:
             launch.kill()
-    tell_leftovers(launch, console)
+    console.tell_leftovers(launch.leftovers)
     if signals.stop is None:
         tell_diagnosis(launch, console, "swiftguard does not know this command, so it was not searched.")
     return Result(launch.tree.exit_code or (EXIT_HUNG if launch.failure() else 0))
@@ -44,9 +39,3 @@ def tell_diagnosis(launch: Launch, console: Console, remark: str) -> None:
         if not launch.output.ends_a_line:
             console.end_line()
         console.say(f"{wording.failure(failure)}. {failure.advice} {remark}".rstrip(), "red")
-
-
-def tell_leftovers(launch: Launch, console: Console) -> None:
-    if launch.leftovers:
-        names = ", ".join(dict.fromkeys(launch.leftovers))
-        console.say(f"ended what the command left running, since nothing may outlive swiftguard: {names}")

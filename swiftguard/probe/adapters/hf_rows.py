@@ -1,4 +1,4 @@
-"""How to get at the data and the switches of any transformers.Trainer. `ms_swift.py` refines it."""
+"""The rows of a data set, as any transformers.Trainer holds them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from typing import Any, Callable, Iterator, NamedTuple
 import numpy as np
 import torch
 
-from .shapes import is_encoded, shape_of
+from ..protocol import Row
+from ..shapes import is_encoded, shape_of
 
 _STREAM_ROWS = 2000
 _STREAM_SECONDS = 15
@@ -81,13 +82,13 @@ class Source:
             [[copy.copy(row) for row in item] if isinstance(item, list) else copy.copy(item) for item in items]
         )
 
-    def shape(self, index: int, item: Any) -> dict[str, Any]:
+    def shape(self, index: int, item: Any) -> Row:
         if not is_encoded(item):  # the collator tokenises
             with users_data():
                 item = self.collate([item])
         return shape_of(index, item, self.patch)
 
-    def measure(self, index: int) -> dict[str, Any] | None:
+    def measure(self, index: int) -> Row | None:
         """None for a row that the run will replace with another."""
         return self.shape(index, self.item(index))
 
@@ -104,56 +105,3 @@ class Source:
         tables = self.dataset.select_columns(["input_ids"]).with_format("arrow").iter(batch_size=10_000)
         lengths = [pyarrow.compute.list_value_length(table["input_ids"]).fill_null(0).to_numpy() for table in tables]
         return Hints(np.concatenate(lengths))
-
-
-class TrainerAdapter:
-    source_type = Source
-
-    def __init__(self, trainer: Any, checkpointing: bool) -> None:
-        self.trainer = trainer
-        self._checkpointing = [checkpointing or bool(getattr(trainer.model, "is_gradient_checkpointing", False)), None]
-
-    def source(self, loader: Any) -> Source:
-        return self.source_type(loader, getattr(self._image_processor(), "patch_size", None) or 14)
-
-    def _image_processor(self) -> Any:
-        return getattr(getattr(self.trainer, "processing_class", None), "image_processor", None)
-
-    def pixels_per_token(self) -> int | None:
-        processor = self._image_processor()
-        patch, merge = getattr(processor, "patch_size", None), getattr(processor, "merge_size", None)
-        return (patch * merge) ** 2 if isinstance(patch, int) and isinstance(merge, int) else None
-
-    def is_padded(self) -> bool:
-        flattens = "Flattening" in type(self.trainer.data_collator).__name__
-        return not (flattens or getattr(self.trainer.args, "padding_free", False))
-
-    def logits(self) -> str:
-        return "all"
-
-    def can_rehearse_evaluation(self) -> bool:
-        return not getattr(self.trainer.args, "predict_with_generate", False)
-
-    def set_checkpointing(self, enabled: bool, vision: bool | None) -> None:
-        if enabled != self._checkpointing[0] or self._checkpointing[1] not in (None, vision):
-            self._switch_checkpointing(enabled, vision)
-        self._checkpointing = [enabled, vision]
-
-    def _switch_checkpointing(self, enabled: bool, vision: bool | None) -> None:
-        model = self.trainer.model
-        if enabled:
-            # DDP that was set up without checkpointing looks for unused weights, which the reentrant kind breaks.
-            safe = (
-                {"use_reentrant": False}
-                if getattr(self.trainer.model_wrapped, "find_unused_parameters", False)
-                else None
-            )
-            options = self.trainer.args.gradient_checkpointing_kwargs or safe
-            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
-        else:
-            model.gradient_checkpointing_disable()
-
-    @contextlib.contextmanager
-    def pixel_cap(self, pixels: int | None) -> Iterator[None]:
-        """While it lasts, rows are encoded with smaller images, where that can be arranged."""
-        yield

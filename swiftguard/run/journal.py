@@ -8,11 +8,11 @@ from dataclasses import replace
 from datetime import datetime, timezone
 
 from swiftguard.core import Job, Outcome, Policy, UserError, Verdict
+from swiftguard.probe.codec import encode
 from swiftguard.report import wording
 from swiftguard.report.console import Console
-from swiftguard.store.codec import encode
 from swiftguard.store.journal import Journal, Record
-from swiftguard.store.runs import End, RealLaunch, StateFolder, end_of, run_of
+from swiftguard.store.runs import End, RealLaunch, RunFolder, StateFolder, end_of, run_of
 from swiftguard.store.secrets import Secrets
 from swiftguard.supervise.scratch import remove_abandoned_folders
 
@@ -23,13 +23,15 @@ class RunJournal:
         records = [record for record in journal.records if record["record"] != "verdict" or record.get("recipe")]
         run, end = run_of(journal.path.parent, records), end_of(records)
         self._retry = end and end.retry
-        self.folder = run.folder
+        self.folder = RunFolder(run.folder)
+        self.hardware = run.hardware
         self.outcomes = run.outcomes
         self.real_launches = run.real_launches
         self.verdict = run.verdict
         self.recipe = run.recipe  # as written before swiftguard died
+        self.folder.tidy()  # data that was tokenised on an earlier day may be stale
         self._journal = journal
-        self._secrets = secrets
+        self.secrets = secrets
 
     @classmethod
     def open(
@@ -78,17 +80,18 @@ class RunJournal:
 
     def add_outcome(self, outcome: Outcome) -> None:
         self.outcomes.append(outcome)
-        self._journal.append("outcome", outcome=encode(outcome, self._secrets.hide))
+        self._journal.append("outcome", outcome=encode(outcome, self.secrets.hide))
 
     def add_verdict(self, verdict: Verdict, recipe: Record | None = None) -> None:
         self.verdict = verdict
-        self._journal.append("verdict", verdict=encode(verdict, self._secrets.hide), recipe=recipe)
+        self._journal.append("verdict", verdict=encode(verdict, self.secrets.hide), recipe=recipe)
 
     def close(self, end: End | None) -> None:
         """With no end the run stays unfinished, and the same command goes on from it."""
         if end is not None:
             with contextlib.suppress(UserError):
                 self._journal.append("end", **encode(end))
+        self.folder.tidy()
         self._journal.close()
 
 

@@ -1,4 +1,4 @@
-"""The frozen dataclasses of `core` as JSON, and back."""
+"""Frozen dataclasses as JSON, and back: for the probe's messages and for stored files."""
 
 from __future__ import annotations
 
@@ -12,13 +12,20 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_hints = functools.cache(typing.get_type_hints)
+_UNIONS = (typing.Union, getattr(types, "UnionType", typing.Union))
+
+
+@functools.lru_cache(maxsize=None)
+def _fields(kind: Any) -> list[tuple[str, str, Any]]:
+    """Name, key and type. A field that was renamed keeps its key, as `stored_as` in its metadata."""
+    hints = typing.get_type_hints(kind)
+    return [(f.name, f.metadata.get("stored_as", f.name), hints[f.name]) for f in dataclasses.fields(kind)]
 
 
 def encode(value: Any, text: Callable[[str], str] = str) -> Any:
     """Every string that is a value goes through `text`."""
-    if dataclasses.is_dataclass(value):
-        return {field.name: encode(getattr(value, field.name), text) for field in dataclasses.fields(value)}
+    if hasattr(value, "__dataclass_fields__"):
+        return {key: encode(getattr(value, name), text) for name, key, _ in _fields(value.__class__)}
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, Mapping):
@@ -35,9 +42,9 @@ def decode(kind: type[T], value: Any) -> T:
 
 def _decode(kind: Any, value: Any) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if value is None:
-        return None
-    if origin in (types.UnionType, typing.Union):
+    if value is None or kind is Any:
+        return value
+    if origin in _UNIONS:
         return _decode(arguments[0], value)
     if origin is tuple:
         kinds = arguments[:1] * len(value) if arguments[-1] is Ellipsis else arguments
@@ -45,5 +52,5 @@ def _decode(kind: Any, value: Any) -> Any:
     if origin is Mapping:
         return {arguments[0](key): _decode(arguments[1], item) for key, item in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return kind(**{name: _decode(hint, value[name]) for name, hint in _hints(kind).items() if name in value})
+        return kind(**{name: _decode(hint, value[key]) for name, key, hint in _fields(kind) if key in value})
     return kind(value)

@@ -1,0 +1,120 @@
+"""The closing words of a guarded command."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+
+from swiftguard.core import Command, Job, Kind, Phase, Policy, Status, Verdict
+from swiftguard.knobs import Settings
+from swiftguard.report import wording
+from swiftguard.report.console import Console
+from swiftguard.report.data_loss import tell_data_loss
+from swiftguard.search import is_searchable
+from swiftguard.units import format_size
+
+
+def found(console: Console, job: Job, verdict: Verdict, original: Settings, checkpoint: Path | None) -> None:
+    assert verdict.settings is not None
+    if verdict.status is Status.FINISHED:
+        effective_batch = original.rows_per_step * job.data_parallel
+        console.say(
+            f"finished: {wording.changes(verdict.settings, original)}; effective batch {effective_batch}", "green"
+        )
+        tell_data_loss(console, job, verdict, original)
+        _name(console, "the final checkpoint is {}", checkpoint)
+    elif verdict.status is Status.CANNOT_RESUME:
+        console.say(
+            "stopped: a checkpoint does not survive this change, so the run cannot go on with it. "
+            "To start again, replay the recipe.",
+            "red",
+        )
+        _name(console, "the newest checkpoint is {}", checkpoint)
+
+
+def how_to_repeat(console: Console, changed: Command | None, omitted: list[str], recipe: str | None) -> None:
+    if changed is not None:
+        console.say_exactly(f"to run it without swiftguard:\n  {wording.shell_line(changed)}")
+        if omitted:
+            console.say(f"left out as secret, and yours to supply: {', '.join(omitted)}")
+    _name(console, "the recipe is {}", recipe)
+
+
+def failed(console: Console, job: Job, verdict: Verdict, checkpoint: Path | None, resumes_from: int | None) -> None:
+    failure = verdict.failure
+    if failure is not None and failure.kind is not Kind.OTHER_ERROR:
+        console.say(failure.advice or wording.failure(failure))
+        _name(console, "the newest checkpoint is {}", checkpoint)
+    if job.unsearchable and is_searchable(job, failure):
+        console.say(f"not searched: {job.unsearchable}")
+    if resumes_from is not None:
+        console.say(f"the same command will resume once more, from step {resumes_from}")
+
+
+def where_things_are(console: Console, checkpoint: Path | None, earlier_recipe: Path | None, logs: Path) -> None:
+    _name(console, "the newest checkpoint is {}", checkpoint)
+    _name(console, "the earlier recipe {} is kept", earlier_recipe)
+    _name(console, "the logs are in {}", logs)
+
+
+def _name(console: Console, sentence: str, path: Path | str | None) -> None:
+    if path is not None:
+        console.say(sentence.format(wording.short_path(path)))
+
+
+def no_fit(console: Console, job: Job, policy: Policy, verdict: Verdict, original: Settings) -> None:
+    say = console.say
+    if verdict.status is Status.OUT_OF_TRIALS:
+        say(f"--max-trials {policy.max_trials} was reached, with settings left to try. Raise it to go on.", "red")
+        if verdict.settings:
+            say(f"the next would have been: {wording.changes(verdict.settings, original)}")
+        return
+    within = f" in {format_size(verdict.limit)}" if verdict.limit else ""
+    say(f"nothing fits{within}" + (f": {wording.failure(verdict.failure)}" if verdict.failure else ""), "red")
+    if verdict.peak and verdict.may_need_more:
+        need = format_size(verdict.peak)
+        say(f"it needs at least {need} for each device; eager attention on the longest row may take much more")
+    elif verdict.peak and verdict.settings:
+        lean = wording.changes(verdict.settings, original)
+        need = format_size(verdict.peak)
+        say(f"the least memory that would fit, losing no data, is {need} for each device (predicted; {lean})")
+    elif verdict.limit:
+        limit = format_size(verdict.limit)
+        say(f"it needs at least {limit} for each device; it never got far enough to measure how much more")
+    dominant = None
+    if verdict.parts:
+        sizes = asdict(verdict.parts)
+        dominant = max(sizes, key=sizes.__getitem__)
+        say(f"dominated by {dominant}: {wording.parts(verdict.parts)}")
+    if verdict.failure and verdict.failure.in_vllm:
+        say(verdict.failure.advice or "")
+    else:
+        _held_back(console, job, policy, verdict)
+        remedies = wording.REMEDIES.get(dominant or "", "LoRA, quantisation, more or larger cards")
+        say(f"outside the search: {remedies}, or other library versions")
+    say("what to type next is in swiftguard's docs/nothing-fits.md")
+    if job.versions:
+        say("versions: " + ", ".join(f"{name} {version}" for name, version in job.versions.items()))
+    for warning in job.warnings:
+        console.warn(warning)
+
+
+def _held_back(console: Console, job: Job, policy: Policy, verdict: Verdict) -> None:
+    say = console.say
+    at_rest = verdict.failure is not None and verdict.failure.phase in (Phase.LOAD, Phase.OPTIMIZER, Phase.SAVE)
+    knobs = (
+        ("zero_stage", "offload")
+        if at_rest
+        else ("batch_size", "checkpointing", "zero_stage", "offload", "max_pixels", "max_length")
+    )
+    for knob in knobs:
+        reason = "--keep" if knob in policy.keep else job.fixed.get(knob)
+        if reason and (knob != "max_pixels" or job.pixel_control or knob in policy.keep):
+            say(f"{knob} was left alone: {reason}")
+    if at_rest:
+        say("no batch is in memory in that phase, so batch size, length and pixels cannot help")
+    elif "max_length" not in (*policy.keep, *job.fixed):
+        loss = f"at a loss of {policy.max_data_loss:.0%} of the rows"
+        if not verdict.parts and policy.max_data_loss < 1:
+            loss += "; without the probe the rows lost cannot be counted, which takes --max-data-loss 100"
+        say(f"max_length may go down to --min-length {policy.min_length}, {loss}")

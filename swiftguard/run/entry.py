@@ -1,0 +1,98 @@
+"""A training command from its start to its exit code: the controller is put together, run, and its verdict told."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from math import inf
+from pathlib import Path
+
+from swiftguard.core import EXIT_HUNG, EXIT_NO_FIT, EXIT_OWN_ERROR, Job, Status, UserError, Verdict
+from swiftguard.frameworks import TrainingCommand
+from swiftguard.report import closing, wording
+from swiftguard.report.console import Console
+from swiftguard.report.narration import Narrator
+from swiftguard.run.controller import Controller
+from swiftguard.run.executor import ProcessExecutor
+from swiftguard.run.journal import RunJournal
+from swiftguard.run.launch import Supervision
+from swiftguard.run.recipes import RecipeKeeper
+from swiftguard.run.request import Request, Result, TimedOut
+from swiftguard.store.fingerprint import fingerprint
+from swiftguard.store.runs import End, StateFolder
+from swiftguard.store.secrets import Secrets
+from swiftguard.supervise import Capture, Interrupted, Machine, Signals
+
+
+def run_training(
+    training: TrainingCommand,
+    job: Job,
+    request: Request,
+    environ: Mapping[str, str],
+    machine: Machine,
+    signals: Signals,
+    console: Console,
+) -> Result:
+    policy, secrets = request.policy, Secrets(job.command, environ)
+    hardware = machine.describe(job.env.get("CUDA_VISIBLE_DEVICES"), on_cpu=job.on_cpu)
+    state = StateFolder(Path(request.state_dir).absolute())
+    key = fingerprint(job, policy, hardware, state.path)
+    journal = RunJournal.open(state, key, job, policy, hardware, secrets, console)
+    narrator, deadline = Narrator(console, job, policy, request.verbose), time.monotonic() + (request.timeout or inf)
+    shared = Supervision(environ, signals, secrets, journal.folder, deadline, narrator)
+    executor = ProcessExecutor(machine, policy.memory_limit, shared)
+    recipes = RecipeKeeper(request, training, journal, state, key, lambda: executor.monitor(job).limit)
+    controller = Controller(training, job, policy, journal, recipes, executor, narrator)
+    result: Result | None = None
+    try:
+        verdict = controller.run()
+        output = executor.last and executor.last.process.output
+        if verdict.status is Status.FAILED and isinstance(output, Capture) and not request.keeps_output:
+            output.replay()
+            narrator.ended(output.ends_a_line, ())
+        result = _conclude(controller, verdict)
+    except Interrupted as interrupted:
+        result = Result(interrupted.exit_code, folder=str(journal.folder.path))
+    except TimedOut:
+        result = Result(EXIT_OWN_ERROR)
+        raise
+    except UserError as error:  # after a full disk it can go on, but not with a command that cannot be run
+        result = None if error.exit_code == EXIT_OWN_ERROR else Result(error.exit_code)
+        raise
+    finally:
+        journal.close(_end(controller, result) if result else None)
+    return result
+
+
+def _conclude(controller: Controller, verdict: Verdict) -> Result:
+    resolved, recipes, journal = controller.resolved, controller.recipes, controller.journal
+    job, original, folder, console = resolved.job, resolved.original, journal.folder.path, controller.narrator.console
+    is_finished = verdict.status is Status.FINISHED
+    found = controller.checkpoints.final() if is_finished else controller.checkpoints.newest_complete()
+    checkpoint = found.path if found else None
+    if verdict.status is Status.FAILED:
+        closing.failed(console, job, verdict, checkpoint, found.step if found and controller.retry else None)
+        code = journal.outcomes[-1].exit_code  # None: a rehearsal reported its OOM, and was ended
+        return Result(EXIT_NO_FIT if code is None else code or EXIT_HUNG, verdict, str(folder))
+    if verdict.status in (Status.NO_FIT, Status.OUT_OF_TRIALS):
+        closing.no_fit(console, job, controller.policy, verdict, original)
+        closing.where_things_are(
+            console, checkpoint, recipes.destination if recipes.keeps_an_earlier_one else None, folder
+        )
+        return Result(EXIT_NO_FIT, verdict, str(folder))
+    assert verdict.settings is not None
+    command, omitted = journal.secrets.strip(recipes.command(verdict.settings, original))
+    path = str(recipes.path) if recipes.document else None
+    closing.found(console, job, verdict, original, checkpoint)
+    closing.how_to_repeat(console, command if verdict.settings != original else None, omitted, path)
+    edits = wording.edits(journal.secrets.strip(job.command)[0], command)
+    code = EXIT_NO_FIT if verdict.status is Status.CANNOT_RESUME else 0
+    return Result(code, verdict, str(folder), path, recipes.document, edits)
+
+
+def _end(controller: Controller, result: Result) -> End:
+    """A resumed launch that fails, but not for memory, gets a second chance when the command is typed again."""
+    status = result.verdict and result.verdict.status
+    newest = None if status is Status.FINISHED else controller.checkpoints.newest_complete()
+    retry = controller.retry if newest and status is Status.FAILED else None
+    return End(result.exit_code, str(newest.path) if newest else None, retry)

@@ -1,0 +1,49 @@
+"""A script may have several Trainers. This says which of them a launch's settings are meant for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from swiftguard.knobs import Settings
+from swiftguard.probe.protocol import Resolved
+from swiftguard.run.spec import LaunchSpec
+
+
+class Trainers:
+    def __init__(self, spec: LaunchSpec, reports: Sequence[Resolved]) -> None:
+        """`reports` has one for each call of Trainer.train so far."""
+        self._spec, self._asked, self._resolved = spec, spec.settings, spec.resolved
+        self.reports = reports
+
+    def settings_of(self, report: Resolved | None) -> Settings | None:
+        return replace(self._asked, **report.settings) if report else None
+
+    def searched(self, *, ran_out: bool = False) -> Resolved | None:
+        training, parsed = self._resolved.training, self._resolved.job.settings
+        if ran_out and self.reports and self._is_first_and_as_typed():
+            return self.reports[-1]  # the search is for the Trainer that ran out of memory
+        reports = self.reports[(training or 1) - 1 :]
+        if training is None and not self._resolved.original.trains_like(parsed):  # a remembered recipe
+            reports = [report for report in reports if self.settings_of(report) == self._asked]
+        elif training is not None and not self._spec.splits_by_flags:
+            reports = [report for report in reports if self._has_the_split(report)]
+        return next(iter(reports), None)
+
+    def last_is_another(self) -> bool:
+        return len(self.reports) > 1 and not self._is_first_and_as_typed() and not self._has_the_split(self.reports[-1])
+
+    def with_half_the_split(self) -> Settings | None:
+        """Where a module that was not read derives a further Trainer from the flags. It may also be a coincidence."""
+        asked, others = self._asked, filter(None, map(self.settings_of, self.reports[1:]))
+        if asked.split == self._resolved.original.split or not self._spec.splits_by_flags:
+            return None
+        return next(
+            (o for o in others if (o.batch_size == asked.batch_size) != (o.grad_accum == asked.grad_accum)), None
+        )
+
+    def _is_first_and_as_typed(self) -> bool:
+        return self._asked == self._resolved.job.settings and self._resolved.training is None
+
+    def _has_the_split(self, report: Resolved) -> bool:
+        return replace(self._asked, **report.settings).split in (self._asked.split, self._resolved.original.split)
