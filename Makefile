@@ -1,11 +1,16 @@
 # Every target installs what it needs. The trainers' environments are large, so checkouts share them.
 PYTHON ?= python3
 export SWIFTGUARD_ENVS ?= $(HOME)/.cache/swiftguard-envs
+# Or the package and the tests would be compiled anew in every process.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
-trainers = $(foreach name,$(1),$(SWIFTGUARD_ENVS)/$(name)/requirements.txt)
+trainers = $(foreach name,$(1),$(SWIFTGUARD_ENVS)/$(name)/lock.txt)
+LOCKS ?= $(basename $(notdir $(wildcard tests/envs/*.in)))
+# Tests are handed out one at a time, in the order that tests/conftest.py gives them: the longest first.
+PYTEST := $(BIN)/pytest -n 2 --dist load --maxschedchunk 1 --durations 15
 LATER := trainer(env='swift2') or trainer(env='swift3') or extended
 
-.PHONY: demo demo-gpu test quick lint test-versions gpu-check gpu-wheels bench bench-cuda bench-rehearsal bench-overhead recipes dist FORCE
+.PHONY: demo demo-gpu test quick lint test-versions lock gpu-check gpu-wheels bench bench-cuda bench-rehearsal bench-overhead recipes dist FORCE
 
 demo: .venv/installed $(call trainers,swift4)
 	$(BIN)/python -m examples.demo
@@ -13,8 +18,9 @@ demo: .venv/installed $(call trainers,swift4)
 demo-gpu: .venv/installed $(call trainers,vision)
 	$(BIN)/python -m examples.demo_gpu
 
-test: lint $(call trainers,swift4 vision)
-	$(BIN)/pytest -n 2 --dist worksteal --durations 15 -m "not ($(LATER))" $(ARGS)
+test:
+	@$(MAKE) --no-print-directory -j 3 lint $(call trainers,vision swift4)
+	$(PYTEST) -m "not ($(LATER))" $(ARGS)
 
 quick: .venv/installed
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not trainer" $(ARGS)
@@ -25,8 +31,13 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-versions: .venv/installed $(call trainers,swift4 swift3 swift2 vision deepspeed)
-	$(BIN)/pytest -n 2 --dist worksteal -m "$(LATER)" $(ARGS)
+test-versions:
+	@$(MAKE) --no-print-directory -j 3 .venv/installed $(call trainers,vision swift4 swift3 swift2 deepspeed)
+	$(PYTEST) -m "$(LATER)" $(ARGS)
+
+# Takes the newest versions that tests/envs/NAME.in allows. For only some: make lock LOCKS="dev swift4"
+lock: .venv/installed
+	$(BIN)/python tests/envs/lock.py $(LOCKS)
 
 # Runs in $(PYTHON) as it is, with no network.
 gpu-check:
@@ -60,17 +71,19 @@ recipes: .venv/installed $(call trainers,swift4)
 dist: .venv/installed
 	$(BIN)/python -m build
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml tests/envs/dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[cluster,dev]'
+	$(BIN)/pip install --quiet --constraint tests/envs/dev.txt --editable '.[cluster,dev]'
 	touch $@
 
 # Not an environment, but a folder that a test adds to the CUDA one. Without it, ZeRO is not on offer there.
-$(SWIFTGUARD_ENVS)/deepspeed/requirements.txt: tests/envs/deepspeed.txt $(call trainers,vision) FORCE
+$(SWIFTGUARD_ENVS)/deepspeed/lock.txt: tests/envs/deepspeed.txt $(call trainers,vision) FORCE
 	@cmp -s $< $@ || { set -ex; rm -rf $(@D); \
 		DS_ACCELERATOR=cpu $(SWIFTGUARD_ENVS)/vision/bin/pip install --quiet --no-deps --target $(@D) -r $<; cp $< $@; }
 
-# By content, not by date, since a fresh clone is always newer. torch goes first, or pip may pick another build.
-$(SWIFTGUARD_ENVS)/%/requirements.txt: tests/envs/%.txt FORCE
-	@cmp -s $< $@ || { set -ex; $(PYTHON) -m venv $(@D); \
-		$(@D)/bin/pip install --quiet $$(grep '^torch' $<); $(@D)/bin/pip install --quiet -r $<; cp $< $@; }
+# By content, not by date, since a fresh clone is always newer. The second install is for a machine whose build of
+# torch needs more than the CPU build that was locked.
+$(SWIFTGUARD_ENVS)/%/lock.txt: tests/envs/%.txt FORCE
+	@cmp -s $< $@ || { set -ex; $(PYTHON) -m venv --clear $(@D); $(@D)/bin/pip install --quiet --no-deps -r $<; \
+		$(@D)/bin/pip check || $(@D)/bin/pip install --quiet -r $<; cp $< $@; }
+	@cp -u tests/envs/startup.pth $(@D)/lib/python*/site-packages/

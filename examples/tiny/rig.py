@@ -31,7 +31,7 @@ def environment(name):
     """The variables for running the pinned environment `name` of tests/envs, with no network."""
     folder = ENVS / name / "bin"
     if not folder.is_dir():
-        raise RuntimeError(f"the environment {name} is not installed: run `make {folder.parent}/requirements.txt`")
+        raise RuntimeError(f"the environment {name} is not installed: run `make {folder.parent}/lock.txt`")
     return offline([str(folder)])
 
 
