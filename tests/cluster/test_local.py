@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from tests.cluster.team import is_alive, wait_until
+from tests.compatibility.surface import assert_night
 
 pytestmark = pytest.mark.slow
 CPU = {"name": "cpu", "gpus": 0, "memory_limit": "1GiB"}
@@ -41,6 +42,7 @@ def test_no_fault_stops_the_rest_and_no_token_is_stored(team):
     assert "64 × H100" in results["fits", "h100"]["message"]
     assert "bad row" in results["broken", "cpu"]["log_tail"]
     assert [path.name for path in (team.output / "recipes").iterdir()] == ["fits--cpu.yaml"]
+    assert_night(team.output, "fits--cpu")
     assert not any(is_alive(start["rank"]) for start in team.events("start", "hangs"))
     (start,) = team.events("start", "fits")
     assert (start["env"]["HF_TOKEN"], start["env"]["HOME"]) == (TOKEN, team.env["HOME"])

@@ -60,6 +60,7 @@ def test_a_journal(run, tmp_path):
 
     read = read_run(STORED / run)
     assert_holds(encode([read.job, read.policy]), [*stored("start", "job"), *stored("start", "policy")])
+    assert [read.started, read.hardware] == [*stored("start", "date"), *stored("start", "hardware")]
     assert_holds(encode(read.outcomes), stored("outcome", "outcome"))
     assert_holds(encode(read.real_launches), stored("real", "launch"))
     assert_holds(encode(read.verdict), stored("verdict", "verdict")[-1])

@@ -7,6 +7,7 @@ import pytest
 
 from examples.tiny import build, rig
 from examples.tiny.rig import succeeded
+from tests.compatibility.surface import assert_rehearsed_recipe
 from tests.real.checks import LIMIT, changed, launches, sft
 
 pytestmark = pytest.mark.trainer(env="swift4")
@@ -17,6 +18,8 @@ def test_a_row_that_cannot_fit_is_dropped_and_nothing_else_changes(trainer):
     recipe = trainer.recipe()
     assert changed(recipe) == {"max_length": 512}
     assert recipe["data_loss"] == {"rows": 1, "of": 49}
+    assert recipe["data_loss_kinds"] == {"rows_dropped": 1}
+    assert_rehearsed_recipe(recipe)
     assert launches(recipe) == [("rehearsal", "host_oom")]
     assert guarded.stderr.count("1 of 49 rows") == 2, "told before training, and again at exit"
     assert "outlier.jsonl, line 31" in guarded.stderr

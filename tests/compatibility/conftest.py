@@ -1,0 +1,1 @@
+from tests.fakes.fixtures import machine  # noqa: F401
