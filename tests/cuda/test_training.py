@@ -19,6 +19,7 @@ FLOAT16 = ["--torch_dtype", "float16", "--fp16", "true"]
 ONE_LONG_ROW = [*hollow.uneven(16, 300, 1500), 8000, *hollow.uneven(15, 300, 1500)]
 
 
+@pytest.mark.extended
 def test_dpo_with_evaluation(cards):
     workspace = cards(24)
     workspace.write_rows("rows.jsonl", MIXED[:16], pairs=True)

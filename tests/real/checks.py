@@ -4,7 +4,6 @@ import psutil
 import pytest
 
 from examples.tiny import rig
-from examples.tiny.rig import succeeded
 
 LIMIT = ["--memory-limit", "2600MiB", "--recipe", "r.yaml"]
 OOM = "can't allocate memory"
@@ -26,11 +25,6 @@ def assert_same_losses(trainer, unlimited, output_dir="out"):
     steps = rig.logged_steps(trainer.folder / output_dir)
     assert [step for step, _ in steps] == [step for step, _ in unlimited]
     assert [loss for _, loss in steps] == pytest.approx([loss for _, loss in unlimited], abs=1e-3)
-
-
-def unlimited_steps(trainer, command, env=None):
-    succeeded(trainer.plain(*command, "--output_dir", "unlimited", env=env))
-    return rig.logged_steps(trainer.folder / "unlimited")
 
 
 def two_ranks():

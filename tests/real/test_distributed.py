@@ -10,20 +10,29 @@ from tests.real.checks import LIMIT, changed, launches, processes_in, sft, two_r
 
 pytestmark = pytest.mark.trainer(env="swift4")
 
-# accelerate counts one rank for DeepSpeed on the CPU, unless it is told the backend.
+# accelerate counts one rank for DeepSpeed on the CPU, unless it is told the backend. And DeepSpeed would spend minutes
+# on a fresh machine compiling an all-reduce that only its inference uses.
 CPU_DEEPSPEED = """
 import importlib.util, os, sys
 
+def use_gloo(module):
+    module.PartialState._prepare_backend = lambda *_, **__: ("gloo", module.DistributedType.MULTI_CPU)
+
+def compile_nothing(module):
+    module.build_shm_op = lambda: None
+
+PATCHES = {"accelerate.state": use_gloo, "deepspeed.comm.torch": compile_nothing}
+
 class Patcher:
     def find_spec(self, name, path=None, target=None):
-        if name != "accelerate.state" or "LOCAL_RANK" not in os.environ:
+        if name not in PATCHES or "LOCAL_RANK" not in os.environ:
             return None
-        sys.meta_path.remove(self)
+        patch = PATCHES.pop(name)
         spec = importlib.util.find_spec(name)
         execute = spec.loader.exec_module
         def patched(module):
             execute(module)
-            module.PartialState._prepare_backend = lambda *_, **__: ("gloo", module.DistributedType.MULTI_CPU)
+            patch(module)
         spec.loader.exec_module = patched
         return spec
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.real.checks import succeeded
+from examples.tiny.rig import succeeded
 
 SPIKE = """
 import mmap

@@ -6,15 +6,15 @@ import pytest
 
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
-from tests.real.checks import LIMIT, OOM, assert_same_losses, changed, launches, sft, unlimited_steps
+from tests.real.checks import LIMIT, OOM, assert_same_losses, changed, launches, sft
 
 swift4 = pytest.mark.trainer(env="swift4")
 
 
 @pytest.mark.extended
 @swift4
-def test_without_a_rehearsal_it_finishes_and_the_recipe_stands_alone(trainer):
-    unlimited = unlimited_steps(trainer, rig.LATE_OOM)
+def test_without_a_rehearsal_it_finishes_and_the_recipe_stands_alone(trainer, unlimited_steps):
+    unlimited = unlimited_steps(rig.LATE_OOM)
     guarded = succeeded(trainer.guarded("--no-rehearse", *LIMIT, *rig.LATE_OOM))
     recipe = trainer.recipe()
     assert OOM in guarded.stderr
@@ -29,9 +29,9 @@ def test_without_a_rehearsal_it_finishes_and_the_recipe_stands_alone(trainer):
 @pytest.mark.parametrize(
     "order", [pytest.param(rig.IN_ORDER, marks=pytest.mark.extended), []], ids=["in order", "shuffled"]
 )
-def test_a_rehearsal_finds_it_before_step_one(trainer, order):
+def test_a_rehearsal_finds_it_before_step_one(trainer, unlimited_steps, order):
     command = sft("late.jsonl", 12, 1, *order)
-    unlimited = unlimited_steps(trainer, command)
+    unlimited = unlimited_steps(command)
     guarded = succeeded(trainer.guarded(*LIMIT, *command, "--report_to", "tensorboard"))
     recipe = trainer.recipe()
     assert launches(recipe) == [("rehearsal", "host_oom")]
@@ -44,10 +44,11 @@ def test_a_rehearsal_finds_it_before_step_one(trainer, order):
     assert len(list(trainer.folder.rglob("events.out.tfevents.*"))) == 1, "only the real run logged"
 
 
+@pytest.mark.extended
 @swift4
-def test_with_room_it_runs_as_typed_and_is_remembered(trainer):
+def test_with_room_it_runs_as_typed_and_is_remembered(trainer, unlimited_steps):
     command = sft("short.jsonl", 12, 1)
-    unlimited = unlimited_steps(trainer, command)
+    unlimited = unlimited_steps(command)
     succeeded(trainer.guarded(*LIMIT, *command))
     assert trainer.recipe()["command"] == command
     assert launches(trainer.recipe()) == [("rehearsal", "passed")]
@@ -60,8 +61,8 @@ def test_with_room_it_runs_as_typed_and_is_remembered(trainer):
 @pytest.mark.parametrize(
     "version", [pytest.param(env, marks=pytest.mark.trainer(env=env)) for env in ("swift4", "swift3")]
 )
-def test_it_resumes_from_step_eight(trainer, version):
-    unlimited = unlimited_steps(trainer, rig.LATE_OOM)
+def test_it_resumes_from_step_eight(trainer, unlimited_steps, version):
+    unlimited = unlimited_steps(rig.LATE_OOM)
     guarded = succeeded(trainer.guarded("--no-rehearse", *LIMIT, *rig.LATE_OOM, "--save_steps", "4"))
     steps = rig.logged_steps(trainer.folder / "out")
     assert "resuming from step 8" in guarded.stderr

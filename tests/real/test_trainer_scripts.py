@@ -81,6 +81,7 @@ def test_the_scripts_own_length_flag_is_lowered(trainer):
     assert recipe["data_loss"] == {"rows": 1, "of": 49}
 
 
+@pytest.mark.extended
 def test_arguments_set_in_code(trainer):
     (trainer.folder / "in_code.py").write_text(IN_CODE)
     succeeded(trainer.guarded(*LIMIT, "python", "in_code.py"))
