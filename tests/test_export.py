@@ -101,13 +101,8 @@ def test_bad_input(tmp_path, options, command, said):
     assert said in exported.stderr
 
 
-@pytest.mark.parametrize(
-    "env",
-    [
-        pytest.param("swift4", marks=pytest.mark.trainer(env="swift4")),
-        pytest.param("swift3", marks=[pytest.mark.trainer(env="swift3"), pytest.mark.extended]),
-    ],
-)
+@pytest.mark.extended
+@pytest.mark.parametrize("env", [pytest.param(env, marks=pytest.mark.trainer(env=env)) for env in ("swift4", "swift3")])
 def test_both_exports_train_alike(trainer, env):
     rows = (trainer.folder / "late.jsonl").read_text().splitlines(keepends=True)
     (trainer.folder / "rows.jsonl").write_text("".join(rows[96:120]))

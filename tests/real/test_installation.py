@@ -48,16 +48,10 @@ def frozen(folder):
     return set(subprocess.check_output([folder / "bin/pip", "list", "--format=freeze"], text=True).split())
 
 
+@pytest.mark.extended
 @pytest.mark.trainer(env="swift4")
-@pytest.mark.parametrize(
-    ("source", "beside_the_trainer"),
-    [
-        ("wheel", True),
-        pytest.param("git", False, marks=pytest.mark.extended),
-        pytest.param("wheel", False, marks=pytest.mark.extended),
-        pytest.param("git", True, marks=pytest.mark.extended),
-    ],
-)
+@pytest.mark.parametrize("beside_the_trainer", [True, False])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_rescues_the_late_oom(trainer, dist, source, beside_the_trainer):
     folder = trainer.folder / "environment"
     if beside_the_trainer:
