@@ -1,16 +1,7 @@
 """The search: a pure function from a job and the outcomes so far to the next trial, or to a verdict."""
 
-from swiftguard.search.candidates import Candidates
 from swiftguard.search.history import as_resolved, is_searchable, original_settings, rejects_expandable
-from swiftguard.search.memory.fragmentation import may_fragment
 from swiftguard.search.planner import plan
+from swiftguard.search.strategies.allocator import may_fragment
 
-__all__ = [
-    "Candidates",
-    "as_resolved",
-    "is_searchable",
-    "may_fragment",
-    "original_settings",
-    "plan",
-    "rejects_expandable",
-]
+__all__ = ["as_resolved", "is_searchable", "may_fragment", "original_settings", "plan", "rejects_expandable"]

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from math import inf
 
-from swiftguard.core import Failure, Job, Kind, Mode, Outcome, Phase, Policy
+from swiftguard.core import Failure, Job, Kind, Mode, Outcome, Phase, Policy, Status, Trial, Verdict
 from swiftguard.knobs import KNOBS, Saves, Settings
 from swiftguard.search.candidates import SWITCHES, Candidates
 
+_MOST_MEASUREMENTS = 200
 # In these phases no batch is in memory.
 STATIC_PHASES = (Phase.LOAD, Phase.OPTIMIZER, Phase.SAVE)
 # Expandable segments need the driver's virtual memory and NVML, and sharing them between processes needs pidfd.
@@ -79,23 +80,28 @@ def may_cure(candidate: Settings, failed: Settings, failure: Failure) -> bool:
 
 
 class History:
-    def __init__(self, job: Job, policy: Policy, outcomes: Sequence[Outcome]) -> None:
+    def __init__(self, job: Job, policy: Policy, outcomes: Sequence[Outcome], frozen: Iterable[str] = ()) -> None:
         self.job = job
         self.policy = policy
         self.original = original_settings(job, outcomes)
         self.launches = len({outcome.launch for outcome in outcomes})
+        self.trials_left = policy.max_trials - self.launches
         self.recorded = outcomes
-        # With the typed settings as the trainer resolved them. A sizing measurement proves nothing about what fits.
-        self.outcomes = [outcome for outcome in outcomes if outcome.trial.mode is not Mode.SIZING]
-        for position, outcome in enumerate(self.outcomes):
+        resolved = list(outcomes)  # with the typed settings as the trainer resolved them
+        for position, outcome in enumerate(outcomes):
             if launched_with(outcome).trains_like(job.settings) and job.settings != self.original:
                 launch = as_resolved(launched_with(outcome), job, self.original)
                 work = outcome.trial.work and replace(outcome.trial.work, launch=launch)
-                self.outcomes[position] = replace(outcome, trial=replace(outcome.trial, settings=launch, work=work))
+                resolved[position] = replace(outcome, trial=replace(outcome.trial, settings=launch, work=work))
                 if outcome.resolved:
                     break
+        self.live = launched_with(resolved[-1]) if resolved and resolved[-1].passed else None  # the launch that goes on
+        self.outcomes = [o for o in resolved if o.trial.mode is not Mode.SIZING]  # sizing shows nothing of what fits
         self.valid = [outcome for outcome in self.outcomes if not self.ignored_knobs(outcome)]
         self.ooms = [(o, o.failure) for o in self.valid if o.failure and is_searchable(job, o.failure)]
+        self.last_oom = self.ooms[-1][1] if self.ooms else None
+        self.real_runs = [outcome for outcome in self.valid if outcome.trial.mode is Mode.REAL]
+        self.limit = next((outcome.limit for outcome in reversed(self.outcomes) if outcome.limit), None)
         self._failed_otherwise = {
             outcome.trial.settings
             for outcome in self.valid
@@ -105,7 +111,7 @@ class History:
         # A switch that breaks a trial would break all that is stacked on it. Checkpointing is the trainer's own.
         latest = {max(s.changes_from(self.original), key=[*KNOBS].index, default="") for s in self._failed_otherwise}
         breaking = latest.intersection(SWITCHES) - {"checkpointing"}
-        self.candidates = Candidates(job, policy, frozenset([*ignored, *breaking]))
+        self.candidates = Candidates(job, policy, frozenset([*frozen, *ignored, *breaking]))
 
     @property
     def baseline(self) -> Settings:
@@ -136,18 +142,37 @@ class History:
         """Whether these very settings failed for another reason than memory."""
         return settings in self._failed_otherwise
 
+    def is_ruled_out(self, settings: Settings) -> bool:
+        return self.known_to_oom(settings) or self.failed_otherwise(settings)
+
+    def passes(self, settings: Settings) -> dict[Mode, Outcome]:
+        """The latest in each mode, even if a failure has since overruled it."""
+        return {o.trial.mode: o for o in self.valid if o.passed and o.trial.settings == settings}
+
     def passed(self, settings: Settings, mode: Mode) -> Outcome | None:
-        found = (o for o in reversed(self.valid) if o.passed and o.trial.mode is mode and o.trial.settings == settings)
-        return None if self.known_to_oom(settings) or self.failed_otherwise(settings) else next(found, None)
+        return None if self.is_ruled_out(settings) else self.passes(settings).get(mode)
+
+    def loses_data(self, settings: Settings) -> bool:
+        return settings.data_limits != self.original.data_limits
+
+    def is_affordable(self, trial: Trial) -> bool:
+        """Whether a launch is left for it, or the live one can run it."""
+        return self.trials_left > 0 or (trial.work is not None and trial.work.launch == self.live)
+
+    def giving_up(self, status: Status, settings: Settings | None = None) -> Verdict:
+        return Verdict(status, settings, limit=self.limit, failure=self.last_oom)
 
     @property
-    def last_oom(self) -> Failure | None:
-        return self.ooms[-1][1] if self.ooms else None
+    def trials_are_useless(self) -> bool:
+        """Whether only a real run can tell what fits."""
+        # A real run of the same settings that fails too clears the trial of the blame.
+        rejected = any(o.rejected and not self.failed_otherwise(o.trial.settings) for o in self.outcomes)
+        fails_in_a_later_training = any(outcome.training > 1 for outcome, _ in self.ooms)  # a trial ends at the first
+        only_evaluates = self.job.may_not_train and self.real_runs and not any(o.resolved for o in self.outcomes)
+        return bool(rejected or fails_in_a_later_training or only_evaluates)
 
     @property
-    def limit(self) -> int | None:
-        return next((outcome.limit for outcome in reversed(self.outcomes) if outcome.limit), None)
-
-    @property
-    def trials_left(self) -> int:
-        return self.policy.max_trials - self.launches
+    def can_rehearse(self) -> bool:
+        gave_up = self.trials_are_useless or any(outcome.unprobed for outcome in self.outcomes)
+        measurements = sum(o.trial.mode is not Mode.TIMING for o in self.outcomes)  # timings have their own bound
+        return not (self.job.unrehearsable or gave_up or measurements > _MOST_MEASUREMENTS)

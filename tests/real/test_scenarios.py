@@ -8,7 +8,7 @@ import pytest
 
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
-from swiftguard.search import Candidates
+from swiftguard.search.candidates import Candidates
 from swiftguard.store.runs import StateFolder, read_run
 from tests.real.checks import LIMIT, OOM, changed, launches
 

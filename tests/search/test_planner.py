@@ -279,7 +279,7 @@ def test_fastest_is_not_misled_by_one_disturbed_timing(disturbance):
 
 
 def test_timings_do_not_count_against_the_most_measurements(monkeypatch):
-    monkeypatch.setattr("swiftguard.search.planner._MOST_MEASUREMENTS", 20)
+    monkeypatch.setattr("swiftguard.search.history._MOST_MEASUREMENTS", 20)
     world = World(job_of(Settings(1, 8)), [200] * 64)
     world.seconds = lambda settings: 0.1 if settings.batch_size == 8 else 0.11
     result = search(world, Policy(fastest=True, train=False))

@@ -1,17 +1,19 @@
-"""The data as given settings would see it: its worst batches, and what it loses."""
+"""The data as given settings would see it: its worst batches, how heavy they are, and what it loses."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import inf
 from operator import ge
+from typing import NamedTuple
 
 from swiftguard.core import DataLoss, MeasureRequest, Mode
 from swiftguard.knobs import DATA_KNOBS, KNOBS, Settings
 from swiftguard.probe.protocol import Batch, Row, Split, Survey
 from swiftguard.search.history import History, launched_with
-from swiftguard.search.memory import loads
 
 _EXAMPLES = 10
+_DEFAULT_PIXELS_PER_TOKEN = 28 * 28
 _AT_STARTUP = [name for name, knob in KNOBS.items() if knob.needs_restart]
 
 
@@ -39,6 +41,7 @@ class DataView:
         self.settings = settings
         self.launch = launch
         self.survey = survey
+        self.splits = list(filter(None, (survey.train, survey.eval)))
         self._truncation = truncation
         self._keep_head = truncation in ("right", "split")
         self._pixels = settings.max_pixels if settings.max_pixels != launch.max_pixels else None
@@ -50,22 +53,24 @@ class DataView:
     def split(self, evaluation: bool) -> Split | None:
         return self.survey.eval if evaluation else self.survey.train
 
+    def size(self, evaluation: bool) -> int:
+        return self.settings.eval_batch_size if evaluation else self.settings.batch_size
+
     def batches(self, evaluation: bool) -> tuple[Batch, ...]:
-        split = self.split(evaluation)
-        if split is None:
-            return ()
-        size = self.settings.eval_batch_size if evaluation else self.settings.batch_size
         if surveyed := self.surveyed_batches(evaluation):
-            return loads.undominated(list(surveyed), self.survey)
+            return _undominated(list(surveyed), self.survey)
         # Dropping a row reshuffles the rest, and a cap changes which batches are the heaviest.
         rows = self.rows(evaluation)
-        return loads.upper_bound(rows, size, self.survey) if rows else ()
+        return _upper_bound(rows, self.size(evaluation), self.survey) if rows else ()
 
     def surveyed_batches(self, evaluation: bool) -> tuple[Batch, ...]:
         """The heaviest that each rank will meet, if the survey's order holds for these settings."""
         split = self.split(evaluation)
-        size = self.settings.eval_batch_size if evaluation else self.settings.batch_size
-        return split.worst.get(size, ()) if split and self._length is None and self._pixels is None else ()
+        return (
+            split.worst.get(self.size(evaluation), ())
+            if split and self._length is None and self._pixels is None
+            else ()
+        )
 
     def rows(self, evaluation: bool) -> list[Row]:
         split = self.split(evaluation)
@@ -79,33 +84,109 @@ class DataView:
         size = self.settings.batch_size
         by_length = sorted(self.ordinary_rows(len(self.survey.train.sample)), key=lambda row: row.length)
         typical_batch = (by_length[len(by_length) // 2],) * size
-        cut = None if self._truncation == "delete" else self._length
-        return MeasureRequest(self.launch, batches, eval_batches, typical_batch, cut, self._keep_head, self._pixels)
+        length = None if self._truncation == "delete" else self._length
+        return MeasureRequest(self.launch, batches, eval_batches, typical_batch, length, self._keep_head, self._pixels)
 
     def scaled_rows(self) -> list[Row]:
-        splits = filter(None, (self.survey.train, self.survey.eval))
-        return [loads.scaled(row, self._pixels, self.survey) for split in splits for row in split.rows]
+        return [scaled(row, self._pixels, self.survey) for split in self.splits for row in split.rows]
 
     def loss(self) -> DataLoss:
         """Against the launch that surveyed, so the user's loss is that against the typed launch."""
-        splits = list(filter(None, (self.survey.train, self.survey.eval)))
-        areas = [(area, count) for split in splits for area, count in split.image_areas.items()]
+        areas = [(area, count) for split in self.splits for area, count in split.image_areas.items()]
         lost = [row for row in self.scaled_rows() if row.length > (self._length or inf)]
-        uncountable = any(split.sampled or (self._length or inf) < split.counted_above for split in splits)
+        sampled = any(split.sampled for split in self.splits)
+        uncountable = sampled or any((self._length or inf) < split.counted_above for split in self.splits)
         deleted = "substituted" if self.survey.substitutes else "dropped"
-        scaled = sum(count for area, count in areas if area > (self._pixels or inf))
-        sampled = any(split.sampled for split in splits)
+        images_scaled = sum(count for area, count in areas if area > (self._pixels or inf))
         return DataLoss(
             rows=None if self._length and uncountable else sum(row.count for row in lost),
-            of=None if sampled else sum(split.size for split in splits),
+            of=None if sampled else sum(split.size for split in self.splits),
             fate={"delete": deleted, "split": "split"}.get(self._truncation, "truncated") if self._length else None,
-            images_scaled=None if self._pixels and sampled else scaled,
+            images_scaled=None if self._pixels and sampled else images_scaled,
             images=None if sampled else sum(count for _, count in areas),
             examples=tuple(sorted(lost, key=lambda row: -row.length)[:_EXAMPLES]),
         )
 
     def _staying(self, rows: tuple[Row, ...]) -> list[Row]:
-        scaled = (loads.scaled(row, self._pixels, self.survey) for row in rows)
+        resized = (scaled(row, self._pixels, self.survey) for row in rows)
         if self._truncation == "delete":
-            return [row for row in scaled if row.length <= (self._length or inf)]
-        return [loads.cut(row, self._length, keep_head=self._keep_head) for row in scaled]
+            return [row for row in resized if row.length <= (self._length or inf)]
+        return [cut(row, self._length, keep_head=self._keep_head) for row in resized]
+
+
+class BatchCost(NamedTuple):
+    tokens: int = 0  # padding included
+    attention: int = 0  # pairs of tokens
+    logits: int = 0  # positions that get logits
+    pixels: int = 0
+    vision_attention: int = 0  # pairs of pixels
+    longest: int = 0
+    largest_image: int = 0
+    meets_gradients: int = 1  # 0 for the first batch of an optimizer step
+
+    def within(self, other: BatchCost) -> bool:
+        return all(mine <= theirs for mine, theirs in zip(self, other, strict=True))
+
+
+def cost_of(batch: Batch, survey: Survey) -> BatchCost:
+    longest = max(row.length for row in batch)
+    sequences = sum(row.sequences for row in batch)
+    if survey.padded:
+        tokens, attention = sequences * longest, sequences * longest**2
+    else:
+        tokens = sum(row.sequences * row.length for row in batch)
+        attention = sum(row.sequences * row.length**2 for row in batch)
+    if survey.logits == "all":
+        logits = tokens
+    elif survey.logits == "supervised" and (sequences == 1 or not survey.padded):
+        logits = sum(row.sequences * row.supervised for row in batch)
+    else:
+        logits = sequences * (longest - min(row.prompt for row in batch)) if survey.padded else tokens
+    images = [area for row in batch for area in row.images * row.sequences]
+    vision = sum(images), sum(area * area for area in images)
+    return BatchCost(tokens, attention, logits, *vision, longest, max(images, default=0), not batch[0].opens_step)
+
+
+def pixels_per_token(survey: Survey) -> int:
+    return survey.pixels_per_token or _DEFAULT_PIXELS_PER_TOKEN
+
+
+def scaled(row: Row, cap: int | None, survey: Survey) -> Row:
+    if cap is None or not row.images or max(row.images) <= cap:
+        return row
+    images = tuple(min(area, cap) for area in row.images)
+    saved = (sum(row.images) - sum(images)) // survey.pixels_per_token if survey.pixels_per_token else 0
+    return replace(row, images=images, length=max(1, row.length - saved), prompt=max(0, row.prompt - saved))
+
+
+def cut(row: Row, length: int | None, *, keep_head: bool = False) -> Row:
+    """A row with images stays whole: its placeholder tokens cannot be cut."""
+    if length is None or row.length <= length or row.images:
+        return row
+    prompt = min(row.prompt, length) if keep_head else max(0, row.prompt - (row.length - length))
+    return replace(row, length=length, prompt=prompt, supervised=min(row.supervised, length - prompt))
+
+
+def _upper_bound(rows: list[Row], size: int, survey: Survey) -> tuple[Batch, ...]:
+    """Batches of `size` that are at least as heavy as any that these rows can form."""
+
+    def top(ranked: list[Row]) -> list[Row]:
+        return [row for row in ranked[:size] for _ in range(min(row.count, size))][:size]
+
+    longest = top(sorted(rows, key=lambda row: -row.length))
+    batches = [longest]
+    if survey.logits != "all":
+        by_answer = top(sorted(rows, key=lambda row: -row.supervised))
+        # One short prompt makes every row of a padded batch keep its logits.
+        earliest = min(rows, key=lambda row: row.prompt)
+        mixed = survey.padded and len(longest) > 1
+        batches.append([longest[0], earliest, *longest[1:-1]] if mixed else by_answer)
+    if any(row.images for row in rows):
+        batches.append(top(sorted(rows, key=lambda row: -sum(row.images))))
+    return _undominated([tuple(batch) for batch in batches], survey)
+
+
+def _undominated(batches: list[Batch], survey: Survey) -> tuple[Batch, ...]:
+    by_cost = {cost_of(batch, survey): batch for batch in batches}
+    heaviest = [cost for cost in by_cost if not any(cost != other and cost.within(other) for other in by_cost)]
+    return tuple(by_cost[cost] for cost in sorted(heaviest, key=lambda cost: -(cost.tokens + cost.logits)))

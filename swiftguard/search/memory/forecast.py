@@ -1,13 +1,9 @@
-"""Both sides of a rehearsal, training and evaluation, for any settings; and the best settings of one launch."""
+"""Both sides of a rehearsal, training and evaluation, for any settings."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from swiftguard.core import MeasureRequest, Mode, Trial
-from swiftguard.knobs import Saves, Settings
+from swiftguard.knobs import Settings
 from swiftguard.probe.protocol import Parts
-from swiftguard.search.candidates import Found
 from swiftguard.search.history import STATIC_PHASES, History
 from swiftguard.search.memory.batches import DataView, startup_of, surveyed_data
 from swiftguard.search.memory.predictor import PeakPredictor
@@ -29,6 +25,10 @@ class Forecast:
         assert data is not None
         return data
 
+    def needs_a_launch(self, settings: Settings) -> bool:
+        """Whether no launch so far could confirm them."""
+        return not self.is_surveyed(settings) or self.data(settings).launch != startup_of(settings, self.history)
+
     def predictor(self, settings: Settings, evaluation: bool = False) -> PeakPredictor:
         key = (settings, evaluation)
         if key not in self._predictors:
@@ -44,10 +44,10 @@ class Forecast:
     def parts(self, settings: Settings) -> Parts:
         return max(self.sides(settings), key=PeakPredictor.peak).parts()
 
-    def known_to_oom(self, settings: Settings) -> bool:
-        if self.history.known_to_oom(settings):
-            return True
-        return self.is_surveyed(settings) and any(side.known_to_oom() for side in self.sides(settings))
+    def is_ruled_out(self, settings: Settings) -> bool:
+        """By a failure at these settings, or by an OOM on batches that are no heavier than theirs."""
+        sides = self.sides(settings) if self.is_surveyed(settings) else ()
+        return self.history.is_ruled_out(settings) or any(side.known_to_oom() for side in sides)
 
     def is_hopeless(self, setup: Settings) -> bool:
         """Whether it failed before any batch mattered, or cannot start at all."""
@@ -57,55 +57,6 @@ class Forecast:
 
     def budget(self, headroom: float) -> float:
         return self.limit * (1 - headroom)
-
-    def next_measurement(self, settings: Settings) -> Trial | None:
-        return next(filter(None, (side.next_measurement() for side in self.sides(settings))), None)
-
-    def survey(self, settings: Settings, reason: str) -> Trial:
-        launch = startup_of(settings, self.history)
-        return Trial(Mode.SURVEY, launch, reason, MeasureRequest(launch))
-
-    def confirm(self, settings: Settings, reason: str) -> Trial | Settings:
-        """The settings once a confirmation has passed, and until then the trial that leads to one."""
-        if self.history.passed(settings, Mode.CONFIRM):
-            return settings
-        if not self.is_surveyed(settings) or self.data(settings).launch != startup_of(settings, self.history):
-            return self.survey(settings, reason)
-        data = self.data(settings)
-        return Trial(Mode.CONFIRM, settings, reason, data.work(data.batches(False), data.batches(True)))
-
-    def choose(self, base: Settings, *, with_headroom: bool) -> Found:
-        """The fastest micro-batch, switches and eval batch for `base` that are predicted to fit."""
-        candidates = self.history.candidates
-        options = [settings for chain in candidates.chains(base) for settings in chain]
-        while isinstance(training := self._first_fitting(options, Saves.TRAINING, with_headroom), Settings):
-            sizes = [replace(training, eval_batch_size=size) for size in candidates.eval_batch_sizes(base)]
-            if found := self._first_fitting(sizes, Saves.EVALUATION, with_headroom):
-                return found
-            options = [settings for settings in options if Saves.EVALUATION in settings.saves_over(training)]
-        return training
-
-    def _first_fitting(self, options: list[Settings], side: Saves, with_headroom: bool) -> Found:
-        original, headroom = self.history.original, self.history.policy.headroom
-        fitting: dict[Settings, int] = {}
-        for settings in options:
-            predictor = self.predictor(settings, side is Saves.EVALUATION)
-            if predictor.known_to_oom() or self.history.failed_otherwise(settings):
-                continue
-            trial = predictor.next_measurement()
-            if trial is not None:
-                return trial
-            # What was seen to pass fits, even where the reading says otherwise.
-            if predictor.is_measured() or predictor.peak() <= self.budget(MARGIN):
-                # Headroom is asked of what swiftguard chose, not of what the user typed.
-                is_as_typed = settings == options[0] and settings.is_modelled_like(original, side)
-                if is_as_typed or predictor.has_room(headroom):
-                    return settings
-                fitting[settings] = predictor.peak()
-        if with_headroom or not fitting:
-            return None
-        least = min(fitting.values())
-        return next(settings for settings, peak in fitting.items() if peak <= least + self.limit * MARGIN)
 
     def sharding_gain(self, settings: Settings, sharding: Settings) -> int:
         """The most that going from the sharding of `settings` to another can save. Negative when going down."""
@@ -117,11 +68,10 @@ class Forecast:
         """The optimizer state, gradients and weights that one device would keep under `sharding`."""
         parts, ranks = self.predictor(surveyed).parts(), self.history.job.data_parallel
 
-        def kept(of: Settings) -> tuple[float, float, float]:
-            shares = [1 / ranks if of.zero_stage >= stage else 1.0 for stage in (1, 2, 3)]
+        def kept(of: Settings) -> list[float]:
             if of.offload:
-                shares = [0.0, 0.0, 0.0 if of.zero_stage == 3 else 1.0]
-            return shares[0], shares[1], shares[2]
+                return [0, 0, of.zero_stage != 3]
+            return [1 / ranks if of.zero_stage >= stage else 1 for stage in (1, 2, 3)]
 
         sizes = (parts.optimizer, parts.gradients, parts.weights)
         shares = zip(sizes, kept(surveyed), kept(sharding), strict=True)

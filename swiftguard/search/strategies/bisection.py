@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from swiftguard.core import SHORT_TRIAL_STEPS, DataLoss, Mode, Phase, Status, Trial, Verdict
+from swiftguard.core import SHORT_TRIAL_STEPS, DataLoss, Mode, Outcome, Phase, Status, Trial, Verdict
 from swiftguard.knobs import DATA_KNOBS, Saves, Settings
-from swiftguard.search.candidates import SWITCHES, Candidates, Found
+from swiftguard.search.candidates import SWITCHES, Found
 from swiftguard.search.history import STATIC_PHASES, History
+from swiftguard.search.memory.forecast import Forecast
+from swiftguard.search.strategies.least_memory import no_fit
+from swiftguard.search.strategies.rehearsal import Rehearsal
 
 _DATA_STEP = 2**0.25  # neighbouring limits differ by a fifth, which five trials resolve over a 64-fold range
 _FEW_TRIALS = 5  # with fewer left, ZeRO-1 and ZeRO-2 offload yield to the next stage up
@@ -17,11 +21,40 @@ _UNKNOWN_LENGTH = 32_768
 _TRAINING_PHASES = (Phase.FORWARD, Phase.LOSS, Phase.BACKWARD)
 
 
+def bisect(history: History, base: Settings) -> Trial | Verdict:
+    policy = history.policy
+    if history.trials_are_useless and not policy.train:
+        return Verdict(Status.FAILED, history.original, failure=history.outcomes[-1].failure)
+    if policy.train and not history.is_ruled_out(base):
+        return Trial(Mode.REAL, base, "as typed")
+    is_real = policy.train and (history.trials_are_useless or _failed_late(history))
+    bisection = Bisection(history, base, Mode.REAL if is_real else Mode.SHORT)
+    found = bisection.lossless()
+    if found is None and history.can_rehearse and _data_may_help(history, base):
+        # Only the probe can count what a lower cap loses, and find the least loss.
+        step = Rehearsal(history).plan()
+        if isinstance(step, Trial) or step.status is not Status.FITS or not history.known_to_oom(step.settings or base):
+            return step
+    found = found or bisection.lossy()
+    if not isinstance(found, Settings):
+        return found or (no_fit(Forecast(history)) if history.can_rehearse else history.giving_up(Status.NO_FIT))
+    passed, loss = history.passes(found)[Mode.SHORT], uncounted_loss(found, history.original)
+    return Verdict(Status.FITS, found, "first-steps", passed.peak, passed.limit, loss=loss)
+
+
+def _data_may_help(history: History, base: Settings) -> bool:
+    floors: dict[str, Any] = dict.fromkeys(DATA_KNOBS, 1)
+    least_data = replace(history.candidates.leanest(base), **floors)
+    return any(map(history.candidates.allows, DATA_KNOBS)) and not history.known_to_oom(least_data)
+
+
 class Bisection:
-    def __init__(self, history: History, candidates: Candidates, base: Settings, mode: Mode) -> None:
+    def __init__(self, history: History, base: Settings, mode: Mode) -> None:
         self._history = history
-        self._candidates = candidates
+        self._candidates = history.candidates
         self._mode = mode
+        self._may_refine = history.trials_left > 0
+        self._evaluation_is_suspect = any(failure.phase in (None, Phase.EVAL) for _, failure in history.ooms)
         self._base = base if base.expandable_segments else base.with_allocator_of(history.baseline)
 
     def lossless(self) -> Found:
@@ -51,12 +84,6 @@ class Bisection:
                     return found
         return None
 
-    def verdict(self, settings: Settings) -> Verdict:
-        outcome = self._history.passed(settings, Mode.SHORT)
-        assert outcome is not None
-        loss = uncounted_loss(settings, self._history.original)
-        return Verdict(Status.FITS, settings, "first-steps", outcome.peak, outcome.limit, loss=loss)
-
     def _settle(self, base: Settings) -> Found:
         """The best settings that differ from `base` in micro-batch, switches and eval batch only."""
         start = self._with_eval_batch(base)
@@ -67,7 +94,7 @@ class Bisection:
             found = self._search(chains[-1])
             if not isinstance(found, Settings):
                 return found
-        elif self._is_open(start) and not self._training_is_too_large():
+        elif not self._history.is_ruled_out(start) and not self._training_is_too_large():
             chains.insert(0, [start])
         for needs_headroom in (True, False):
             for chain in chains:
@@ -93,11 +120,11 @@ class Bisection:
         best = next((n for n, settings in enumerate(open_sizes) if settings.eval_batch_size in proven), None)
         if best is None:
             return open_sizes[(len(open_sizes) - 1) // 2]
-        return open_sizes[best // 2 if self._may_refine() else best]
+        return open_sizes[best // 2 if self._may_refine else best]
 
     def _search(self, chain: Sequence[Settings], *, from_the_end: bool = False, needs_headroom: bool = False) -> Found:
         """The first settings of `chain` that pass, given that memory falls along it."""
-        chain = [s for s in chain if self._is_open(s)]
+        chain = [s for s in chain if not self._history.is_ruled_out(s)]
         chain = [s for s in chain[:-1] if not self._too_large(s)] + chain[-1:]
         tight = [n for n, settings in enumerate(chain) if self._is_tight(settings)]
         if needs_headroom and tight:
@@ -109,15 +136,14 @@ class Bisection:
         best = next((n for n, settings in enumerate(chain) if self._passed(settings)), None)
         if best is None:
             from_the_end |= len(self._history.ooms) > 1 and self._mode is Mode.SHORT
-            if needs_headroom and tight and not self._may_refine():
+            if needs_headroom and tight and not self._may_refine:
                 return None
             return self._trial(chain[-1 if from_the_end else (len(chain) - 1) // 2])
-        return self._trial(chain[(best - 1) // 2]) if best and self._may_refine() else chain[best]
+        return self._trial(chain[(best - 1) // 2]) if best and self._may_refine else chain[best]
 
     def _trial(self, settings: Settings) -> Trial:
         history = self._history
-        evaluation_failed = any(failure.phase in (Phase.EVAL, None) for _, failure in history.ooms)
-        evaluate = evaluation_failed or not history.policy.train
+        evaluate = self._evaluation_is_suspect or not history.policy.train
         failure = history.last_oom
         if failure is None:
             return Trial(self._mode, settings, "as typed", evaluate=evaluate)
@@ -126,17 +152,11 @@ class Bisection:
         reason = "narrowing down after a pass" if passed else f"after an OOM{where}"
         return Trial(self._mode, settings, reason, evaluate=evaluate)
 
-    def _may_refine(self) -> bool:
-        return self._history.trials_left > 0
-
-    def _is_open(self, settings: Settings) -> bool:
-        return not (self._history.known_to_oom(settings) or self._history.failed_otherwise(settings))
-
-    def _passed(self, settings: Settings) -> bool:
-        return self._mode is Mode.SHORT and self._history.passed(settings, Mode.SHORT) is not None
+    def _passed(self, settings: Settings) -> Outcome | None:
+        return self._history.passed(settings, Mode.SHORT) if self._mode is Mode.SHORT else None
 
     def _is_tight(self, settings: Settings) -> bool:
-        outcome = self._history.passed(settings, Mode.SHORT) if self._mode is Mode.SHORT else None
+        outcome = self._passed(settings)
         if outcome is None or not outcome.peak or not outcome.limit:
             return False
         if replace(settings, eval_batch_size=self._base.eval_batch_size).trains_like(self._history.original):
@@ -157,8 +177,7 @@ class Bisection:
 
     def _leanest(self, base: Settings) -> Settings:
         """Evaluation is left alone unless it may be to blame, and so is a switch where it broke a trial."""
-        suspect = any(failure.phase in (None, Phase.EVAL) for _, failure in self._history.ooms)
-        size = self._candidates.eval_batch_sizes(base)[-1 if suspect else 0]
+        size = self._candidates.eval_batch_sizes(base)[-1 if self._evaluation_is_suspect else 0]
         plain, *switched = (replace(chain[-1], eval_batch_size=size) for chain in self._candidates.chains(base))
         return next((lean for lean in reversed(switched) if not self._history.failed_otherwise(lean)), plain)
 
@@ -175,9 +194,8 @@ class Bisection:
     def _lengths(self) -> list[int]:
         if self._history.policy.max_data_loss < 1:
             return []  # pass or fail cannot count the rows lost, and a loss that cannot be counted exceeds the budget
-        return _thinned(
-            self._candidates.lengths(self._base.max_length or self._history.job.model_max_length or _UNKNOWN_LENGTH)
-        )
+        longest = self._base.max_length or self._history.job.model_max_length or _UNKNOWN_LENGTH
+        return _thinned(self._candidates.lengths(longest))
 
 
 def _thinned(values: range) -> list[int]:
@@ -197,7 +215,7 @@ def uncounted_loss(settings: Settings, original: Settings) -> DataLoss:
     )
 
 
-def failed_late(history: History) -> bool:
+def _failed_late(history: History) -> bool:
     """Whether the real run failed at a place that a short trial does not reach."""
     short_passes = {o.trial.settings for o in history.valid if o.passed and o.trial.mode in (Mode.SHORT, Mode.CONFIRM)}
     return any(

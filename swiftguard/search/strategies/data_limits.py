@@ -11,8 +11,9 @@ from math import inf
 from swiftguard.core import DataLoss, Mode
 from swiftguard.knobs import DATA_KNOBS, Settings
 from swiftguard.search.candidates import Found
-from swiftguard.search.memory.batches import DataView, startup_of
+from swiftguard.search.memory.batches import DataView, cost_of, startup_of
 from swiftguard.search.memory.forecast import MARGIN, Forecast
+from swiftguard.search.strategies.measuring import next_measurement, whole_measurement
 
 _CLOSE_ENOUGH = 1.06  # a cap that was tried is kept unless the prediction now allows this many times more
 
@@ -30,20 +31,16 @@ class DataLimits:
 
     def choose(self) -> Found:
         """The sharding with the limits at which its leanest settings are predicted to fit."""
-        trial = self._forecast.next_measurement(self._lean)
-        if trial is not None:
+        if trial := next_measurement(*self._forecast.sides(self._lean)):
             return trial
         capped = self._capped()
         if capped is None:
             return None
-        trial = self._forecast.next_measurement(capped)
-        if trial is not None:
+        if trial := next_measurement(*self._forecast.sides(capped)):
             return trial
-        if self._forecast.data(capped).launch != startup_of(capped, self._history):
-            # A launch is dear: see the cap fit in this one before starting another with it.
-            unmeasured = [side for side in self._forecast.sides(capped) if not side.is_measured()]
-            if unmeasured:
-                return unmeasured[0].whole_measurement()
+        unmeasured = [side for side in self._forecast.sides(capped) if not side.is_measured()]
+        if unmeasured and self._forecast.needs_a_launch(capped):
+            return whole_measurement(unmeasured[0])  # a launch is dear: see the cap fit in this one first
         return self._sharding.with_values_of(capped, DATA_KNOBS)
 
     def _capped(self) -> Settings | None:
@@ -59,11 +56,7 @@ class DataLimits:
         """
         history = self._history
         last = next((outcome for outcome in reversed(history.valid) if outcome.survey), None)
-        if (
-            last is None
-            or last.trial.settings.data_limits == history.original.data_limits
-            or self._pixel_cap_is_ignored()
-        ):
+        if last is None or not history.loses_data(last.trial.settings) or self._pixel_cap_is_ignored():
             return None
         earlier = Forecast(history.before(last.launch))
         capped = DataLimits(earlier, self._sharding)._capped() if earlier.is_surveyed(self._lean) else None
@@ -135,7 +128,8 @@ class DataLimits:
         forecast = self._forecast
         keeps_rows = bool(forecast.predictor(settings).batches)
         unusable = self._history.failed_otherwise(startup_of(settings, self._history))
-        return keeps_rows and not unusable and not forecast.known_to_oom(settings) and forecast.peak(settings) <= budget
+        ran_out = any(side.known_to_oom() for side in forecast.sides(settings))
+        return keeps_rows and not unusable and not ran_out and forecast.peak(settings) <= budget
 
     def _largest_image(self, settings: Settings) -> int:
         return max((area for row in self._forecast.data(settings).scaled_rows() for area in row.images), default=0)
@@ -173,8 +167,8 @@ def with_longest_length(forecast: Forecast, capped: Settings) -> Settings:
 
     def is_too_long(candidate: int) -> bool:
         row = replace(dropped, length=candidate, prompt=0, supervised=candidate)
-        sides = zip(forecast.sides(capped), (capped.batch_size, capped.eval_batch_size), strict=True)
-        return any(side.batches and side.peak_of((row,) * size) > budget for side, size in sides)
+        sides = (side for side in forecast.sides(capped) if side.batches)
+        return any(s.peak_of(cost_of((row,) * s.data.size(s.evaluation), s.data.survey)) > budget for s in sides)
 
     return replace(capped, max_length=max(length, length + bisect_left(lengths, True, key=is_too_long) - 1))
 

@@ -10,6 +10,7 @@ from statistics import median
 from swiftguard.core import Mode, Trial
 from swiftguard.knobs import Settings
 from swiftguard.search.memory.forecast import Forecast
+from swiftguard.search.strategies.measuring import confirm, next_measurement, survey
 
 _LEAST_GAIN = 0.03
 _TIMED_STEPS = 4
@@ -33,7 +34,7 @@ def fastest(forecast: Forecast, fitting: Settings) -> Trial | Settings:
             rounds.setdefault(outcome.trial.settings, []).append(outcome.timings)
     for sharding in _shardings(forecast, fitting):
         if not forecast.is_surveyed(sharding):
-            return forecast.survey(sharding, "a lower ZeRO stage may be faster")
+            return survey(forecast, sharding, "a lower ZeRO stage may be faster")
         first = _first_round(forecast, rounds, sharding, fitting)
         timed = first if isinstance(first, Trial) else _run_off(forecast, first, fitting)
         if isinstance(timed, Trial):
@@ -42,7 +43,7 @@ def fastest(forecast: Forecast, fitting: Settings) -> Trial | Settings:
     best = min(timings, key=lambda settings: sum(timings[settings]), default=fitting)
     if fitting in timings and not _is_clearly_faster(timings[best], timings[fitting]):
         return fitting
-    return forecast.confirm(best, "the fastest that fits")
+    return confirm(forecast, best, "the fastest that fits")
 
 
 def _first_round(forecast: Forecast, rounds: Rounds, sharding: Settings, fitting: Settings) -> Trial | Rounds:
@@ -53,11 +54,10 @@ def _first_round(forecast: Forecast, rounds: Rounds, sharding: Settings, fitting
         for size in reversed(history.candidates.batch_sizes(variant, upward=True)):
             settings = variant.with_batch(size)
             if settings != fitting:
-                if size <= covered or forecast.known_to_oom(settings) or history.failed_otherwise(settings):
+                if size <= covered or forecast.is_ruled_out(settings):
                     continue
                 predictor = forecast.predictor(settings)
-                trial = predictor.next_measurement()
-                if trial is not None:
+                if trial := next_measurement(predictor):
                     return trial
                 if not predictor.has_room(history.policy.headroom):
                     continue

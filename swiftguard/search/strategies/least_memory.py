@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from swiftguard.core import Mode, Outcome, Phase, Status, Trial, Verdict
 from swiftguard.knobs import Settings
-from swiftguard.search.history import History, launched_with
+from swiftguard.search.history import History
 from swiftguard.search.memory.batches import startup_of
 from swiftguard.search.memory.forecast import Forecast
+from swiftguard.search.strategies.measuring import next_heavier, next_measurement, survey
 
 _SAFETY = 1.04  # the figure is a prediction, and must be enough
 _MEASUREMENTS_USED = 3
@@ -18,12 +19,13 @@ _REASON = "nothing fits; measuring how much memory would"
 def no_fit(forecast: Forecast) -> Trial | Verdict:
     """The verdict, or a trial that its figure still needs."""
     history = forecast.history
-    verdict = Verdict(Status.NO_FIT, limit=history.limit, failure=history.last_oom)
+    verdict = history.giving_up(Status.NO_FIT)
     sources: dict[Settings, Forecast] = {}
     for sharding in history.candidates.shardings(history.baseline):
         lean = history.candidates.leanest(sharding)
         source, trial = _source(forecast, lean)
-        if trial is not None and _is_affordable(history, trial) and _may_need_less(forecast, lean, sources):
+        is_new = trial and not any((o.trial.mode, o.trial.work) == (trial.mode, trial.work) for o in history.recorded)
+        if trial and is_new and history.is_affordable(trial) and _may_need_less(forecast, lean, sources):
             return replace(trial, reason=_REASON)
         if source.is_surveyed(lean):
             sources[lean] = source
@@ -45,16 +47,14 @@ def _source(forecast: Forecast, lean: Settings) -> tuple[Forecast, Trial | None]
     cannot_start = history.known_to_oom(lean, [Phase.LOAD]) or history.failed_otherwise(startup_of(lean, history))
     if not forecast.is_surveyed(lean):
         is_of_use = not cannot_start and not (lean.zero_stage and forecast.is_hopeless(lean))
-        return forecast, forecast.survey(lean, _REASON) if is_of_use else None
+        return forecast, survey(forecast, lean, _REASON) if is_of_use else None
     training, evaluation = forecast.sides(lean)
     if lean.zero_stage or not training.is_crowded_out():
-        return (
-            forecast,
-            evaluation.next_measurement() if training.has_measurements and not evaluation.has_measurements else None,
-        )
+        lacks_evaluation = training.has_measurements and not evaluation.has_measurements
+        return forecast, next_measurement(evaluation) if lacks_evaluation else None
     sized = Forecast(_as_on_a_larger_device(history))
     # Training is scaled up until it runs out, which ends the launch, so evaluation goes first.
-    heavier = sized.predictor(lean, evaluation=True).next_measurement() or sized.predictor(lean).next_heavier()
+    heavier = next_measurement(sized.predictor(lean, evaluation=True)) or next_heavier(sized.predictor(lean))
     has_failed = any(outcome.trial.mode is Mode.SIZING and not outcome.passed for outcome in history.recorded)
     trial = None if heavier is None or has_failed else replace(heavier, mode=Mode.SIZING)
     return sized if sized.predictor(lean).has_measurements else forecast, trial
@@ -85,10 +85,3 @@ def _as_on_a_larger_device(history: History) -> History:
     evaluations = [o for o in sized if o.measures[0].evaluation]
     heaviest = [o for o in sized if not o.measures[0].evaluation][-_MEASUREMENTS_USED:]
     return History(history.job, history.policy, surveys + evaluations + heaviest)
-
-
-def _is_affordable(history: History, trial: Trial) -> bool:
-    last = history.recorded[-1]
-    is_live = last.passed and trial.work is not None and launched_with(last) == trial.work.launch
-    is_repeated = any((o.trial.mode, o.trial.work) == (trial.mode, trial.work) for o in history.recorded)
-    return not is_repeated and (is_live or history.trials_left > 0)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from itertools import product
+from dataclasses import replace
+from itertools import filterfalse, product
 
 from swiftguard.core import Mode, Status, Trial, Verdict
-from swiftguard.knobs import DATA_KNOBS, KNOBS, Settings, Tier
+from swiftguard.knobs import DATA_KNOBS, KNOBS, Saves, Settings, Tier
 from swiftguard.search.candidates import Found
-from swiftguard.search.history import History, launched_with
-from swiftguard.search.memory.forecast import Forecast
+from swiftguard.search.history import History
+from swiftguard.search.memory.forecast import MARGIN, Forecast
 from swiftguard.search.strategies.data_limits import DataLimits, loss_of, with_longest_length
 from swiftguard.search.strategies.fastest import fastest
 from swiftguard.search.strategies.least_memory import no_fit
+from swiftguard.search.strategies.measuring import confirm, next_measurement, survey
 
 _WORTH_A_LAUNCH = 0.05  # of the limit: the least that sharding must promise to save
 
@@ -22,80 +24,99 @@ class Rehearsal:
         self._candidates = history.candidates
         self._baseline = history.baseline
         self._forecast = Forecast(history)
+        self._setups = list(filterfalse(self._forecast.is_hopeless, self._candidates.setups(self._baseline)))
 
     def plan(self) -> Trial | Verdict:
-        found = self._lossless()
-        if found is None:
-            found = self._lossy()
+        found = self._lossless() or self._lossy()
         oom = self._oom_still_to_observe(found)
-        if isinstance(found, Trial) and not self._leaves_the_launch(found):
+        if isinstance(found, Trial) and found.work and self._history.live in (None, found.work.launch):
             return found
-        if isinstance(found, Settings) and self._history.policy.fastest and not self._loses_data(found):
+        if isinstance(found, Settings) and self._history.policy.fastest and not self._history.loses_data(found):
             found, oom = fastest(self._forecast, found), None
-        if oom is not None:
-            return oom
-        if isinstance(found, Trial):
-            return found
-        return no_fit(self._forecast) if found is None else self._fits(found)
+        if isinstance(found, Settings):
+            return oom or self._fits(found)
+        return oom or found or no_fit(self._forecast)
 
     def _lossless(self) -> Found:
         forecast = self._forecast
         if self._history.passed(self._baseline, Mode.CONFIRM):
             return self._baseline
-        setups = self._hopeful(self._candidates.setups(self._baseline))
         # Headroom yields to data, and to slowness.
-        for slow, with_headroom, setup in product((False, True), (True, False), setups):
+        for slow, with_headroom, setup in product((False, True), (True, False), self._setups):
             if any(KNOBS[name].tier is Tier.SLOW for name in setup.changes_from(self._baseline)) != slow:
                 continue
             if forecast.is_surveyed(setup):
-                if found := forecast.choose(setup, with_headroom=with_headroom):
+                if found := self._choose(setup, with_headroom=with_headroom):
                     return self._confirmed(found)
             elif self._may_suffice(setup, forecast.budget(self._history.policy.headroom if with_headroom else 0)):
-                return forecast.survey(setup, self._why_launch(setup))
+                return survey(forecast, setup, self._why_launch(setup))
         return None
 
     def _lossy(self) -> Found:
         forecast = self._forecast
         for sharding in self._shardings_for_less_data():
             if not forecast.is_surveyed(sharding):
-                return forecast.survey(sharding, "sharding leaves more room for the data")
+                return survey(forecast, sharding, "sharding leaves more room for the data")
             found = DataLimits(forecast, sharding).choose()
             if isinstance(found, Settings):
                 capped = found
-                found = forecast.choose(capped, with_headroom=True) or forecast.choose(capped, with_headroom=False)
+                found = self._choose(capped, with_headroom=True) or self._choose(capped, with_headroom=False)
                 found = with_longest_length(forecast, found) if isinstance(found, Settings) else found
             if found is not None:
                 return self._confirmed(found)
         return None
 
+    def _choose(self, base: Settings, *, with_headroom: bool) -> Found:
+        """The fastest micro-batch, switches and eval batch for `base` that are predicted to fit."""
+        options = [settings for chain in self._candidates.chains(base) for settings in chain]
+        while isinstance(training := self._first_fitting(options, Saves.TRAINING, with_headroom), Settings):
+            sizes = [replace(training, eval_batch_size=size) for size in self._candidates.eval_batch_sizes(base)]
+            if found := self._first_fitting(sizes, Saves.EVALUATION, with_headroom):
+                return found
+            options = [settings for settings in options if Saves.EVALUATION in settings.saves_over(training)]
+        return training
+
+    def _first_fitting(self, options: list[Settings], side: Saves, with_headroom: bool) -> Found:
+        original, headroom = self._history.original, self._history.policy.headroom
+        fitting: dict[Settings, int] = {}
+        for settings in options:
+            predictor = self._forecast.predictor(settings, side is Saves.EVALUATION)
+            if predictor.known_to_oom() or self._history.failed_otherwise(settings):
+                continue
+            if trial := next_measurement(predictor):
+                return trial
+            # What was seen to pass fits, even where the reading says otherwise.
+            if predictor.is_measured() or predictor.peak() <= self._forecast.budget(MARGIN):
+                # Headroom is asked of what swiftguard chose, not of what the user typed.
+                is_as_typed = settings == options[0] and settings.is_modelled_like(original, side)
+                if is_as_typed or predictor.has_room(headroom):
+                    return settings
+                fitting[settings] = predictor.peak()
+        if with_headroom or not fitting:
+            return None
+        least = min(fitting.values())
+        return next(settings for settings, peak in fitting.items() if peak <= least + self._forecast.limit * MARGIN)
+
     def _confirmed(self, found: Trial | Settings) -> Trial | Settings:
         if isinstance(found, Trial):
             return found
-        return self._forecast.confirm(found, "as typed" if found == self._baseline else "predicted to fit")
+        return confirm(self._forecast, found, "as typed" if found == self._baseline else "predicted to fit")
 
     def _oom_still_to_observe(self, found: Found) -> Trial | None:
         """The OOM that must still be seen before `found` may be taken, or before this launch is left."""
-        if isinstance(found, Settings) and not self._loses_data(found):
-            suspect = self._baseline
-            if found == suspect:
-                return None
-        else:
-            surveyed = list(filter(self._forecast.is_surveyed, self._hopeful(self._candidates.setups(self._baseline))))
-            if not surveyed:
-                return None
-            suspect = min(map(self._candidates.leanest, surveyed), key=self._forecast.peak)
-            if isinstance(found, Trial) and not self._loses_data(found.settings):
-                suspect = self._baseline
-        if self._forecast.known_to_oom(suspect) or self._history.failed_otherwise(suspect):
+        chosen = found.settings if isinstance(found, Trial) else found
+        surveyed = [self._candidates.leanest(setup) for setup in self._setups if self._forecast.is_surveyed(setup)]
+        if found == self._baseline or not (surveyed or isinstance(found, Settings)):
             return None
-        trial = self._forecast.confirm(suspect, "predicted not to fit")
+        is_lossless = chosen is not None and not self._history.loses_data(chosen)
+        suspect = self._baseline if is_lossless else min(surveyed, key=self._forecast.peak)
+        if self._forecast.is_ruled_out(suspect):
+            return None
+        trial = confirm(self._forecast, suspect, "predicted not to fit")
         return trial if isinstance(trial, Trial) else None
 
-    def _hopeful(self, setups: list[Settings]) -> list[Settings]:
-        return [setup for setup in setups if not self._forecast.is_hopeless(setup)]
-
     def _shardings_for_less_data(self) -> list[Settings]:
-        shardings = self._hopeful(self._candidates.shardings(self._baseline))
+        shardings = list(filterfalse(self._forecast.is_hopeless, self._candidates.shardings(self._baseline)))
         if len(shardings) < 2 or not self._forecast.is_surveyed(shardings[0]):
             return [sharding for sharding in shardings if self._forecast.is_surveyed(sharding)]
         if not any(map(self._candidates.allows, DATA_KNOBS)):
@@ -116,11 +137,9 @@ class Rehearsal:
             return True
         if self._forecast.is_hopeless(known):
             # The optimizer's state is only an estimate, so it may rule out any stage but the highest.
-            stages = [
-                other.zero_stage for other in self._candidates.shardings(known) if other.offload == sharding.offload
-            ]
+            alike = (other for other in self._candidates.shardings(known) if other.offload == sharding.offload)
             may_fit = self._forecast.model_state(known, sharding) <= self._forecast.limit
-            return may_fit or sharding.zero_stage == max(stages)
+            return may_fit or sharding.zero_stage == max(other.zero_stage for other in alike)
         gain = self._forecast.sharding_gain(known, sharding)
         return gain > self._forecast.limit * 0.01 and self._forecast.peak(known) - gain <= budget
 
@@ -130,22 +149,12 @@ class Rehearsal:
         is_fragmented = any(failure.is_fragmentation for _, failure in self._history.ooms)
         return "memory is fragmented" if is_fragmented else "as typed"
 
-    def _leaves_the_launch(self, trial: Trial) -> bool:
-        last = self._history.outcomes[-1:]
-        return bool(last and last[0].passed and trial.work and trial.work.launch != launched_with(last[0]))
-
-    def _loses_data(self, settings: Settings) -> bool:
-        return settings.data_limits != self._baseline.data_limits
-
     def _fits(self, settings: Settings) -> Verdict:
-        confirmed = self._history.passed(settings, Mode.CONFIRM)
-        assert confirmed is not None
-        survey = self._forecast.data(settings).survey
-        sampled = survey.train.sampled or bool(survey.eval and survey.eval.sampled)
-        loss = loss_of(self._forecast, settings) if self._loses_data(settings) else self._forecast.data(settings).loss()
-        evidence = "sampled" if sampled else "worst-case"
-        assert confirmed.peak is not None and confirmed.limit is not None
-        (training, evaluation), peak, excess = self._forecast.sides(settings), confirmed.peak, confirmed.excess
+        forecast, confirmed = self._forecast, self._history.passed(settings, Mode.CONFIRM)
+        assert confirmed is not None and confirmed.peak is not None and confirmed.limit is not None
+        training, evaluation = forecast.sides(settings)
+        evidence = "sampled" if any(split.sampled for split in training.data.splits) else "worst-case"
+        peak, excess = confirmed.peak, confirmed.excess
         own = training.peak_of_each_ranks_own()
         if own and max(evaluation.peak(), confirmed.step_peak or 0) < own[0] < peak:
             peak, excess = own
@@ -155,7 +164,7 @@ class Rehearsal:
             evidence,
             peak + excess,
             confirmed.limit + excess,
-            self._forecast.parts(settings),
-            loss,
+            forecast.parts(settings),
+            loss_of(forecast, settings),
             transient=max(training.transient(), evaluation.transient()),
         )

@@ -1,19 +1,14 @@
-"""Without expandable segments, torch's allocator needs more than it has allocated. This says how much to allow."""
+"""Without expandable segments, torch's allocator needs more than it has allocated. Is there room for that?"""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from swiftguard.core import Job, Verdict
-from swiftguard.knobs import Settings
 from swiftguard.search.history import History
+from swiftguard.search.memory.predictor import allowance
 
 _UNSEEN = 0.2  # of the limit: the most that split segments have been seen to strand
-
-
-def allowance(job: Job, settings: Settings, transient: int) -> int:
-    """A batch leaves its segments in the cache. Once split, they can be useless to a slightly larger batch."""
-    return 0 if job.on_cpu or settings.expandable_segments else transient
 
 
 def may_fragment(job: Job, verdict: Verdict) -> bool:
