@@ -119,7 +119,7 @@ def _conclude(search: Search, result: Result) -> Finding:
     if verdict.status is Status.NO_FIT:
         return Finding(DOES_NOT_FIT, f"nothing fits: {cause}", limit=verdict.limit)
     if verdict.status is Status.OUT_OF_TRIALS:
-        return Finding(ERROR, "its launches were spent with settings left to try", limit=verdict.limit)
+        return Finding(ERROR, "it reached its most launches with settings left to try", limit=verdict.limit)
     return Finding(ERROR, cause, limit=verdict.limit)
 
 

@@ -36,6 +36,5 @@ class Framework:
     parse: Callable[[Framework, Invocation, Mapping[str, str], int | None], TrainingCommand]  # with versions and GPUs
     programs: tuple[str, ...] = ()  # its own executables
     packages: tuple[str, ...] = ()  # that hold the code which those start
-    adapter: str = "hf"  # the probe's adapter for its trainer
     is_script: bool = False  # the user's code builds the Trainer, and so may ignore a flag
     checkpoints: CheckpointLayout = CheckpointLayout()

@@ -35,7 +35,7 @@ class Split:
     size: int
     worst: Mapping[int, Tuple[Batch, ...]]  # for each micro-batch size, the heaviest batches that the run can meet
     rows: Tuple[Row, ...]  # one of each shape, longest first; their counts add up to `size`
-    sample: Tuple[Row, ...]  # ordinary windows of the run; empty for the evaluation
+    sample: Tuple[Row, ...]  # ordinary steps of the run; empty for the evaluation
     image_areas: Mapping[int, int] = field(default_factory=dict)  # pixels to number of images
     sampled: bool = False  # only a part of the data could be seen
     counted_above: int = 0  # rows longer than this were measured, shorter ones may be estimates

@@ -11,6 +11,7 @@ import numpy as np
 
 from .adapters.hf import TrainerAdapter
 from .adapters.hf_rows import Source
+from .cost import divisors, eval_sizes, positions
 from .protocol import Batch, Parts, Rehearse, Split, Survey
 from .row_shapes import RowShapes
 
@@ -42,10 +43,9 @@ class Surveyor:
 
     def survey(self) -> Survey:
         began, typed = time.monotonic(), self._trainer.args.per_device_eval_batch_size
-        eval_sizes = {*_divisors(typed), *(typed >> shift for shift in range(typed.bit_length()))}
         return Survey(
-            self._split(self.train, _divisors(self._rows_per_step), self._replay),
-            self._split(self.eval, sorted(eval_sizes), self._in_order) if self.eval else None,
+            self._split(self.train, divisors(self._rows_per_step), self._replay),
+            self._split(self.eval, eval_sizes(typed), self._in_order) if self.eval else None,
             Parts(),
             self._padded,
             self._logits,
@@ -73,7 +73,7 @@ class Surveyor:
                 worst[size] = self._heaviest(shapes, batches[~opens], False) + self._heaviest(
                     shapes, batches[opens], True
                 )
-                sample = batches.ravel() if size == sizes[0] else sample
+                sample = batches.ravel() if size == 1 else sample
         if not shapes.usable.all():  # any row may stand in for a bad one, so the order says nothing
             worst = {}
         sample = sample[: self._rows_per_step * _CANDIDATE_STEPS]
@@ -102,14 +102,13 @@ class Surveyor:
     def _scores(self, shapes: RowShapes, batches: Any) -> list[Any]:
         """The ways in which a batch can be the heaviest, each with the others as its tie-break."""
         longest, sequences = shapes.length[batches].max(axis=1), shapes.sequences[batches].sum(axis=1)
-        tokens = (
-            sequences * longest if self._padded else (shapes.length[batches] * shapes.sequences[batches]).sum(axis=1)
+        sums = (
+            (column[batches] * shapes.sequences[batches]).sum(axis=1) for column in (shapes.length, shapes.supervised)
         )
-        measures = [tokens, shapes.pixels[batches].sum(axis=1)]
-        if self._logits == "supervised" and (not self._padded or sequences.max() == 1):
-            measures.append((shapes.supervised[batches] * shapes.sequences[batches]).sum(axis=1))
-        elif self._logits != "all":
-            measures.append(sequences * (longest - shapes.prompt[batches].min(axis=1)))
+        length, supervised = sums
+        least_prompt = shapes.prompt[batches].min(axis=1)
+        tokens, logits = positions(self._padded, self._logits, sequences, longest, length, supervised, least_prompt)
+        measures = [tokens, shapes.pixels[batches].sum(axis=1), *[logits] * (self._logits != "all")]
         if not self._padded:
             measures.append(longest)
         shares = [measure / measure.max() for measure in measures if measure.any()]
@@ -160,7 +159,7 @@ def _typical_steps(order: Any, lengths: Any, rows_per_step: int) -> Any:
     if len(steps) <= _SAMPLE_STEPS:
         return order
     tokens = np.column_stack(
-        [lengths[steps].reshape(len(steps), -1, size).max(axis=2).sum(axis=1) for size in _divisors(rows_per_step)]
+        [lengths[steps].reshape(len(steps), -1, size).max(axis=2).sum(axis=1) for size in divisors(rows_per_step)]
     )
     excess = tokens / np.maximum(tokens.mean(axis=0), 1) - 1
     warm_up, *timed = np.argsort(np.abs(excess).max(axis=1), kind="stable")[:_SAMPLE_STEPS]
@@ -177,7 +176,3 @@ def _epoch(loader: Any, epoch: int) -> Iterator[list[int]]:
         if holder is not None and hasattr(holder, "set_epoch"):
             holder.set_epoch(epoch)
     yield from loader.batch_sampler
-
-
-def _divisors(number: int) -> list[int]:
-    return [candidate for candidate in range(1, number + 1) if number % candidate == 0]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import takewhile
-from math import isqrt
 
 from swiftguard.core import Job, Policy, Trial
 from swiftguard.knobs import KNOBS, Settings
+from swiftguard.probe.cost import divisors, eval_sizes
 
 Found = Trial | Settings | None  # the trial to run next, the settings that were settled on, or nothing
 
@@ -18,12 +18,6 @@ SWITCHES = [
 ]
 _BEFORE_SHARDING = [name for name in takewhile(lambda name: name != "zero_stage", KNOBS) if name in SWITCHES]
 _SETUP_SWITCHES = [name for name in SWITCHES if KNOBS[name].needs_restart or name not in _BEFORE_SHARDING]
-
-
-def divisors(number: int) -> list[int]:
-    """Largest first."""
-    low = [candidate for candidate in range(1, isqrt(number) + 1) if number % candidate == 0]
-    return sorted({*low, *(number // candidate for candidate in low)}, reverse=True)
 
 
 @dataclass(frozen=True)
@@ -48,8 +42,7 @@ class Candidates:
         original = base.eval_batch_size
         if not self.allows("eval_batch_size"):
             return [original]
-        smaller = {*divisors(original), *(original >> shift for shift in range(original.bit_length()))}
-        return sorted({original} | {size for size in smaller if size % self.job.eval_batch_multiple == 0}, reverse=True)
+        return [size for size in eval_sizes(original) if size == original or size % self.job.eval_batch_multiple == 0]
 
     def chains(self, base: Settings) -> list[list[Settings]]:
         """The micro-batches, with one more switch on each time, until one needs a restart. Memory falls along each."""

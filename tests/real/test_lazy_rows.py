@@ -1,4 +1,4 @@
-"""ms-swift's lazy data set answers any error with another row, which a rung must not take for a passed one."""
+"""ms-swift's lazy data set answers any error with another row, which the probe must not take for a pass."""
 
 import json
 from pathlib import Path

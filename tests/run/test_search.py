@@ -131,7 +131,7 @@ def test_spent_trials_are_not_called_no_fit(machine):
     machine.install(Card(2600))
     result = machine.guard(f"search --no-rehearse --max-trials 2 {TOO_BIG}")
     assert (result.returncode, len(machine.events("launch"))) == (123, 2)
-    assert "--max-trials 2 is spent" in result.stderr
+    assert "--max-trials 2 was reached" in result.stderr
     assert "nothing fits" not in result.stderr
 
 

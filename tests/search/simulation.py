@@ -16,14 +16,11 @@ from swiftguard.core import (
     Outcome,
     Phase,
     PixelControl,
-    Status,
     Trial,
-    Verdict,
 )
 from swiftguard.knobs import KNOBS, Saves, Settings, Tier
+from swiftguard.probe.cost import divisors
 from swiftguard.probe.protocol import Measure, Parts, Row, Split, Survey
-from swiftguard.search import plan
-from swiftguard.search.candidates import divisors
 
 PER_TOKEN = 28 * 28
 QWEN = PixelControl("MAX_PIXELS", PER_TOKEN, PER_TOKEN, 16_384 * PER_TOKEN)
@@ -126,14 +123,14 @@ class World:
         peak = self.resident(settings)
         if failure := self.at_rest(settings):
             return failure, None
-        windows = chunks(self.rows(settings), settings.rows_per_step)
-        for step, window in list(enumerate(windows))[first_step:last_step]:
-            peak = max(peak, *(self.measure(settings, batch).peaks[0] for batch in chunks(window, settings.batch_size)))
+        steps = chunks(self.rows(settings), settings.rows_per_step)
+        for step, rows in list(enumerate(steps))[first_step:last_step]:
+            peak = max(peak, *(self.measure(settings, batch).peaks[0] for batch in chunks(rows, settings.batch_size)))
             if failure := self.failure(settings, peak, Phase.FORWARD, step or None):
                 return failure, None
         for batch in chunks(self.rows(settings, self.eval_lengths), settings.eval_batch_size) if evaluate else ():
             peak = max(peak, self.measure(settings, batch, True).peaks[0])
-            if failure := self.failure(settings, peak, Phase.EVAL, len(windows[:last_step])):
+            if failure := self.failure(settings, peak, Phase.EVAL, len(steps[:last_step])):
                 return failure, None
         return None, peak
 
@@ -162,13 +159,15 @@ class World:
         survey = replace(survey, eager_attention=bool(self.per_pair))
         return Outcome(trial, number, limit=self.limit, survey=survey)
 
-    def rung(self, trial, number):
+    def measurement(self, trial, number):
         work, settings = trial.work, trial.settings
         turned = [KNOBS[name] for name in settings.changes_from(work.launch)]
         assert not any(knob.needs_restart and knob.tier is not Tier.CHANGES_DATA for knob in turned), turned
         if trial.mode is Mode.SIZING:
             left_out = self.parts(settings).gradients + self.parts(settings).optimizer
-            outcome = replace(self, limit=self.limit + left_out).rung(replace(trial, mode=Mode.MEASUREMENT), number)
+            outcome = replace(self, limit=self.limit + left_out).measurement(
+                replace(trial, mode=Mode.MEASUREMENT), number
+            )
             return replace(outcome, trial=trial, limit=self.limit)
         shaped = replace(work.launch, max_pixels=min(filter(None, (work.pixels, work.launch.max_pixels)), default=None))
         failure, measures = self.at_rest(settings), []
@@ -207,41 +206,3 @@ class World:
 
 def chunks(rows, size):
     return [rows[start : start + size] for start in range(0, len(rows), size)]
-
-
-@dataclass
-class Search:
-    verdict: Verdict
-    proof: Verdict | None  # what the search had proved before the real run
-    outcomes: list
-
-    @property
-    def launches(self):
-        return len({outcome.launch for outcome in self.outcomes})
-
-    @property
-    def ooms(self):
-        return [outcome for outcome in self.outcomes if outcome.failure]
-
-
-def search(world, policy):
-    """The guard's loop, with the simulated world in place of launches."""
-    outcomes, live, proof = [], None, None
-    for _ in range(400):
-        step = plan(world.job, policy, outcomes)
-        if isinstance(step, Verdict):
-            if step.status is not Status.FITS or not policy.train:
-                return Search(step, proof, outcomes)
-            proof, step = step, Trial(Mode.REAL, step.settings)
-        number = outcomes[-1].launch if outcomes else 0
-        if step.work and step.work.launch == live:
-            assert step.mode is not Mode.SURVEY, "a launch was asked for a second survey"
-            outcome = world.rung(step, number)
-        elif step.work:
-            outcome = world.survey(step.work.launch, number + 1)
-        else:
-            checkpoint = max((outcome.checkpoint or 0 for outcome in outcomes), default=0)
-            outcome = world.launch(step, number + 1, checkpoint)
-        live = outcome.trial.work.launch if outcome.trial.work and outcome.passed else None
-        outcomes.append(outcome)
-    raise AssertionError("the search does not end")

@@ -7,7 +7,8 @@ import pytest
 from swiftguard.core import GIB, MIB, Failure, Kind, Mode, Outcome, Phase, Policy, Status, Trial
 from swiftguard.knobs import Settings
 from swiftguard.search import plan, rejects_expandable
-from tests.search.simulation import World, job_of, search
+from tests.search.executor import search
+from tests.search.simulation import World, job_of
 
 TYPED = Settings(2, 1, checkpointing=True)
 EXPANDABLE = replace(TYPED, expandable_segments=True)

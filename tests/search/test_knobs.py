@@ -9,7 +9,8 @@ from swiftguard.knobs import KNOBS, Saves, Settings, Tier
 from swiftguard.report.explanation import explain
 from swiftguard.search.history import History
 from swiftguard.search.memory.forecast import Forecast
-from tests.search.simulation import OTHER_SWITCHES, PER_TOKEN, QWEN, World, job_of, search
+from tests.search.executor import search
+from tests.search.simulation import OTHER_SWITCHES, PER_TOKEN, QWEN, World, job_of
 
 LATE = 40
 

@@ -7,7 +7,8 @@ import pytest
 
 from swiftguard.core import GIB, MIB, Policy, Status
 from swiftguard.knobs import Settings
-from tests.search.simulation import World, job_of, search
+from tests.search.executor import search
+from tests.search.simulation import World, job_of
 
 pytestmark = pytest.mark.slow
 POLICY = Policy(train=False, keep=("max_length",))

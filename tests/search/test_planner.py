@@ -8,7 +8,8 @@ import pytest
 from swiftguard.core import GIB, MIB, Failure, Kind, Mode, Outcome, Phase, Policy, Status, Trial
 from swiftguard.knobs import Settings
 from swiftguard.search import plan
-from tests.search.simulation import PER_TOKEN, QWEN, World, job_of, search
+from tests.search.executor import search
+from tests.search.simulation import PER_TOKEN, QWEN, World, job_of
 
 BOTH = pytest.mark.parametrize("rehearse", [True, False])
 LEAN = Settings(checkpointing=True)
@@ -289,14 +290,14 @@ def test_timings_do_not_count_against_the_most_measurements(monkeypatch):
 
 def test_settings_that_passed_are_kept_even_if_they_read_over_the_limit():
     world = World(job_of(Settings(2, 1, checkpointing=True)), with_long_row(15_200))
-    measure = world.rung
+    measure = world.measurement
 
     def with_a_high_reading(trial, number):
         outcome = measure(trial, number)
         high = [replace(m, peaks=(m.peaks[0] + GIB,), resident=(m.resident[0] + GIB,)) for m in outcome.measures]
         return replace(outcome, measures=tuple(high))
 
-    world.rung = with_a_high_reading
+    world.measurement = with_a_high_reading
     assert changes(search(world, Policy()), world) == {"batch_size": 1, "grad_accum": 2}
 
 

@@ -8,7 +8,8 @@ import pytest
 
 from swiftguard.core import GIB, MIB, Mode, Policy, Status
 from swiftguard.knobs import Settings
-from tests.search.simulation import OTHER_SWITCHES, QWEN, World, job_of, search
+from tests.search.executor import search
+from tests.search.simulation import OTHER_SWITCHES, QWEN, World, job_of
 
 SEEDS = range(120)
 

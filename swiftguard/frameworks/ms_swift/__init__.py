@@ -300,7 +300,6 @@ MS_SWIFT = Framework(
     SwiftCommand,
     programs=("swift",),
     packages=("swift.cli",),
-    adapter="ms_swift",
     # 2.x puts the model type between the output folder and its versions.
     checkpoints=CheckpointLayout(r"v\d+-\d{8}-\d{6}", ("v*-*-*", "*/v*-*-*")),
 )

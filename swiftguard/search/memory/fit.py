@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from swiftguard.search.memory.batches import BatchCost
+from swiftguard.probe.cost import BatchCost
 
 _FEATURES = ("tokens", "attention", "pixels", "vision_attention")
 

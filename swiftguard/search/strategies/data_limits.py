@@ -10,8 +10,9 @@ from math import inf
 
 from swiftguard.core import DataLoss, Mode
 from swiftguard.knobs import DATA_KNOBS, Settings
+from swiftguard.probe.cost import cost_of
 from swiftguard.search.candidates import Found
-from swiftguard.search.memory.batches import DataView, cost_of, startup_of
+from swiftguard.search.memory.batches import DataView, startup_of
 from swiftguard.search.memory.forecast import MARGIN, Forecast
 from swiftguard.search.strategies.measuring import next_measurement, whole_measurement
 

@@ -1,0 +1,77 @@
+"""How heavy a batch is, which sizes it may have, and what limits on length and pixels make of a row."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import isqrt
+from typing import Any, NamedTuple
+
+from .protocol import Batch, Row, Survey
+
+_DEFAULT_PIXELS_PER_TOKEN = 28 * 28
+
+
+class BatchCost(NamedTuple):
+    tokens: int = 0  # padding included
+    attention: int = 0  # pairs of tokens
+    logits: int = 0  # positions that get logits
+    pixels: int = 0
+    vision_attention: int = 0  # pairs of pixels
+    longest: int = 0
+    largest_image: int = 0
+    meets_gradients: int = 1  # 0 for the first batch of an optimizer step
+
+    def within(self, other: BatchCost) -> bool:
+        return all(mine <= theirs for mine, theirs in zip(self, other))
+
+
+def positions(
+    padded: bool, logits: str, sequences: Any, longest: Any, length: Any, supervised: Any, least_prompt: Any
+) -> tuple[Any, Any]:
+    """The tokens of a batch, and how many of them get logits. Given arrays, of many batches at once."""
+    tokens = sequences * longest if padded else length
+    tail = sequences * (longest - least_prompt) if padded and logits != "all" else tokens
+    is_exact = (logits == "supervised") & ((sequences == 1) | (not padded))
+    return tokens, tail + is_exact * (supervised - tail)
+
+
+def cost_of(batch: Batch, survey: Survey) -> BatchCost:
+    longest, sequences = max(row.length for row in batch), sum(row.sequences for row in batch)
+    length = sum(row.sequences * row.length for row in batch)
+    supervised, least_prompt = sum(row.sequences * row.supervised for row in batch), min(row.prompt for row in batch)
+    tokens, logits = positions(survey.padded, survey.logits, sequences, longest, length, supervised, least_prompt)
+    attention = tokens * longest if survey.padded else sum(row.sequences * row.length**2 for row in batch)
+    images = [area for row in batch for area in row.images * row.sequences]
+    vision = sum(images), sum(area * area for area in images)
+    return BatchCost(tokens, attention, logits, *vision, longest, max(images, default=0), not batch[0].opens_step)
+
+
+def pixels_per_token(survey: Survey) -> int:
+    return survey.pixels_per_token or _DEFAULT_PIXELS_PER_TOKEN
+
+
+def scaled(row: Row, cap: int | None, survey: Survey) -> Row:
+    if cap is None or not row.images or max(row.images) <= cap:
+        return row
+    images = tuple(min(area, cap) for area in row.images)
+    saved = (sum(row.images) - sum(images)) // survey.pixels_per_token if survey.pixels_per_token else 0
+    return replace(row, images=images, length=max(1, row.length - saved), prompt=max(0, row.prompt - saved))
+
+
+def cut(row: Row, length: int | None, *, keep_head: bool = False) -> Row:
+    """A row with images stays whole: its placeholder tokens cannot be cut."""
+    if length is None or row.length <= length or row.images:
+        return row
+    prompt = min(row.prompt, length) if keep_head else max(0, row.prompt - (row.length - length))
+    return replace(row, length=length, prompt=prompt, supervised=min(row.supervised, length - prompt))
+
+
+def divisors(number: int) -> list[int]:
+    """Largest first."""
+    low = [candidate for candidate in range(1, isqrt(number) + 1) if number % candidate == 0]
+    return sorted({*low, *(number // candidate for candidate in low)}, reverse=True)
+
+
+def eval_sizes(typed: int) -> list[int]:
+    """Any size evaluates the same rows, so halves are offered beside divisors. Largest first."""
+    return sorted({*divisors(typed), *(typed >> shift for shift in range(typed.bit_length()))}, reverse=True)
