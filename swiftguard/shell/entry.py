@@ -33,6 +33,8 @@ def guard(command: Command, request: Request, console: Console, environ: Mapping
         if training is not None:
             from swiftguard.run.entry import run_training  # a command that does not train never waits for it
 
+            if signals.stop is not None:
+                return Result(128 + signals.stop)
             machine = Machine(training.job.env)
             job = _on_this_machine(training.job, machine)
             _introduce(job, request.policy, machine, console)

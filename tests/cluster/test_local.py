@@ -109,7 +109,8 @@ def test_it_stays_on_loopback_and_a_killed_driver_leaves_nothing(team, network):
     (team.folder / "go").touch()
     exit_code, results = team.night()
     assert (exit_code, results["slow", "cpu"]["status"]) == (0, "fits")
-    assert [process.name() for process in processes if is_alive(process.pid)] == []
+    # Ray's agents only poll for the death of their raylet.
+    wait_until(lambda: not any(is_alive(process.pid) for process in processes), seconds=90)
     assert (home.exists(), list(team.output.rglob("scratch-*"))) == (False, [])
     if network.is_isolated:
         assert network.attempts_to_leave() == 0

@@ -102,5 +102,4 @@ def test_a_sigkill_that_the_cgroup_counted_is_a_host_oom(tmp_path, monkeypatch):
         Command(("sh", "-c", "touch kill; kill -9 $$"), cwd=str(tmp_path)), os.environ, output, Monitor(), Signals()
     )
     launch.wait()
-    output.discard()
     assert (launch.failure().kind, launch.failure().killed) == (Kind.HOST_OOM, True)
