@@ -69,6 +69,9 @@ class Job:
     warnings: tuple[str, ...] = ()
     unsearchable: str | None = None  # why it runs once as typed
     unrehearsable: str | None = None  # why it is bisected instead
+    why_unguarded: str | None = None  # why nothing of swiftguard's may run in its step
+    why_throwaway: str | None = None  # why its rehearsal cannot be undone, and so needs a launch of its own
+    why_flags_differ: str | None = None  # why a smaller batch with more accumulation would be another training
     set_in_code: bool = False  # the script builds its TrainingArguments itself: `settings` is only a guess
     adjusts_batch: bool = False  # it has flags, but assigns a batch size or an accumulation in its code too
     may_not_train: bool = False  # it may only evaluate or predict

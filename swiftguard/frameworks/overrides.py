@@ -1,4 +1,4 @@
-"""The side file that sets a Trainer's arguments again after its script has, and needs no swiftguard to do so."""
+"""The side files that do what no flag can, and need no swiftguard: set a Trainer's arguments, or split its batches."""
 
 from __future__ import annotations
 
@@ -18,16 +18,36 @@ def added(
     command: Command, environ: Mapping[str, str], changes: Mapping[str, tuple[Any, Any]], side_dir: Path
 ) -> Command:
     """`changes` has, for each argument, the value that the script gives it and the one that it is to have."""
-    import hashlib
-
     values = {name: wanted for name, (_, wanted) in changes.items()}
     replaced = ", ".join(f"{name}={own!r}" for name, (own, _) in changes.items())
-    calls = f"override_arguments({values!r}, {replaced})\nrun_hidden_sitecustomize()\n"
-    text = f"{Path(probe.__file__).with_name('patches.py').read_text()}\n\n{calls}"
-    folder = side_dir / f"arguments-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+    text = f"{_source('patches.py')}\n\noverride_arguments({values!r}, {replaced})\n"
+    return _with_hook(command, environ, text, side_dir / "arguments")
+
+
+def with_splitter(
+    command: Command, environ: Mapping[str, str], rows: int, typed_rows: int, weighting: str, side_dir: Path
+) -> Command:
+    pieces = re.sub(r"(?m)^from (__future__|\.patches) import .*\n", "", _source("pieces.py"))
+    text = f"{_source('patches.py')}\n\n{pieces}\n\nsplit_batches({rows}, {weighting!r}, of={typed_rows})\n"
+    return _with_hook(command, environ, text, side_dir / "pieces")
+
+
+def _source(name: str) -> str:
+    return Path(probe.__file__).with_name(name).read_text()
+
+
+def _with_hook(command: Command, environ: Mapping[str, str], text: str, stem: Path) -> Command:
+    import hashlib
+
+    text += "run_hidden_sitecustomize()\n"
+    folder = Path(f"{stem}-{hashlib.sha256(text.encode()).hexdigest()[:8]}")
     python_path = os.pathsep.join(filter(None, (str(folder), {**environ, **command.env}.get("PYTHONPATH"))))
     files = {**command.files, str(folder / "sitecustomize.py"): text}
     return replace(command, env={**command.env, "PYTHONPATH": python_path}, files=files)
+
+
+def has_splitter(command: Command) -> bool:
+    return any(re.search(r"(?m)^split_batches\(", text) for text in command.files.values())
 
 
 def as_flags(command: Command) -> Command:
