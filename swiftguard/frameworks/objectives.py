@@ -10,13 +10,22 @@ from swiftguard.core import Job
 from swiftguard.frameworks.command.arguments import FALSE_WORDS, Arguments
 
 _TOKEN_MEAN_TASKS = frozenset({"orpo", "cpo", "simpo"})
+# The loss types in which one row's loss depends on the other rows of its micro-batch.
+_TIED_LOSSES = {
+    "infonce": "InfoNCE takes its negatives from the micro-batch",
+    "online_contrastive": "online_contrastive picks its hard pairs from the micro-batch",
+    "bnpo": "the bnpo loss is normalised over each micro-batch",
+    "bco_pair": "bco_pair updates its reward baseline with each micro-batch",
+    **dict.fromkeys(("aot", "aot_pair", "aot_unpaired"), "AOT sorts the rewards within each micro-batch"),
+}
+_ROUTER_LOSS_FLAGS = ("router_aux_loss_coef", "moe_aux_loss_coef", "moe_aux_loss_coeff")
 
 
 def constrain(job: Job, task: str, arguments: Arguments, groups_per_step: bool) -> Job:
     """`groups_per_step`: GRPO needs whole groups in each micro-batch over all ranks, as early versions do."""
     fixed = dict(job.fixed)
     losses = arguments.values("loss_type") or []
-    if reason := _why_batch_is_fixed(task, losses, job.env):
+    if reason := _why_batch_is_fixed(task, losses, arguments, job.env):
         fixed |= dict.fromkeys(("batch_size", "grad_accum"), reason)
     if arguments.boolean("use_vllm"):
         fixed.setdefault("expandable_segments", "it conflicts with vLLM's own memory pool")
@@ -53,13 +62,17 @@ def keep_generation_batch(arguments: Arguments, rows_before: int, rows_after: in
         arguments.set("steps_per_generation", scaled)
 
 
-def _why_batch_is_fixed(task: str, losses: list[str], variables: Mapping[str, str]) -> str | None:
-    if "infonce" in losses and variables.get("INFONCE_USE_BATCH", "true").lower() not in FALSE_WORDS:
-        return "InfoNCE takes its negatives from the micro-batch"
+def _why_batch_is_fixed(task: str, losses: list[str], arguments: Arguments, variables: Mapping[str, str]) -> str | None:
+    if variables.get("INFONCE_USE_BATCH", "true").lower() in FALSE_WORDS:
+        losses = [loss for loss in losses if loss != "infonce"]
+    if reason := next(filter(None, map(_TIED_LOSSES.get, losses)), None):
+        return reason
     if task == "kto":
         return "KTO estimates its KL baseline from the micro-batch"
-    if task == "grpo" and "bnpo" in losses:
-        return "the bnpo loss is normalised over each micro-batch"
+    if task == "grpo" and arguments.number("top_entropy_quantile", 1) < 1:
+        return "top_entropy_quantile takes its threshold from the micro-batch"
+    if any(arguments.number(name, 0) > 0 for name in _ROUTER_LOSS_FLAGS):
+        return "the router's auxiliary loss balances the experts within each micro-batch"
     return None
 
 
