@@ -11,7 +11,6 @@ from swiftguard.core import Job, PixelControl, UserError
 from swiftguard.frameworks.bindings import Binding, Draft, count, flag, switch
 from swiftguard.frameworks.command.arguments import Precedence, whole_number
 from swiftguard.frameworks.command.files import ConfigFile
-from swiftguard.frameworks.command.installation import parse_version
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.launchers import Topology
 from swiftguard.frameworks.framework import Framework
@@ -236,8 +235,7 @@ class ScriptCommand(TrainingCommand):
             )
         if "MAX_PIXELS" in self._variables and self._source and "MAX_PIXELS" not in self._source:
             warnings.append("MAX_PIXELS is ms-swift's variable, and this script does not mention it.")
-        transformers = parse_version(self._versions.get("transformers")) or ()
-        if transformers >= (4, 52) and self._arguments.given("evaluation_strategy"):
+        if (self._transformers or ()) >= (4, 52) and self._arguments.given("evaluation_strategy"):
             warnings.append("--evaluation_strategy belongs to older versions of transformers. Use --eval_strategy.")
         return warnings
 

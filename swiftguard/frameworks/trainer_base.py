@@ -13,6 +13,7 @@ from swiftguard.core import Command, Job, UserError
 from swiftguard.frameworks import allocator, objectives, overrides, pitfalls, zero
 from swiftguard.frameworks.bindings import Binding, Draft
 from swiftguard.frameworks.command.files import ConfigFile, SideFiles
+from swiftguard.frameworks.command.installation import Version, parse_version
 from swiftguard.frameworks.command.invocation import DEVICE_VARIABLES, SHAPING_VARIABLE, Invocation, choosing_the_cpu
 from swiftguard.frameworks.command.launchers import Accelerate, Topology, count_devices, outside_topology
 from swiftguard.frameworks.framework import Framework
@@ -21,6 +22,7 @@ from swiftguard.knobs import KNOBS, Settings
 
 NO_VISION_TOWER = Binding(None, why_fixed="no vision tower is known to be trained")
 
+_SMOOTHS_OVER_THE_STEP_SINCE = (5, 15)  # of transformers
 _TRACKERS_OFF = {"WANDB_MODE": "disabled", "SWANLAB_MODE": "disabled", "COMET_MODE": "disabled"}
 _OUTPUT_FLAGS = (
     *("logging_dir", "log_dir", "log_file", "log_path", "tensorboard_dir", "save_dir", "save_path"),
@@ -122,7 +124,9 @@ class TrainingCommand(ABC):
         """The typed batch and accumulation stay, and a side file runs each batch in pieces of the smaller size."""
         command = self.render(settings.with_batch(original.batch_size), side_dir, original=original)
         inherited = self._invocation.environment.inherited
-        return overrides.with_splitter(command, inherited, settings.batch_size, original.batch_size, weighting, side_dir)
+        return overrides.with_splitter(
+            command, inherited, settings.batch_size, original.batch_size, weighting, side_dir
+        )
 
     def splits_by_flags(self, settings: Settings, original: Settings) -> bool:
         """A flag reaches every Trainer of a script, and is wrong for one that takes only half of the split from it."""
@@ -208,6 +212,20 @@ class TrainingCommand(ABC):
         by_flag = typed is not None and " ".join(typed or ["true"]).lower() not in ("", "false")
         return by_flag or (isinstance(launcher, Accelerate) and launcher.mode == "FSDP")
 
+    @property
+    def _groups_by_length(self) -> bool:
+        arguments = self._arguments
+        return arguments.boolean("group_by_length") or arguments.text("train_sampling_strategy") == "group_by_length"
+
+    @property
+    def _transformers(self) -> Version | None:
+        return parse_version(self._versions.get("transformers"))
+
+    @property
+    def _smooths_over_the_step(self) -> bool:
+        """Whether a label-smoothed loss is known to be divided by the tokens of the whole step."""
+        return (self._transformers or ()) >= _SMOOTHS_OVER_THE_STEP_SINCE
+
     def _fsdp_checkpoints(self) -> bool:
         launcher = self._invocation.launcher
         setting = launcher.setting("fsdp_activation_checkpointing") if isinstance(launcher, Accelerate) else None
@@ -235,7 +253,6 @@ class TrainingCommand(ABC):
             self.bindings["checkpointing"] = bindings["checkpointing"] = by_fsdp
         max_steps = arguments.integer("max_steps", minimum=None) or 0
         resume = arguments.text("resume_from_checkpoint")
-        grouped = arguments.boolean("group_by_length") or arguments.text("train_sampling_strategy") == "group_by_length"
         job = Job(
             command=self._invocation.command,
             framework=self.framework.name,
@@ -249,13 +266,14 @@ class TrainingCommand(ABC):
             warnings=(*self._warnings(), *self._zero.mismatches(self._invocation, settings, topology.ranks)),
             unsearchable=self._why_unsearchable(),
             unrehearsable=self._why_unrehearsable(),
+            why_flags_differ=self._why_flags_differ(),
             started_outside=topology.started_outside,
             fixed={knob: binding.why_fixed for knob, binding in bindings.items() if binding.why_fixed},
             model_max_length=self._model.max_length,
             packing=arguments.boolean("packing"),
             evaluates=self._evaluates_during_training(),
             max_steps=max_steps if max_steps > 0 else None,
-            order_follows_batch=grouped,
+            order_follows_batch=self._groups_by_length,
             resume_from=self._invocation.path(resume) if resume and resume.lower() not in _NOT_PATHS else None,
             inputs=tuple(dict.fromkeys(self._inputs())),
             weights_size=self._model.weights_size,
@@ -274,6 +292,15 @@ class TrainingCommand(ABC):
     def _why_unrehearsable(self) -> str | None:
         lacks_trainer = self._versions and "transformers" not in self._versions
         return "its environment has no transformers" if lacks_trainer else None
+
+    def _why_flags_differ(self) -> str | None:
+        if self._arguments.boolean("dataloader_drop_last"):
+            return "dataloader_drop_last drops other rows at another batch size"
+        if self._groups_by_length:
+            return "grouping by length orders the rows by the batch size"
+        if self._arguments.number("label_smoothing_factor", 0) > 0 and not self._smooths_over_the_step:
+            return "with label smoothing, the loss grows with gradient accumulation"
+        return None
 
     def _warnings(self) -> list[str]:
         flags = dict.fromkeys(name for binding in self.bindings.values() for name in binding.flags)

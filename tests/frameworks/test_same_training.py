@@ -32,3 +32,24 @@ def test_a_loss_that_ties_rows_together_fixes_the_batch(work, line, words):
     assert_reason(job.fixed.get("batch_size"), words)
     assert_reason(job.fixed.get("grad_accum"), words)
     assert job.why_flags_differ is None
+
+
+@pytest.mark.parametrize(
+    ("transformers", "line", "words"),
+    [
+        ("5.19.0", "swift sft", None),
+        ("5.19.0", "swift sft --dataloader_drop_last true", "drops other rows"),
+        ("5.19.0", "swift sft --dataloader_drop_last false", None),
+        ("5.19.0", "swift sft --group_by_length true", "orders the rows"),
+        ("5.19.0", f"python {SCRIPT} --train_sampling_strategy group_by_length", "orders the rows"),
+        ("5.19.0", "swift sft --label_smoothing_factor 0.1", "label smoothing"),
+        ("5.19.0", "swift sft --label_smoothing_factor 0", None),
+        ("5.15.0", f"python {SCRIPT} --label_smoothing_factor 0.1", None),
+        ("5.14.0", f"python {SCRIPT} --label_smoothing_factor 0.1", "label smoothing"),
+        (None, f"python {SCRIPT} --label_smoothing_factor 0.1", "label smoothing"),
+    ],
+)
+def test_where_more_accumulation_is_another_training(work, transformers, line, words):
+    job = work.read(line, versions={"transformers": transformers} if transformers else {}).job
+    assert_reason(job.why_flags_differ, words)
+    assert "batch_size" not in job.fixed

@@ -137,6 +137,10 @@ class SwiftCommand(TrainingCommand):
         return by_variables or super()._has_launcher
 
     @property
+    def _smooths_over_the_step(self) -> bool:
+        return False  # it calls the smoother itself, without the step's token count
+
+    @property
     def _splits_model(self) -> bool:
         single = self._variables.get("SWIFT_SINGLE_DEVICE_MODE") == "1"
         return not single and (self._visible or 0) >= 2 * self._topology.ranks_per_node
