@@ -18,6 +18,7 @@ from swiftguard.frameworks.command.invocation import DEVICE_VARIABLES, SHAPING_V
 from swiftguard.frameworks.command.launchers import Accelerate, Topology, count_devices, outside_topology
 from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import Model
+from swiftguard.frameworks.optimizers import Optimizer
 from swiftguard.knobs import KNOBS, Settings
 
 NO_VISION_TOWER = Binding(None, why_fixed="no vision tower is known to be trained")
@@ -90,6 +91,7 @@ class TrainingCommand(ABC):
         name = self._arguments.text("model", "model_id_or_path", "model_name_or_path", "model_path", "model_name")
         self._model = Model.inspect(name, invocation.path(name)) if name else Model()
         self._zero = self._read_zero()
+        self._optimizer = Optimizer() if self._zero.supplies_optimizer else Optimizer.read(self._arguments)
         self._topology = self._with_parallelism(self._topology)
         self.bindings = {"expandable_segments": allocator.bind(self._variables), **self._zero.bind(), **self._bind()}
         self.job = self._read_job()
@@ -331,12 +333,13 @@ class TrainingCommand(ABC):
             reason = "DeepSpeed is not installed"
         elif isinstance(launcher, Accelerate) and not launcher.distributes and self._topology.ranks == 1:
             reason = "accelerate starts no process group here"
-        if reason:
+        if reason := reason or self._optimizer.why_not_sharded:
             return replace(job, fixed={**job.fixed, "zero_stage": reason, "offload": reason})
         quantised = self._quantises() or self._model.quantised
         stages = tuple(stage for stage in self._zero.stages if stage < 3 or not quantised)
-        offload_stages = () if self._visible == 0 else tuple(stage for stage in stages if stage >= 2)
-        fixed = {} if offload_stages else {"offload": "the run is in host memory already"}
+        no_offload = "the run is in host memory already" if self._visible == 0 else self._optimizer.why_not_offloaded
+        offload_stages = () if no_offload else tuple(stage for stage in stages if stage >= 2)
+        fixed = {"offload": no_offload} if no_offload else {}
         if self._topology.ranks == 1:
             stages, fixed["zero_stage"] = (), "one rank has none to share its state with"
         return replace(job, zero_stages=stages, offload_stages=offload_stages, fixed={**job.fixed, **fixed})

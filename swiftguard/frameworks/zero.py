@@ -40,6 +40,7 @@ class Zero:
     path: str | None = None
     preset: str | None = None
     through_accelerate: bool = False
+    preset_has_optimizer: bool = False
     presets: Presets = field(default_factory=dict)  # that it may be given: they keep its optimizer and schedule
     stages: tuple[int, ...] = (0, 1, 2, 3)  # that it can move among
 
@@ -74,6 +75,11 @@ class Zero:
         if stage != "auto" and whole_number(stage) not in range(4):
             invocation.arguments.problems.append(f"the stage of {origin} is {stage!r}, not 0, 1, 2 or 3")
         return cls(True, *_stage_and_offload(file.content), origin, file.content, file.path, None, through_accelerate)
+
+    @property
+    def supplies_optimizer(self) -> bool:
+        """Whether the typed command already trains with DeepSpeed's optimizer, and not the trainer's."""
+        return self.offload or self.preset_has_optimizer or bool(_section(self.config or {}, "optimizer"))
 
     def bind(self) -> dict[str, Binding]:
         # Always, since the batch fields of a config follow other knobs.

@@ -53,3 +53,35 @@ def test_where_more_accumulation_is_another_training(work, transformers, line, w
     job = work.read(line, versions={"transformers": transformers} if transformers else {}).job
     assert_reason(job.why_flags_differ, words)
     assert "batch_size" not in job.fixed
+
+
+def assert_offered(job, no_zero, no_offload):
+    assert_reason(job.fixed.get("zero_stage"), no_zero)
+    assert_reason(job.fixed.get("offload"), no_offload)
+    assert (bool(job.zero_stages), bool(job.offload_stages)) == (no_zero is None, no_offload is None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "no_zero", "no_offload"),
+    [
+        ("--optim adamw_torch_fused", None, None),
+        ("--optim paged_adamw_32bit", None, None),
+        ("--optimizer lorap", None, None),
+        ("--optim sgd", None, "replace the sgd"),
+        ("--optim adamw_torch_8bit --deepspeed zero2", None, "replace the adamw_torch_8bit"),
+        ("--optimizer multimodal --optim lion_8bit", None, "replace the lion_8bit"),
+        ("--optim adafactor", "flattens", "flattens"),
+        ("--optim adafactor --deepspeed zero2", "flattens", "flattens"),
+        ("--optim apollo_adamw", "flattens", "flattens"),
+        ("--optimizer muon --optim adamw_torch", "the muon", "the muon"),
+        ("--optimizer from_a_plugin", "flattens", "flattens"),
+        ("--use_galore true", "the galore", "the galore"),
+        ("--use_galore false", None, None),
+        ("--optim adafactor --deepspeed zero2_offload", None, None),
+        ("--optim adafactor --deepspeed own.json", None, None),
+        ("--optim sgd --sft_type full --deepspeed default-zero2", None, None),
+    ],
+)
+def test_zero_and_offload_keep_the_optimizer(work, flags, no_zero, no_offload):
+    work.write("own.json", {"zero_optimization": {"stage": 2}, "optimizer": {"type": "AdamW"}})
+    assert_offered(work.job(f"NPROC_PER_NODE=2 swift sft {flags}", gpus=2), no_zero, no_offload)

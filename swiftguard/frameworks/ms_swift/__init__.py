@@ -129,7 +129,7 @@ class SwiftCommand(TrainingCommand):
         if not self._at(history.PRESETS_OWN_OPTIMIZER):
             return replace(zero, presets=presets)
         # A run that has such a preset must stay among them, and one that has none must not get one.
-        return replace(zero, presets=presets, stages=(2, 3)) if zero.preset else zero
+        return replace(zero, presets=presets, stages=(2, 3), preset_has_optimizer=True) if zero.preset else zero
 
     @property
     def _has_launcher(self) -> bool:
