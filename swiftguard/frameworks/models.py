@@ -76,6 +76,10 @@ class Model:
         return "quantization_config" in self.config or bool(_QUANTISED_NAME.search(self.short_name))
 
     @property
+    def dtype(self) -> str:
+        return str(self.config.get("dtype") or self.config.get("torch_dtype") or "")
+
+    @property
     def has_vision(self) -> bool:
         return bool(self.config.keys() & {"vision_config", "visual", "visual_tokenizer_config", "mm_vision_tower"})
 

@@ -22,6 +22,8 @@ from swiftguard.frameworks.optimizers import Optimizer
 from swiftguard.knobs import KNOBS, Settings
 
 NO_VISION_TOWER = Binding(None, why_fixed="no vision tower is known to be trained")
+FLOAT32 = ("float32", "fp32")
+HALF_PRECISION_FLAGS = ("fp16", "bf16", "fp16_full_eval", "bf16_full_eval")  # each turns on DeepSpeed's own
 
 _SMOOTHS_OVER_THE_STEP_SINCE = (5, 15)  # of transformers
 _TRACKERS_OFF = {"WANDB_MODE": "disabled", "SWANLAB_MODE": "disabled", "COMET_MODE": "disabled"}
@@ -228,6 +230,12 @@ class TrainingCommand(ABC):
         """Whether a label-smoothed loss is known to be divided by the tokens of the whole step."""
         return (self._transformers or ()) >= _SMOOTHS_OVER_THE_STEP_SINCE
 
+    @property
+    def _deepspeed_casts_weights(self) -> bool:
+        """Under mixed precision the Trainer keeps float32 weights as they are, and DeepSpeed does not."""
+        dtype = self._arguments.text("torch_dtype", "dtype", "model_dtype")
+        return dtype in FLOAT32 and any(map(self._arguments.boolean, HALF_PRECISION_FLAGS))
+
     def _fsdp_checkpoints(self) -> bool:
         launcher = self._invocation.launcher
         setting = launcher.setting("fsdp_activation_checkpointing") if isinstance(launcher, Accelerate) else None
@@ -333,10 +341,14 @@ class TrainingCommand(ABC):
             reason = "DeepSpeed is not installed"
         elif isinstance(launcher, Accelerate) and not launcher.distributes and self._topology.ranks == 1:
             reason = "accelerate starts no process group here"
+        elif self._deepspeed_casts_weights and not self._zero.used:
+            reason = "DeepSpeed would cast the float32 weights to 16 bits"
         if reason := reason or self._optimizer.why_not_sharded:
             return replace(job, fixed={**job.fixed, "zero_stage": reason, "offload": reason})
         quantised = self._quantises() or self._model.quantised
         stages = tuple(stage for stage in self._zero.stages if stage < 3 or not quantised)
+        if self._deepspeed_casts_weights and self._zero.preset and self._zero.stage:
+            stages = tuple(filter(None, stages))  # stage 0 would remove the preset, and with it the cast
         no_offload = "the run is in host memory already" if self._visible == 0 else self._optimizer.why_not_offloaded
         offload_stages = () if no_offload else tuple(stage for stage in stages if stage >= 2)
         fixed = {"offload": no_offload} if no_offload else {}

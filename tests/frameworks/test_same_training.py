@@ -85,3 +85,33 @@ def assert_offered(job, no_zero, no_offload):
 def test_zero_and_offload_keep_the_optimizer(work, flags, no_zero, no_offload):
     work.write("own.json", {"zero_optimization": {"stage": 2}, "optimizer": {"type": "AdamW"}})
     assert_offered(work.job(f"NPROC_PER_NODE=2 swift sft {flags}", gpus=2), no_zero, no_offload)
+
+
+@pytest.mark.parametrize(
+    ("program", "casts"),
+    [
+        ("-m swift.cli.sft --torch_dtype float32", True),
+        ("-m swift.cli.sft --torch_dtype float32 --fp16 false --bf16 true", True),
+        ("-m swift.cli.sft --torch_dtype float32 --fp16 false --bf16 false", False),
+        ("-m swift.cli.sft --torch_dtype float32 --deepspeed zero0", False),
+        ("-m swift.cli.sft --model float32", True),
+        ("-m swift.cli.sft --model float32 --torch_dtype bfloat16", False),
+        ("-m swift.cli.sft --model bfloat16", False),
+        ("-m swift.cli.sft --sft_type full --dtype fp16", True),
+        ("-m swift.cli.sft --sft_type lora --dtype fp16", False),
+        ("-m swift.cli.sft --sft_type full --dtype fp32", False),
+        (f"{SCRIPT} --dtype float32 --bf16", True),
+        (f"{SCRIPT} --torch_dtype float32", False),
+        (f"{SCRIPT} --torch_dtype bfloat16 --bf16", False),
+    ],
+)
+def test_deepspeed_is_not_added_where_it_would_cast_the_weights(work, program, casts):
+    for dtype in ("float32", "bfloat16"):
+        work.write(f"{dtype}/config.json", {"torch_dtype": dtype})
+    words = "16 bits" if casts else None
+    assert_offered(work.job(f"torchrun --nproc_per_node 2 {program}", gpus=2), words, words)
+
+
+@pytest.mark.parametrize(("dtype", "stages"), [("float32", (1, 2, 3)), ("bfloat16", (0, 1, 2, 3))])
+def test_deepspeed_is_not_removed_where_it_casts_the_weights(work, dtype, stages):
+    assert work.job(f"NPROC_PER_NODE=2 swift sft --deepspeed zero2 --torch_dtype {dtype}").zero_stages == stages

@@ -20,7 +20,14 @@ from swiftguard.frameworks.models import find_family
 from swiftguard.frameworks.ms_swift import config
 from swiftguard.frameworks.ms_swift import versions as history
 from swiftguard.frameworks.ms_swift.pixels import Pixels
-from swiftguard.frameworks.trainer_base import NO_VISION_TOWER, SwiftConfig, TrainingCommand, TrialRun
+from swiftguard.frameworks.trainer_base import (
+    FLOAT32,
+    HALF_PRECISION_FLAGS,
+    NO_VISION_TOWER,
+    SwiftConfig,
+    TrainingCommand,
+    TrialRun,
+)
 from swiftguard.frameworks.zero import Zero
 
 SUBCOMMANDS = ("sft", "pt", "rlhf", *history.RLHF_SHORTCUTS)
@@ -139,6 +146,15 @@ class SwiftCommand(TrainingCommand):
     @property
     def _smooths_over_the_step(self) -> bool:
         return False  # it calls the smoother itself, without the step's token count
+
+    @property
+    def _deepspeed_casts_weights(self) -> bool:
+        arguments = self._arguments
+        if self._is_2:  # its dtype decides the mixed precision too, and full tuning in fp16 loads float32
+            return arguments.text("dtype") == "fp16" and self._trains_all_weights
+        # For float32 weights it turns fp16 on, unless told not to.
+        is_mixed = any(arguments.boolean(name, default=name == "fp16") for name in HALF_PRECISION_FLAGS)
+        return (arguments.text("torch_dtype") or self._model.dtype) in FLOAT32 and is_mixed
 
     @property
     def _splits_model(self) -> bool:
