@@ -38,5 +38,8 @@ class MegatronCommand(SwiftCommand):
     def _why_unsearchable(self) -> str | None:
         return "Megatron has its own memory settings"
 
+    def _why_unguarded(self) -> str | None:
+        return "Megatron runs its own training loop"
+
 
 MEGATRON = replace(MS_SWIFT, match=_match, parse=MegatronCommand, programs=("megatron",))

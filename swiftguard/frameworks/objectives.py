@@ -18,6 +18,11 @@ _TIED_LOSSES = {
     "bco_pair": "bco_pair updates its reward baseline with each micro-batch",
     **dict.fromkeys(("aot", "aot_pair", "aot_unpaired"), "AOT sorts the rewards within each micro-batch"),
 }
+_UNGUARDED_TASKS = {
+    "grpo": "GRPO generates inside the training step",
+    "gkd": "GKD has its own training step, which may generate",
+    "ppo": "PPO runs its own training loop",
+}
 _ROUTER_LOSS_FLAGS = ("router_aux_loss_coef", "moe_aux_loss_coef", "moe_aux_loss_coeff")
 
 
@@ -35,6 +40,7 @@ def constrain(job: Job, task: str, arguments: Arguments, groups_per_step: bool) 
         warnings=(*job.warnings, *_weighting_warnings(task, losses, arguments)),
         unsearchable=job.unsearchable or _why_unsearchable(task, arguments),
         unrehearsable=job.unrehearsable or _why_unrehearsable(task, arguments),
+        why_unguarded=job.why_unguarded or _UNGUARDED_TASKS.get(task),
     )
     if task != "grpo":
         return job
@@ -90,7 +96,7 @@ def _weighting_warnings(task: str, losses: list[str], arguments: Arguments) -> l
 
 def _why_unsearchable(task: str, arguments: Arguments) -> str | None:
     if task == "ppo":
-        return "PPO runs its own training loop"
+        return _UNGUARDED_TASKS[task]
     has_server = arguments.given("vllm_server_host", "vllm_server_base_url") or arguments.text("vllm_mode") == "server"
     return "it uses an external rollout server" if has_server and arguments.boolean("use_vllm") else None
 

@@ -26,6 +26,8 @@ class Optimizer:
             # Such as --use_galore, which ms-swift and LLaMA-Factory put before --optim.
             switched = (kind for kind in ("galore", "apollo", "muon") if arguments.boolean(f"use_{kind}"))
             name = next(switched, (arguments.text("optim") or cls.name).lower())
+        if arguments.boolean(f"{name}_layerwise"):
+            name += "_layerwise"
         return cls(name, name == "galore" and arguments.boolean("galore_optim_per_parameter"))
 
     @property
@@ -39,3 +41,9 @@ class Optimizer:
         if _PLAIN_ADAMW.fullmatch(self.name):
             return None
         return f"offload would replace the {self.name} optimizer with one of DeepSpeed's"
+
+    @property
+    def why_throwaway(self) -> str | None:
+        if self.name.endswith(("lomo", "_layerwise")):
+            return f"the {self.name} optimizer changes the weights during the backward pass"
+        return "GaLore keeps a separate optimizer for each weight" if self.one_per_weight else None

@@ -12,6 +12,7 @@ from pathlib import Path
 from swiftguard.core import Command, Job, UserError
 from swiftguard.frameworks import allocator, objectives, overrides, pitfalls, zero
 from swiftguard.frameworks.bindings import Binding, Draft
+from swiftguard.frameworks.command.arguments import FALSE_WORDS
 from swiftguard.frameworks.command.files import ConfigFile, SideFiles
 from swiftguard.frameworks.command.installation import Version, parse_version
 from swiftguard.frameworks.command.invocation import DEVICE_VARIABLES, SHAPING_VARIABLE, Invocation, choosing_the_cpu
@@ -25,7 +26,9 @@ NO_VISION_TOWER = Binding(None, why_fixed="no vision tower is known to be traine
 FLOAT32 = ("float32", "fp32")
 HALF_PRECISION_FLAGS = ("fp16", "bf16", "fp16_full_eval", "bf16_full_eval")  # each turns on DeepSpeed's own
 
-_SMOOTHS_OVER_THE_STEP_SINCE = (5, 15)  # of transformers
+# Versions of transformers.
+_FETCHES_WHOLE_STEPS_SINCE = (4, 46)
+_SMOOTHS_OVER_THE_STEP_SINCE = (5, 15)
 _TRACKERS_OFF = {"WANDB_MODE": "disabled", "SWANLAB_MODE": "disabled", "COMET_MODE": "disabled"}
 _OUTPUT_FLAGS = (
     *("logging_dir", "log_dir", "log_file", "log_path", "tensorboard_dir", "save_dir", "save_path"),
@@ -217,6 +220,14 @@ class TrainingCommand(ABC):
         return by_flag or (isinstance(launcher, Accelerate) and launcher.mode == "FSDP")
 
     @property
+    def _compiles(self) -> bool:
+        launcher, arguments = self._invocation.launcher, self._arguments
+        by_launcher = launcher.setting("dynamo_backend") if isinstance(launcher, Accelerate) else None
+        backend = by_launcher or self._variables.get("ACCELERATE_DYNAMO_BACKEND") or "no"
+        by_flag = arguments.boolean("torch_compile") or arguments.given("torch_compile_backend", "torch_compile_mode")
+        return bool(by_flag) or backend.lower() not in FALSE_WORDS
+
+    @property
     def _groups_by_length(self) -> bool:
         arguments = self._arguments
         return arguments.boolean("group_by_length") or arguments.text("train_sampling_strategy") == "group_by_length"
@@ -276,6 +287,8 @@ class TrainingCommand(ABC):
             warnings=(*self._warnings(), *self._zero.mismatches(self._invocation, settings, topology.ranks)),
             unsearchable=self._why_unsearchable(),
             unrehearsable=self._why_unrehearsable(),
+            why_unguarded=self._why_unguarded(),
+            why_throwaway=self._why_throwaway(),
             why_flags_differ=self._why_flags_differ(),
             started_outside=topology.started_outside,
             fixed={knob: binding.why_fixed for knob, binding in bindings.items() if binding.why_fixed},
@@ -300,8 +313,35 @@ class TrainingCommand(ABC):
         return "it runs on several nodes" if topology.nodes > 1 else None
 
     def _why_unrehearsable(self) -> str | None:
+        return self._why_no_trainer()
+
+    def _why_no_trainer(self) -> str | None:
         lacks_trainer = self._versions and "transformers" not in self._versions
         return "its environment has no transformers" if lacks_trainer else None
+
+    def _why_unguarded(self) -> str | None:
+        if self._transformers and self._transformers < _FETCHES_WHOLE_STEPS_SINCE:
+            return "transformers is older than {}.{}".format(*_FETCHES_WHOLE_STEPS_SINCE)
+        if self._uses_fsdp:
+            return "the run uses FSDP"
+        if self._topology.ranks_per_row > 1:
+            return "sequence parallelism spreads each row over ranks"
+        if self._topology.replicas > 1:
+            return "DataParallel spreads each batch over several GPUs"
+        if self._compiles:
+            return "the model is compiled with torch.compile"
+        if self._arguments.boolean("auto_find_batch_size"):
+            return "auto_find_batch_size handles running out of memory itself"
+        return self._why_no_trainer()
+
+    def _why_throwaway(self) -> str | None:
+        if self._zero.used:
+            return "DeepSpeed keeps training state of its own"
+        if self._arguments.boolean("streaming"):
+            return "streamed data cannot be rewound"
+        if (self._arguments.text("resume_from_checkpoint") or "none").lower() not in ("none", "false"):
+            return "the run resumes from a checkpoint"
+        return self._optimizer.why_throwaway
 
     def _why_flags_differ(self) -> str | None:
         if self._arguments.boolean("dataloader_drop_last"):

@@ -115,3 +115,62 @@ def test_deepspeed_is_not_added_where_it_would_cast_the_weights(work, program, c
 @pytest.mark.parametrize(("dtype", "stages"), [("float32", (1, 2, 3)), ("bfloat16", (0, 1, 2, 3))])
 def test_deepspeed_is_not_removed_where_it_casts_the_weights(work, dtype, stages):
     assert work.job(f"NPROC_PER_NODE=2 swift sft --deepspeed zero2 --torch_dtype {dtype}").zero_stages == stages
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("swift sft", None),
+        ("swift rlhf --rlhf_type dpo", None),
+        ("NPROC_PER_NODE=2 swift sft --deepspeed zero3", None),
+        ("swift rlhf --rlhf_type grpo", "GRPO"),
+        ("torchrun grpo.py", "GRPO"),
+        ("swift rlhf --rlhf_type gkd --lmbda 0", "GKD"),
+        ("swift rlhf --rlhf_type ppo", "PPO"),
+        ("NPROC_PER_NODE=2 megatron sft --context_parallel_size 2", "Megatron"),
+        ("swift sft --sft_type lora", "older than 3.0"),
+        ("NPROC_PER_NODE=2 swift sft --fsdp fsdp2", "FSDP"),
+        ("NPROC_PER_NODE=2 swift sft --sequence_parallel_size 2", "sequence parallelism"),
+        ("swift sft --torch_compile true", "compiled"),
+        ("swift sft --torch_compile_mode default", "compiled"),
+        ("ACCELERATE_DYNAMO_BACKEND=inductor swift sft", "compiled"),
+        (f"accelerate launch --config_file INDUCTOR.yaml {SCRIPT}", "compiled"),
+        (f"accelerate launch --config_file NO.yaml {SCRIPT}", None),
+        (f"python {SCRIPT}", "DataParallel"),
+        (f"CUDA_VISIBLE_DEVICES=0 python {SCRIPT}", None),
+        ("swift sft --auto_find_batch_size true", "auto_find_batch_size"),
+    ],
+)
+def test_steps_that_are_not_guarded(work, line, words):
+    work.write("t.py", "from transformers import HfArgumentParser, TrainingArguments")
+    work.write("grpo.py", "TrlParser(GRPOConfig)")
+    for backend in ("INDUCTOR", "NO"):
+        work.write(f"{backend}.yaml", f"distributed_type: MULTI_GPU\ndynamo_config:\n  dynamo_backend: {backend}")
+    assert_reason(work.job(line, gpus=2).why_unguarded, words)
+
+
+@pytest.mark.parametrize(("transformers", "words"), [("4.45.2", "older than 4.46"), ("4.46.0", None), (None, "has no")])
+def test_the_guard_needs_a_recent_trainer(work, transformers, words):
+    work.install("3.12.6", transformers=transformers)
+    assert_reason(work.job("swift sft").why_unguarded, words)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("swift sft --streaming false --optim adafactor", None),
+        ("swift sft --deepspeed zero0", "DeepSpeed"),
+        (f"accelerate launch --use_deepspeed {SCRIPT}", "DeepSpeed"),
+        ("swift sft --streaming true", "streamed"),
+        ("swift sft --resume_from_checkpoint out/checkpoint-4", "resumes"),
+        (f"python {SCRIPT} --resume_from_checkpoint True", "resumes"),
+        (f"python {SCRIPT} --resume_from_checkpoint False", None),
+        (f"python {SCRIPT} --optim adalomo", "backward"),
+        (f"python {SCRIPT} --optim galore_adamw_layerwise", "backward"),
+        (f"python {SCRIPT} --use_galore --galore_layerwise", "backward"),
+        ("swift sft --use_galore true --galore_optim_per_parameter true", "each weight"),
+        ("swift sft --use_galore true", None),
+    ],
+)
+def test_rehearsals_that_cannot_be_undone(work, line, words):
+    assert_reason(work.job(line).why_throwaway, words)

@@ -314,7 +314,7 @@ class Accelerate(Launcher):
 
     def _section(self, name: str) -> dict[str, Any] | None:
         content = self.config.content if self.config else {}
-        sections = (content, content.get("deepspeed_config"), content.get("fsdp_config"))
+        sections = (content, *map(content.get, ("deepspeed_config", "fsdp_config", "dynamo_config")))
         return next((section for section in sections if isinstance(section, dict) and name in section), None)
 
 

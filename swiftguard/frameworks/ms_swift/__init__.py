@@ -289,6 +289,9 @@ class SwiftCommand(TrainingCommand):
             return "sequence parallelism spreads each row over ranks"
         return super()._why_unrehearsable()
 
+    def _why_unguarded(self) -> str | None:
+        return "ms-swift is older than 3.0" if self._is_2 else super()._why_unguarded()
+
     def _write_trial(self, draft: Invocation, trial: TrialRun) -> None:
         super()._write_trial(draft, trial)
         draft.arguments.set("check_model_is_latest" if self._is_2 else "check_model", False)
