@@ -174,3 +174,24 @@ def test_the_guard_needs_a_recent_trainer(work, transformers, words):
 )
 def test_rehearsals_that_cannot_be_undone(work, line, words):
     assert_reason(work.job(line).why_throwaway, words)
+
+
+@pytest.mark.parametrize(
+    ("version", "flags", "tower"),
+    [
+        ("3.4.1", "--model Qwen2-VL", None),
+        ("3.5.0", "--model Qwen2-VL", "false"),
+        ("4.1.0", "--model Qwen2-VL", "false"),
+        ("4.5.2", "--model Qwen2-VL", None),
+        ("4.5.3", "--model Qwen2-VL", "false"),
+        ("3.12.6", "--model Qwen2-VL --vit_gradient_checkpointing true", "true"),
+        ("3.12.6", "--model Qwen2-VL --freeze_vit false", None),
+        ("3.12.6", "--model Qwen2-7B", None),
+    ],
+)
+def test_checkpointing_does_not_reach_a_frozen_tower(work, version, flags, tower):
+    work.install(version)
+    training = work.read(f"swift sft {flags} --gradient_checkpointing false")
+    argv = training.render(training.job.settings.with_switch("checkpointing", True), work.side).argv
+    values = dict(zip(argv[2::2], argv[3::2], strict=True))
+    assert (values["--gradient_checkpointing"], values.get("--vit_gradient_checkpointing")) == ("true", tower)

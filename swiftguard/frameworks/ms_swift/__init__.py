@@ -195,7 +195,7 @@ class SwiftCommand(TrainingCommand):
             ),
             "max_length": self._bind_length(),
             "max_pixels": self._pixels.bind(),
-            "checkpointing": switch(arguments, "gradient_checkpointing", default=True),
+            "checkpointing": self._bind_checkpointing(),
             "vision_checkpointing": self._bind_vision_checkpointing(),
         }
 
@@ -224,10 +224,26 @@ class SwiftCommand(TrainingCommand):
         if length and (self._arguments.integer("packing_length") or 0) > length:
             draft.arguments.set("packing_length", length)
 
+    @property
+    def _freezes_tower(self) -> bool:
+        return self._arguments.boolean("freeze_vit", default=not (self._is_2 and self._trains_all_weights))
+
+    def _bind_checkpointing(self) -> Binding:
+        binding = switch(self._arguments, "gradient_checkpointing", default=True)
+        return replace(binding, write=self._write_checkpointing)
+
+    def _write_checkpointing(self, draft: Draft, is_on: bool) -> None:
+        draft.arguments.set("gradient_checkpointing", is_on)
+        name = self._at(history.VISION_CHECKPOINTING_FLAG)
+        if name is None or self._arguments.given(name) or self._at(history.VISION_CHECKPOINTING_DEFAULT) is not None:
+            return
+        # Checkpointing a frozen tower gives its inputs gradients, and so builds a graph through it.
+        if is_on and self._pixels.multimodal and self._freezes_tower:
+            draft.arguments.set(name, False)
+
     def _bind_vision_checkpointing(self) -> Binding:
         name, is_on = self._at(history.VISION_CHECKPOINTING_FLAG), self._at(history.VISION_CHECKPOINTING_DEFAULT)
-        frozen = self._arguments.boolean("freeze_vit", default=not (self._is_2 and self._trains_all_weights))
-        if name is None or frozen or not self._pixels.multimodal:
+        if name is None or self._freezes_tower or not self._pixels.multimodal:
             return NO_VISION_TOWER
         return switch(
             self._arguments, name, default=lambda settings: settings.checkpointing if is_on is None else is_on

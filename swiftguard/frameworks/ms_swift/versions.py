@@ -53,7 +53,7 @@ VISION_CHECKPOINTING_FLAG: History[str | None] = (
     ((3, 5), "vit_gradient_checkpointing"),
 )
 # For a tower that is trained; None where it follows gradient_checkpointing.
-VISION_CHECKPOINTING_DEFAULT: History[bool | None] = (((), True), ((3,), None), ((4, 1, 1), True), ((4, 6), None))
+VISION_CHECKPOINTING_DEFAULT: History[bool | None] = (((), True), ((3,), None), ((4, 1, 1), True), ((4, 5, 3), None))
 # How the `swift` program takes a config file: by `--config`, or as the first argument.
 CONFIG_FLAG: History[bool] = (((), False), ((3, 10), True), ((4, 1), False))
 FIRST_ARGUMENT: History[Precedence] = (((), Precedence.FILE_ONLY), ((4, 1), Precedence.FLAGS_WIN))
