@@ -26,7 +26,7 @@ ENV = "peers"
 HEADROOM = 0.10
 SWIFTGUARD = [sys.executable, "-m", "swiftguard"]
 LIMITS = (2000, 2300, 2600, 3000, 3500, 4200)
-WORKLOADS = {  # name: window, flags
+WORKLOADS = {  # name: rows_per_step, flags
     "logits, one long row": (12, ["--dataset", "late.jsonl"]),
     "logits, long prompts": (8, ["--dataset", "prompts.jsonl"]),
     "activations, eager attention": (
@@ -54,8 +54,8 @@ def prepare(folder):
 
 
 def command(workload, size, output_dir):
-    window, flags = WORKLOADS[workload]
-    return ["swift", "sft", *rig.TEXT, *flags, *rig.batch(size, window // size), "--output_dir", output_dir]
+    rows_per_step, flags = WORKLOADS[workload]
+    return ["swift", "sft", *rig.TEXT, *flags, *rig.batch(size, rows_per_step // size), "--output_dir", output_dir]
 
 
 def sampled_peak(argv, folder, env):
@@ -95,7 +95,7 @@ def prediction(run):
 
 def accuracy(folder, env, pool):
     prepare(folder)
-    pairs = [(name, size) for name, (window, _) in WORKLOADS.items() for size in divisors(window)]
+    pairs = [(name, size) for name, (rows_per_step, _) in WORKLOADS.items() for size in divisors(rows_per_step)]
     peaks = dict(
         zip(pairs, pool.map(lambda p: sampled_peak(command(*p, f"out-{id(p)}"), folder, env), pairs), strict=True)
     )
@@ -103,8 +103,12 @@ def accuracy(folder, env, pool):
     print("workload | limit MiB | batch | exhaustive | real MiB | predicted | confirmed | launches", flush=True)
     predicted, confirmed, agreed, ooms = [], [], 0, 0
     for (name, limit), run in zip(cases, pool.map(lambda case: guarded(*case, folder, env), cases), strict=True):
-        window = WORKLOADS[name][0]
-        fitting = (n for n in divisors(window) if peaks[name, n] <= limit * MIB * (1 if n == window else 1 - HEADROOM))
+        rows_per_step = WORKLOADS[name][0]
+        fitting = (
+            n
+            for n in divisors(rows_per_step)
+            if peaks[name, n] <= limit * MIB * (1 if n == rows_per_step else 1 - HEADROOM)
+        )
         best, chosen = next(fitting, 1), run.verdict.settings.batch_size
         ooms += any(outcome.trial.mode is Mode.REAL and outcome.failure for outcome in run.outcomes)
         if run.exit_code or run.verdict.evidence != "worst-case":
