@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from swiftguard.knobs import Settings
-from swiftguard.probe.protocol import Batch, Measure, Parts, Row, Survey
+from swiftguard.probe.protocol import Batch, Budget, Check, Measure, Parts, Row, Survey, Tally
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -100,6 +100,11 @@ class Job:
     def effective_batch(self) -> int:
         return self.settings.rows_per_step * self.data_parallel
 
+    @property
+    def first_runs_as_typed(self) -> bool:
+        """What such a script does before its Trainer is unknown, or a trial of it would be its whole work."""
+        return self.set_in_code or self.may_not_train
+
 
 class Kind(str, Enum):
     GPU_OOM = "gpu_oom"
@@ -160,6 +165,7 @@ class Policy:
     min_length: int = 512
     min_pixels: int = 200_704
     max_trials: int = 12
+    step_guard: bool = True
 
 
 class Mode(str, Enum):
@@ -170,6 +176,7 @@ class Mode(str, Enum):
     CONFIRM = "confirm"
     TIMING = "timing"
     SIZING = "sizing"  # a measurement without gradients or optimizer state, whose sizes are added to its readings
+    RESCUE = "rescue"  # no trial: an OOM of the real run that the guard in its step caught
 
 
 SHORT_TRIAL_STEPS = 3
@@ -186,6 +193,8 @@ class MeasureRequest:
     cut: int | None = None
     keep_head: bool = False
     pixels: int | None = None
+    budget: Budget | None = None  # a timing regroups each step's rows under it
+    warms_up: bool = True  # a timing's first step is not counted
 
 
 @dataclass(frozen=True)
@@ -222,6 +231,12 @@ class Outcome:
     timings: tuple[float, ...] = ()  # seconds for each timed optimizer step
     timeline: tuple[tuple[float, int], ...] = ()  # seconds into the launch, memory in use
     excess: int = 0  # a rehearsal gives all sizes for its smallest device; that of the peak is this much larger
+    overhead: int | None = None  # after a timing with a budget: see `Budget.overhead`
+    survived: bool = False  # the launch lives on after its failure
+    check: Check | None = None
+    remedy: str | None = None  # of a rescue
+    tally: Tally | None = None  # of a real run
+    settled: Settings | None = None  # the fixed settings that its rescues amount to
 
     @property
     def passed(self) -> bool:
@@ -261,3 +276,6 @@ class Verdict:
     failure: Failure | None = None
     transient: int | None = None  # the part of the peak that each step allocates and frees again
     may_need_more: bool = False  # for NO_FIT: `peak` is only a lower bound
+    check: Check | None = None
+    budget: Budget | None = None  # under which the typed batches can be split, in place of the smaller batch
+    tally: Tally | None = None

@@ -81,7 +81,10 @@ _SEARCH_OPTIONS = (
     _count_option("--min-pixels", _DEFAULTS.min_pixels, "The floor of the pixel cap."),
     _count_option("--max-trials", _DEFAULTS.max_trials, "Launches that a search may spend."),
     option("--fastest", is_flag=True, help="Also try a larger micro-batch, no checkpointing and a lower ZeRO stage."),
-    option("--no-rehearse", is_flag=True, help="Start the real run at once; search only if it runs out of memory."),
+    option("--no-rehearse", is_flag=True, help="Start training at once, and act only when it runs out of memory."),
+    option(
+        "--no-step-guard", is_flag=True, help="Put nothing into the training step; rehearse in a launch of its own."
+    ),
     option("--verbose", is_flag=True, help="Also show each launch's command, and each prediction with its reason."),
 )
 
@@ -104,7 +107,8 @@ def request_of(options: dict[str, Any], *, train: bool) -> Request:
 
         check_replaceable(Path(options["recipe"]))
     names = ("fastest", "memory_limit", "headroom", "keep", "max_data_loss", "min_length", "min_pixels", "max_trials")
-    policy = Policy(train=train, rehearse=not options["no_rehearse"], **{name: options[name] for name in names})
+    rehearse, step_guard = not options["no_rehearse"], not options["no_step_guard"]
+    policy = Policy(train, rehearse, step_guard=step_guard, **{name: options[name] for name in names})
     return Request(policy, options["state_dir"], options["recipe"], verbose=options["verbose"])
 
 

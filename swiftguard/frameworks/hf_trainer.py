@@ -17,6 +17,7 @@ from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import find_family
 from swiftguard.frameworks.trainer_base import NO_VISION_TOWER, TrainingCommand
 from swiftguard.knobs import KNOBS
+from swiftguard.probe.patches import AS_REHEARSED
 
 DEFAULT_BATCH = 8
 
@@ -136,9 +137,21 @@ class ScriptCommand(TrainingCommand):
             "eval_batch_size": count(arguments, *_EVAL_BATCH_FLAGS, default=DEFAULT_BATCH),
             "max_length": length if arguments.given(*_LENGTH_FLAGS) else _not_set("length"),
             "max_pixels": self._bind_pixels(),
-            "checkpointing": switch(arguments, "gradient_checkpointing", default=False),
+            "checkpointing": self._bind_checkpointing(),
             "vision_checkpointing": NO_VISION_TOWER,
         }
+
+    def _bind_checkpointing(self) -> Binding:
+        binding = switch(self._arguments, "gradient_checkpointing", default=False)
+
+        def write(draft: Draft, is_on: bool) -> None:
+            assert binding.write is not None
+            binding.write(draft, is_on)
+            for name, value in AS_REHEARSED.items() if is_on and not draft.settings.zero_stage else ():
+                if not self._arguments.given(name) and (draft.ranks > 1 or not name.startswith("ddp")):
+                    draft.arguments.set(name, value)
+
+        return replace(binding, write=write)
 
     def _bind_pixels(self) -> Binding:
         reads_variable = not self._source or "MAX_PIXELS" in self._source

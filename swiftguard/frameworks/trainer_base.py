@@ -127,13 +127,10 @@ class TrainingCommand(ABC):
         changes = {name: (getattr(own, knob), getattr(settings, knob)) for knob, name in self._overridable.items()}
         return overrides.added(command, self._invocation.environment.inherited, changes, side_dir)
 
-    def render_in_pieces(self, settings: Settings, side_dir: Path, original: Settings, weighting: str) -> Command:
-        """The typed batch and accumulation stay, and a side file runs each batch in pieces of the smaller size."""
-        command = self.render(settings.with_batch(original.batch_size), side_dir, original=original)
+    def in_pieces(self, command: Command, rows: int, typed_rows: int, weighting: str, side_dir: Path) -> Command:
+        """A rendered command with a side file that runs each of its batches in pieces."""
         inherited = self._invocation.environment.inherited
-        return overrides.with_splitter(
-            command, inherited, settings.batch_size, original.batch_size, weighting, side_dir
-        )
+        return overrides.with_splitter(command, inherited, rows, typed_rows, weighting, side_dir)
 
     def splits_by_flags(self, settings: Settings, original: Settings) -> bool:
         """A flag reaches every Trainer of a script, and is wrong for one that takes only half of the split from it."""

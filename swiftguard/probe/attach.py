@@ -1,20 +1,21 @@
-"""Where the probe meets transformers.Trainer. In a real run it only acts before training begins."""
+"""Where the probe meets transformers.Trainer."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any, Callable
+import traceback
+from typing import Any, Callable, Iterator
 
 from .adapters import adapter_for
 from .adapters.hf import TrainerAdapter
 from .channel import Channel
-from .patches import after_import, arguments_among, wrap
-from .protocol import Hooks, Reached, Rehearse, Resume
+from .patches import after_import, arguments_among, replaced, wrap
+from .protocol import Fault, Hooks, Reached, Resume
 
 
 def attach(hooks: Hooks, folder: str) -> None:
-    channel, has_resumed = Channel(folder), False
+    channel, has_resumed, trainings = Channel(folder), False, 0
     checkpointing: dict[int, bool] = {}
 
     def construct(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -35,15 +36,20 @@ def attach(hooks: Hooks, folder: str) -> None:
         return resume.typed if str(asked) == resume.path else asked
 
     def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.suppress(Exception):  # a report that cannot be made must not cost the run
-            adapter = adapter_for(trainer, checkpointing.get(id(trainer), False))
-            channel.send(adapter.resolved())
-            if hooks.rehearse:
-                _rehearse_before_step_one(adapter, channel, hooks.rehearse, hooks.gpus)
+        nonlocal trainings
+        trainings += 1
         if hooks.resume:
             asked = args[0] if args else kwargs.pop("resume_from_checkpoint", None)
             args = (checkpoint_for(trainer, asked, hooks.resume), *args[1:])
-        result = original(trainer, *args, **kwargs)
+        with contextlib.ExitStack() as undo:
+            with _own_work(channel):
+                adapter = adapter_for(trainer, checkpointing.get(id(trainer), False))
+                channel.send(adapter.resolved())
+                if hooks.resume:
+                    adapter.keep_the_order_on_resume()
+                if hooks.rehearse or hooks.guard or hooks.is_trial:
+                    _start_before_step_one(adapter, channel, hooks, trainings, undo)
+            result = original(trainer, *args, **kwargs)
         if hooks.trial_arguments:  # what a script does next is to save or upload the trial's model
             raise SystemExit(0)
         return result
@@ -66,12 +72,29 @@ def attach(hooks: Hooks, folder: str) -> None:
     after_import("transformers.trainer", patch)
 
 
-def _rehearse_before_step_one(adapter: TrainerAdapter, channel: Channel, config: Rehearse, gpus: str | None) -> None:
-    def begin(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        from .rehearsal import rehearse
+@contextlib.contextmanager
+def _own_work(channel: Channel) -> Iterator[None]:
+    """A fault in it must not cost the run."""
+    try:
+        yield
+    except Exception:
+        with contextlib.suppress(OSError):
+            channel.send(Fault("probe", traceback.format_exc()))
 
-        rehearse(adapter, channel, config, gpus, lambda: original(*args, **kwargs))
 
+def _start_before_step_one(
+    adapter: TrainerAdapter, channel: Channel, hooks: Hooks, training: int, undo: contextlib.ExitStack
+) -> None:
     handler = adapter.trainer.callback_handler
-    handler.callbacks = [c for c in handler.callbacks if not type(c).__module__.startswith("transformers.integrations")]
-    wrap(handler, "on_train_begin", begin)
+    original = handler.on_train_begin
+
+    def begin(*args: Any, **kwargs: Any) -> Any:
+        with _own_work(channel):
+            from .start import Start
+
+            Start(adapter, channel, hooks, training, undo).prepare(lambda: original(*args, **kwargs))
+        return original(*args, **kwargs)
+
+    if hooks.is_trial:
+        handler.callbacks = [c for c in handler.callbacks if not type(c).__module__.startswith("transformers.integr")]
+    undo.enter_context(replaced(handler, on_train_begin=begin))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from math import isqrt
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from .protocol import Batch, Row, Survey
 
@@ -21,8 +21,23 @@ class BatchCost(NamedTuple):
     largest_image: int = 0
     meets_gradients: int = 1  # 0 for the first batch of an optimizer step
 
+    @property
+    def drivers(self) -> tuple[int, ...]:
+        """What memory grows with."""
+        return self.tokens, self.attention, self.logits, self.pixels, self.vision_attention
+
     def within(self, other: BatchCost) -> bool:
         return all(mine <= theirs for mine, theirs in zip(self, other))
+
+
+class Collation(Protocol):
+    """How rows become a batch: see `Survey`."""
+
+    @property
+    def padded(self) -> bool: ...
+
+    @property
+    def logits(self) -> str: ...
 
 
 def positions(
@@ -35,7 +50,7 @@ def positions(
     return tokens, tail + is_exact * (supervised - tail)
 
 
-def cost_of(batch: Batch, survey: Survey) -> BatchCost:
+def cost_of(batch: Batch, survey: Collation) -> BatchCost:
     longest, sequences = max(row.length for row in batch), sum(row.sequences for row in batch)
     length = sum(row.sequences * row.length for row in batch)
     supervised, least_prompt = sum(row.sequences * row.supervised for row in batch), min(row.prompt for row in batch)

@@ -35,17 +35,22 @@ class HostMeter:
         self._at_start = _address_space()
         self._measuring = threading.Event()
         usual = threading.stack_size(256 << 10)  # a thread's stack counts against the limit too
-        threading.Thread(target=self._sample, daemon=True).start()
+        self._is_closed = False
+        self._sampler = threading.Thread(target=self._sample, daemon=True)
+        self._sampler.start()
         threading.stack_size(usual)
 
     def limits(self) -> list[int | None]:
         return [None]
 
-    def is_expandable(self) -> bool | None:
-        return None
+    def close(self) -> None:
+        self._is_closed = True
+        self._measuring.set()
+        self._sampler.join()
+        os.close(self._statm)
 
     def _sample(self) -> None:
-        while self._measuring.wait():
+        while self._measuring.wait() and not self._is_closed:
             self._peak = max(self.now()[0], self._peak)
             time.sleep(0.001)
 
@@ -79,9 +84,8 @@ class CudaMeter:
     def limits(self) -> list[int | None]:
         return [gpu_limit.available(torch, index, self._gpus_file) for index in self._indices]
 
-    def is_expandable(self) -> bool | None:
-        is_native = getattr(torch.cuda, "get_allocator_backend", lambda: "native")() == "native"
-        return is_native and any(segment.get("is_expandable") for segment in torch.cuda.memory_snapshot())
+    def close(self) -> None:
+        pass
 
     def _with_outside(self, allocated: Any) -> list[int]:
         return [allocated(index) + self._outside(index) for index in self._indices]

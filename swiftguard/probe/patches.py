@@ -12,6 +12,8 @@ import sys
 from typing import Any, Callable, Iterator
 
 _SPLIT = ("per_device_train_batch_size", "gradient_accumulation_steps")
+# Checkpointing that is on from the start would change both: to the reentrant kind in older versions, and to no search.
+AS_REHEARSED = {"gradient_checkpointing_kwargs": {"use_reentrant": False}, "ddp_find_unused_parameters": True}
 
 
 class _AfterImport:
@@ -60,6 +62,19 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, wrapped)
 
 
+@contextlib.contextmanager
+def replaced(owner: Any, **values: Any) -> Iterator[None]:
+    """Attributes of an object, for a while. One that it only inherited is inherited again afterwards."""
+    own = {name: vars(owner)[name] for name in values if name in vars(owner)}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            vars(owner).pop(name, None)
+        vars(owner).update(own)
+
+
 def arguments_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The TrainingArguments in a call of Trainer(...), or None."""
     return next((value for value in (*args, *kwargs.values()) if hasattr(value, _SPLIT[0])), None)
@@ -72,6 +87,9 @@ def _changed(trainer: Any, arguments: Any, changes: dict[str, Any]) -> Iterator[
             setattr(arguments, name, value)
         trainer._train_batch_size = arguments.train_batch_size  # its own copy, from which it builds the loader
 
+    if changes.get("gradient_checkpointing") and not getattr(arguments, "deepspeed", None):
+        unset = {name: value for name, value in AS_REHEARSED.items() if getattr(arguments, name, value) is None}
+        changes = {**changes, **unset}
     before = {name: getattr(arguments, name) for name in changes}
     assign(changes)
     try:

@@ -66,6 +66,9 @@ class Survey:
     pixels_per_token: Optional[int] = None
     seconds: float = 0.0  # that finding the worst batches took
     eager_attention: bool = False  # its memory grows with the square of the length
+    survives_oom: bool = False  # the launch can go on after one
+    why_throwaway: Optional[str] = "it is a trial"  # why no training can follow the rehearsal in its launch
+    steps: int = 0  # of the whole run; 0 if unknown
 
 
 @dataclass(frozen=True)
@@ -108,10 +111,50 @@ class Rehearse:
     trial_steps: int
     min_length: int
     max_length: Optional[int]
+    only_in_place: bool = False  # if it could not be undone, it is left out
+    turns_allocator: bool = False  # the launch starts with the typed allocator, and goes on with expandable segments
 
 
 class Message:
     """What can be sent. Its class's name goes with it."""
+
+
+@dataclass(frozen=True)
+class Check(Message):
+    """Which changes give the typed gradient."""
+
+    weighting: Optional[str]  # under which the pieces of a batch add up to it: see `pieces.weights`
+    by_flags: bool  # the trainer's own smaller batch with more accumulation does
+    checkpointing: bool = True
+    differences: Mapping[str, float] = field(default_factory=dict)  # relative: pieces, flags, checkpointing
+    inconclusive: Optional[str] = None  # why nothing could be measured, and the adapter's rules decided
+    in_lockstep: bool = False  # ranks talk within a micro-batch, so each must run as many as the others
+    why_flags_differ: Optional[str] = None  # where no gradient shows it
+    reweighs_last_step: bool = False  # by flags, the rows of an epoch's short last step would weigh otherwise
+    training: int = 1  # which of the script's calls of Trainer.train
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The batches that fit, and what it costs to run one more."""
+
+    costs: Tuple[Tuple[int, ...], ...] = ()  # a piece may be as heavy as any of these: see `BatchCost.drivers`
+    rows: Optional[int] = None
+    overhead: int = 256  # a piece takes as long as this many more tokens would
+    regroups: bool = False  # a step's rows are regrouped even where they fit
+
+
+@dataclass(frozen=True)
+class Guard:
+    """What the guard in the step may do."""
+
+    may_split: bool
+    may_split_evaluation: bool
+    savers: Tuple[Mapping[str, Any], ...]  # knobs to turn, in order, when one row is too much
+    save_to: str  # the folder for a checkpoint of the last good step
+    check: Optional[Check] = None  # None: it is still to be made
+    budget: Optional[Budget] = None
+    training: int = 1  # the script's call of Trainer.train that these two are for
 
 
 @dataclass(frozen=True)
@@ -125,6 +168,8 @@ class Hooks(Message):
     tokenised_index: Optional[str] = None
     resume: Optional[Resume] = None
     rehearse: Optional[Rehearse] = None
+    is_trial: bool = False  # the launch is thrown away, so nothing in it needs to be undone
+    guard: Optional[Guard] = None
     trial_arguments: Mapping[str, Any] = field(default_factory=dict)  # with any, a script ends after its training
     stop_if_only_evaluating: bool = False
 
@@ -142,11 +187,59 @@ class RunBatches(Message):
     keep_head: bool
     pixels: Optional[int]
     limit: Optional[int]
+    budget: Optional[Budget] = None  # a timing regroups each step's rows under it
+    warms_up: bool = True
+
+
+@dataclass(frozen=True)
+class Train(Message):
+    """The request that ends a rehearsal, and lets the training begin."""
+
+    knobs: Mapping[str, Any]
+    guard: Guard
 
 
 @dataclass(frozen=True)
 class Reached(Message):
-    point: str  # "transformers" (its import), "evaluation only" or "broken data"
+    point: str  # "transformers" (its import), "evaluation only", "broken data", "training" or "no way back"
+
+
+@dataclass(frozen=True)
+class Rescued(Message):
+    """An OOM that the guard caught."""
+
+    step: int  # the last one completed
+    evaluation: bool
+    traceback: str
+    remedy: Optional[str]  # None: there is none left, and the launch is about to fail
+    knobs: Mapping[str, Any]  # that it turned
+    rows: int  # of the piece that ran out
+    training: int
+
+
+@dataclass(frozen=True)
+class Tally(Message):
+    """What the guard has done: in one step as it is sent, and in all once they are added up."""
+
+    split: int = 0  # steps
+    redone: int = 0
+    rows: Optional[int] = None  # the most that every batch was seen to hold, where an OOM had forced a split
+    eval_rows: Optional[int] = None
+    step: int = 0
+    training: int = 1  # which of the script's calls of Trainer.train
+
+
+@dataclass(frozen=True)
+class Fault(Message):
+    """Our own check or guard failed, and the run goes on without it."""
+
+    part: str
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Unguarded(Message):
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -179,12 +272,14 @@ class Answer(Message):
     timings: Tuple[float, ...] = ()
     survey: Optional[Survey] = None
     expandable_segments: Optional[bool] = None
+    overhead: Optional[int] = None
 
 
 @dataclass(frozen=True)
 class Failed(Message):
     traceback: str
     stage: Optional[str]  # None: before the first request
+    survived: bool = False  # the rank is ready for another request
 
 
 @dataclass(frozen=True)

@@ -1,54 +1,19 @@
-"""The rehearsal from the inside: survey the data, then run what the planner asks for until the supervisor ends it."""
+"""The rehearsal from the inside: survey the data, then run the batches that the planner asks for."""
 
 from __future__ import annotations
 
-import time
-import traceback
 from dataclasses import replace
-from typing import Any, Callable, NoReturn
+from typing import Any, Callable
 
-from . import shapes
+from . import allocator, shapes
 from .adapters.hf import TrainerAdapter
 from .adapters.hf_rows import BrokenData, Source
-from .channel import Channel
-from .meters import meter_for, static_parts
-from .protocol import Answer, Attached, Batch, Failed, Measure, Reached, Rehearse, RunBatches
+from .meters import meter_for, plain_optimizer, state_of, static_parts
+from .protocol import Answer, Batch, Measure, Rehearse, RunBatches
 from .sizing import Sizer
 from .steps import StepRunner
 from .survey import Surveyor
-
-
-def rehearse(
-    adapter: TrainerAdapter, channel: Channel, config: Rehearse, gpus_file: str | None, begin: Callable[[], None]
-) -> NoReturn:
-    rehearsal = None
-    try:
-        channel.send(Attached(adapter.trainer.args.world_size))
-        begin()  # the user's callbacks: one that objects to a trial's arguments may well accept the real run's
-        surveyed = Rehearsal(adapter, config, gpus_file, channel.progress)
-        channel.send(surveyed.survey())
-        rehearsal = surveyed
-        while isinstance(request := channel.receive(), RunBatches):
-            channel.send(rehearsal.run(request))
-    except Exception as caught:
-        error = caught.__cause__ if isinstance(caught, BrokenData) and caught.__cause__ else caught
-        if isinstance(caught, BrokenData) and _meets_every_row(adapter.trainer, config):
-            channel.send(Reached("broken data"))
-            raise error from error.__cause__
-        text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-        channel.send(Failed(text, rehearsal.runner.stage if rehearsal else None))
-    while True:  # exiting would only make the other ranks fail too, and bury the cause
-        time.sleep(60)
-
-
-def _meets_every_row(trainer: Any, config: Rehearse) -> bool:
-    """A broken row that the real run may never reach is no reason to withhold that run."""
-    args, dataset = trainer.args, trainer.train_dataset
-    if not hasattr(dataset, "__len__") or args.dataloader_drop_last:
-        return False
-    rows_a_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
-    steps = config.max_steps if args.max_steps in (-1, config.trial_steps) else args.max_steps
-    return bool(steps * rows_a_step >= len(dataset) if steps else args.num_train_epochs >= 1)
+from .timing import Timer
 
 
 class Rehearsal:
@@ -62,32 +27,44 @@ class Rehearsal:
             raise NotImplementedError(f"it trains on {trainer.args.device}, which is not the device being watched")
         self._adapter, self._progress = adapter, progress
         self._meter = meter_for(trainer, gpus_file)
-        self.runner = StepRunner(adapter, self._meter, progress)
+        # A step would change the state that an earlier training has left in the optimizer.
+        self._may_step = adapter.is_sharded or not state_of(plain_optimizer(trainer))
+        self.runner = StepRunner(adapter, self._meter, progress, may_step=self._may_step)
         self._surveyor = Surveyor(adapter, config, progress)
+        self.rows = self._surveyor.train
         self._is_warm = False
         self._items: dict[tuple[int, int], Any] = {}
 
-    def survey(self) -> Answer:
-        survey, meter = self._surveyor.survey(), self._meter
-        return self._answer(survey=survey, step_peaks=tuple(meter.now()), expandable_segments=meter.is_expandable())
+    def survey(self, **facts: Any) -> Answer:
+        survey, now = replace(self._surveyor.survey(), **facts), tuple(self._meter.now())
+        return self._answer(survey=survey, step_peaks=now, expandable_segments=allocator.is_expandable(self._trainer))
+
+    def start_anew(self) -> None:
+        """After the trainer has been put back as it was."""
+        self.runner = StepRunner(self._adapter, self._meter, self._progress, may_step=self._may_step)
+        self._is_warm, self._items = False, {}
+
+    def close(self) -> None:
+        self._meter.close()
 
     def run(self, request: RunBatches) -> Answer:
         self._request = request
         self._adapter.apply(request.knobs)
         if (request.mode == "sizing") != isinstance(self.runner, Sizer):
-            given = self._adapter, self._meter, self._progress
-            self.runner = Sizer(*given, request.limit or 0) if request.mode == "sizing" else StepRunner(*given)
-            self._is_warm = False
+            self.start_anew()
+            if request.mode == "sizing":
+                self.runner = Sizer(self._adapter, self._meter, self._progress, request.limit or 0)
         if not self._is_warm:  # nothing is measured before the optimizer state exists
             self.runner.measure(lambda: [self._batch(self._surveyor.train, request.typical_batch[:1])])
             self._is_warm = True
         slots, confirming = request.knobs["grad_accum"], request.mode == "confirm"
         if request.mode == "timing":
-            return self._answer(timings=self._time(request.batches, slots))
+            return self._time(request.batches, slots)
         # Gradients are resident from the second batch on, and DeepSpeed steps inside the last one.
-        slots = slots if confirming else min(slots, 2 + self._trainer.is_deepspeed_enabled)
+        is_sharded = self._adapter.is_sharded
+        slots = slots if confirming and is_sharded else min(slots, 2 + self._trainer.is_deepspeed_enabled)
         measures = [self._train(rows, slots) for rows in request.batches]
-        if confirming and len(measures) < 2:
+        if confirming and is_sharded and len(measures) < 2:
             self._train(request.typical_batch, slots)
         measures += map(self._evaluate, request.eval_batches)
         if confirming:
@@ -105,17 +82,13 @@ class Rehearsal:
         assert source is not None
         return replace(self.runner.evaluate(lambda: self._batch(source, rows)), batch=self._shapes(source, rows))
 
-    def _time(self, batches: tuple[Batch, ...], slots: int) -> tuple[float, ...]:
-        """The first step warms up, and is not counted."""
-        seconds = []
-        for start in range(0, len(batches), slots):
-            step = [self._batch(self._surveyor.train, rows) for rows in batches[start : start + slots]]
-            self._meter.synchronize()
-            began = time.perf_counter()
-            self.runner.step(step)
-            self._meter.synchronize()
-            seconds.append(time.perf_counter() - began)
-        return tuple(seconds[1:])
+    def _time(self, batches: tuple[Batch, ...], slots: int) -> Answer:
+        timer = Timer(self._adapter, self._meter, self.runner, self.rows)
+        steps = [batches[start : start + slots] for start in range(0, len(batches), slots)]
+        if budget := self._request.budget:
+            budget = replace(budget, overhead=timer.overhead([row for rows in steps[0] for row in rows], budget))
+        seconds = [timer.step(step, [self._batch(self.rows, rows) for rows in step], budget) for step in steps]
+        return self._answer(timings=tuple(seconds[self._request.warms_up :]), overhead=budget and budget.overhead)
 
     def _item(self, source: Source, index: int) -> Any:
         key, request = (id(source), index), self._request

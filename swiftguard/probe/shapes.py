@@ -96,3 +96,17 @@ def cut(item: Any, length: int, keep_head: bool) -> Any:
         if full > length and isinstance(item.get(prefix + "length"), int):
             shorter[prefix + "length"] = length
     return shorter
+
+
+def shortened(item: Any, length: int, labels: int) -> Any:
+    """Its end, without padding, and with no more labels than that."""
+    if not is_encoded(item) or isinstance(item, list):
+        return cut(item, length, False)
+    if _is_sequence(mask := item.get("attention_mask")) and _as_list(mask)[-1:] == [0]:
+        item = cut(item, sum(_as_list(mask)), True)
+    item = dict(cut(item, length, False))
+    own = item.get("labels")
+    if isinstance(own, list) and len(own) == len(item.get("input_ids", ())) and not isinstance(own[0], list):
+        start = min([place for place, label in enumerate(own) if label != _IGNORED][-labels:], default=0)
+        item["labels"] = [_IGNORED] * start + own[start:]
+    return item

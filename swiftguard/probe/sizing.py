@@ -20,9 +20,9 @@ _SAMPLE_SHARE = 8  # the sample takes this part of the free memory at most, and 
 class Sizer(StepRunner):
     def __init__(self, adapter: TrainerAdapter, meter: Meter, progress: Callable[[str], None], limit: int) -> None:
         trainer = adapter.trainer
-        if trainer.is_deepspeed_enabled or getattr(trainer, "is_fsdp_enabled", False):
+        if adapter.is_sharded:
             raise NotImplementedError("a sharded optimizer cannot be sized")
-        super().__init__(adapter, meter, progress)
+        super().__init__(adapter, meter, progress, may_step=True)
         self._trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
         self._accumulates = False
         self.stage = "optimizer"
@@ -70,6 +70,8 @@ class Sizer(StepRunner):
         if not sample:
             raise NotImplementedError("there is no room to step a sample of the weights")
         optimizer = plain_optimizer(self._trainer)
+        for group in optimizer.param_groups:
+            group["lr"] = group["lr"] and group["lr"] * 0
         self._meter.start()
         optimizer.step()
         copies = sum(self._meter.stop()) - sum(self._meter.now())

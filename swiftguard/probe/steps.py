@@ -3,46 +3,48 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from typing import Any, Callable, Iterator
 
 import torch
 
 from .adapters.hf import TrainerAdapter
 from .measurement import Measurement
-from .meters import Meter, plain_optimizer, state_of
+from .meters import Meter
 from .protocol import Measure
 
-_MOST_SKIPPED_STEPS = 24  # float16 skips steps, and makes no optimizer state, until its loss scale has come down
+_MOST_SKIPPED_STEPS = 24  # DeepSpeed skips float16 steps, and makes no state, until its loss scale has come down
 
 
 class StepRunner:
-    def __init__(self, adapter: TrainerAdapter, meter: Meter, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, adapter: TrainerAdapter, meter: Meter, progress: Callable[[str], None], *, may_step: bool
+    ) -> None:
         self._adapter = adapter
         self._trainer = trainer = adapter.trainer
         self._meter = meter
         self._progress = progress
         self._model = trainer.model_wrapped
-        self._has_overflowed = False
+        self._may_step = may_step
         self.stage = "forward"
         self.step_peaks = [0] * len(meter.devices)
         head = getattr(trainer.model, "get_output_embeddings", lambda: None)()
         self._head = head if hasattr(head, "out_features") else None
 
     def measure(self, make_batches: Callable[[], list[Any]], position: int = 0) -> Measure:
-        """The batch at `position`, in an optimizer step that is really applied."""
+        """The batch at `position`, in an optimizer step that takes its memory."""
         for _ in range(_MOST_SKIPPED_STEPS):
             self.step(make_batches(), position)
-            # ms-swift drops gradients that are not finite, and a fused optimizer then reports a step with no state.
-            was_empty = self._has_overflowed and not state_of(plain_optimizer(self._trainer))
-            if not (was_empty or self._trainer.accelerator.optimizer_step_was_skipped):
+            if not self._trainer.accelerator.optimizer_step_was_skipped:
                 return self._result()
         raise NotImplementedError("every optimizer step was skipped")
 
-    def step(self, batches: list[Any], measured: int | None = None) -> None:
+    def step(
+        self, batches: list[Any], measured: int | None = None, regroup: Callable[[list[Any]], list[Any]] | None = None
+    ) -> None:
         """With no batch `measured`, it takes the time that the Trainer's own loop would."""
         trainer, is_metered = self._trainer, measured is not None
         batches, counts = self._adapter.fetch(batches)
+        batches = regroup(batches) if regroup else batches
         for position, batch in enumerate(batches):
             self.stage = "forward"
             self._progress(f"micro-batch {position + 1} of {len(batches)}")
@@ -55,12 +57,21 @@ class StepRunner:
                 trainer.floating_point_ops(batch)
         self.stage = "optimizer"
         with self._measuring_step(is_metered):
-            if trainer.args.max_grad_norm and not trainer.is_deepspeed_enabled:
-                norm = trainer.accelerator.clip_grad_norm_(self._model.parameters(), trainer.args.max_grad_norm)
-                self._has_overflowed = is_metered and norm is not None and not math.isfinite(norm)
-            trainer.optimizer.step()
+            if self._may_step:
+                self._step_without_effect()
             self._model.zero_grad()
         self.stage = "forward"
+
+    def _step_without_effect(self) -> None:
+        """With no gradient and no learning rate the weights stay as they are, and need no copy."""
+        trainer = self._trainer
+        if not trainer.is_deepspeed_enabled:
+            self._model.zero_grad(set_to_none=False)
+            for group in trainer.optimizer.param_groups:
+                group["lr"] = group["lr"] and group["lr"] * 0
+            if trainer.args.max_grad_norm:
+                trainer.accelerator.clip_grad_norm_(self._model.parameters(), trainer.args.max_grad_norm)
+        trainer.optimizer.step()
 
     def evaluate(self, make_batch: Callable[[], Any]) -> Measure:
         trainer = self._trainer

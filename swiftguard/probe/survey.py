@@ -30,6 +30,7 @@ class Surveyor:
         self._progress = progress
         self._padded, self._logits = adapter.is_padded(), adapter.logits()
         self._rows_per_step = trainer.args.per_device_train_batch_size * trainer.args.gradient_accumulation_steps
+        self._steps = 0
         self._frees_gradients = _frees_gradients(trainer)
         self.train = adapter.rows(trainer.get_train_dataloader())
         self.eval: Source | None = None
@@ -53,6 +54,7 @@ class Surveyor:
             self._adapter.pixels_per_token(),
             time.monotonic() - began,
             self._adapter.has_eager_attention(),
+            steps=self._steps,
         )
 
     def _split(self, source: Source, sizes: list[int], order: Callable[[int], Any]) -> Split:
@@ -131,6 +133,7 @@ class Surveyor:
         steps = self._config.max_steps or math.ceil(trainer.args.num_train_epochs * steps_an_epoch)
         if trainer.args.max_steps not in (-1, self._config.trial_steps):  # the script has the last word
             steps = trainer.args.max_steps
+        self._steps = steps
         if steps * self._rows_per_step > _MOST_REPLAYED:
             return None
         padding, epochs = [rows] * size, []

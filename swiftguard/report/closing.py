@@ -21,6 +21,8 @@ def found(console: Console, job: Job, verdict: Verdict, original: Settings, chec
         console.say(
             f"finished: {wording.changes(verdict.settings, original)}; effective batch {effective_batch}", "green"
         )
+        if verdict.tally:
+            console.say(wording.tally(verdict.tally))
         tell_data_loss(console, job, verdict, original)
         _name(console, "the final checkpoint is {}", checkpoint)
     elif verdict.status is Status.CANNOT_RESUME:

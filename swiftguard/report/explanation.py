@@ -8,6 +8,7 @@ from typing import Any
 from swiftguard.core import Job, Policy
 from swiftguard.knobs import KNOBS
 from swiftguard.report import wording
+from swiftguard.search import why_throwaway, why_unguarded
 from swiftguard.search.candidates import SWITCHES, Candidates
 
 _KEYS = (
@@ -44,11 +45,31 @@ def explain(job: Job | None, policy: Policy) -> dict[str, Any]:
         "task": job.task,
         "versions": dict(job.versions),
         "origins": dict(job.origins),
+        "step_guard": _step_guard(job, policy),
+        "rehearsal": _rehearsal(job, policy),
         "would_try": _would_try(job, policy),
         "left_alone": {
             knob: job.fixed.get(knob, "--keep") for knob in KNOBS if knob in job.fixed or knob in policy.keep
         },
     }
+
+
+def _step_guard(job: Job, policy: Policy) -> str:
+    if reason := why_unguarded(job, policy):
+        return f"off, since {reason}"
+    if job.settings.zero_stage:
+        return "on: heavy batches are split before the step. Under ZeRO, an OOM in a step still costs a restart"
+    if not Candidates(job, policy).allows("batch_size", "grad_accum"):
+        return "on: a step that runs out of memory is done again, but no batch is split"
+    return "on: heavy batches are split, and a step that runs out of memory is done again"
+
+
+def _rehearsal(job: Job, policy: Policy) -> str:
+    if reason := job.unsearchable or job.unrehearsable or (not policy.rehearse and "--no-rehearse was given"):
+        return f"none, since {reason}"
+    if reason := why_throwaway(job, policy):
+        return f"in a launch of its own{', after an OOM' * job.first_runs_as_typed}, since {reason}"
+    return "in the real launch, just before step 1"
 
 
 def _would_try(job: Job, policy: Policy) -> list[str]:
@@ -88,6 +109,7 @@ def as_text(explanation: dict[str, Any]) -> str:
         origins = {"effective_batch": "batch × accumulation × data-parallel ranks", **explanation["origins"]}
         for key in (*_KEYS[1:], "eval_batch_size"):
             lines.append(f"  {key:<17}{wording.value(explanation[key]):<10}{origins.get(key, '')}".rstrip())
+        lines += ["", f"Rehearsal: {explanation['rehearsal']}.", f"Guard in the step: {explanation['step_guard']}."]
         lines += ["", "If it does not fit, swiftguard tries, in this order:"]
         lines += [f"  {number}. {step}" for number, step in enumerate(explanation["would_try"], start=1)]
         if explanation["left_alone"]:

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from swiftguard.core import Command, Job, Mode, Outcome, Policy, Trial, Verdict
+from swiftguard.core import Command, Job, Mode, Outcome, Phase, Policy, Trial, Verdict
 from swiftguard.knobs import Settings
+from swiftguard.probe.protocol import Budget, Check
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.report.data_loss import tell_data_loss
@@ -23,6 +24,7 @@ _DRIFT = 0.04  # real runs have needed up to 3% more than their rehearsal
 class Narrator:
     def __init__(self, console: Console, job: Job, policy: Policy, verbose: bool = False) -> None:
         self.console, self._job, self._policy, self._verbose = console, job, policy, verbose
+        self._topics: set[str] = set()
 
     def remembered(self) -> None:
         self.console.say("using the recipe remembered from an earlier run of this command")
@@ -61,13 +63,74 @@ class Narrator:
                 "takes one of them from the changed flags, its effective batch has changed: set both in the code"
             )
 
-    def launching(self, number: int, trial: Trial, original: Settings) -> None:
+    def unguarded(self, reason: str | None) -> None:
+        if (
+            reason
+            and self._policy.step_guard
+            and not self._job.unsearchable
+            and not self._has_said("unguarded", "fault")
+        ):
+            self.console.say(f"an OOM in a step will cost a restart, since {reason}")
+
+    def fault(self, part: str, error: str) -> None:
+        if not self._has_said("fault"):
+            self.console.warn(f"swiftguard's own {part} failed, and the run goes on without it ({error})")
+
+    def _has_said(self, topic: str, *alike: str) -> bool:
+        """From now on it has."""
+        has_said = not self._topics.isdisjoint((topic, *alike))
+        self._topics.add(topic)
+        return has_said
+
+    def rescued(self, outcome: Outcome) -> None:
+        assert outcome.failure is not None
+        step = outcome.failure.step or 0
+        what = f"the evaluation after step {step}" if outcome.failure.phase is Phase.EVAL else f"step {step + 1}"
+        self.console.say(f"{what} ran out of memory, and is done again {outcome.remedy}", "yellow")
+
+    def beyond_the_recipe(self, trainings: Sequence[int]) -> None:
+        for training in trainings:
+            self.console.warn(
+                f"the script's training number {training} was rescued too, which the recipe does not cover: "
+                "lower that Trainer's batch size in the code"
+            )
+
+    def going_on(self, budget: Budget | None) -> None:
+        how = "; only the batches that are too heavy are split" * bool(budget and not budget.rows)
+        if budget and budget.regroups:
+            how = "; each step's rows are regrouped by length"
+        self.console.say(f"the rehearsal is undone, and training begins in the same process{how}")
+
+    def checked(
+        self, settings: Settings | None, original: Settings, job: Job, check: Check | None, *, by_flags: bool
+    ) -> None:
+        """What the check means for settings that fit."""
+        if settings is None or check is None or settings.trains_like(original):
+            return
+        say, is_split = self.console.say, settings.split != original.split
+        if (why := job.fixed.get("batch_size")) and "batch_size" not in self._job.fixed:
+            say(f"batch_size was left alone: {why}", "yellow")
+        if check.inconclusive and (is_split or settings.checkpointing != original.checkpointing):
+            self.console.warn(
+                f"that it is the same training could not be measured, since {check.inconclusive}. "
+                "Only changes that are known to keep this kind of loss are made"
+            )
+        elif is_split:
+            difference = check.differences["flags" if by_flags else "pieces"]
+            say(f"checked: a split batch gives the typed loss and gradient, to {difference:.0e}")
+        if is_split and not by_flags:
+            say("the trainer's own smaller batch would train otherwise, so the recipe carries a file that splits it")
+        elif is_split and check.reweighs_last_step:
+            self.console.warn("with a smaller batch, the rows of an epoch's short last step weigh a little otherwise")
+
+    def launching(self, number: int, trial: Trial, original: Settings, *, in_place: bool = False) -> None:
         settings = trial.work.launch if trial.work else trial.settings
         if trial.mode is not Mode.REAL and number == 1:  # the verdict says whether the run needs the allocator too
             settings = settings.with_allocator_of(original)
         reason = f" ({trial.reason})" * (trial.reason not in ("", "as typed") and settings != original)
         what = trial.reason if trial.mode is Mode.SIZING else f"{wording.changes(settings, original)}{reason}"
-        self.console.say(f"launch {number}, {_LAUNCHES.get(trial.mode, 'rehearsal')}: {what}")
+        kind = "rehearsal and training" if in_place else _LAUNCHES.get(trial.mode, "rehearsal")
+        self.console.say(f"launch {number}, {kind}: {what}")
 
     def outcome(self, outcome: Outcome, original: Settings) -> None:
         say, trial = self.console.say, outcome.trial
@@ -79,7 +142,8 @@ class Narrator:
         elif ignored and not any(map(trial.settings.trains_like, (original, self._job.settings))):
             say(f"  ignored by the trainer: the new {', '.join(ignored)}", "yellow")
         elif outcome.unprobed:
-            say(f"no rehearsal: {outcome.unprobed}. Searching on pass or fail instead.", "yellow")
+            if not self._has_said("fault"):
+                self.console.warn(f"no rehearsal: {outcome.unprobed}. Searching on pass or fail instead.")
         elif outcome.rejected and outcome.failure:
             say(f"  {wording.failure(outcome.failure)}", "red")
             say("a trial has another output folder and other flags, so only a real run can show the cause", "yellow")
@@ -102,6 +166,8 @@ class Narrator:
         setting = (
             f"{'batch' if work.batches else 'eval batch'} {len(batch)} × {max(row.length for row in batch):,} tokens"
         )
+        if work.budget:
+            setting = "each step regrouped by length"
         if trial.mode is not Mode.MEASUREMENT and work.eval_batches:
             setting += f", eval {trial.settings.eval_batch_size}"
         if trial.settings.checkpointing and work.batches:

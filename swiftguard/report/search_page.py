@@ -103,6 +103,8 @@ def _summary(run: Run, verdict: Verdict | None, settings: Settings | None, origi
     if settings is not None:
         oom = next((o.failure for o in run.outcomes if _is_oom(o) and o.trial.settings == original), None)
         sentences = [f"As typed, it ran {wording.failure(oom)}."] if oom and settings != original else []
+        if verdict.tally:
+            sentences.append(f"{wording.tally(verdict.tally).capitalize()}.")
         if run.exit_code is None and run.policy.train:
             sentences.append("The training itself has not ended.")
         return sentences
@@ -142,7 +144,7 @@ def _measurements(run: Run, settings: Settings | None) -> Iterator[charts.Point]
 def _launches(run: Run, settings: Settings | None) -> Iterator[charts.Point]:
     for outcome in run.outcomes:
         tried = outcome.trial.settings
-        if _is_oom(outcome) or (outcome.passed and outcome.peak):
+        if (_is_oom(outcome) and not outcome.remedy) or (outcome.passed and outcome.peak):
             kind = "oom" if _is_oom(outcome) else "chosen" if tried == settings else "passed"
             label = f"{tried.batch_size} × {tried.max_length:,}" if tried.max_length else f"batch {tried.batch_size}"
             yield charts.Point(tried.batch_size, outcome.peak, label, kind)
@@ -152,6 +154,8 @@ def _trial(outcome: Outcome, original: Settings) -> dict[str, Any]:
     shape = max(_shapes(outcome), key=lambda shape: shape[0] * shape[1], default=None)
     if outcome.failure:
         tone, result = "bad", wording.failure(outcome.failure)
+        if outcome.remedy:
+            tone, result = "warn", f"{result}; done again {outcome.remedy}"
     else:
         tone, result = ("idle", f"not probed: {outcome.unprobed}") if outcome.unprobed else ("good", "passed")
     # A measurement's batch is its own, whatever the settings.

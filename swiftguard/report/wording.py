@@ -9,7 +9,7 @@ from math import isqrt
 
 from swiftguard.core import Command, DataLoss, Failure, Job, Kind
 from swiftguard.knobs import Settings
-from swiftguard.probe.protocol import Parts
+from swiftguard.probe.protocol import Parts, Tally
 from swiftguard.units import format_size
 
 _users_folder = os.curdir
@@ -38,6 +38,10 @@ def value(setting: object) -> str:
 
 def steps(count: int) -> str:
     return f"{count:,} step{'s' * (count != 1)}"
+
+
+def tally(done: Tally) -> str:
+    return f"the guard split {steps(done.split)}, and did {steps(done.redone)} again after running out of memory"
 
 
 def changes(settings: Settings, original: Settings) -> str:

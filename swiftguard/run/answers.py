@@ -35,7 +35,9 @@ def merge(outcome: Outcome, answers: Sequence[Answer], given_limit: int | None) 
     readings = (of_the_step, *((measure.peaks, measure.excesses) for measure in measures))
     peak, excess = max(pair for sizes, excesses in readings for pair in zip(sizes, excesses, strict=True))
     timings = tuple(map(max, zip(*(answer.timings for answer in answers), strict=True)))
-    return replace(outcome, peak=peak, excess=excess, step_peak=max(of_the_step[0]), timings=timings)
+    return replace(
+        outcome, peak=peak, excess=excess, step_peak=max(of_the_step[0]), timings=timings, overhead=answers[0].overhead
+    )
 
 
 def _merge_surveys(surveys: Sequence[Survey]) -> Survey:

@@ -32,10 +32,10 @@ class Checkpoint:
 
 def existing(layout: CheckpointLayout, output_dir: str | None) -> tuple[str, ...]:
     """What the output folder holds before a launch, in a form that shows later whether a checkpoint was rewritten."""
-    if output_dir is None:
+    if output_dir is None or not os.path.exists(output_dir):
         return ()
     root = Path(output_dir)
-    return (*map(str, layout.launch_folders(root)), *map(_stamp, root.glob("checkpoint-*")))
+    return (output_dir, *map(str, layout.launch_folders(root)), *map(_stamp, root.glob("checkpoint-*")))
 
 
 def written_by(layout: CheckpointLayout, job: Job, launch: RealLaunch, log: Path) -> list[Checkpoint]:
@@ -48,8 +48,7 @@ def written_by(layout: CheckpointLayout, job: Job, launch: RealLaunch, log: Path
     if output_dir is None or launch.shares_output:
         return []
     root = Path(output_dir)
-    fresh = [folder for folder in layout.launch_folders(root) if str(folder) not in launch.existing]
-    named = sorted((folder for folder in fresh if folder.name in text), key=lambda folder: text.index(folder.name))
+    fresh, named = _new_folders(layout, root, launch, text)
     # A launch names its folder in its first lines. Unnamed, a new folder is ours only if the log names no other.
     unnamed = fresh if len(fresh) == 1 and not layout.is_named_in(text) else []
     found = []
@@ -61,6 +60,28 @@ def written_by(layout: CheckpointLayout, job: Job, launch: RealLaunch, log: Path
                 if (match := _CHECKPOINT.fullmatch(path.name)) and in_time and _stamp(path) not in launch.existing:
                     found.append(Checkpoint(path, int(match[1]), output_dir if launch.training > 1 else None))
     return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+
+def move_unused_output(layout: CheckpointLayout, job: Job, launch: RealLaunch, log: Path, to: Path) -> None:
+    """The folder that a launch made for a training that never began."""
+    with contextlib.suppress(OSError):
+        if job.output_dir is not None:
+            _, named = _new_folders(layout, Path(job.output_dir), launch, log.read_text(errors="replace"))
+            if named and not any(named[0].glob("checkpoint-*")):
+                shutil.move(named[0], to)
+            if job.output_dir not in launch.existing:
+                os.rmdir(job.output_dir)
+
+
+def _new_folders(layout: CheckpointLayout, root: Path, launch: RealLaunch, log: str) -> tuple[list[Path], list[Path]]:
+    """All of them, and those that the log names, in its order."""
+    fresh = [folder for folder in layout.launch_folders(root) if str(folder) not in launch.existing]
+    return fresh, sorted((folder for folder in fresh if folder.name in log), key=lambda folder: log.index(folder.name))
+
+
+def saved_in(folder: Path) -> list[Checkpoint]:
+    matches = ((path, _CHECKPOINT.fullmatch(path.name)) for path in folder.glob("checkpoint-*"))
+    return [Checkpoint(path, int(match[1])) for path, match in matches if match]
 
 
 def is_complete(checkpoint: Checkpoint, ranks: int) -> bool:

@@ -9,15 +9,17 @@ from dataclasses import dataclass, field, replace
 
 from swiftguard.core import Job, Mode, Outcome, Phase, Policy, Status, Trial, UserError, Verdict
 from swiftguard.frameworks import TrainingCommand
-from swiftguard.probe.protocol import Resolved
+from swiftguard.knobs import KNOBS, Settings
+from swiftguard.probe.protocol import Budget, Resolved
 from swiftguard.report.narration import Narrator
 from swiftguard.run.executor import Executor, LiveLaunch
 from swiftguard.run.journal import RunJournal
+from swiftguard.run.launch import Listener
 from swiftguard.run.recipes import RecipeKeeper
 from swiftguard.run.resolved import ResolvedJob, resolve
 from swiftguard.run.resuming import RunCheckpoints
-from swiftguard.run.spec import launch_spec
-from swiftguard.search import as_resolved, is_searchable, plan
+from swiftguard.run.spec import Purpose, Specs
+from swiftguard.search import as_resolved, is_searchable, plan, why_throwaway, why_unguarded
 from swiftguard.search.planner import is_rejected
 from swiftguard.store.runs import RealLaunch
 
@@ -38,7 +40,12 @@ class Controller:
 
     @property
     def resolved(self) -> ResolvedJob:
-        return resolve(self.job, self.journal.outcomes, self.recipes.remembered_original or self.job.settings)
+        original, check = self.recipes.remembered_original or self.job.settings, self.recipes.remembered_check
+        return resolve(self.job, self.policy, self.journal.outcomes, original, check)
+
+    @property
+    def _specs(self) -> Specs:
+        return Specs(self.training, self.resolved, self.policy, self.journal.folder)
 
     @property
     def checkpoints(self) -> RunCheckpoints:
@@ -53,6 +60,7 @@ class Controller:
             if verdict.status is Status.FINISHED:
                 verdict = _with_proof(verdict, self.journal.verdict)
                 self.recipes.store(verdict, self.resolved)
+                self.checkpoints.remove_the_guards()
             elif verdict.status not in _WITH_A_RECIPE:
                 self.journal.add_verdict(verdict)
         return verdict
@@ -61,11 +69,17 @@ class Controller:
         step = self._first_step()
         while True:
             if isinstance(step, Verdict):
-                self._end_launch()
                 if step.status not in _WITH_A_RECIPE:
                     return step
                 self.recipes.store(step, self.resolved)
                 self.narrator.fits(step, self.resolved.original)
+                self.narrator.checked(
+                    step.settings,
+                    self.resolved.original,
+                    self.resolved.job,
+                    self.resolved.check,
+                    by_flags=self.resolved.by_flags,
+                )
                 if not self.policy.train or step.status is Status.CANNOT_RESUME:
                     return step
                 assert step.settings is not None
@@ -78,7 +92,8 @@ class Controller:
 
     def _first_step(self) -> Trial | Verdict:
         remembered = self.recipes.recall(self.job)
-        if cut_short := self.journal.cut_short:  # its checkpoints hold for its own settings, whatever else has changed
+        cut_short = self.journal.cut_short  # its checkpoints hold for its own settings, whatever else has changed
+        if cut_short and (not cut_short.rehearses or self.checkpoints.newest_complete()):
             proof = self.journal.verdict
             if proof and proof.status is Status.FITS and proof.settings == cut_short.settings:
                 return proof
@@ -89,38 +104,83 @@ class Controller:
 
     def _execute(self, trial: Trial) -> None:
         self.narrator.predicted(trial, self.resolved.original)
-        if self._live is not None and self._can_measure(self._live, trial):
+        if self._live is not None and trial.work is not None and trial.work.launch == self._started(self._live):
             self._record(self._live.measure(trial))
         elif trial.work is not None:  # the planner asks for its measurement again once it has seen this launch's survey
-            for outcome in self._launch(trial).survey():
-                self._record(outcome)
+            for outcome in self._launch(trial).survey(self._listener):
+                self._record_real(outcome, is_resumed=False) if outcome.trial.mode is Mode.REAL else self._record(
+                    outcome
+                )
         elif trial.mode is Mode.SHORT:
-            self._record(self._launch(trial).finish(self._note_the_output_folder))
+            self._record(self._launch(trial).short_trial())
         else:
             self._train(trial)
 
-    def _can_measure(self, live: LiveLaunch, trial: Trial) -> bool:
+    def _started(self, live: LiveLaunch) -> Settings:
         started = live.spec.settings
-        if started.trains_like(self.job.settings):
-            started = as_resolved(started, self.job, self.resolved.original)
-        return trial.work is not None and trial.work.launch == started
+        is_as_typed = started.trains_like(self.job.settings)
+        return as_resolved(started, self.job, self.resolved.original) if is_as_typed else started
 
     def _launch(self, trial: Trial) -> LiveLaunch:
         self._end_launch()
-        journal, resolved, number, resume = self.journal, self.resolved, self.journal.next_launch, None
-        self.narrator.launching(number, trial, resolved.original)
-        if trial.mode is Mode.REAL:
-            resume = self.checkpoints.resume_point(number, trial.settings, resolved.original, self.narrator)
-            journal.add_real_launch(RealLaunch(number, trial.settings, time.time(), self.checkpoints.existing()))
+        journal, specs, original, number = self.journal, self._specs, self.resolved.original, self.journal.next_launch
         evaluated = any(outcome.failure.phase is Phase.EVAL for outcome in journal.outcomes if outcome.failure)
-        spec = launch_spec(self.training, resolved, self.policy, journal.folder, number, trial, resume, evaluated)
+        in_place = self._rehearses_in_place(trial)
+        self.narrator.launching(number, trial, original, in_place=in_place)
+        if trial.mode is Mode.REAL:
+            self.narrator.unguarded(why_unguarded(self.job, self.policy))
+            started = specs.real(number, trial, self._budget(trial), None).settings
+            resume = self.checkpoints.resume_point(number, started, original, self.narrator)
+            spec = specs.real(number, trial, self._budget(trial), resume)
+        else:
+            spec = (specs.in_place if in_place else specs.trial)(number, trial, evaluated)
+        if spec.purpose is Purpose.TRAIN:
+            settings, existing = spec.settings if in_place else trial.settings, self.checkpoints.existing()
+            journal.add_real_launch(RealLaunch(number, settings, time.time(), existing, rehearses=in_place))
         self.narrator.command(spec.command)
         self._live = self.executor.start(spec)
         return self._live
 
+    def _rehearses_in_place(self, trial: Trial) -> bool:
+        has_trained = any(not launch.rehearses for launch in self.journal.real_launches)
+        if trial.work is None or trial.mode is Mode.SIZING or trial.work.launch.zero_stage or has_trained:
+            return False
+        return not why_throwaway(self.job, self.policy)
+
+    def _budget(self, trial: Trial) -> Budget | None:
+        proof = self.journal.verdict
+        return proof.budget if proof and proof.settings == trial.settings else None
+
     def _train(self, trial: Trial) -> None:
-        is_resumed, self.retry = self.checkpoints.newest_complete() is not None, None
-        outcome = self._launch(trial).finish(self._note_the_output_folder)
+        is_resumed, self.retry = self.checkpoints.furthest(trial.settings) is not None, None
+        outcome = (self._go_on(trial) or self._launch(trial)).finish(self._listener)
+        if outcome is None:
+            self.job = replace(self.job, why_unguarded="the probe could not undo its own steps")
+            self.journal.add_real_launch(replace(self.journal.real_launches[-1], rehearses=True))
+            outcome = self._launch(trial).finish(self._listener)
+        assert outcome is not None
+        self._record_real(outcome, is_resumed=is_resumed)
+
+    def _go_on(self, trial: Trial) -> LiveLaunch | None:
+        """The launch that has rehearsed, now training, if the probe can turn all that differs."""
+        live = self._live
+        if live is None or not live.can_train:
+            return None
+        spec, started = self._specs.real(live.spec.number, trial, self._budget(trial), None), self._started(live)
+        turned = set(spec.settings.changes_from(started))
+        if live.spec.hooks.rehearse and live.spec.hooks.rehearse.turns_allocator:
+            turned -= {"expandable_segments"}
+        if spec.settings.split != started.split or any(KNOBS[name].needs_restart for name in turned):
+            return None
+        self.narrator.going_on(spec.hooks.guard.budget if spec.hooks.guard else None)
+        self.journal.add_real_launch(replace(self.journal.real_launches[-1], settings=trial.settings, rehearses=False))
+        live.train(replace(spec, settings=started))
+        return live
+
+    def _record_real(self, outcome: Outcome, *, is_resumed: bool) -> None:
+        if (launch := self.journal.real_launches[-1]).rehearses:  # the probe never attached
+            with self._keeping_the_exit_code():
+                self.journal.add_real_launch(replace(launch, settings=outcome.trial.settings, rehearses=False))
         if is_searchable(self.job, outcome.failure):
             newest = self.checkpoints.newest_complete()
             self.recipes.retract()
@@ -132,19 +192,28 @@ class Controller:
         with self._keeping_the_exit_code():
             self._record(outcome)
 
+    @property
+    def _listener(self) -> Listener:
+        return Listener(self._note_the_output_folder, self._note_a_rescue)
+
     def _note_the_output_folder(self, reports: Sequence[Resolved]) -> None:
-        """At once, since swiftguard may be killed before the launch ends."""
         *earlier, output_dir = (report.output_dir for report in reports)
         entry = self.journal.real_launches[-1]
         noted = replace(entry, output_dir=output_dir, training=len(reports), shares_output=output_dir in earlier)
-        if noted != entry:
+        if noted != entry and self.training.framework.is_script:
             with contextlib.suppress(UserError):  # a full disk must not end the training
                 self.journal.add_real_launch(noted)
+
+    def _note_a_rescue(self, outcome: Outcome) -> None:
+        self.narrator.rescued(outcome)
+        with contextlib.suppress(UserError):
+            self.journal.add_outcome(outcome)
 
     def _record(self, outcome: Outcome) -> None:
         outcome = replace(outcome, rejected=is_rejected(self.job, self.journal.outcomes, outcome))
         self.narrator.outcome(outcome, self.resolved.original)
-        if not (outcome.passed and outcome.trial.work):
+        is_to_be_real = outcome.unprobed and self._live is not None and self._live.spec.trial.mode is Mode.REAL
+        if not ((outcome.passed or outcome.survived) and outcome.trial.work) and not is_to_be_real:
             self._end_launch()
         self.journal.add_outcome(outcome)
 
@@ -152,6 +221,8 @@ class Controller:
         live, self._live = self._live, None
         if live is not None:
             live.close()
+            if live.spec.purpose is Purpose.TRAIN and self.journal.real_launches[-1].rehearses:
+                self.checkpoints.move_unused_output()
 
     @contextlib.contextmanager
     def _keeping_the_exit_code(self) -> Iterator[None]:
@@ -167,6 +238,6 @@ def _with_proof(finished: Verdict, proof: Verdict | None) -> Verdict:
     if proof is None or proof.settings is None or finished.settings is None:
         return finished
     if proof.settings == finished.settings and proof.evidence == "worst-case":
-        return replace(proof, status=Status.FINISHED)
+        return replace(proof, status=Status.FINISHED, tally=finished.tally)
     has_the_same_data = finished.settings.data_limits == proof.settings.data_limits
     return replace(finished, loss=proof.loss) if has_the_same_data else finished

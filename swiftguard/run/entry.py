@@ -68,7 +68,7 @@ def _conclude(controller: Controller, verdict: Verdict) -> Result:
     resolved, recipes, journal = controller.resolved, controller.recipes, controller.journal
     job, original, folder, console = resolved.job, resolved.original, journal.folder.path, controller.narrator.console
     is_finished = verdict.status is Status.FINISHED
-    found = controller.checkpoints.final() if is_finished else controller.checkpoints.newest_complete()
+    found = controller.checkpoints.final() if is_finished else controller.checkpoints.furthest()
     checkpoint = found.path if found else None
     if verdict.status is Status.FAILED:
         closing.failed(console, job, verdict, checkpoint, found.step if found and controller.retry else None)
@@ -81,7 +81,7 @@ def _conclude(controller: Controller, verdict: Verdict) -> Result:
         )
         return Result(EXIT_NO_FIT, verdict, str(folder))
     assert verdict.settings is not None
-    command, omitted = journal.secrets.strip(recipes.command(verdict.settings, original))
+    command, omitted = journal.secrets.strip(recipes.command(verdict.settings, resolved))
     path = str(recipes.path) if recipes.document else None
     closing.found(console, job, verdict, original, checkpoint)
     closing.how_to_repeat(console, command if verdict.settings != original else None, omitted, path)
@@ -93,6 +93,6 @@ def _conclude(controller: Controller, verdict: Verdict) -> Result:
 def _end(controller: Controller, result: Result) -> End:
     """A resumed launch that fails, but not for memory, gets a second chance when the command is typed again."""
     status = result.verdict and result.verdict.status
-    newest = None if status is Status.FINISHED else controller.checkpoints.newest_complete()
+    newest = None if status is Status.FINISHED else controller.checkpoints.furthest()
     retry = controller.retry if newest and status is Status.FAILED else None
     return End(result.exit_code, str(newest.path) if newest else None, retry)

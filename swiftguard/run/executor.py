@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from swiftguard.core import Job, Outcome, Trial
-from swiftguard.probe.protocol import Resolved
-from swiftguard.run.launch import Supervision
+from swiftguard.run.launch import Listener, Supervision
 from swiftguard.run.rehearsal import ProbedLaunch
 from swiftguard.run.spec import LaunchSpec, Purpose
 from swiftguard.supervise import Machine
@@ -16,14 +14,20 @@ from swiftguard.supervise.devices import Monitor
 
 class LiveLaunch(Protocol):
     spec: LaunchSpec
+    can_train: bool  # it has rehearsed, and the training can follow
 
-    def survey(self) -> list[Outcome]:
-        """A rehearsal's first answer."""
+    def survey(self, listener: Listener) -> list[Outcome]:
+        """A rehearsal's first answer, or the end of a training that the probe did not attach to."""
 
     def measure(self, trial: Trial) -> Outcome: ...
 
-    def finish(self, on_trainers: Callable[[Sequence[Resolved]], None]) -> Outcome:
-        """Waits for its end. `on_trainers` hears of each Trainer that begins."""
+    def short_trial(self) -> Outcome: ...
+
+    def train(self, spec: LaunchSpec) -> None:
+        """Ends the rehearsal. From here on `spec` describes the launch."""
+
+    def finish(self, listener: Listener) -> Outcome | None:
+        """Waits for its end. None if the probe could not undo its work, and so no step was taken."""
 
     def close(self) -> None: ...
 

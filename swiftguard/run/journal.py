@@ -7,7 +7,7 @@ import os
 from dataclasses import replace
 from datetime import datetime, timezone
 
-from swiftguard.core import Job, Outcome, Policy, UserError, Verdict
+from swiftguard.core import Job, Mode, Outcome, Policy, UserError, Verdict
 from swiftguard.probe.codec import encode
 from swiftguard.report import wording
 from swiftguard.report.console import Console
@@ -71,7 +71,8 @@ class RunJournal:
         last = self.real_launches[-1] if self.real_launches else None
         if last is None or last.launch == self._retry:
             return last
-        return last if all(outcome.launch < last.launch for outcome in self.outcomes) else None
+        ends = (o for o in self.outcomes if last.rehearses or not (o.trial.work or o.trial.mode is Mode.RESCUE))
+        return last if all(outcome.launch < last.launch for outcome in ends) else None
 
     def add_real_launch(self, launch: RealLaunch) -> None:
         """It replaces an earlier entry for the same launch."""

@@ -6,12 +6,13 @@ import shutil
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from swiftguard.core import SHORT_TRIAL_STEPS, Kind, Outcome, Trial
-from swiftguard.probe.protocol import Resolved
+from swiftguard.probe.protocol import Check, Fault, Reached, Resolved, Unguarded
 from swiftguard.report.narration import Narrator
 from swiftguard.run.channel import Channel
+from swiftguard.run.guard_log import GuardLog
 from swiftguard.run.hooks import hooked_launch
 from swiftguard.run.request import TimedOut
 from swiftguard.run.spec import LaunchSpec, Purpose
@@ -25,6 +26,7 @@ from swiftguard.supervise import Capture, Interrupted, PassThrough, Signals
 from swiftguard.supervise.devices import Monitor
 
 _KILLED = 128 + signal.SIGKILL
+_BEFORE_STEP_ONE = 0.05  # seconds between looks at the channel, while the probe may be waiting for an answer
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,14 @@ class Supervision:
     narrator: Narrator
 
 
+@dataclass(frozen=True)
+class Listener:
+    """What must be noted while a launch trains, since swiftguard may be killed before it ends."""
+
+    on_trainers: Callable[[Sequence[Resolved]], None]
+    on_rescue: Callable[[Outcome], None]
+
+
 class ProcessLaunch:
     def __init__(self, spec: LaunchSpec, monitor: Monitor, shared: Supervision) -> None:
         self.spec, self.purpose, self._job, self._shared = spec, spec.purpose, spec.resolved.job, shared
@@ -46,29 +56,71 @@ class ProcessLaunch:
         shutil.rmtree(self._scratch, ignore_errors=True)
         write_side_files(spec.command.files, 0o600)
         self._channel = Channel(self._scratch / "channel")
+        self._guard_log = GuardLog()
         self._log = LaunchLog(shared.folder.log(spec.number), shared.secrets)
         output = PassThrough() if self.purpose is Purpose.TRAIN else Capture()
         output.copy_to = self._log.write
         self.process = hooked_launch(spec.command, shared.environ, spec.hooks, output, monitor, shared.signals)
 
-    def finish(self, on_trainers: Callable[[Sequence[Resolved]], None]) -> Outcome:
-        spec, stop = self.spec, self._shared.signals
-        if self.purpose is not Purpose.TRAIN:
-            self._wait("running the first steps", lambda: False)
-            return self._outcome(spec.trial)
-        while not self.process.is_over:
-            self._pump(1)
+    def short_trial(self) -> Outcome:
+        self._wait("running the first steps", lambda: self._has_reached("no way back"))
+        self.process.kill()
+        return self._outcome(self.spec.trial)
+
+    def finish(self, listener: Listener) -> Outcome | None:
+        self._watch(listener, lambda: False)
+        return None if self._has_reached("no way back") else self._ended(self.spec.trial)
+
+    def _watch(self, listener: Listener, is_done: Callable[[], object]) -> None:
+        """A launch whose output is the user's to see."""
+        spec, narrator = self.spec, self._shared.narrator
+        while not self.process.is_over and not is_done():
+            self._pump(_BEFORE_STEP_ONE if spec.trial.work and self.process.scanner.step is None else 1)
             if (trainers := self._trainers()).reports:
-                on_trainers(trainers.reports)
+                listener.on_trainers(trainers.reports)
+            for rescued in self._guard_log.follow(self._channel):
+                self._log.write(rescued.traceback.encode(errors="replace"))
+                if rescued.remedy:
+                    self._end_the_line()
+                    listener.on_rescue(self._guard_log.outcome_of(rescued, spec, self.process.monitor.limit))
+            self._tell_faults()
+            for unguarded in self._channel.take(Unguarded):
+                narrator.unguarded(unguarded.reason)
+            if spec.trial.work and self.process.scanner.step and not (trainers.reports or is_done()):
+                narrator.unguarded("the probe has met no transformers.Trainer")
             is_ignored = trainers.settings_of(trainers.searched()) not in (None, spec.settings)
-            if is_ignored and spec.settings != self._job.settings:
+            if self._has_reached("no way back") or (is_ignored and not spec.settings.trains_like(self._job.settings)):
                 self.process.kill()
-        self._shared.narrator.ended(self.process.output.ends_a_line, self.process.leftovers)
-        self._shared.narrator.further_trainer(self._trainers().with_half_the_split())
-        outcome = self._outcome(spec.trial)
-        if stop.stop is not None:  # a trainer that saves and exits with 0 has not finished either
-            raise Interrupted(0 if outcome.passed else outcome.exit_code or 128 + stop.stop)
+
+    def _ended(self, trial: Trial) -> Outcome:
+        narrator, stop = self._shared.narrator, self._shared.signals.stop
+        narrator.ended(self.process.output.ends_a_line, self.process.leftovers)
+        narrator.further_trainer(self._trainers().with_half_the_split())
+        outcome = self._outcome(trial)
+        if stop is not None:  # a trainer that saves and exits with 0 has not finished either
+            raise Interrupted(0 if outcome.passed else outcome.exit_code or 128 + stop)
+        if outcome.resolved:  # what the probe turned, and the pieces that stand for a smaller batch
+            turned = trial.settings.changes_from(self.spec.settings)
+            outcome = replace(outcome, resolved=outcome.resolved.with_values_of(trial.settings, turned))
+        outcome = self._guard_log.added_to(outcome, self.spec.resolved.training or 1)
+        narrator.beyond_the_recipe(self._guard_log.other_trainings(self.spec.resolved.training or 1))
         return outcome
+
+    def _tell_faults(self) -> None:
+        for fault in self._channel.take(Fault):
+            self._log.write(fault.traceback.encode(errors="replace"))
+            self._end_the_line()
+            self._shared.narrator.fault(fault.part, last_line(fault.traceback))
+
+    def _end_the_line(self) -> None:
+        if isinstance(self.process.output, PassThrough) and not self.process.output.ends_a_line:
+            self._shared.narrator.console.end_line()
+
+    def _has_reached(self, point: str) -> bool:
+        return Reached(point) in self._channel.events(Reached)
+
+    def _check(self, training: int) -> Check | None:
+        return next((check for check in self._channel.events(Check) if check.training == training), None)
 
     def close(self) -> None:
         self.process.kill()
@@ -125,4 +177,9 @@ class ProcessLaunch:
             training=len(trainers.reports) or 1,
             in_another_trainer=ran_out and trainers.last_is_another(),
             timeline=tuple(monitor.timeline),
+            check=self._check(len(trainers.reports)),
         )
+
+
+def last_line(traceback: str) -> str:
+    return traceback.strip().rpartition("\n")[2][:200]

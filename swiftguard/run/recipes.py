@@ -13,9 +13,11 @@ from swiftguard.core import Command, Job, Status, Verdict
 from swiftguard.frameworks import TrainingCommand
 from swiftguard.frameworks.command.invocation import PLACING_VARIABLE
 from swiftguard.knobs import Settings
+from swiftguard.probe.protocol import Check
 from swiftguard.run.journal import RunJournal
 from swiftguard.run.request import Request
 from swiftguard.run.resolved import ResolvedJob
+from swiftguard.run.spec import standing_alone
 from swiftguard.search import may_fragment
 from swiftguard.store import recipe
 from swiftguard.store.files import is_stream, write_side_files
@@ -45,6 +47,7 @@ class RecipeKeeper:
         self._has_earlier = os.path.exists(self.destination) and not is_this_runs
         self.document: Record | None = None
         self.remembered_original: Settings | None = None
+        self.remembered_check: Check | None = None
         self._remembers = request.remembers and not training.job.started_outside
         self._policy, self._training, self._journal = request.policy, training, journal
         self._state, self._key, self._limit = state, key, limit
@@ -62,12 +65,14 @@ class RecipeKeeper:
         verdict, original, trials = recalled
         if not self._journal.cut_short and not self._still_holds(job, verdict, original):
             return None
-        self.remembered_original, self._earlier_trials = original, trials
+        self.remembered_original, self.remembered_check, self._earlier_trials = original, verdict.check, trials
         return replace(verdict, status=Status.FITS)
 
     def _still_holds(self, job: Job, verdict: Verdict, original: Settings) -> bool:
         policy, limit = self._policy, self._limit()
         if verdict.evidence == "first-steps" and policy.rehearse and not job.unrehearsable:
+            return False
+        if job.why_flags_differ and not verdict.check and (verdict.settings or original).split != original.split:
             return False
         if not limit or not verdict.limit:
             return True
@@ -78,19 +83,27 @@ class RecipeKeeper:
             return (verdict.peak or inf) <= limit * (1 - policy.headroom)
         return original.trains_like(verdict.settings or original) or limit <= verdict.limit * _MORE_MEMORY
 
-    def command(self, settings: Settings, original: Settings) -> Command:
+    def command(self, settings: Settings, resolved: ResolvedJob) -> Command:
         beside = self._own_path if is_stream(self.destination) else self.destination
-        return self._training.render(settings, beside.with_suffix(".files"), original=original)
+        return standing_alone(self._training, resolved, settings, beside.with_suffix(".files"))
 
     def store(self, verdict: Verdict, resolved: ResolvedJob) -> None:
         assert verdict.settings is not None
-        job, original, command = resolved.job, resolved.original, self.command(verdict.settings, resolved.original)
+        job, original, command = resolved.job, resolved.original, self.command(verdict.settings, resolved)
+        verdict = replace(verdict, check=resolved.check)
         # Devices and ports are kept only if they were typed. An empty list of devices chooses the CPU, on any machine.
         shaping = {name: value for name, value in job.env.items() if not (value and PLACING_VARIABLE.fullmatch(name))}
         command = replace(command, env={**shaping, **command.env})
         trials = [*self._earlier_trials, *recipe.trials_of(self._journal.outcomes, original)]
         document = recipe.compose(
-            job, original, verdict, command, trials, self._journal.hardware, self._journal.secrets
+            job,
+            original,
+            verdict,
+            command,
+            trials,
+            self._journal.hardware,
+            self._journal.secrets,
+            not resolved.by_flags,
         )
         write_side_files(document.get("files", {}))
         is_to_be_trained = verdict.status is Status.FITS and self._policy.train
@@ -98,8 +111,11 @@ class RecipeKeeper:
         recipe.write_recipe(path, document)
         self.path, self.document = path, document
         self._journal.add_verdict(verdict, document)
-        if self._remembers:
-            self._state.remember(self._key, replace(verdict, loss=replace(verdict.loss, examples=())), original, trials)
+        if any(outcome.settled for outcome in self._journal.outcomes[-1:]):
+            self._state.forget(self._key)  # the memory may have been taken only for a while
+        elif self._remembers:
+            kept = replace(verdict, loss=replace(verdict.loss, examples=()), tally=None)
+            self._state.remember(self._key, kept, original, trials)
 
     def retract(self) -> None:
         """The real run has shown it to be wrong."""

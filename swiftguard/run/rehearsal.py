@@ -1,4 +1,4 @@
-"""A rehearsal from the outside: one launch that answers the planner's trials until one of them ends it."""
+"""A rehearsal from the outside: one launch that answers the planner's trials until it trains, or is ended."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import time
 from dataclasses import asdict, replace
 
 from swiftguard.core import Failure, Kind, MeasureRequest, Mode, Outcome, Phase, Trial
-from swiftguard.diagnose import diagnose_text
-from swiftguard.probe.protocol import Answer, Attached, Failed, Reached, Resolved, RunBatches
+from swiftguard.diagnose import advise, diagnose_text
+from swiftguard.probe.protocol import Answer, Attached, Failed, Resolved, RunBatches, Train
 from swiftguard.run.answers import merge
-from swiftguard.run.launch import ProcessLaunch
+from swiftguard.run.launch import Listener, ProcessLaunch, last_line
+from swiftguard.run.spec import LaunchSpec, Purpose
 from swiftguard.search import is_searchable
 
 STALL_SECONDS = 120  # without a sign of life, or twenty times the slowest batch if that is longer
@@ -19,51 +20,89 @@ _STAGES = {"eval": Phase.EVAL, "save": Phase.SAVE, "optimizer": Phase.OPTIMIZER}
 
 class ProbedLaunch(ProcessLaunch):
     _slowest = _reported_until = 0.0
-    _has_confirmed = False
+    _has_confirmed = can_train = _survives_oom = False
+    _limit: int | None = None  # as the probe last read it
 
-    def survey(self) -> list[Outcome]:
-        """If the probe never takes over, the launch has been a short trial, and counts as one."""
+    def survey(self, listener: Listener) -> list[Outcome]:
+        """If the probe never takes over, the launch has been a short trial or the real run, and counts as that."""
         spec, channel = self.spec, self._channel
         survey = Trial(Mode.SURVEY, spec.settings, spec.trial.reason, MeasureRequest(spec.settings))
-        self._wait("loading the model and the data", lambda: channel.events(Attached))
+        if spec.purpose is Purpose.TRAIN:
+            self._watch(listener, lambda: channel.events(Attached))
+        else:
+            self._wait("loading the model and the data", lambda: channel.events(Attached))
         if channel.events(Attached):
-            return [self._timed(self._answer(survey, STALL_SECONDS))]
+            self._end_the_line()
+            outcome = self._timed(self._answer(survey, STALL_SECONDS))
+            is_undone = outcome.survived or (outcome.survey is not None and not outcome.survey.why_throwaway)
+            self.can_train = is_undone and spec.purpose is Purpose.TRAIN
+            return [outcome]
         if self._has_reached("evaluation only"):
             return [Outcome(survey, spec.number, unprobed="its Trainer has nothing to train on")]
-        outcome = self._outcome(survey)
+        if self._has_reached("no way back"):
+            return [Outcome(survey, spec.number, unprobed="the probe could not undo its check")]
+        return self._without_the_probe(survey)
+
+    def _without_the_probe(self, survey: Trial) -> list[Outcome]:
+        spec, channel, config = self.spec, self._channel, self.spec.hooks.rehearse
+        assert config is not None
+        ran = Trial(Mode.SHORT, spec.settings, survey.reason, evaluate=spec.trial.evaluate)
+        if spec.purpose is Purpose.TRAIN:
+            settings = spec.settings.with_allocator_of(self._job.settings) if config.turns_allocator else spec.settings
+            ran = Trial(Mode.REAL, settings, survey.reason)
+            self.spec = replace(spec, trial=ran, settings=settings)
+            outcome = self._ended(ran)
+            is_its_own = settings == self._job.settings and not is_searchable(self._job, outcome.failure)
+            if outcome.passed or is_its_own or config.only_in_place:
+                return [outcome]
+            survey = replace(survey, settings=settings, work=MeasureRequest(settings))
+        else:
+            outcome = self._outcome(ran)
         failure = outcome.failure
         if failure and outcome.step is None:
             if failure.phase is None and self._has_reached("transformers") and is_searchable(self._job, failure):
                 failure = replace(failure, phase=Phase.LOAD)
             if not is_searchable(self._job, failure) or failure.phase is Phase.LOAD or channel.events(Resolved):
-                return [replace(outcome, failure=self.process.explained(failure))]
-        short = Trial(Mode.SHORT, spec.settings, survey.reason, evaluate=spec.trial.evaluate)
+                return [replace(outcome, trial=survey, failure=self.process.explained(failure))]
         unprobed = Outcome(survey, spec.number, unprobed="the probe did not attach to a transformers.Trainer")
-        return [unprobed, replace(outcome, trial=short)]
+        return [unprobed, outcome]
 
     def measure(self, trial: Trial) -> Outcome:
         work, channel, limit = trial.work, self._channel, self.process.monitor.limit
         assert work is not None
         batches, shape = (work.batches, work.eval_batches, work.typical_batch), (work.cut, work.keep_head, work.pixels)
-        channel.send(RunBatches(trial.mode.value, asdict(trial.settings), *batches, *shape, limit))
+        channel.send(
+            RunBatches(trial.mode.value, asdict(trial.settings), *batches, *shape, limit, work.budget, work.warms_up)
+        )
         patience = _FIRST_STEP_SECONDS if channel.requests == 1 else max(STALL_SECONDS, 20 * self._slowest)
         return self._timed(replace(self._answer(trial, patience), resolved=None))
 
-    def _has_reached(self, point: str) -> bool:
-        return Reached(point) in self._channel.events(Reached)
+    def train(self, spec: LaunchSpec) -> None:
+        assert spec.hooks.guard is not None
+        self.spec, self.can_train, self.process.monitor.peak = spec, False, None
+        self._channel.send(Train(asdict(spec.trial.settings), spec.hooks.guard))
+
+    def finish(self, listener: Listener) -> Outcome | None:
+        outcome = super().finish(listener)
+        return outcome and self._timed(outcome)
 
     def _answer(self, trial: Trial, patience: float) -> Outcome:
         channel = self._channel
 
         def is_answered() -> bool:
-            return len(channel.events(Answer, request=channel.requests)) >= channel.events(Attached)[0].ranks
+            survivors = [failed for failed in channel.events(Failed) if failed.survived]
+            return len(channel.events(Answer)) + len(survivors) >= channel.events(Attached)[0].ranks
 
-        def stalls() -> bool:
-            return time.monotonic() - channel.last_heard > patience
+        def is_stuck() -> bool:
+            has_failed = any(not failed.survived for failed in channel.events(Failed))
+            return has_failed or self._has_reached("no way back") or time.monotonic() - channel.last_heard > patience
 
-        self._wait("rehearsing", lambda: is_answered() or channel.events(Failed) or stalls())
+        self._wait("rehearsing", lambda: is_answered() or is_stuck())
+        self._tell_faults()
         if is_answered():
-            return self._passed(trial, channel.take(Answer))
+            answers, reports = channel.take(Answer), channel.take(Failed)
+            alive = Outcome(trial, self.spec.number, limit=self.process.monitor.limit, check=self._check(1))
+            return self._failed(replace(alive, survived=True), reports) if reports else self._passed(trial, answers)
         if self.process.is_over:  # nothing is trusted after an OOM, and no other death says anything about the real run
             outcome = self._outcome(trial)
             if self._has_reached("broken data") or is_searchable(self._job, outcome.failure):
@@ -72,16 +111,21 @@ class ProbedLaunch(ProcessLaunch):
         self.process.kill()
         outcome, reports = replace(self._outcome(trial), failure=None, exit_code=None), channel.events(Failed)
         if not reports:
-            return replace(outcome, unprobed=f"the probe gave no sign of life for {patience:.0f} s")
+            why = "could not undo its check" if self._has_reached("no way back") else None
+            return replace(outcome, unprobed=f"the probe {why or f'gave no sign of life for {patience:.0f} s'}")
+        return self._failed(outcome, reports)
+
+    def _failed(self, outcome: Outcome, reports: list[Failed]) -> Outcome:
         self._log.write("".join(report.traceback for report in reports).encode(errors="replace"))
         oom = next(filter(None, map(self._oom_of, reports)), None)
-        error = reports[0].traceback.strip().rpartition("\n")[2][:200]
-        return replace(outcome, failure=oom, unprobed=None if oom else f"the probe failed ({error})")
+        unprobed = None if oom else f"the probe failed ({last_line(reports[0].traceback)})"
+        return replace(outcome, failure=oom, unprobed=unprobed, limit=self._limit or outcome.limit)
 
     def _passed(self, trial: Trial, answers: list[Answer]) -> Outcome:
         cap = self.spec.hooks.gpu_limit
         given = cap.size if cap else self.process.monitor.limit if self._job.on_cpu else None
         outcome = merge(Outcome(trial, self.spec.number), answers, given)
+        self._limit = outcome.limit
         self._has_confirmed |= trial.mode is Mode.CONFIRM
         self._slowest = max([self._slowest, *(measure.seconds for measure in outcome.measures)])
         if trial.mode is Mode.SURVEY:
@@ -89,12 +133,13 @@ class ProbedLaunch(ProcessLaunch):
             resolved = trainers.settings_of(trainers.reports[0])
             if resolved and expandable is not None:  # a script may set the allocator itself
                 resolved = replace(resolved, expandable_segments=expandable)
-            return replace(outcome, resolved=resolved, ranks=trainers.reports[0].ranks)
+            self._survives_oom = bool(outcome.survey and outcome.survey.survives_oom)
+            return replace(outcome, resolved=resolved, ranks=trainers.reports[0].ranks, check=self._check(1))
         # The cap of --memory-limit holds only torch's allocator, and is lowered after more was taken outside it.
         if cap and (outcome.peak or 0) + outcome.excess > cap.size and trial.mode is not Mode.SIZING:
             phase = Phase.FORWARD if trial.work and trial.work.batches else Phase.EVAL
             failure = Failure(Kind.GPU_OOM, phase, capacity=given, message="it went over the --memory-limit")
-            return Outcome(trial, self.spec.number, failure, limit=outcome.limit)
+            return Outcome(trial, self.spec.number, failure, limit=outcome.limit, survived=self._survives_oom)
         return outcome
 
     def _oom_of(self, report: Failed) -> Failure | None:
@@ -103,7 +148,10 @@ class ProbedLaunch(ProcessLaunch):
         if not on_the_device or report.stage is None:  # a survey takes memory that the real run does not
             return None
         in_step = failure.phase if failure.phase in (Phase.LOSS, Phase.BACKWARD, Phase.OPTIMIZER) else Phase.FORWARD
-        failure = self.process.explained(replace(failure, phase=_STAGES.get(report.stage, in_step), step=None))
+        failure = replace(failure, phase=_STAGES.get(report.stage, in_step), step=None)
+        if not self.process.is_over:  # what a neighbour holds can be told apart only once the launch's own is free
+            return replace(failure, held_by_others=None, advice=advise(failure))
+        failure = self.process.explained(failure)
         # Beside a neighbour, settings that were confirmed within the free memory are still good.
         return replace(failure, held_by_others=None) if self._has_confirmed else failure
 

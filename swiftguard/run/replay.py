@@ -102,7 +102,8 @@ def _edits_without_effect(recipe: Recipe, job: Job | None) -> list[str]:
         stated = settings.get(knob, runs)
         # Where the command is silent, the trainer may have chosen another value than its documented default.
         is_assumed = job.origins.get(knob, "default").startswith(("default", "unknown"))
-        if stated != runs and not (is_assumed and stated == original.get(knob)):
+        is_in_pieces = knob in ("batch_size", "grad_accum") and overrides.has_splitter(recipe.command)
+        if stated != runs and not is_in_pieces and not (is_assumed and stated == original.get(knob)):
             warnings.append(
                 f"the recipe's `settings` say {knob} {wording.value(stated)}, but its command gives "
                 f"{wording.value(runs)}. The command is what runs: make any change there."

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from swiftguard.core import Job, Outcome
+from swiftguard.core import Job, Outcome, Policy
 from swiftguard.knobs import Settings
+from swiftguard.probe.protocol import Check
 from swiftguard.search import original_settings
 
 _ANOTHER_TRAINER = (
     "a further Trainer of the script, with another batch, ran out of memory. Lower its batch size in the code"
 )
+_LAST_STEP = "the rows of an epoch's short last step would weigh otherwise"
 
 
 @dataclass(frozen=True)
@@ -19,13 +21,36 @@ class ResolvedJob:
     job: Job
     original: Settings  # what the trainer made of the typed command
     training: int | None  # the call of Trainer.train that reported it, once one has
+    check: Check | None = None
+    weighting: str | None = None  # of pieces, if batches may be split in the step
+    by_flags: bool = True  # a smaller batch is to be made by the trainer's own flags
 
 
-def resolve(job: Job, outcomes: Sequence[Outcome], remembered: Settings) -> ResolvedJob:
-    """`remembered` is what an earlier run found the original settings to be, or else the job's own."""
+def resolve(
+    job: Job, policy: Policy, outcomes: Sequence[Outcome], remembered: Settings, check: Check | None
+) -> ResolvedJob:
+    """`remembered` and `check` are what an earlier run found, or else the job's own settings and None."""
     ranks = next((outcome.ranks for outcome in reversed(outcomes) if outcome.ranks), job.world_size)
     job = replace(job, world_size=ranks, data_parallel=max(1, job.data_parallel * ranks // job.world_size))
     if any(outcome.in_another_trainer for outcome in outcomes):
         job = replace(job, unsearchable=_ANOTHER_TRAINER)
     original = original_settings(job, outcomes) if remembered == job.settings else remembered
-    return ResolvedJob(job, original, next((outcome.training for outcome in outcomes if outcome.resolved), None))
+    training = next((outcome.training for outcome in outcomes if outcome.resolved), None)
+    checks = [found for found in (check, *(o.check for o in outcomes)) if found and found.training == (training or 1)]
+    check = next((found for found in checks if not found.inconclusive), checks[0] if checks else None)
+    weighting = check.weighting if check and policy.step_guard else None
+    why_not = _why_not_by_flags(job, check)
+    fixed = dict.fromkeys(("batch_size", "grad_accum"), why_not) if why_not and not weighting else {}
+    if check and not check.checkpointing:
+        fixed["checkpointing"] = "the check found that it changes this model's gradient"
+    by_flags = not weighting or not (why_not or (check and check.reweighs_last_step))
+    job = replace(job, fixed={**fixed, **job.fixed}, why_flags_differ=None if by_flags else why_not or _LAST_STEP)
+    return ResolvedJob(job, original, training, check, weighting, by_flags)
+
+
+def _why_not_by_flags(job: Job, check: Check | None) -> str | None:
+    if check is None or check.by_flags:
+        return job.why_flags_differ or (check.why_flags_differ if check else None)
+    if check.inconclusive:
+        return f"its loss may tie the rows of a batch together, which could not be checked: {check.inconclusive}"
+    return "the check found that its loss depends on which rows share a batch, so a split would train otherwise"

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from swiftguard.core import Job, Mode
 from swiftguard.frameworks import CheckpointLayout
-from swiftguard.knobs import Settings
+from swiftguard.knobs import KNOBS, Settings
 from swiftguard.report.narration import Narrator
 from swiftguard.run import checkpoints
 from swiftguard.run.checkpoints import Checkpoint
@@ -35,17 +36,39 @@ class RunCheckpoints:
         newest_first = reversed(self._written_by(self.journal.real_launches))
         return next((found for found in newest_first if checkpoints.is_complete(found, self.job.world_size)), None)
 
+    def furthest(self, settings: Settings | None = None) -> Checkpoint | None:
+        """The guard's own count too, but hold no setting back: they are passed over if `settings` cannot use them."""
+        found = [
+            checkpoint
+            for launch in self.journal.real_launches
+            if launch.training == 1
+            if all(KNOBS[name].survives_resume for name in launch.settings.changes_from(settings or launch.settings))
+            for checkpoint in checkpoints.saved_in(self.journal.folder.saved(launch.launch))
+            if checkpoints.is_complete(checkpoint, self.job.world_size)
+        ]
+        return max(filter(None, (self.newest_complete(), *found)), key=lambda found: found.step, default=None)
+
+    def remove_the_guards(self) -> None:
+        for launch in self.journal.real_launches:
+            shutil.rmtree(self.journal.folder.saved(launch.launch), ignore_errors=True)
+
+    def move_unused_output(self) -> None:
+        launch, folder = self.journal.real_launches[-1], self.journal.folder
+        log, to = folder.log(launch.launch), folder.unused_output(launch.launch)
+        checkpoints.move_unused_output(self.layout, self.job, launch, log, to)
+
     def resume_point(
         self, number: int, settings: Settings, original: Settings, narrator: Narrator
     ) -> Checkpoint | None:
+        """`settings` are those that the launch starts with."""
         job, copies = self.job, self.journal.folder.path / f"resume-{number}"
         reached = max((o.step or 0 for o in self.journal.outcomes if o.trial.mode is Mode.REAL), default=0)
         batch = settings.batch_size * (job.data_parallel if job.world_size == 1 else 1)
-        if newest := self.newest_complete():
+        if newest := self.furthest(settings):
             narrator.resuming(newest.path, newest.step, reached)
             is_as_typed = settings.trains_like(original)  # whose batch size may be only a guess
             return replace(newest, path=checkpoints.linked_copy(newest.path, copies, None if is_as_typed else batch))
-        if reached or self.journal.cut_short:
+        if reached or ((cut_short := self.journal.cut_short) and not cut_short.rehearses):
             narrator.starting_again(reached)
         if job.resume_from and settings.batch_size != original.batch_size:
             with contextlib.suppress(OSError, ValueError):  # the trainer says what is wrong with it

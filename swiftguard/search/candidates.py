@@ -32,6 +32,7 @@ class Candidates:
     def batch_sizes(self, base: Settings, *, upward: bool = False) -> list[int]:
         if not self.allows("batch_size", "grad_accum"):
             return [base.batch_size]
+        upward &= not self.job.why_flags_differ  # pieces can stand in for a smaller batch only
         return [
             size
             for size in divisors(base.rows_per_step)

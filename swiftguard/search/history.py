@@ -83,6 +83,7 @@ class History:
     def __init__(self, job: Job, policy: Policy, outcomes: Sequence[Outcome], frozen: Iterable[str] = ()) -> None:
         self.job = job
         self.policy = policy
+        outcomes = [outcome for outcome in outcomes if outcome.trial.mode is not Mode.RESCUE]
         self.original = original_settings(job, outcomes)
         self.launches = len({outcome.launch for outcome in outcomes})
         self.trials_left = policy.max_trials - self.launches
@@ -95,10 +96,15 @@ class History:
                 resolved[position] = replace(outcome, trial=replace(outcome.trial, settings=launch, work=work))
                 if outcome.resolved:
                     break
-        self.live = launched_with(resolved[-1]) if resolved and resolved[-1].passed else None  # the launch that goes on
+        goes_on = resolved and (resolved[-1].passed or resolved[-1].survived)
+        self.live = launched_with(resolved[-1]) if goes_on else None
         self.outcomes = [o for o in resolved if o.trial.mode is not Mode.SIZING]  # sizing shows nothing of what fits
         self.valid = [outcome for outcome in self.outcomes if not self.ignored_knobs(outcome)]
         self.ooms = [(o, o.failure) for o in self.valid if o.failure and is_searchable(job, o.failure)]
+        self.ooms += [
+            (replace(o, trial=replace(o.trial, settings=o.settled)), oom) for o, oom in self.ooms if o.settled
+        ]
+        self.ooms.sort(key=lambda pair: pair[0].launch)
         self.last_oom = self.ooms[-1][1] if self.ooms else None
         self.real_runs = [outcome for outcome in self.valid if outcome.trial.mode is Mode.REAL]
         self.limit = next((outcome.limit for outcome in reversed(self.outcomes) if outcome.limit), None)

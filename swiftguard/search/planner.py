@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from swiftguard.core import Job, Kind, Mode, Outcome, Policy, Status, Trial, Verdict
+from swiftguard.core import DataLoss, Job, Kind, Mode, Outcome, Policy, Status, Trial, Verdict
 from swiftguard.knobs import Settings
+from swiftguard.search.guarding import why_throwaway
 from swiftguard.search.history import History, is_searchable, launched_with, original_settings, rejects_expandable
 from swiftguard.search.strategies.allocator import with_allocator_settled
 from swiftguard.search.strategies.bisection import bisect, uncounted_loss
@@ -30,7 +31,7 @@ def is_rejected(job: Job, earlier: Sequence[Outcome], outcome: Outcome) -> bool:
         return False
     if rejects_expandable(job, outcome):
         return False
-    trials = (o for o in earlier if o.trial.mode is not Mode.REAL and o.launch < outcome.launch)
+    trials = (o for o in earlier if o.trial.mode not in (Mode.REAL, Mode.RESCUE) and o.launch < outcome.launch)
     trials_work = any(trial.passed or is_searchable(job, trial.failure) for trial in trials)
     return not trials_work or launched_with(outcome).trains_like(original_settings(job, earlier))
 
@@ -44,7 +45,7 @@ def _ending(history: History) -> Verdict | None:
         return None
     if is_real and last.passed:
         loss = uncounted_loss(settings, history.original)
-        return Verdict(Status.FINISHED, settings, "full-run", last.peak, last.limit, loss=loss)
+        return _finished(history.job, last, loss)
     failure = last.failure
     if failure is None or last.rejected or (is_searchable(history.job, failure) and not history.job.unsearchable):
         return None
@@ -56,14 +57,22 @@ def _ending(history: History) -> Verdict | None:
     return Verdict(Status.FAILED, settings, failure=failure) if trained or as_typed or from_outside else None
 
 
+def _finished(job: Job, run: Outcome, loss: DataLoss) -> Verdict:
+    """`full-run` is only for settings that ran as they stand."""
+    verdict = Verdict(Status.FINISHED, run.trial.settings, "full-run", run.peak, run.limit, loss=loss, tally=run.tally)
+    if run.settled is None and not (run.tally and run.tally.split):
+        return verdict
+    # Every batch has passed in pieces that were at least as heavy, but a first piece meets no gradients.
+    evidence = "first-steps" if job.trains_all_weights else "worst-case"
+    peak = None if run.settled else run.peak
+    return replace(verdict, settings=run.settled or verdict.settings, evidence=evidence, peak=peak)
+
+
 def _search(history: History) -> Trial | Verdict:
     job, policy, real_runs = history.job, history.policy, history.real_runs
-    # What a script that builds its own arguments does before its Trainer is unknown, so it first runs as typed.
-    # So does one that may only evaluate, since a trial of it would be the whole work.
-    typed_first = job.set_in_code or job.may_not_train
-    rehearse_first = (
-        policy.rehearse and history.can_rehearse and (not typed_first or not policy.train or bool(real_runs))
-    )
+    typed_first = job.first_runs_as_typed
+    must_wait = typed_first and policy.train and not real_runs and why_throwaway(job, policy)
+    rehearse_first = policy.rehearse and history.can_rehearse and not must_wait
     if job.unsearchable or (policy.train and not history.outcomes and not rehearse_first):
         return Trial(Mode.REAL, job.settings, "as typed")
     if job.set_in_code and real_runs and real_runs[0].resolved is None:

@@ -21,6 +21,9 @@ _OF_ONE_LAUNCH = ("MASTER_PORT", "CUDA_VISIBLE_DEVICES")  # the same kind of car
 
 def fingerprint(job: Job, policy: Policy, hardware: object, state_dir: Path) -> str:
     ours = [os.path.abspath(path) for path in (state_dir, job.output_dir) if path]
+    allowed = encode(replace(policy, train=True, rehearse=True, max_trials=0))
+    if policy.step_guard:  # keys that were made before there was this choice must stay the same
+        del allowed["step_guard"]
     facts = [
         __version__,
         job.command.argv,
@@ -28,7 +31,7 @@ def fingerprint(job: Job, policy: Policy, hardware: object, state_dir: Path) -> 
         {name: value for name, value in {**job.env, **job.command.env}.items() if name not in _OF_ONE_LAUNCH},
         dict(job.versions),
         encode(job.settings),
-        encode(replace(policy, train=True, rehearse=True, max_trials=0)),
+        allowed,
         hardware,
         [list(_stamps(path, ours)) for path in job.inputs],
     ]

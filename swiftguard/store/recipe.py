@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from swiftguard import __version__
 from swiftguard.core import Command, Job, Mode, Outcome, UserError, Verdict
 from swiftguard.documents import read_document
-from swiftguard.knobs import KNOBS, Settings
+from swiftguard.knobs import KNOBS, Saves, Settings, Tier
 from swiftguard.probe.codec import encode
 from swiftguard.store.files import is_stream, write_atomically
 from swiftguard.store.secrets import Secrets
@@ -54,6 +54,7 @@ def compose(
     trials: list[dict[str, Any]],
     hardware: list[dict[str, Any]],
     secrets: Secrets,
+    is_in_pieces: bool = False,
 ) -> dict[str, Any]:
     assert verdict.settings is not None
     command, omitted = secrets.strip(command)
@@ -64,6 +65,7 @@ def compose(
     optional = {
         "peak_parts_gib": verdict.parts and {name: to_gib(size) for name, size in asdict(verdict.parts).items()},
         "data_loss_kinds": _kinds_of_loss(verdict),
+        "guard": verdict.tally and {"steps_split": verdict.tally.split, "steps_redone": verdict.tally.redone},
         "files": dict(command.files),
         "omitted_secrets": omitted,
     }
@@ -78,6 +80,7 @@ def compose(
         "original": {knob: value for knob, value in asdict(original).items() if knob not in unused},
         "settings": {knob: value for knob, value in asdict(verdict.settings).items() if knob not in unused},
         "evidence": verdict.evidence,
+        "checked": _checked(verdict, original, is_in_pieces),
         "memory": memory,
         "data_loss": data_loss,
         **{key: value for key, value in optional.items() if value},
@@ -88,6 +91,19 @@ def compose(
     }
 
 
+def _checked(verdict: Verdict, original: Settings, is_in_pieces: bool) -> dict[str, float | str]:
+    """For each change that a gradient can show: the relative difference that was measured, or why there is none."""
+    assert verdict.settings is not None
+    check, changed = verdict.check, verdict.settings.changes_from(original)
+    names = {"batch_size": "pieces" if is_in_pieces else "flags", "checkpointing": "checkpointing"}
+    why_not = check.inconclusive or "the check cannot turn it" if check else "the probe did not run"
+    return {
+        knob: (check.differences if check else {}).get(names.get(knob, knob), f"not measured: {why_not}")
+        for knob in changed
+        if KNOBS[knob].tier is not Tier.CHANGES_DATA and KNOBS[knob].saves & (Saves.TRAINING | Saves.STATE)
+    }
+
+
 def _kinds_of_loss(verdict: Verdict) -> dict[str, int | None]:
     loss = verdict.loss
     kinds = {f"rows_{loss.fate}": loss.rows} if loss.fate else {}
@@ -95,11 +111,11 @@ def _kinds_of_loss(verdict: Verdict) -> dict[str, int | None]:
 
 
 def trials_of(outcomes: Sequence[Outcome], original: Settings) -> list[dict[str, Any]]:
-    """One entry for each launch, other than the run that finished."""
-    entries = []
-    for launch, group in itertools.groupby(outcomes, key=lambda outcome: outcome.launch):
+    """One entry for each rehearsal and each other launch, but for the run that finished."""
+    entries, trials = [], (outcome for outcome in outcomes if outcome.trial.mode is not Mode.RESCUE)
+    for (launch, _), group in itertools.groupby(trials, key=lambda o: (o.launch, o.trial.mode is Mode.REAL)):
         own = list(group)
-        last = own[-1]
+        last = next((outcome for outcome in own if outcome.failure), own[-1])
         if last.trial.mode is Mode.REAL and last.passed and last.exit_code == 0:
             continue
         failure = last.failure

@@ -32,6 +32,13 @@ class RunFolder:
     def scratch(self, launch: int) -> Path:
         return self.path / f"scratch-{launch}"
 
+    def saved(self, launch: int) -> Path:
+        """For the guard's checkpoint of the last good step."""
+        return self.path / f"saved-{launch}"
+
+    def unused_output(self, launch: int) -> Path:
+        return self.path / f"unused-output-{launch}"
+
     @property
     def side_files(self) -> Path:
         return self.path / "files"
@@ -65,6 +72,7 @@ class RealLaunch:
     output_dir: str | None = None  # as the Trainer reported it; None: the job's
     training: int = 1  # which of the script's calls of Trainer.train it had reached
     shares_output: bool = False  # an earlier one saved to the same folder, so whose a checkpoint is cannot be told
+    rehearses: bool = False  # it has not been told to train, though it will if the probe does not attach
 
 
 @dataclass(frozen=True)

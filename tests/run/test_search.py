@@ -24,10 +24,12 @@ def test_a_command_that_fits_runs_as_typed(machine, options):
     result = machine.guard(f"{options} {SFT}")
     launches = machine.events("launch")
     assert (result.returncode, result.stdout) == (0, plain.stdout)
-    assert launches[-1]["flags"] == launches[0]["flags"]
+    assert [launch["flags"] for launch in launches] == [launches[0]["flags"]] * 2, "alone, and once under swiftguard"
 
 
-@pytest.mark.parametrize(("options", "are_trials"), [("--no-rehearse", [False]), ("", [True, False])])
+@pytest.mark.parametrize(
+    ("options", "are_trials"), [("--no-rehearse", [False]), ("", [False]), ("--no-step-guard", [True, False])]
+)
 def test_another_failure_runs_once_as_typed_and_keeps_its_output_and_code(machine, options, are_trials):
     machine.workload(fault="error")
     plain = machine.plain(*SFT.split(), "--max_steps", "3")
@@ -39,7 +41,7 @@ def test_another_failure_runs_once_as_typed_and_keeps_its_output_and_code(machin
     assert result.stderr.count("Traceback") == 1
 
 
-@pytest.mark.parametrize(("options", "mib"), [("", 8192), ("", 3500), ("--no-rehearse", 3500)])
+@pytest.mark.parametrize(("options", "mib"), [("--no-step-guard", 8192), ("", 3500), ("--no-rehearse", 3500)])
 def test_a_command_that_fails_only_as_a_trial_is_trained(machine, options, mib):
     machine.install(Card(mib))
     machine.write("out/labels.json", "{}")

@@ -89,16 +89,17 @@ def test_the_users_sitecustomize_runs_under_the_recipe_and_its_export(machine):
 
 
 @pytest.mark.parametrize("flags", ["--do_eval", "--do_predict true", "--eval_only", "--mode score"])
-def test_a_script_that_only_evaluates_does_so_once_in_its_own_folder(machine, flags):
+@pytest.mark.parametrize("options", ["", "--no-step-guard"])
+def test_a_script_that_only_evaluates_does_so_once_in_its_own_folder(machine, flags, options):
     machine.write(
         "run.py",
         f"{PARSES}import sys\ntrainer = Trainer(args, None)\n"
         "trainer.train() if len(sys.argv) == 3 else trainer.evaluate()",
     )
-    result = machine.guard(f"python run.py --output_dir out {flags}")
+    result = machine.guard(f"{options} python run.py --output_dir out {flags}")
     assert result.returncode == 0, result.stderr
     assert [event["output_dir"] for event in machine.events("evaluated")] == ["out"]
-    assert ("rehearsal" in result.stderr) == (flags == "--mode score"), "only then can it not be told beforehand"
+    assert ("launch 2" in result.stderr) == (bool(options) and flags == "--mode score"), "it cannot be told beforehand"
 
 
 def test_an_evaluation_that_is_too_large_is_run_to_its_end_only_once(machine):

@@ -1,14 +1,15 @@
 """The real controller, with a simulated world in place of processes, and a journal that stays in memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 
-from swiftguard.core import Mode, Status, Verdict
+from swiftguard.core import Mode, Status, Trial, Verdict
 from swiftguard.frameworks import CheckpointLayout
+from swiftguard.knobs import KNOBS
 from swiftguard.report.narration import Narrator
 from swiftguard.run.controller import Controller
-from swiftguard.run.spec import LaunchSpec
+from swiftguard.run.spec import LaunchSpec, Purpose
 from swiftguard.store.runs import RunFolder
 
 
@@ -17,15 +18,32 @@ class SimulatedLaunch:
     spec: LaunchSpec
     world: object
     outcomes: list
+    can_train: bool = False
 
-    def survey(self):
-        return [self.world.survey(self.spec.settings, self.spec.number)]
+    def survey(self, listener):
+        spec, is_real = self.spec, self.spec.purpose is Purpose.TRAIN
+        outcome = self.world.survey(spec.settings, spec.number)
+        self.can_train = is_real and outcome.passed
+        if is_real and not self.world.has_probe:
+            self.spec = replace(spec, trial=Trial(Mode.REAL, self.world.job.settings))
+            run = self.finish(listener)
+            return [run] if run.passed else [outcome, run]
+        return [outcome]
 
     def measure(self, trial):
         assert trial.mode is not Mode.SURVEY, "a launch was asked for a second survey"
-        return self.world.measurement(trial, self.spec.number)
+        outcome = self.world.measurement(trial, self.spec.number)
+        return replace(outcome, survived=bool(outcome.failure) and self.world.survives_oom)
 
-    def finish(self, on_trainers):
+    def train(self, spec):
+        turned = spec.trial.settings.changes_from(self.spec.settings).keys() - {"expandable_segments"}
+        assert self.can_train and not any(KNOBS[name].needs_restart for name in turned), turned
+        self.spec = spec
+
+    def short_trial(self):
+        return self.finish(None)
+
+    def finish(self, listener):
         checkpoint = max((outcome.checkpoint or 0 for outcome in self.outcomes), default=0)
         return self.world.launch(self.spec.trial, self.spec.number, checkpoint)
 
@@ -52,11 +70,13 @@ class Journal:
     """It also stands in for the keeper of recipes."""
 
     folder = RunFolder(Path("/nonexistent"))
-    cut_short = verdict = proof = remembered_original = None
+    cut_short = verdict = proof = remembered_original = remembered_check = None
 
     def __init__(self):
         self.outcomes, self.real_launches = [], []
-        self.add_real_launch = self.real_launches.append
+
+    def add_real_launch(self, launch):
+        self.real_launches = [*(real for real in self.real_launches if real.launch != launch.launch), launch]
 
     @property
     def next_launch(self):
@@ -87,6 +107,7 @@ class Silence:
 def search(world, policy):
     job, journal = world.job, Journal()
     training = SimpleNamespace(
+        job=job,
         framework=SimpleNamespace(is_script=False, checkpoints=CheckpointLayout()),
         render=lambda *_, **__: job.command,
         splits_by_flags=lambda *_: True,

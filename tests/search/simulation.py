@@ -20,7 +20,7 @@ from swiftguard.core import (
 )
 from swiftguard.knobs import KNOBS, Saves, Settings, Tier
 from swiftguard.probe.cost import divisors
-from swiftguard.probe.protocol import Measure, Parts, Row, Split, Survey
+from swiftguard.probe.protocol import Check, Measure, Parts, Row, Split, Survey
 
 PER_TOKEN = 28 * 28
 QWEN = PixelControl("MAX_PIXELS", PER_TOKEN, PER_TOKEN, 16_384 * PER_TOKEN)
@@ -55,6 +55,7 @@ class World:
     fragmentation: int = 0
     gives_sizes: bool = True  # in its OOM messages
     has_probe: bool = True
+    survives_oom: bool = False  # in a rehearsal. With it comes a guard that can split
     hidden: int = 0  # memory that reads as resident, and that a batch uses up before it takes more
     drift: tuple = (0,)  # what each launch in turn reads above the true peak
     savers: tuple = ("checkpointing", *OTHER_SWITCHES)  # the switches that have an effect
@@ -156,8 +157,9 @@ class World:
         evaluation = self.split(eval_rows, range(1, launch.eval_batch_size + 1)) if eval_rows else None
         train = self.split(self.rows(launch), divisors(launch.rows_per_step))
         survey = Survey(train, evaluation, self.parts(launch), pixels_per_token=PER_TOKEN)
-        survey = replace(survey, eager_attention=bool(self.per_pair))
-        return Outcome(trial, number, limit=self.limit, survey=survey)
+        survey = replace(survey, eager_attention=bool(self.per_pair), survives_oom=self.survives_oom)
+        check = Check("scaled", True, differences={"pieces": 0, "flags": 0}) if self.survives_oom else None
+        return Outcome(trial, number, limit=self.limit, survey=survey, check=check)
 
     def measurement(self, trial, number):
         work, settings = trial.work, trial.settings

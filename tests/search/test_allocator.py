@@ -22,7 +22,7 @@ KEPT = Policy(keep=("expandable_segments",))
 )
 def test_a_typed_command_gets_them_only_with_little_room(weights_gib, length, expected):
     result = search(World(job_of(TYPED), [length] * 8, weights=weights_gib * GIB), Policy())
-    assert (result.verdict.settings, result.proof.evidence, result.launches) == (expected, "worst-case", 2)
+    assert (result.verdict.settings, result.proof.evidence, result.launches) == (expected, "worst-case", 1)
     assert not result.ooms
 
 

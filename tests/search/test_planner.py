@@ -108,7 +108,7 @@ def test_a_cap_is_the_largest_that_fits_with_headroom(knob):
     result = search(world, Policy())
     assert set(changes(result, world)) == {knob}
     assert 0.85 * world.limit < result.proof.peak <= 0.9 * world.limit
-    assert result.launches == (3 if knob == "max_pixels" else 2)
+    assert result.launches == 2
 
 
 def crowded(knob, **facts):
@@ -124,14 +124,14 @@ def test_a_cap_stays_when_its_own_launch_reads_a_little_differently(knob, drift_
     steady = search(crowded(knob), Policy())
     drifting = search(crowded(knob, drift=(0, drift_mib * MIB)), Policy())
     assert drifting.verdict.settings == steady.verdict.settings != LEAN
-    assert drifting.launches == steady.launches == 3
+    assert drifting.launches == steady.launches == 2
 
 
 def test_a_cap_without_headroom_stays_when_the_floor_then_seems_to_have_it():
     steady = search(crowded("max_pixels", weights=20_900 * MIB), Policy())
     drifting = search(crowded("max_pixels", weights=20_900 * MIB, drift=(0, -450 * MIB)), Policy())
     assert steady.proof.peak > 0.9 * steady.proof.limit
-    assert (drifting.verdict.settings, drifting.launches) == (steady.verdict.settings, 3)
+    assert (drifting.verdict.settings, drifting.launches) == (steady.verdict.settings, 2)
 
 
 @pytest.mark.parametrize("knob", ["max_pixels", "max_length"])
@@ -152,7 +152,7 @@ def test_a_cap_is_the_largest_even_if_light_measurements_show_no_growth(seed, hi
     larger = replace(expandable(LEAN), max_pixels=int(result.verdict.settings.max_pixels * 1.15))
     assert not replace(world, limit=0.9 * world.limit).fits(larger)
     if hidden_share < 0.1:  # beyond that a measurement may run out, which costs a launch
-        assert result.launches == 3
+        assert result.launches == 2
 
 
 def test_an_oom_just_under_the_prediction_is_not_crept_away_from():

@@ -52,6 +52,7 @@ def random_world(seed):
         eval_lengths=tuple(rng.choice([100, 100, 3000]) for _ in range(rng.choice([0, 9]))),
         saves_every=None,
         has_probe=rng.random() < 0.8,
+        survives_oom=rng.random() < 0.6,
     )
 
 

@@ -5,13 +5,18 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import re
 import sys
 from typing import TYPE_CHECKING, Any, Iterator, Mapping
 
-from ..protocol import Resolved
+from ..patches import replaced
+from ..protocol import Check, Resolved
 
 if TYPE_CHECKING:
     from .hf_rows import Source
+
+_GENERATES = re.compile(r"GRPO|GKD|PPO|RLOO|Online|Nash|XPO|Rollout")  # in its step, and counts that step's calls
+_METRICS = ("custom_metrics", "_custom_metrics", "_stored_metrics", "_metrics")
 
 
 class TrainerAdapter:
@@ -19,6 +24,113 @@ class TrainerAdapter:
         """`checkpointing` is what the trainer's arguments said when it was built."""
         self.trainer = trainer
         self._checkpointing = [checkpointing or bool(getattr(trainer.model, "is_gradient_checkpointing", False)), None]
+
+    @property
+    def is_fsdp(self) -> bool:
+        return bool(getattr(self.trainer, "is_fsdp_enabled", False))
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.is_fsdp or bool(self.trainer.is_deepspeed_enabled)
+
+    @property
+    def is_checkpointing(self) -> bool:
+        return bool(self._checkpointing[0])
+
+    def why_unguarded(self) -> str | None:
+        trainer, args = self.trainer, self.trainer.args
+        steps_in_backward = "lomo" in str(args.optim).lower() or any(
+            getattr(weight, "_post_accumulate_grad_hooks", None) for weight in trainer.model.parameters()
+        )
+        reasons = {
+            "its transformers is older than 4.46": not hasattr(trainer, "get_batch_samples"),
+            "its Trainer generates in the step": any(_GENERATES.search(t.__name__) for t in type(trainer).__mro__),
+            "it uses FSDP": self.is_fsdp,
+            "it uses DataParallel": args.n_gpu > 1,
+            "its model is compiled": args.torch_compile or hasattr(trainer.model, "_orig_mod"),
+            "its optimizer steps in the backward pass": steps_in_backward and not self.is_sharded,
+            "DDP has a static graph": getattr(trainer.model_wrapped, "static_graph", False),
+            "auto_find_batch_size is on": args.auto_find_batch_size,
+            "a recipe's file splits its batches": getattr(trainer, "splits_its_batches", False),
+            f"it trains on {args.device}": args.device.type not in ("cpu", "cuda"),
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
+
+    def why_irreversible(self) -> str | None:
+        """Why steps that are run before step 1 could not be undone."""
+        dataset = self.trainer.train_dataset
+        if not hasattr(dataset, "__len__") or "IterableDataset" in str(type(dataset).__mro__):
+            return "its data is streamed"
+        return "it uses DeepSpeed" if self.trainer.is_deepspeed_enabled else self.why_unguarded()
+
+    def why_flags_differ(self) -> str | None:
+        """What a smaller batch with more accumulation would change, although a full step has the same gradient."""
+        args = self.trainer.args
+        if args.dataloader_drop_last:
+            return "dataloader_drop_last would drop other rows"
+        if getattr(args, "group_by_length", False) or "length" in str(getattr(args, "train_sampling_strategy", "")):
+            return "group_by_length would put the rows in another order"
+        return None
+
+    def has_a_short_step(self) -> bool:
+        args, dataset = self.trainer.args, self.trainer.train_dataset
+        rows_a_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+        size = len(dataset) if hasattr(dataset, "__len__") else 0
+        return bool(size % rows_a_step and self.trainer.state.max_steps > size // rows_a_step)
+
+    def balances_experts(self) -> bool:
+        """That loss is a statistic of the micro-batch, and may be too small for the check to see."""
+        config = getattr(self.trainer.model, "config", None)
+        return bool(getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", 0))
+
+    def has_the_usual_loss(self) -> bool:
+        """The model's own, over the tokens of the whole step."""
+        trainer = self.trainer
+        is_plain = type(trainer).compute_loss.__module__ in ("transformers.trainer", "trl.trainer.sft_trainer")
+        has_another = getattr(trainer, "compute_loss_func", None) or trainer.label_smoother
+        return bool(is_plain and not has_another and getattr(trainer, "model_accepts_loss_kwargs", False))
+
+    def by_rule(self, reason: str) -> Check:
+        """Where nothing could be measured."""
+        weighting = self._known_weighting()
+        may_split = weighting is not None and not self.balances_experts()
+        return Check(
+            weighting if may_split and not self.why_unguarded() else None,
+            may_split,
+            inconclusive=reason,
+            in_lockstep=self.is_sharded or (weighting != "scaled" and self.trainer.args.world_size > 1),
+        )
+
+    def _known_weighting(self) -> str | None:
+        return "scaled" if self.has_the_usual_loss() else None
+
+    def metrics(self) -> list[Any]:
+        """What a step adds to, besides the gradients."""
+        return [getattr(self.trainer, name) for name in _METRICS if hasattr(self.trainer, name)]
+
+    @contextlib.contextmanager
+    def counting_once(self, inputs: Any) -> Iterator[list[Any]]:
+        """Newer versions count an evaluation batch's tokens over all ranks. Its pieces share that one count."""
+        trainer, counts = self.trainer, []  # type: ignore[var-annotated]
+        count = getattr(trainer, "_get_num_items_in_batch", None)
+
+        def once(_: Any, *args: Any) -> Any:
+            if count and not counts:
+                counts.append(count([inputs], *args))
+            return counts[0]
+
+        with replaced(trainer, **{"_get_num_items_in_batch": once} if count else {}):
+            yield counts
+
+    def save_checkpoint(self, folder: str) -> None:
+        """Of the last completed step, apart from the user's checkpoints and their hub."""
+        trainer = self.trainer
+        changes = {"push_to_hub": False, "save_total_limit": None, "save_only_model": False}
+        with replaced(trainer.args, output_dir=folder, create_checkpoint_symlink=False, **changes):
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+
+    def keep_the_order_on_resume(self) -> None:
+        """For trainers that lose their place in the shuffled data."""
 
     def resolved(self) -> Resolved:
         args, state = self.trainer.args, self.trainer.accelerator.state
@@ -33,7 +145,11 @@ class TrainerAdapter:
         return Resolved(settings, args.world_size, os.path.abspath(args.output_dir))
 
     def rows(self, loader: Any) -> Source:
-        return self._source_type()(loader, getattr(self._image_processor(), "patch_size", None) or 14)
+        return self._source_type()(loader, self.patch_size())
+
+    def patch_size(self) -> int:
+        size = getattr(self._image_processor(), "patch_size", None)
+        return size if isinstance(size, int) else 14
 
     def _source_type(self) -> type[Source]:
         from .hf_rows import Source  # it needs numpy and torch, which reporting the settings does not
@@ -101,8 +217,10 @@ class TrainerAdapter:
         return getattr(getattr(self.trainer.model, "config", None), "_attn_implementation", None) == "eager"
 
     def apply(self, knobs: Mapping[str, Any]) -> None:
-        """Turns the knobs that need no restart, other than the sizes of batches."""
-        enabled, vision = knobs["checkpointing"], knobs["vision_checkpointing"]
+        """Turns those of the knobs that need no restart, other than the size of a training batch."""
+        if "eval_batch_size" in knobs:
+            self.trainer.args.per_device_eval_batch_size = knobs["eval_batch_size"]
+        enabled, vision = knobs.get("checkpointing", self._checkpointing[0]), knobs.get("vision_checkpointing")
         vision = self._checkpointing[1] if vision is None else vision
         if enabled != self._checkpointing[0] or self._checkpointing[1] not in (None, vision):
             self._switch_checkpointing(enabled, vision)
@@ -111,14 +229,12 @@ class TrainerAdapter:
     def _switch_checkpointing(self, enabled: bool, vision: bool | None) -> None:
         model = self.trainer.model
         if enabled:
-            # DDP that was set up without checkpointing looks for unused weights, which the reentrant kind breaks.
-            safe = (
-                {"use_reentrant": False}
-                if getattr(self.trainer.model_wrapped, "find_unused_parameters", False)
-                else None
-            )
-            options = self.trainer.args.gradient_checkpointing_kwargs or safe
-            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
+            # The reentrant kind loses an adapter's gradients, and breaks DDP's search for unused weights.
+            usual = {} if self.trainer.is_deepspeed_enabled else {"use_reentrant": False}
+            options = dict(self.trainer.args.gradient_checkpointing_kwargs or usual)
+            own = inspect.signature(model.gradient_checkpointing_enable).parameters
+            apart = {name: options.pop(name) for name in list(options) if name in own}
+            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options or None, **apart)
         else:
             model.gradient_checkpointing_disable()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import itertools
 import time
 from typing import Any, Callable, Iterator, NamedTuple
@@ -11,6 +10,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 import numpy as np
 import torch
 
+from ..pieces import collated
 from ..protocol import Row
 from ..shapes import is_encoded, shape_of
 
@@ -64,7 +64,7 @@ class Source:
     def __init__(self, loader: Any, patch: int) -> None:
         loader = getattr(loader, "base_dataloader", loader)
         self.dataset = loader.dataset
-        self._collate = loader.collate_fn
+        self.collator = loader.collate_fn
         self.patch = patch
         self.is_stream = not hasattr(self.dataset, "__len__") or "IterableDataset" in str(type(self.dataset).__mro__)
         if self.is_stream:
@@ -78,9 +78,7 @@ class Source:
             return self.dataset[index]
 
     def collate(self, items: list[Any]) -> Any:
-        return self._collate(
-            [[copy.copy(row) for row in item] if isinstance(item, list) else copy.copy(item) for item in items]
-        )
+        return collated(self.collator, items)
 
     def shape(self, index: int, item: Any) -> Row:
         if not is_encoded(item):  # the collator tokenises

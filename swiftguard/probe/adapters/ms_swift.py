@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
+from ..patches import wrap
 from .hf import TrainerAdapter
 
 _KEEP_FEWER_LOGITS = ("Seq2SeqTrainer", "DPOTrainer", "KTOTrainer")
@@ -19,6 +20,36 @@ class SwiftAdapter(TrainerAdapter):
     @property
     def _template(self) -> Any:
         return getattr(self.trainer, "template", None) or self.trainer.data_collator.func.__self__
+
+    def balances_experts(self) -> bool:
+        is_moe = getattr(getattr(self.trainer.model, "model_info", None), "is_moe_model", False)
+        return bool(is_moe and getattr(self.trainer.args, "router_aux_loss_coef", 0))
+
+    def _known_weighting(self) -> str | None:
+        trainer, owner = self.trainer, type(self.trainer).compute_loss.__qualname__.partition(".")[0]
+        if not type(trainer).compute_loss.__module__.startswith(("swift.", "trl.")):
+            return None
+        if owner == "Seq2SeqTrainer":
+            return None if getattr(trainer, "compute_loss_func", None) or trainer.label_smoother else "scaled"
+        has_likelihood_term = getattr(trainer.args, "rpo_alpha", None) or "sft" in str(
+            getattr(trainer, "loss_type", "")
+        )
+        return "rows" if owner == "DPOTrainer" and not has_likelihood_term else None
+
+    def keep_the_order_on_resume(self) -> None:
+        """Before 4.5.3 the batches that were trained on are skipped by a new loader, which is at epoch 0."""
+
+        def in_its_epoch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            loader = original(*args, **kwargs)
+            if kwargs.get("skip_batches"):
+                sampler = getattr(loader, "batch_sampler", None)
+                for holder in (sampler, getattr(sampler, "batch_sampler", None)):
+                    if holder is not None and hasattr(holder, "set_epoch"):
+                        holder.set_epoch(int(self.trainer.state.epoch))
+            return loader
+
+        if not hasattr(self.trainer, "_restore_dataloader_epoch"):
+            wrap(self.trainer, "get_train_dataloader", in_its_epoch)
 
     def _source_type(self) -> Any:
         from .ms_swift_rows import SwiftSource

@@ -30,7 +30,7 @@ def fastest(forecast: Forecast, fitting: Settings) -> Trial | Settings:
     timings: Timings = {}
     rounds: Rounds = {}
     for outcome in forecast.history.valid:
-        if outcome.passed and outcome.trial.mode is Mode.TIMING:
+        if outcome.timings and (work := outcome.trial.work) and work.warms_up and not work.budget:
             rounds.setdefault(outcome.trial.settings, []).append(outcome.timings)
     for sharding in _shardings(forecast, fitting):
         if not forecast.is_surveyed(sharding):
@@ -41,7 +41,7 @@ def fastest(forecast: Forecast, fitting: Settings) -> Trial | Settings:
             return timed
         timings |= timed
     best = min(timings, key=lambda settings: sum(timings[settings]), default=fitting)
-    if fitting in timings and not _is_clearly_faster(timings[best], timings[fitting]):
+    if fitting in timings and not is_clearly_faster(timings[best], timings[fitting]):
         return fitting
     return confirm(forecast, best, "the fastest that fits")
 
@@ -50,7 +50,7 @@ def _first_round(forecast: Forecast, rounds: Rounds, sharding: Settings, fitting
     history = forecast.history
     candidates: Rounds = {}
     covered = 0  # a micro-batch that fits without checkpointing cannot be faster with it
-    for variant in _variants(forecast, sharding):
+    for variant in variants(forecast, sharding):
         for size in reversed(history.candidates.batch_sizes(variant, upward=True)):
             settings = variant.with_batch(size)
             if settings != fitting:
@@ -62,7 +62,7 @@ def _first_round(forecast: Forecast, rounds: Rounds, sharding: Settings, fitting
                 if not predictor.has_room(history.policy.headroom):
                     continue
             if settings not in rounds:
-                return _timing(forecast, settings)
+                return timing(forecast, settings)
             candidates[settings] = rounds[settings]
             covered = max(covered, size)
     return candidates
@@ -84,14 +84,14 @@ def _run_off(forecast: Forecast, rounds: Rounds, fitting: Settings) -> Trial | T
     if len(rivals) > 1:
         due = min(rivals, key=lambda settings: len(rounds[settings]))
         if len(rounds[due]) < min(_MOST_ROUNDS, max(2, ceil(_ENOUGH_SECONDS / best))):
-            return _timing(forecast, due)
+            return timing(forecast, due)
     return least
 
 
-def _variants(forecast: Forecast, sharding: Settings) -> list[Settings]:
+def variants(forecast: Forecast, sharding: Settings) -> list[Settings]:
     off, on = (sharding.with_switch("checkpointing", enabled) for enabled in (False, True))
-    variants = dict.fromkeys([off, sharding, on])
-    return [variant for variant in variants if forecast.history.candidates.allows(*variant.changes_from(sharding))]
+    both = dict.fromkeys([off, sharding, on])
+    return [variant for variant in both if forecast.history.candidates.allows(*variant.changes_from(sharding))]
 
 
 def _shardings(forecast: Forecast, fitting: Settings) -> Iterator[Settings]:
@@ -108,7 +108,7 @@ def _shardings(forecast: Forecast, fitting: Settings) -> Iterator[Settings]:
             yield lower
 
 
-def _timing(forecast: Forecast, settings: Settings) -> Trial:
+def timing(forecast: Forecast, settings: Settings) -> Trial:
     """Every candidate is timed on the same rows, so that padding costs what it will in the run."""
     data = forecast.data(settings)
     rows = data.ordinary_rows(settings.rows_per_step * _TIMED_STEPS)
@@ -117,7 +117,7 @@ def _timing(forecast: Forecast, settings: Settings) -> Trial:
     return Trial(Mode.TIMING, settings, "timing", data.work(batches))
 
 
-def _is_clearly_faster(seconds: tuple[float, ...], baseline: tuple[float, ...]) -> bool:
+def is_clearly_faster(seconds: tuple[float, ...], baseline: tuple[float, ...]) -> bool:
     gains = [1 - mine / theirs for mine, theirs in zip(seconds, baseline, strict=True)]
     spread = median(abs(gain - median(gains)) for gain in gains)
     return median(gains) > max(_LEAST_GAIN, 2 * spread)

@@ -1,4 +1,7 @@
-"""The search inside a rehearsal: predict, confirm the best replacement, and only then meet the likely OOM."""
+"""The search inside a rehearsal.
+
+Where an OOM would end the launch, it predicts, confirms the best replacement, and only then meets the likely OOM.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,16 @@ from itertools import filterfalse, product
 
 from swiftguard.core import Mode, Status, Trial, Verdict
 from swiftguard.knobs import DATA_KNOBS, KNOBS, Saves, Settings, Tier
+from swiftguard.probe.protocol import Budget
 from swiftguard.search.candidates import Found
 from swiftguard.search.history import History
+from swiftguard.search.memory.budget import budget_for
 from swiftguard.search.memory.forecast import MARGIN, Forecast
 from swiftguard.search.strategies.data_limits import DataLimits, loss_of, with_longest_length
 from swiftguard.search.strategies.fastest import fastest
 from swiftguard.search.strategies.least_memory import no_fit
 from swiftguard.search.strategies.measuring import confirm, next_measurement, survey
+from swiftguard.search.strategies.regrouping import can_regroup, regrouped, regrouping_for
 
 _WORTH_A_LAUNCH = 0.05  # of the limit: the least that sharding must promise to save
 
@@ -32,7 +38,7 @@ class Rehearsal:
         if isinstance(found, Trial) and found.work and self._history.live in (None, found.work.launch):
             return found
         if isinstance(found, Settings) and self._history.policy.fastest and not self._history.loses_data(found):
-            found, oom = fastest(self._forecast, found), None
+            found, oom = (regrouped if can_regroup(self._forecast, found) else fastest)(self._forecast, found), None
         if isinstance(found, Settings):
             return oom or self._fits(found)
         return oom or found or no_fit(self._forecast)
@@ -41,6 +47,8 @@ class Rehearsal:
         forecast = self._forecast
         if self._history.passed(self._baseline, Mode.CONFIRM):
             return self._baseline
+        if self._survives_the_typed_batch() and not forecast.is_ruled_out(self._baseline):
+            return self._confirmed(self._baseline)
         # Headroom yields to data, and to slowness.
         for slow, with_headroom, setup in product((False, True), (True, False), self._setups):
             if any(KNOBS[name].tier is Tier.SLOW for name in setup.changes_from(self._baseline)) != slow:
@@ -51,6 +59,13 @@ class Rehearsal:
             elif self._may_suffice(setup, forecast.budget(self._history.policy.headroom if with_headroom else 0)):
                 return survey(forecast, setup, self._why_launch(setup))
         return None
+
+    def _survives_the_typed_batch(self) -> bool:
+        """Then that is tried first, and a command that fits pays for little else."""
+        if not self._forecast.is_surveyed(self._baseline):
+            return False
+        data = self._forecast.data(self._baseline)
+        return data.survey.survives_oom and self._history.live == data.launch
 
     def _lossy(self) -> Found:
         forecast = self._forecast
@@ -167,4 +182,13 @@ class Rehearsal:
             forecast.parts(settings),
             loss_of(forecast, settings),
             transient=max(training.transient(), evaluation.transient()),
+            budget=self._budget(settings),
         )
+
+    def _budget(self, settings: Settings) -> Budget | None:
+        history, is_split = self._history, settings.split != self._history.original.split
+        budget = budget_for(self._forecast, settings) if is_split else None
+        if not history.policy.fastest or history.loses_data(settings):
+            return budget
+        # It may be the smaller batch itself that is faster, and not only what fits.
+        return regrouping_for(history, settings) or (budget and replace(budget, rows=settings.batch_size))

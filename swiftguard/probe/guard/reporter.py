@@ -1,0 +1,44 @@
+"""What the guard tells the supervisor, its own faults included."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from dataclasses import replace
+from typing import Any, Iterator, Mapping
+
+from ..channel import Channel
+from ..protocol import Fault, Message, Rescued, Tally
+
+
+class Reporter:
+    def __init__(self, channel: Channel, trainer: Any, training: int) -> None:
+        self._channel, self._trainer, self._training = channel, trainer, training
+        self.is_sound = True
+
+    @contextlib.contextmanager
+    def own_work(self) -> Iterator[None]:
+        """After a fault in it, every batch runs as typed."""
+        try:
+            yield
+        except Exception:
+            self.fault(traceback.format_exc())
+
+    def fault(self, text: str) -> None:
+        if self.is_sound:
+            self._send(Fault("guard", text))
+        self.is_sound = False
+
+    def rescued(
+        self, text: str, rows: int, remedy: str | None, knobs: Mapping[str, Any] | None = None, evaluation: bool = False
+    ) -> None:
+        self._send(
+            Rescued(self._trainer.state.global_step, evaluation, text, remedy, knobs or {}, rows, self._training)
+        )
+
+    def count(self, tally: Tally) -> None:
+        self._send(replace(tally, step=self._trainer.state.global_step, training=self._training))
+
+    def _send(self, message: Message) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not end the training
+            self._channel.send(message)

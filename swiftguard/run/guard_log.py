@@ -1,0 +1,87 @@
+"""What the guard in the step reports from all ranks, added up, and the fixed settings that it amounts to."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from swiftguard.core import Mode, Outcome, Phase, Trial
+from swiftguard.diagnose import diagnose_text
+from swiftguard.knobs import Settings
+from swiftguard.probe.cost import divisors
+from swiftguard.probe.protocol import Rescued, Tally
+from swiftguard.run.channel import Channel
+from swiftguard.run.spec import LaunchSpec
+
+
+@dataclass
+class _Needs:
+    """Of one Trainer."""
+
+    rows: int | None = None
+    eval_rows: int | None = None
+    knobs: dict[str, Any] = field(default_factory=dict)
+    failed_at_one_row: bool = False
+
+
+class GuardLog:
+    def __init__(self) -> None:
+        self._needs: dict[int, _Needs] = defaultdict(_Needs)
+        self._counts = {"split": 0, "redone": 0}
+        self._counted: set[tuple[str, int, int]] = set()  # another rank's report of these may still come
+
+    def follow(self, channel: Channel) -> list[Rescued]:
+        """Takes in what is new, and returns the OOMs among it."""
+        if tallies := channel.take(Tally):
+            steps = {(name, t.training, t.step) for t in tallies for name in self._counts if getattr(t, name)}
+            for name, *_ in steps - self._counted:
+                self._counts[name] += 1
+            oldest = min((tally.training, tally.step - 1) for tally in tallies)
+            self._counted = {step for step in self._counted | steps if step[1:] >= oldest}
+        for tally in tallies:
+            if tally.rows or tally.eval_rows:
+                needs = self._needs[tally.training]
+                needs.rows, needs.eval_rows = _least(needs.rows, tally.rows), _least(needs.eval_rows, tally.eval_rows)
+        rescues = channel.take(Rescued)
+        for rescued in rescues:
+            needs = self._needs[rescued.training]
+            needs.knobs |= rescued.knobs
+            needs.failed_at_one_row |= rescued.remedy is None and rescued.rows == 1
+        return rescues
+
+    def other_trainings(self, searched: int) -> list[int]:
+        return [training for training, needs in self._needs.items() if training != searched and needs != _Needs()]
+
+    def outcome_of(self, rescued: Rescued, spec: LaunchSpec, limit: int | None) -> Outcome:
+        failure = diagnose_text(rescued.traceback)
+        phase = Phase.EVAL if rescued.evaluation else failure.phase
+        failure = replace(failure, phase=phase, step=rescued.step, held_by_others=None, advice=None)
+        trial = Trial(Mode.RESCUE, spec.trial.settings)
+        return Outcome(trial, spec.number, failure, limit=limit, survived=True, remedy=rescued.remedy)
+
+    def added_to(self, outcome: Outcome, training: int) -> Outcome:
+        settings = outcome.resolved or outcome.trial.settings
+        settled = _settled(settings, self._needs[training], has_failed=not outcome.passed)
+        tally = Tally(self._counts["split"], self._counts["redone"])
+        return replace(
+            outcome, tally=tally if tally != Tally() else None, settled=settled if settled != settings else None
+        )
+
+
+def _settled(settings: Settings, needs: _Needs, *, has_failed: bool) -> Settings:
+    """Those that would have passed where the guard did, or that would have failed where it did."""
+    if has_failed:  # what the allocator was given late says nothing of a run that starts with it
+        switched = replace(settings, **needs.knobs).with_allocator_of(settings)
+        return switched.with_batch(1) if needs.failed_at_one_row else settings
+    size, eval_size = _within(settings.batch_size, needs.rows), _within(settings.eval_batch_size, needs.eval_rows)
+    return replace(settings.with_batch(size), eval_batch_size=eval_size, **needs.knobs)
+
+
+def _within(size: int, most: int | None) -> int:
+    """A divisor, so that each new batch is a part of one that has run."""
+    return next(divisor for divisor in divisors(size) if divisor <= (most or size))
+
+
+def _least(*sizes: int | None) -> int | None:
+    return min(filter(None, sizes), default=None)

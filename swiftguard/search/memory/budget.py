@@ -1,0 +1,35 @@
+"""How heavy a piece of a typed batch may be, once a smaller batch has been confirmed."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+
+from swiftguard.knobs import Settings
+from swiftguard.probe.cost import BatchCost
+from swiftguard.probe.protocol import Budget
+from swiftguard.search.memory.forecast import MARGIN, Forecast
+from swiftguard.search.memory.predictor import allowance
+
+_FACTORS = [1 + step / 20 for step in range(21)]
+
+
+def budget_for(forecast: Forecast, settings: Settings) -> Budget:
+    """The confirmed batches, and larger ones that are predicted to keep the headroom if an OOM can be redone."""
+    predictor, history = forecast.predictor(settings), forecast.history
+    room = forecast.budget(max(history.policy.headroom, MARGIN))
+
+    def is_too_heavy(cost: BatchCost) -> bool:
+        peak = predictor.predict(cost)
+        return peak + allowance(history.job, settings, peak - predictor.resident) > room
+
+    def largest(cost: BatchCost) -> tuple[int, ...]:
+        if not (predictor.data.survey.survives_oom and predictor.models):
+            return cost.drivers
+        larger = [
+            BatchCost(*(int(size * factor) for size in cost.drivers), *cost[len(cost.drivers) :]) for factor in _FACTORS
+        ]
+        return larger[max(0, bisect_left(larger, True, key=is_too_heavy) - 1)].drivers
+
+    # The first batch of a step may have passed only because it met no gradients.
+    costs = [cost for cost in predictor.costs if cost.meets_gradients]
+    return Budget(tuple(map(largest, costs))) if costs else Budget(rows=settings.batch_size)
