@@ -2,6 +2,8 @@
 
 import json
 import random
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -104,14 +106,6 @@ def test_bad_data_gets_the_trainers_own_error_from_the_typed_command(trainer, te
     assert "launch 3" not in guarded.stderr
 
 
-# ms-swift insists on flash attention for these, which needs a GPU. sdpa takes the same joined sequences.
-WITHOUT_FLASH_ATTENTION = """
-from swift.arguments import SftArguments
-
-SftArguments._check_padding_free = lambda self: setattr(self, "padding_free", self.padding_free or self.packing)
-"""
-
-
 @pytest.mark.extended
 @pytest.mark.parametrize(
     "flags",
@@ -122,7 +116,7 @@ SftArguments._check_padding_free = lambda self: setattr(self, "padding_free", se
     ids=["packing", "padding-free"],
 )
 def test_joined_rows(trainer, flags):
-    (trainer.folder / "no_flash.py").write_text(WITHOUT_FLASH_ATTENTION)
+    shutil.copy(Path(__file__).parents[1] / "guard/plugins/no_flash.py", trainer.folder)
     rng = random.Random(0)
     build.save_rows(trainer.folder / "long.jsonl", [build.chat(rng, 5, rng.randint(380, 480)) for _ in range(8)])
     succeeded(trainer.guarded("search", *LIMIT, *sft("long.jsonl", 8, 1, *flags, "--external_plugins", "no_flash.py")))

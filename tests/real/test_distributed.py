@@ -6,38 +6,9 @@ import pytest
 
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
-from tests.real.checks import LIMIT, changed, launches, processes_in, sft, two_ranks
+from tests.real.checks import CPU_DEEPSPEED, LIMIT, changed, launches, processes_in, sft, two_ranks
 
 pytestmark = pytest.mark.trainer(env="swift4")
-
-# accelerate counts one rank for DeepSpeed on the CPU, unless it is told the backend. And DeepSpeed would spend minutes
-# on a fresh machine compiling an all-reduce that only its inference uses.
-CPU_DEEPSPEED = """
-import importlib.util, os, sys
-
-def use_gloo(module):
-    module.PartialState._prepare_backend = lambda *_, **__: ("gloo", module.DistributedType.MULTI_CPU)
-
-def compile_nothing(module):
-    module.build_shm_op = lambda: None
-
-PATCHES = {"accelerate.state": use_gloo, "deepspeed.comm.torch": compile_nothing}
-
-class Patcher:
-    def find_spec(self, name, path=None, target=None):
-        if name not in PATCHES or "LOCAL_RANK" not in os.environ:
-            return None
-        patch = PATCHES.pop(name)
-        spec = importlib.util.find_spec(name)
-        execute = spec.loader.exec_module
-        def patched(module):
-            execute(module)
-            patch(module)
-        spec.loader.exec_module = patched
-        return spec
-
-sys.meta_path.insert(0, Patcher())
-"""
 
 
 @pytest.mark.parametrize("options", [[], pytest.param(["--no-rehearse"], marks=pytest.mark.extended)])

@@ -1,0 +1,69 @@
+"""Imported by a trainer: memory is taken away for a while, as a neighbour would take it.
+
+TAKE lists when, as `step:phase` (forward, backward or eval), on the rank TAKE_RANK. Each time it comes back after
+TAKE_STEPS steps. `memory.jsonl` gets what the process holds at the end of each step.
+"""
+
+import json
+import os
+import resource
+
+import psutil
+import torch
+import transformers.trainer
+
+SIZE = int(os.environ.get("TAKE_MIB", "1024")) << 20
+STEPS = int(os.environ.get("TAKE_STEPS", "1"))
+IS_MINE = os.environ.get("RANK", "0") == os.environ.get("TAKE_RANK", "0")
+TIMES = {(int(step), phase) for step, phase in (time.split(":") for time in os.environ["TAKE"].split())}
+LIMIT = resource.getrlimit(resource.RLIMIT_DATA)
+
+
+class Neighbour(transformers.TrainerCallback):
+    step = until = None
+
+    def take(self, phase):
+        if IS_MINE and (self.step, phase) in TIMES and self.until is None:
+            self.until = self.step + STEPS - (phase != "eval")
+            self.leave(SIZE)
+
+    def leave(self, without):
+        if not torch.cuda.is_initialized():
+            resource.setrlimit(resource.RLIMIT_DATA, (LIMIT[0] - without, LIMIT[1]))
+        elif without:
+            torch.cuda.empty_cache()
+            self.held = torch.empty(
+                min(without, torch.cuda.mem_get_info()[0] - (24 << 20)), dtype=torch.uint8, device="cuda"
+            )
+        else:
+            del self.held
+            torch.cuda.empty_cache()
+
+    def on_train_begin(self, args, state, control, model, **_):
+        def backward(loss, *args, original=torch.Tensor.backward, **kwargs):
+            self.take("backward")
+            return original(loss, *args, **kwargs)
+
+        head = model.get_output_embeddings()
+        head.register_forward_pre_hook(lambda module, _: self.take("forward" if module.training else "eval"))
+        torch.Tensor.backward = backward
+
+    def on_step_begin(self, args, state, control, **_):
+        self.step = state.global_step + 1
+
+    def on_step_end(self, args, state, control, **_):
+        if self.until is not None and self.step >= self.until:
+            self.until = None
+            self.leave(0)
+        if IS_MINE:
+            held = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else psutil.Process().memory_info().rss
+            with open("memory.jsonl", "a") as file:
+                print(json.dumps(held), file=file)
+
+
+def with_a_neighbour(self, *args, original=transformers.trainer.Trainer.train, **kwargs):
+    self.add_callback(Neighbour)
+    return original(self, *args, **kwargs)
+
+
+transformers.trainer.Trainer.train = with_a_neighbour

@@ -1,0 +1,104 @@
+"""Where the trainer's own smaller batch would be another training."""
+
+import pytest
+
+from examples.tiny import rig
+from examples.tiny.rig import succeeded
+from tests.guard.checks import assert_same_training, everywhere, everywhere_and_in_ci, on, result_of, starts
+from tests.real.checks import changed, two_ranks
+
+FAST = ["--learning_rate", "1e-2"]
+
+
+def assert_the_recipe_splits(device, command):
+    recipe = device.recipe()
+    assert (recipe["command"], len(recipe["files"])) == (command, 1)
+    assert recipe["settings"]["batch_size"] < recipe["original"]["batch_size"]
+    assert recipe["checked"]["batch_size"] < 1e-4
+
+
+@everywhere
+def test_label_smoothing(device, where):
+    assert_the_typed_batch_stays(device, device.sft("late.jsonl", 12, 1, *FAST, "--label_smoothing_factor", "0.1"))
+
+
+@on("swift4")
+@pytest.mark.parametrize("flag", ["--dataloader_drop_last", "--group_by_length"])
+def test_flags_under_which_another_batch_takes_other_rows(device, where, flag):
+    """Mismatch o."""
+    assert_the_typed_batch_stays(device, device.sft("late.jsonl", 10, 1, *FAST, flag, "true"))
+
+
+def assert_the_typed_batch_stays(device, command):
+    assert starts(succeeded(device.guarded(*command))) == 1
+    assert_same_training(device.folder, device.unlimited(command))
+    assert_the_recipe_splits(device, command)
+    device.alone()
+    assert_same_training(device.folder, device.unlimited(command))
+
+
+@everywhere_and_in_ci
+def test_a_plain_mean(device, where):
+    command, env = device.script("late.jsonl", 12, 1, *FAST), {"LOSS": "plain_mean"}
+    losses = pytest.approx(result_of((device.unlimited(command, env) / "stdout").read_text())["losses"], abs=1e-4)
+    result = succeeded(device.guarded(*command, env=env))
+    assert (starts(result), result_of(result.stdout)["losses"]) == (1, losses)
+    assert_the_recipe_splits(device, command)
+    assert result_of(device.alone(env).stdout)["losses"] == losses
+
+
+@on("swift4")
+def test_a_recipe_that_splits_is_replayed_and_exported(device, where):
+    command, env = device.script("late.jsonl", 12, 1, *FAST), {"LOSS": "plain_mean"}
+    losses = pytest.approx(result_of((device.unlimited(command, env) / "stdout").read_text())["losses"], abs=1e-4)
+    succeeded(device.guarded("--no-rehearse", *command, env=env))
+    succeeded(device.swiftguard("export", "r.yaml", "--output", "train.sh"))
+    assert result_of(succeeded(device.run(["bash", "train.sh"], env)).stdout)["losses"] == losses
+    replayed = succeeded(device.swiftguard("replay", "r.yaml", env=env))
+    assert (result_of(replayed.stdout)["losses"], "warning" in replayed.stderr) == (losses, False)
+
+
+@everywhere_and_in_ci
+@pytest.mark.parametrize("options", [[], pytest.param(["--no-rehearse"], marks=pytest.mark.extended)], ids=str)
+def test_a_loss_that_ties_the_rows_of_a_batch_is_not_split(device, where, options):
+    result = device.guarded(*options, *device.script("late.jsonl", 12, 1), env={"LOSS": "in_batch"})
+    assert result.returncode == 123
+    assert "batch_size was left alone: the check found that its loss depends on which rows share" in result.stderr
+    assert "pieces" not in result.stderr
+
+
+@on("swift4")
+def test_without_the_guard_a_plain_mean_is_not_split_by_flags(device, where):
+    result = device.guarded("--no-step-guard", *device.script("late.jsonl", 12, 1), env={"LOSS": "plain_mean"})
+    assert (result.returncode, "batch_size was left alone" in result.stderr) == (123, True)
+
+
+@on("swift4", "swift3")
+def test_a_resume_in_the_second_epoch_takes_the_right_rows(device, where):
+    """Mismatch h."""
+    command = device.sft("short.jsonl", 12, 1, *FAST, "--num_train_epochs", "2", "--save_steps", "6")
+    device.more_mib = 150
+    neighbour = ["--external_plugins", "take_memory.py"]
+    result = device.guarded("--no-step-guard", "--no-rehearse", *command, *neighbour, env={"TAKE": "7:forward"})
+    assert "resuming from step 6" in succeeded(result).stderr
+    assert_same_training(device.folder, device.unlimited(command))
+
+
+@on("swift4", "swift3")
+def test_checkpointing_that_was_rehearsed_runs_in_the_recipe_under_ddp(device, where):
+    """Mismatch e: no input gradients, and a weight that is never used."""
+    rig.lay_out(device.folder, "deep")
+    script = device.script("outlier.jsonl", 1, 4, "--model_name_or_path", "deep", "--max_seq_length", "5000")
+    launcher = [
+        "torchrun",
+        "--nproc_per_node",
+        "2",
+        "--master_addr",
+        "127.0.0.1",
+        "--master_port",
+        two_ranks()["MASTER_PORT"],
+    ]
+    env = {"PARTLY_FROZEN": "1"}
+    result = succeeded(device.guarded(*launcher, *script[1:], "--ddp_backend", "gloo", env=env))
+    assert (starts(result), changed(device.recipe())) == (1, {"checkpointing": True})
+    assert result_of(device.alone(env).stdout)["losses"] == pytest.approx(result_of(result.stdout)["losses"], abs=1e-4)
