@@ -11,7 +11,7 @@ from pathlib import Path
 from examples.tiny import build, rig
 
 SWIFTGUARD = [sys.executable, "-m", "swiftguard"]
-WINDOW = 12
+ROWS_PER_STEP = 12
 STEPS = 160  # which take about five times as long as a start-up
 OOM = "can't allocate memory"
 
@@ -19,8 +19,8 @@ OOM = "can't allocate memory"
 @dataclass(frozen=True)
 class Workload:
     data: str
-    right: tuple = (WINDOW, 1, 1)  # batch, accumulation, eval batch
-    typed: tuple = (WINDOW, 1, 1)
+    right: tuple = (ROWS_PER_STEP, 1, 1)  # batch, accumulation, eval batch
+    typed: tuple = (ROWS_PER_STEP, 1, 1)
     validation: str = ""
     right_env: dict = field(default_factory=dict)
     env: str = "peers"
@@ -29,7 +29,7 @@ class Workload:
     long_row_at: int | None = None  # percent of the run
 
     @property
-    def window(self):
+    def rows_per_step(self):
         return self.typed[0] * self.typed[1]
 
     def command(self, settings, *more):
@@ -41,7 +41,7 @@ class Workload:
 
     def prepare(self, folder):
         rig.lay_out(folder, "vision" if self.env == "vision" else "text")
-        count = self.steps * self.window
+        count = self.steps * self.rows_per_step
         if self.env == "vision":
             pictured = [json.loads(line) for line in (folder / "images.jsonl").read_text().splitlines()]
             small = [row for row in pictured if "small" in row["images"][0]]
@@ -56,7 +56,7 @@ class Workload:
 WORKLOADS = {
     "late OOM": Workload("long-row-at-80.jsonl", right=(3, 4, 1), long_row_at=80),
     "OOM at step 1": Workload("long-row-at-0.jsonl", right=(3, 4, 1), long_row_at=0),
-    "OOM in evaluation": Workload("plain.jsonl", (WINDOW, 1, 2), (WINDOW, 1, 8), "validation.jsonl"),
+    "OOM in evaluation": Workload("plain.jsonl", (ROWS_PER_STEP, 1, 2), (ROWS_PER_STEP, 1, 8), "validation.jsonl"),
     "large images": Workload(
         "many-images.jsonl",
         (1, 8, 1),
@@ -102,7 +102,7 @@ class Attempt:
         steps, finished = rig.logged_steps(self.folder / "out"), result.returncode == 0
         restart = max((position for position, (step, _) in enumerate(steps) if step == 1), default=0)
         losses = [loss for _, loss in steps[restart:] if finished]
-        effective = round(self.workload.window * self.workload.steps / len(losses)) if finished else None
+        effective = round(self.workload.rows_per_step * self.workload.steps / len(losses)) if finished else None
         runtime = reported(result, "train_runtime")
         return Run(self.seconds, finished, self.launches, len(steps) - len(losses), effective, losses, runtime)
 
@@ -113,9 +113,10 @@ class Attempt:
             run.start_up = state.stat().st_mtime - began - run.training_seconds
         return run
 
-    def guarded(self, *options):
+    def guarded(self, *options, flags=()):
         limit = ["--memory-limit", f"{self.workload.limit_mib}MiB"]
-        return self.launch([*SWIFTGUARD, *options, *limit, *self.workload.command(self.workload.typed)], limited=False)
+        command = self.workload.command(self.workload.typed, *flags)
+        return self.launch([*SWIFTGUARD, *options, *limit, *command], limited=False)
 
     def swiftguard(self):
         return self.ended(self.guarded())

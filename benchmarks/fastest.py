@@ -29,30 +29,31 @@ for arguments in json.loads(sys.argv[1]):
 @dataclass(frozen=True)
 class Workload:
     model: str  # a kind that build.py knows
-    window: int
+    rows_per_step: int
     answer_length: Callable
 
     @property
     def grid(self):
-        return [(size, checkpointing) for checkpointing in (False, True) for size in divisors(self.window)]
+        return [(size, checkpointing) for checkpointing in (False, True) for size in divisors(self.rows_per_step)]
 
     def arguments(self, size, checkpointing):
-        settings = [*rig.batch(size, self.window // size), "--gradient_checkpointing", str(checkpointing)]
+        settings = [*rig.batch(size, self.rows_per_step // size), "--gradient_checkpointing", str(checkpointing)]
         output = ["--save_strategy", "no", "--output_dir", f"out-{size}-{checkpointing}"]
         return ["--model", f"./{self.model}", *rig.TEXT[2:], "--dataset", "rows.jsonl", *settings, *output]
 
-    def launch(self, folder, argv):
+    def launch(self, folder, argv, steps=STEPS):
         rig.lay_out(folder, self.model)
         rng = random.Random(0)
-        rows = [build.chat(rng, 6, self.answer_length(rng)) for _ in range(self.window * STEPS)]
+        rows = [build.chat(rng, 6, self.answer_length(rng)) for _ in range(self.rows_per_step * steps)]
         build.save_rows(Path(folder, "rows.jsonl"), rows)
         result = rig.run(argv, folder, rig.environment("peers"))
         if result.returncode:
             sys.exit(result.stderr[-2000:])
+        return result
 
 
 WORKLOADS = {  # a small batch wastes time on overhead, and a large one on padding
-    "uneven rows": Workload("narrow", 12, lambda rng: int(rng.lognormvariate(3.5, 0.7))),
+    "long-tailed rows": Workload("narrow", 12, lambda rng: int(rng.lognormvariate(3.5, 0.7))),
     "short rows": Workload("deep", 8, lambda rng: rng.randint(4, 30)),
 }
 
@@ -79,18 +80,34 @@ def choice(folder, workload):
     return {"chosen": [settings["batch_size"], settings["checkpointing"]]}
 
 
+def swept(name, repeats, pool, results):
+    """For each setting, the seconds of each step in each repeat."""
+    workload = WORKLOADS[name]
+    sweeps = pool.map(
+        lambda n: results.get(f"{name}, sweep, {n}", sweep, workload, n)["seconds a step"], range(repeats)
+    )
+    return dict(zip(workload.grid, zip(*sweeps, strict=True), strict=True))
+
+
+def least_seconds(runs):
+    """Other work on the host only ever adds time, so each step counts with its least time over the repeats."""
+    return [min(step) for step in zip(*runs, strict=True)]
+
+
+def best_settings(name, repeats, pool, results):
+    runs = swept(name, repeats, pool, results)
+    return min(runs, key=lambda settings: sum(least_seconds(runs[settings])))
+
+
 def compare(name, repeats, pool, results):
-    workload, grid = WORKLOADS[name], WORKLOADS[name].grid
-    sweeps = [pool.submit(results.get, f"{name}, sweep, {n}", sweep, workload, n) for n in range(repeats)]
-    choices = [pool.submit(results.get, f"{name}, --fastest, {n}", choice, workload) for n in range(repeats)]
-    runs = dict(zip(grid, zip(*(future.result()["seconds a step"] for future in sweeps), strict=True), strict=True))
-    chosen = [tuple(future.result()["chosen"]) for future in choices]
+    workload, runs = WORKLOADS[name], swept(name, repeats, pool, results)
+    choices = pool.map(lambda n: results.get(f"{name}, --fastest, {n}", choice, workload), range(repeats))
+    chosen = [tuple(found["chosen"]) for found in choices]
 
     def speed(seconds):
-        return workload.window * len(seconds) / sum(seconds)
+        return workload.rows_per_step * len(seconds) / sum(seconds)
 
-    # Other work on the host only ever adds time, so each step counts with its least time over the repeats.
-    speeds = {settings: speed([min(step) for step in zip(*own, strict=True)]) for settings, own in runs.items()}
+    speeds = {settings: speed(least_seconds(own)) for settings, own in runs.items()}
 
     def row(settings):
         whole_runs = sorted(map(speed, runs[settings]))
@@ -98,4 +115,4 @@ def compare(name, repeats, pool, results):
         return *settings, f"{speeds[settings]:.1f}", spread, f"{share:.1%}", chosen.count(settings)
 
     print(f"\n### --fastest, {name}\n")
-    print_table(COLUMNS, map(row, grid))
+    print_table(COLUMNS, map(row, runs))

@@ -11,7 +11,7 @@ from itertools import cycle
 from pathlib import Path
 from statistics import median
 
-from benchmarks import fastest
+from benchmarks import fastest, regrouping, step_cost
 from benchmarks.attempts import WORKLOADS, Attempt, Run
 from benchmarks.results import Results, print_table
 
@@ -101,7 +101,7 @@ def row(method, runs, limit):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["compare", "fastest"])
+    parser.add_argument("--only", choices=["compare", "fastest", "regrouping", "step"])
     parser.add_argument("--workload", action="append", choices=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3, help="of the limit, swiftguard and the exhaustive search")
     parser.add_argument("--peer-repeats", type=int, default=3, help="of the other methods")
@@ -110,11 +110,16 @@ def main():
     options = parser.parse_args()
     results = Results(options.results)
     with ThreadPoolExecutor(options.jobs) as pool:
-        if options.only != "fastest":
+        if options.only in (None, "compare"):
             compare(options, pool, results)
-        if options.only != "compare":
+        if options.only in (None, "fastest"):
             for name in fastest.WORKLOADS:
                 fastest.compare(name, options.repeats, pool, results)
+        if options.only in (None, "regrouping"):
+            best = fastest.best_settings(regrouping.NAME, options.repeats, pool, results)
+            regrouping.compare(best, options.repeats, pool, results)
+        if options.only in (None, "step"):
+            step_cost.compare(pool, results)
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ def explain(command: tuple[str, ...], as_json: bool, run_script: bool, **options
     """Say what a command means and what would be tried."""
     from swiftguard.report.explanation import as_text
 
-    policy = request_of(options, train=False).policy
+    policy = request_of(options, train=True).policy
     explanation = entry.explain(command_of(command), policy, Console(), run_script=run_script)
     print_result(json.dumps(explanation, indent=2) if as_json else as_text(explanation))
 

@@ -13,7 +13,10 @@ from typing import Any, Callable, Iterator
 
 _SPLIT = ("per_device_train_batch_size", "gradient_accumulation_steps")
 # Checkpointing that is on from the start would change both: to the reentrant kind in older versions, and to no search.
-AS_REHEARSED = {"gradient_checkpointing_kwargs": {"use_reentrant": False}, "ddp_find_unused_parameters": True}
+AS_REHEARSED: dict[str, Any] = {
+    "gradient_checkpointing_kwargs": {"use_reentrant": False},
+    "ddp_find_unused_parameters": True,
+}
 
 
 class _AfterImport:

@@ -65,8 +65,9 @@ def _step_guard(job: Job, policy: Policy) -> str:
 
 
 def _rehearsal(job: Job, policy: Policy) -> str:
-    if reason := job.unsearchable or job.unrehearsable or (not policy.rehearse and "--no-rehearse was given"):
-        return f"none, since {reason}"
+    reason = job.unsearchable or job.unrehearsable
+    if reason or not policy.rehearse:
+        return f"none, since {reason or '--no-rehearse was given'}"
     if reason := why_throwaway(job, policy):
         return f"in a launch of its own{', after an OOM' * job.first_runs_as_typed}, since {reason}"
     return "in the real launch, just before step 1"

@@ -140,3 +140,28 @@ def test_explain_trains_nothing_and_imports_nothing_heavy(machine):
     assert imported.isdisjoint({"torch", "ray", "jinja2"})
     assert "MAX_PIXEL" in json.loads(result.stdout)["warnings"][0]
     assert not list(machine.folder.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "rehearsal", "guard"),
+    [
+        ("", "", "in the real launch", "on: heavy batches are split, and"),
+        ("--no-rehearse", "", "none, since --no-rehearse", "on: heavy batches are split, and"),
+        ("--no-step-guard", "", "in a launch of its own", "off, since --no-step-guard"),
+        ("--keep batch_size", "", "in the real launch", "on: a step that runs out of memory is done again, but no"),
+        ("", "--deepspeed zero2", "in a launch of its own", "on: heavy batches are split before the step"),
+        ("", "--torch_compile true", "in a launch of its own", "off, since"),
+    ],
+)
+def test_explain_says_which_way_a_command_goes(machine, options, flags, rehearsal, guard):
+    line = f"{options} swift sft --model m --per_device_train_batch_size 4 {flags}"
+    explanation = json.loads(machine.guard(f"explain --json {line}").stdout)
+    assert explanation["rehearsal"].startswith(rehearsal)
+    assert explanation["step_guard"].startswith(guard)
+
+
+@pytest.mark.parametrize("option", ["", "--verbose"])
+def test_verbose_shows_each_launchs_command(machine, option):
+    result = machine.guard(f"{option} --no-rehearse swift sft --model m")
+    before_the_end = result.stderr.partition("finished")[0]
+    assert (result.returncode, "swift sft --model m" in before_the_end) == (0, bool(option))

@@ -40,13 +40,18 @@ def test_a_roomy_command_runs_as_typed(cards):
 
 
 @pytest.mark.extended
-def test_fragmentation_in_the_real_run_is_cured_with_no_row_lost(cards):
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [([], "is done again with expandable_segments"), (["--no-step-guard"], "resuming from step 4")],
+    ids=["in the step", "by a relaunch"],
+)
+def test_fragmentation_in_the_real_run_is_cured_with_no_row_lost(cards, options, said):
     workspace = cards(24)
     workspace.write_rows("rows.jsonl", hollow.uneven(100, 2400, 9000))
     typed = command(MODEL, "rows.jsonl", 1, 4, "--max_length", 4608, "--save_strategy", "steps", "--save_steps", 2)
-    result = succeeded(workspace.guarded("--no-rehearse", "--recipe", "r.yaml", *typed))
+    result = succeeded(workspace.guarded(*options, "--no-rehearse", "--recipe", "r.yaml", *typed))
     assert (changed(workspace.recipe()), len(workspace.recipe()["trials"])) == ({"expandable_segments": True}, 1)
-    assert "resuming from step 4" in result.stderr
+    assert said in result.stderr
 
 
 @pytest.mark.extended
@@ -54,7 +59,7 @@ def test_float16_saves_and_resumes_with_the_same_losses(cards):
     typed = [*LATE_OOM, *FLOAT16, "--save_steps", "4"]
     unlimited, workspace = cards(8, shapes=False), cards(2, shapes=False)
     succeeded(unlimited.plain(*typed))
-    assert "resuming from step 8" in succeeded(workspace.guarded("--no-rehearse", *typed)).stderr
+    assert "resuming from step 8" in succeeded(workspace.guarded("--no-rehearse", "--no-step-guard", *typed)).stderr
     expected = dict(rig.logged_steps(unlimited.folder / "out"))
     assert dict(rig.logged_steps(workspace.folder / "out")) == pytest.approx(expected, abs=1e-3)
 

@@ -11,7 +11,9 @@ from tests.real.checks import CPU_DEEPSPEED, LIMIT, changed, launches, processes
 pytestmark = pytest.mark.trainer(env="swift4")
 
 
-@pytest.mark.parametrize("options", [[], pytest.param(["--no-rehearse"], marks=pytest.mark.extended)])
+@pytest.mark.parametrize(
+    "options", [[], pytest.param(["--no-rehearse", "--no-step-guard"], marks=pytest.mark.extended)]
+)
 def test_a_long_row_on_one_of_two_ranks(trainer, options):
     command = sft("late.jsonl", 6, 1, *rig.IN_ORDER, "--ddp_backend", "gloo", "--save_steps", "4")
     succeeded(trainer.guarded(*LIMIT, *options, *command, env=two_ranks()))

@@ -1,4 +1,4 @@
-"""One long row in step 10 of 12, on real ms-swift under a real memory limit."""
+"""One long row in step 10 of 12, on real ms-swift under a real memory limit, with no guard in the step."""
 
 import json
 
@@ -9,13 +9,14 @@ from examples.tiny.rig import succeeded
 from tests.real.checks import LIMIT, OOM, assert_same_losses, changed, launches, sft
 
 swift4 = pytest.mark.trainer(env="swift4")
+UNGUARDED = ["--no-step-guard", *LIMIT]
 
 
 @pytest.mark.extended
 @swift4
 def test_without_a_rehearsal_it_finishes_and_the_recipe_stands_alone(trainer, unlimited_steps):
     unlimited = unlimited_steps(rig.LATE_OOM)
-    guarded = succeeded(trainer.guarded("--no-rehearse", *LIMIT, *rig.LATE_OOM))
+    guarded = succeeded(trainer.guarded("--no-rehearse", *UNGUARDED, *rig.LATE_OOM))
     recipe = trainer.recipe()
     assert OOM in guarded.stderr
     assert "losing 9 steps" in guarded.stderr
@@ -32,7 +33,7 @@ def test_without_a_rehearsal_it_finishes_and_the_recipe_stands_alone(trainer, un
 def test_a_rehearsal_finds_it_before_step_one(trainer, unlimited_steps, order):
     command = sft("late.jsonl", 12, 1, *order)
     unlimited = unlimited_steps(command)
-    guarded = succeeded(trainer.guarded(*LIMIT, *command, "--report_to", "tensorboard"))
+    guarded = succeeded(trainer.guarded(*UNGUARDED, *command, "--report_to", "tensorboard"))
     recipe = trainer.recipe()
     assert launches(recipe) == [("rehearsal", "host_oom")]
     assert OOM not in guarded.stderr
@@ -63,7 +64,7 @@ def test_with_room_it_runs_as_typed_and_is_remembered(trainer, unlimited_steps):
 )
 def test_it_resumes_from_step_eight(trainer, unlimited_steps, version):
     unlimited = unlimited_steps(rig.LATE_OOM)
-    guarded = succeeded(trainer.guarded("--no-rehearse", *LIMIT, *rig.LATE_OOM, "--save_steps", "4"))
+    guarded = succeeded(trainer.guarded("--no-rehearse", *UNGUARDED, *rig.LATE_OOM, "--save_steps", "4"))
     steps = rig.logged_steps(trainer.folder / "out")
     assert "resuming from step 8" in guarded.stderr
     assert [step for step, _ in steps if step <= 8] == list(range(1, 9))

@@ -56,7 +56,7 @@ torchrun --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {two_ranks()["
 @pytest.mark.extended
 def test_a_script_that_ignores_the_resume_flag_is_resumed(trainer):
     command = ["python", "train.py", *FLAGS, "--train_file", "late.jsonl", *rig.batch(12, 1), "--save_steps", "1"]
-    guarded = succeeded(trainer.guarded("--no-rehearse", *LIMIT, *command))
+    guarded = succeeded(trainer.guarded("--no-rehearse", "--no-step-guard", *LIMIT, *command))
     assert "resuming from step" in guarded.stderr
     assert [entry["step"] for entry in state(trainer)["log_history"] if "loss" in entry] == list(range(1, 13))
     assert guarded.stdout.count("'loss'") == 12
@@ -87,8 +87,9 @@ def test_arguments_set_in_code(trainer):
     succeeded(trainer.guarded(*LIMIT, "python", "in_code.py"))
     recipe = trainer.recipe()
     assert (recipe["original"]["batch_size"], recipe["effective_batch"]) == (12, 12)
-    assert (state(trainer)["global_step"], state(trainer)["train_batch_size"]) == (12, recipe["settings"]["batch_size"])
+    assert (state(trainer)["global_step"], recipe["guard"]["steps_split"]) == (12, 1)
     succeeded(trainer.plain(*recipe["command"], env=recipe["env"], limit_mib=2600))
+    assert (state(trainer)["global_step"], state(trainer)["train_batch_size"]) == (12, recipe["settings"]["batch_size"])
 
 
 def test_a_probe_that_fails_does_not_cost_the_run(trainer):
@@ -180,13 +181,28 @@ stage("late.jsonl", args)
 stage("short.jsonl", replace(args, output_dir="second", per_device_train_batch_size=16))
 """,
     )
-    guarded = succeeded(trainer.guarded(*LIMIT, "python", "stages.py", env={"PYTHONPATH": "site"}))
+    guarded = succeeded(trainer.guarded("--no-step-guard", *LIMIT, "python", "stages.py", env={"PYTHONPATH": "site"}))
     recipe = trainer.recipe()
     size, accumulation = recipe["settings"]["batch_size"], recipe["settings"]["grad_accum"]
     assert (size * accumulation, recipe["effective_batch"]) == (12, 12)
     assert stages(trainer) == [("out", 0, 12, 12, 1), ("out", 0, 12, size, accumulation), ("second", 0, 3, 16, 1)]
     assert "eval_batch_size" not in changed(recipe), "the script never evaluates"
     assert "to evaluate" not in guarded.stderr
+
+
+@pytest.mark.extended
+def test_the_second_trainer_is_guarded_in_its_step(trainer):
+    write_stages(
+        trainer,
+        f"""
+stage("short.jsonl", {BUILT.format("first", 16)})
+stage("late.jsonl", {BUILT.format("out", 12)})
+""",
+    )
+    guarded = succeeded(trainer.guarded(*LIMIT, "python", "stages.py"))
+    assert stages(trainer) == [("first", 0, 3, 16, 1), ("out", 0, 12, 12, 1)]
+    assert "is done again" in guarded.stderr
+    assert "swiftguard: warning" in guarded.stderr, "its recipe does not cover that Trainer"
 
 
 @pytest.mark.extended
@@ -198,7 +214,7 @@ stage("short.jsonl", {BUILT.format("first", 16)})
 stage("late.jsonl", replace({BUILT.format("out", 12)}, save_steps=1))
 """,
     )
-    succeeded(trainer.guarded(*LIMIT, "python", "stages.py"))
+    succeeded(trainer.guarded("--no-step-guard", *LIMIT, "python", "stages.py"))
     first, second = stages(trainer)[::2], stages(trainer)[1::2]
     assert set(first) == {("first", 0, 3, 16, 1)}
     assert second[0] == ("out", 0, 12, 12, 1)
@@ -218,7 +234,7 @@ stage("short.jsonl", replace(args, output_dir="second", per_device_train_batch_s
 """,
     )
     command = ["python", "stages.py", *FLAGS[2:], *rig.batch(12, 1), "--save_steps", "1"]
-    succeeded(trainer.guarded("--no-rehearse", *LIMIT, *command))
+    succeeded(trainer.guarded("--no-rehearse", "--no-step-guard", *LIMIT, *command))
     *_, (_, step, _, size, accumulation), second = stages(trainer)
     assert step > 0
     assert size < 12 == size * accumulation

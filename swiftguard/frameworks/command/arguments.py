@@ -109,14 +109,14 @@ class Arguments:
             return f"{name} in {os.path.basename(self.config.path)}"
         return item.spelling if item else name
 
-    def set(self, name: str, value: Value) -> None:
+    def set(self, name: str, value: Value | dict[str, Any]) -> None:
         if self.config and self.in_file(name) and self.precedence is not Precedence.FLAGS_WIN:
             key = self._key(name) or name
             if self.config.content.get(key) != value:
                 self.config.content[key] = value
                 self.config.edited = True
-        elif self.text(name) != str(value):
-            self.flags.set(name, value)
+        elif self.text(name) != _word(value):
+            self.flags.set(name, _word(value) if isinstance(value, dict) else value)
 
     def replace(self, name: str, value: Value) -> None:
         """Only where the user gave it, which proves that this trainer has the flag."""
