@@ -24,11 +24,10 @@ def added(
     return _with_hook(command, environ, text, side_dir / "arguments")
 
 
-def with_splitter(
-    command: Command, environ: Mapping[str, str], rows: int, typed_rows: int, weighting: str, side_dir: Path
-) -> Command:
+def with_splitter(command: Command, environ: Mapping[str, str], side_dir: Path, **arguments: int | str) -> Command:
+    """The arguments are those of `split_batches`."""
     pieces = re.sub(r"(?m)^from (__future__|\.patches) import .*\n", "", _source("pieces.py"))
-    text = f"{_source('patches.py')}\n\n{pieces}\n\nsplit_batches({rows}, {weighting!r}, of={typed_rows})\n"
+    text = f"{_source('patches.py')}\n\n{pieces}\n\nsplit_batches(**{arguments!r})\n"
     return _with_hook(command, environ, text, side_dir / "pieces")
 
 

@@ -127,10 +127,9 @@ class TrainingCommand(ABC):
         changes = {name: (getattr(own, knob), getattr(settings, knob)) for knob, name in self._overridable.items()}
         return overrides.added(command, self._invocation.environment.inherited, changes, side_dir)
 
-    def in_pieces(self, command: Command, rows: int, typed_rows: int, weighting: str, side_dir: Path) -> Command:
+    def in_pieces(self, command: Command, side_dir: Path, **arguments: int | str) -> Command:
         """A rendered command with a side file that runs each of its batches in pieces."""
-        inherited = self._invocation.environment.inherited
-        return overrides.with_splitter(command, inherited, rows, typed_rows, weighting, side_dir)
+        return overrides.with_splitter(command, self._invocation.environment.inherited, side_dir, **arguments)
 
     def splits_by_flags(self, settings: Settings, original: Settings) -> bool:
         """A flag reaches every Trainer of a script, and is wrong for one that takes only half of the split from it."""

@@ -47,8 +47,7 @@ def attach(hooks: Hooks, folder: str) -> None:
                 channel.send(adapter.resolved())
                 if hooks.resume:
                     adapter.keep_the_order_on_resume()
-                if hooks.rehearse or hooks.guard or hooks.is_trial:
-                    _start_before_step_one(adapter, channel, hooks, trainings, undo)
+                _start_before_step_one(adapter, channel, hooks, trainings, undo)
             result = original(trainer, *args, **kwargs)
         if hooks.trial_arguments:  # what a script does next is to save or upload the trial's model
             raise SystemExit(0)

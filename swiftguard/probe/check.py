@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from dataclasses import replace
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 
@@ -13,7 +13,7 @@ from . import oom, ranks, shapes
 from .adapters.hf import TrainerAdapter
 from .adapters.hf_rows import Source
 from .patches import replaced
-from .pieces import WEIGHTINGS, Piece, is_same, run_pieces, weights
+from .pieces import IGNORED, WEIGHTINGS, Piece, is_same, run_pieces, weights
 from .protocol import Check
 from .snapshot import MOST_SAMPLED, sample_of
 
@@ -58,19 +58,24 @@ class Checker:
 
     def _compare(self, source: Source) -> Check:
         adapter, (rows, is_repeatable) = self._adapter, self._rows(source)
-        tolerance = self._tolerance()
+        tolerance, everything = self._tolerance(), range(len(rows))
+        classes = getattr(getattr(self._trainer.model, "config", None), "num_labels", 2)
+        relabel = _uneven_labels(source.collate(rows), len(rows), classes)
+
+        def batch(places: Sequence[int] = everything) -> Any:
+            return relabel(source.collate([rows[place] for place in places]), places)
 
         def whole() -> Any:
-            return self._run([source.collate(rows)])
+            return self._run([batch()])
 
         typed = whole()
         if len(rows) < 2 or not typed.isfinite().all() or not typed[1:].any():
             return adapter.by_rule("the typed gradient is zero or not finite")
         if _difference(whole(), typed) > tolerance / 2:
             return adapter.by_rule("the typed gradient is not repeatable")
-        singles = [source.collate([row]) for row in rows]
+        singles = [batch([place]) for place in everything]
         # At half weight, so that a step which does not take its weight through accelerate is found out.
-        parts = [2 * self._run([source.collate(rows)], Piece(single, 0.5)) for single in singles]
+        parts = [2 * self._run([batch()], Piece(single, 0.5)) for single in singles]
         sums = {name: _weighted(parts, weights(name, singles, [1] * len(rows))) for name in WEIGHTINGS}
         weighting = min(sums, key=lambda name: max(_difference(sums[name], typed), tolerance / 10))
         differences = {"pieces": _difference(sums[weighting], typed), "flags": _difference(self._run(singles), typed)}
@@ -106,7 +111,8 @@ class Checker:
         """Three that differ in length and labels, and whether fetching a row again gives the same."""
         indices = sorted({len(source) * place // _CANDIDATES for place in range(_CANDIDATES)})
         with self._adapter.pixel_cap(_PIXELS):
-            known = [shape for shape in map(source.measure, indices) if shape and shape.supervised]
+            known = list(filter(None, map(source.measure, indices)))
+            known = [shape for shape in known if shape.supervised] or known  # audio and images may have no tokens
             known = sorted(known, key=lambda shape: shape.length)[: _CANDIDATES - 2]
             known.sort(key=lambda shape: -shape.supervised)
             chosen = dict.fromkeys(known[place].index for place in (0, len(known) // 2, -1))
@@ -166,6 +172,25 @@ class Checker:
                     undo.callback(data.zero_)
                     data.copy_(torch.randn(data.shape, generator=generator) * 0.02)
             yield
+
+
+def _uneven_labels(sample: Any, rows: int, classes: int) -> Callable[[Any, Sequence[int]], Any]:
+    """Gives each row of a collated batch a class or a label count of its own. With equal ones, any weighting agrees."""
+    labels = sample.get("labels")
+    has_one_for_each = torch.is_tensor(labels) and labels.dtype == torch.long and labels.shape[:1] == (rows,)
+    are_classes = has_one_for_each and labels.ndim == 1
+    may_be_ignored = has_one_for_each and labels.ndim == 2 and bool((labels == IGNORED).any())
+
+    def relabel(batch: Any, places: Sequence[int]) -> Any:
+        if are_classes:
+            batch["labels"] = labels.new_tensor([(0, 1, max(classes - 1, 0))[place] for place in places])
+        elif may_be_ignored:
+            to_the_end = (batch["labels"] != IGNORED).flip(1).cumsum(1).flip(1)
+            most = labels.new_tensor([[_LABELS[place]] for place in places])
+            batch["labels"] = batch["labels"].masked_fill(to_the_end > most, IGNORED)
+        return batch
+
+    return relabel
 
 
 def _weighted(parts: list[Any], factors: list[float]) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import itertools
 import random
 import sys
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
@@ -16,7 +17,7 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 from .patches import after_import, wrap
 
 WEIGHTINGS = ("scaled", "tokens", "labels", "rows")
-_IGNORED = -100
+IGNORED = -100
 _MOST_AHEAD = 4096  # batches that a loader may have asked its sampler for
 
 
@@ -130,7 +131,7 @@ def weights(weighting: str, batches: Sequence[Any], sizes: Sequence[int]) -> lis
     if weighting != "rows" and all("labels" in batch for batch in batches):
         labels = [batch["labels"] for batch in batches]
         shifted = [own[..., 1:] if weighting == "tokens" and own.ndim > 1 else own for own in labels]
-        counts = [int((own != _IGNORED).sum()) for own in shifted]
+        counts = [int((own != IGNORED).sum()) for own in shifted]
     return [float(count > 0) if weighting == "scaled" else count / (sum(counts) or 1) for count in counts]
 
 
@@ -164,11 +165,12 @@ def run_pieces(trainer: Any, step: Callable[[Any], Any], pieces: Sequence[Piece]
     return losses
 
 
-def split_batches(rows: int, weighting: str, *, of: int) -> None:
-    """For a recipe: each Trainer with a micro-batch `of` that size runs it in pieces of so many `rows`."""
+def split_batches(rows: int, weighting: str, *, of: int, training: int) -> None:
+    """For a recipe: in that call of `Trainer.train`, a micro-batch `of` that size runs in pieces of so many `rows`."""
+    calls = itertools.count(1)
 
     def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if trainer.args.per_device_train_batch_size != of:
+        if next(calls) != training or trainer.args.per_device_train_batch_size != of:
             return original(trainer, *args, **kwargs)
         origins, found = Origins(), []  # type: ignore[var-annotated]
 

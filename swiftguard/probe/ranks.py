@@ -39,11 +39,11 @@ def from_all(value: Any) -> list[Any]:
     return values
 
 
-def most(counts: list[int], device: Any) -> list[int]:
+def least(counts: list[int], device: Any) -> list[int]:
     if not are_several() or not counts:
         return counts
     agreed = torch.tensor(counts, device=device)
-    torch.distributed.all_reduce(agreed, torch.distributed.ReduceOp.MAX)
+    torch.distributed.all_reduce(agreed, torch.distributed.ReduceOp.MIN)
     return list(agreed.tolist())
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Mapping
 
+from .pieces import IGNORED
 from .protocol import Row
 
-_IGNORED = -100
 _IDS = ("input_ids", "_ids")  # trl names them chosen_ids and so on
 
 
@@ -44,8 +44,8 @@ def _sequences(item: Mapping[str, Any]) -> list[tuple[int, int, int]]:
             own = labels[position] if nested and len(labels) == len(ids) else labels
             length = shared_prompt + len(sequence)
             if isinstance(own, list) and len(own) == len(sequence):
-                prompt = next((n for n, label in enumerate(own) if label != _IGNORED), 0)
-                found.append((length, prompt, len(own) - own.count(_IGNORED)))
+                prompt = next((n for n, label in enumerate(own) if label != IGNORED), 0)
+                found.append((length, prompt, len(own) - own.count(IGNORED)))
             else:  # a class label, or the target of an encoder-decoder
                 found.append((length + (len(own) if isinstance(own, list) and len(own) > 1 else 0), 0, length))
     return found or [(1, 0, 0)]
@@ -92,7 +92,7 @@ def cut(item: Any, length: int, keep_head: bool) -> Any:
             if full > length and name.startswith(prefix) and _is_sequence(value) and len(value) == full:
                 shorter[name] = value[:length] if keep_head else value[-length:]
         if full > length and isinstance(shorter.get(prefix + "labels"), list):
-            shorter[prefix + "labels"] = [_IGNORED, *shorter[prefix + "labels"][1:]]  # nothing predicts the first
+            shorter[prefix + "labels"] = [IGNORED, *shorter[prefix + "labels"][1:]]  # nothing predicts the first
         if full > length and isinstance(item.get(prefix + "length"), int):
             shorter[prefix + "length"] = length
     return shorter
@@ -107,6 +107,6 @@ def shortened(item: Any, length: int, labels: int) -> Any:
     item = dict(cut(item, length, False))
     own = item.get("labels")
     if isinstance(own, list) and len(own) == len(item.get("input_ids", ())) and not isinstance(own[0], list):
-        start = min([place for place, label in enumerate(own) if label != _IGNORED][-labels:], default=0)
-        item["labels"] = [_IGNORED] * start + own[start:]
+        start = min([place for place, label in enumerate(own) if label != IGNORED][-labels:], default=0)
+        item["labels"] = [IGNORED] * start + own[start:]
     return item

@@ -51,7 +51,7 @@ class Snapshot:
     def restore(self) -> None:
         for undo in self._undo:
             undo()
-        if not all(sample_of(weight).equal(sample) for weight, sample in self._weights):
+        if not all(sample_of(weight).allclose(sample, 0, 0, equal_nan=True) for weight, sample in self._weights):
             raise Irreversible("the weights have changed")
 
     def _note(self, value: Any, *, is_root: bool) -> list[Any]:

@@ -47,12 +47,15 @@ class Start:
         if guard and self._training != guard.training:
             guard = replace(guard, check=None, budget=None)
         self._check = guard.check if guard else None
+        why_unchecked = why_irreversible or (None if guard or hooks.is_trial else "the run has no guard in its step")
+        if self._check is None and why_unchecked:  # a rehearsal may still measure it
+            self._check = self._by_rule(why_unchecked)
         if config and not (config.only_in_place and why_irreversible):
             guard = self._rehearse(config, why_irreversible, begin_callbacks)
-        elif self._check is None and not why_irreversible:
+        elif self._check is None:
             self._make_check()
         if guard is not None:
-            self._set_guard(guard, self._check or self._by_rule(str(why_irreversible)))
+            self._set_guard(guard, self._check or self._by_rule("the rehearsal failed"))
 
     def _rehearse(self, config: Rehearse, why_irreversible: str | None, begin_callbacks: Callable[[], object]) -> Guard:
         """Returns only if the training is to follow in this launch."""
@@ -182,10 +185,9 @@ class Start:
     def _set_guard(self, guard: Guard, check: Check) -> None:
         """On all ranks or on none, since it changes when they talk."""
         adapter, trainer = self._adapter, self._trainer
-        if reason := adapter.why_unguarded():
-            self._channel.send(Unguarded(reason))
-            return
-        if check.in_lockstep and not guard.budget:
+        reason = adapter.why_unguarded()
+        if reason or (check.in_lockstep and not guard.budget):
+            self._channel.send(Unguarded(reason or "DeepSpeed or its loss has the ranks talk within a step"))
             return
         reporter = Reporter(self._channel, trainer, self._training)
         wrappers: dict[str, Callable[..., Any]] = {}

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from swiftguard.core import SHORT_TRIAL_STEPS, Kind, Outcome, Trial
-from swiftguard.probe.protocol import Check, Fault, Reached, Resolved, Unguarded
+from swiftguard.probe.protocol import Attached, Check, Fault, Reached, Resolved, Unguarded
 from swiftguard.report.narration import Narrator
 from swiftguard.run.channel import Channel
 from swiftguard.run.guard_log import GuardLog
@@ -86,7 +86,7 @@ class ProcessLaunch:
             self._tell_faults()
             for unguarded in self._channel.take(Unguarded):
                 narrator.unguarded(unguarded.reason)
-            if spec.trial.work and self.process.scanner.step and not (trainers.reports or is_done()):
+            if spec.trial.work and self.process.scanner.step and not self._has_reached("transformers"):
                 narrator.unguarded("the probe has met no transformers.Trainer")
             is_ignored = trainers.settings_of(trainers.searched()) not in (None, spec.settings)
             if self._has_reached("no way back") or (is_ignored and not spec.settings.trains_like(self._job.settings)):
@@ -120,7 +120,7 @@ class ProcessLaunch:
         return Reached(point) in self._channel.events(Reached)
 
     def _check(self, training: int) -> Check | None:
-        return next((check for check in self._channel.events(Check) if check.training == training), None)
+        return next((check for check in reversed(self._channel.events(Check)) if check.training == training), None)
 
     def close(self) -> None:
         self.process.kill()
@@ -144,6 +144,8 @@ class ProcessLaunch:
     def _has_overrun(self) -> bool:
         """A script that ignores max_steps has passed the trial all the same."""
         process = self.process
+        if self.purpose is Purpose.TRAIN or self._channel.events(Attached):  # that was an earlier evaluation's count
+            return False
         return (process.scanner.step or 0) > SHORT_TRIAL_STEPS + 1 and process.tree.exit_code in (None, _KILLED)
 
     def _pump(self, timeout: float) -> None:

@@ -141,7 +141,8 @@ def standing_alone(
     if resolved.by_flags or not resolved.weighting or settings.split == original.split:
         return training.render(settings, side_dir, original=original, resume=resume)
     command = training.render(settings.with_batch(original.batch_size), side_dir, original=original, resume=resume)
-    return training.in_pieces(command, settings.batch_size, original.batch_size, resolved.weighting, side_dir)
+    sizes = {"rows": settings.batch_size, "of": original.batch_size}
+    return training.in_pieces(command, side_dir, **sizes, weighting=resolved.weighting, training=resolved.training or 1)
 
 
 def _trial_arguments(output_dir: Path, purpose: Purpose) -> dict[str, object]:

@@ -23,14 +23,14 @@ constexpr int64_t MOST_FLOATS = 4096, MOST_INTEGERS = 1 << 21;
 constexpr c10::DispatchKeySet AFTER_US(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
 thread_local int depth;  // of CUDA operations inside one another
 
-// The size of their result is read back from a kernel, so the CUDA code cannot run.
+// Their result, or its size, is read back from a kernel, so the CUDA code cannot run.
 const std::set<std::string> SIZED_BY_DATA = {
     "aten::nonzero", "aten::_unique", "aten::_unique2", "aten::unique_dim", "aten::unique_consecutive",
-    "aten::bincount"};
+    "aten::bincount", "aten::equal"};
 // They compute nothing, or work as they are.
 const std::set<std::string> LEFT_ALONE = {"aten::_local_scalar_dense", "aten::resize_",       "aten::set_",
                                           "aten::record_stream",       "aten::is_set_to",     "aten::_fused_sdp_choice",
-                                          "aten::is_pinned",           "aten::_assert_async", "aten::equal"};
+                                          "aten::is_pinned",           "aten::_assert_async"};
 // They have no CUDA kernel of their own, but do not reach one that the CPU has either.
 const std::set<std::string> ALSO = {"aten::copy_", "aten::convolution", "aten::convolution_backward"};
 const std::set<std::string> COLLECTIVES = {"c10d::broadcast_", "c10d::allreduce_",       "c10d::reduce_",

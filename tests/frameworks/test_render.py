@@ -146,6 +146,7 @@ def test_values_are_edited_in_the_users_spelling(work):
     training = work.read("python t.py --per-device-train-batch-size=8 --gradient_checkpointing False --seed -1")
     command = training.render(replace(training.job.settings.with_batch(2), checkpointing=True), work.side)
     expected = "--per-device-train-batch-size=2 --gradient_checkpointing True --seed -1 --gradient_accumulation_steps 4"
+    expected += ' --gradient_checkpointing_kwargs {"use_reentrant": false}'
     assert (" ".join(command.argv[2:]), command.env) == (expected, {})
 
 

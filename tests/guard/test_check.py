@@ -7,7 +7,7 @@ from examples.tiny.rig import succeeded
 from tests.guard.checks import assert_same_training, everywhere, everywhere_and_in_ci, on, result_of, starts
 from tests.real.checks import changed, two_ranks
 
-FAST = ["--learning_rate", "1e-2"]
+FAST = ["--learning_rate", "1e-3"]  # so that a wrong gradient shows in the next loss; more would amplify rounding
 
 
 def assert_the_recipe_splits(device, command):
@@ -68,8 +68,25 @@ def test_a_loss_that_ties_the_rows_of_a_batch_is_not_split(device, where, option
 
 
 @on("swift4")
-def test_without_the_guard_a_plain_mean_is_not_split_by_flags(device, where):
-    result = device.guarded("--no-step-guard", *device.script("late.jsonl", 12, 1), env={"LOSS": "plain_mean"})
+@pytest.mark.parametrize(("env", "knob"), [({}, "batch_size"), ({"CLASS_WEIGHT": "9"}, "checkpointing")])
+def test_a_classifier_is_split_unless_its_classes_are_weighted(device, where, env, knob):
+    def prepare(folder):
+        rig.lay_out(folder, "deep")
+
+    command = ["python", "classifier.py", *device.script("late.jsonl", 12, 1, "--model_name_or_path", "deep")[2:]]
+    prepare(device.folder)
+    losses = result_of((device.unlimited(command, env, prepare) / "stdout").read_text())["losses"]
+    assert result_of(succeeded(device.guarded(*command, env=env)).stdout)["losses"] == pytest.approx(losses, abs=1e-4)
+    assert changed(device.recipe()).keys() - {"grad_accum"} == {knob}
+    assert result_of(device.alone(env).stdout)["losses"] == pytest.approx(losses, abs=1e-4)
+
+
+@on("swift4")
+@pytest.mark.parametrize("options", [[], ["--no-rehearse"]], ids=str)
+def test_without_the_guard_a_plain_mean_is_not_split_by_flags(device, where, options):
+    result = device.guarded(
+        "--no-step-guard", *options, *device.script("late.jsonl", 12, 1), env={"LOSS": "plain_mean"}
+    )
     assert (result.returncode, "batch_size was left alone" in result.stderr) == (123, True)
 
 

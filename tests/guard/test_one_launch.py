@@ -93,6 +93,13 @@ def test_a_scripts_own_generator_and_counter_are_put_back(device, where):
     assert result_of(result.stdout) == result_of((device.unlimited(command, env) / "stdout").read_text())
 
 
+@on("swift4")
+def test_an_evaluation_before_the_training_is_not_taken_for_its_steps(device, where):
+    command = device.script("late.jsonl", 2, 1, "--per_device_eval_batch_size", "1", "--max_steps", "2")
+    result = succeeded(device.guarded(*command, env={"BASELINE": "1"}))
+    assert (starts(result), "confirmation" in result.stderr, "cost a restart" in result.stderr) == (1, True, False)
+
+
 @on("swift4", "vision", always=["swift4"])
 @pytest.mark.parametrize(
     ("fault", "launches"),

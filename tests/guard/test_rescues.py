@@ -12,7 +12,7 @@ from tests.guard.checks import assert_same_training, everywhere, everywhere_and_
 from tests.real.checks import CPU_DEEPSPEED, OOM, changed, processes_in, two_ranks
 
 NEIGHBOUR = ["--external_plugins", "take_memory.py"]
-FAST = ["--learning_rate", "1e-2"]  # so that a wrong gradient shows in the next loss
+FAST = ["--learning_rate", "1e-3"]  # so that a wrong gradient shows in the next loss; more would amplify rounding
 
 
 def rescues(result):
@@ -59,6 +59,15 @@ def test_other_kinds_of_training(device, where, kind):
     assert_same_training(device.folder, device.unlimited(command))
     device.alone()
     assert_same_training(device.folder, device.unlimited(command))
+
+
+@on("swift4")
+def test_two_ranks_whose_loss_gathers_a_value_for_each_row(device, where):
+    flags = device.sft("pairs.jsonl", 4, 1, *FAST, "--ddp_backend", "gloo")[2:]
+    command = ["swift", "rlhf", "--rlhf_type", "dpo", *flags]
+    result = succeeded(device.guarded(*command, env=two_ranks()))
+    assert (starts(result), device.recipe()["guard"]["steps_split"]) == (1, 1)
+    assert_same_training(device.folder, device.unlimited(command, two_ranks()))
 
 
 @on("vision")

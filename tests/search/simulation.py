@@ -158,6 +158,7 @@ class World:
         train = self.split(self.rows(launch), divisors(launch.rows_per_step))
         survey = Survey(train, evaluation, self.parts(launch), pixels_per_token=PER_TOKEN)
         survey = replace(survey, eager_attention=bool(self.per_pair), survives_oom=self.survives_oom)
+        survey = replace(survey, why_throwaway=None, steps=len(self.lengths)) if self.survives_oom else survey
         check = Check("scaled", True, differences={"pieces": 0, "flags": 0}) if self.survives_oom else None
         return Outcome(trial, number, limit=self.limit, survey=survey, check=check)
 

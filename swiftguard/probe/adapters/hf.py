@@ -44,9 +44,10 @@ class TrainerAdapter:
         )
         reasons = {
             "its transformers is older than 4.46": not hasattr(trainer, "get_batch_samples"),
-            "its Trainer generates in the step": any(_GENERATES.search(t.__name__) for t in type(trainer).__mro__),
+            "its Trainer generates in the step": self._generates(),
             "it uses FSDP": self.is_fsdp,
             "it uses DataParallel": args.n_gpu > 1,
+            "under its accelerate, DeepSpeed would count each piece as a batch": self._steps_by_count(),
             "its model is compiled": args.torch_compile or hasattr(trainer.model, "_orig_mod"),
             "its optimizer steps in the backward pass": steps_in_backward and not self.is_sharded,
             "DDP has a static graph": getattr(trainer.model_wrapped, "static_graph", False),
@@ -55,6 +56,13 @@ class TrainerAdapter:
             f"it trains on {args.device}": args.device.type not in ("cpu", "cuda"),
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
+
+    def _generates(self) -> bool:
+        return any(_GENERATES.search(kind.__name__) for kind in type(self.trainer).__mro__)
+
+    def _steps_by_count(self) -> bool:
+        engine = getattr(self.trainer.accelerator, "deepspeed_engine_wrapped", None)
+        return engine is not None and "sync_gradients" not in inspect.signature(engine.backward).parameters
 
     def why_irreversible(self) -> str | None:
         """Why steps that are run before step 1 could not be undone."""
@@ -84,8 +92,11 @@ class TrainerAdapter:
         return bool(getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", 0))
 
     def has_the_usual_loss(self) -> bool:
-        """The model's own, over the tokens of the whole step."""
+        """A causal language model's own, over the tokens of the whole step. Other heads take that count and drop it."""
         trainer = self.trainer
+        model = getattr(trainer.model, "get_base_model", lambda: trainer.model)()
+        if not type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
+            return False
         is_plain = type(trainer).compute_loss.__module__ in ("transformers.trainer", "trl.trainer.sft_trainer")
         has_another = getattr(trainer, "compute_loss_func", None) or trainer.label_smoother
         return bool(is_plain and not has_another and getattr(trainer, "model_accepts_loss_kwargs", False))
@@ -94,11 +105,12 @@ class TrainerAdapter:
         """Where nothing could be measured."""
         weighting = self._known_weighting()
         may_split = weighting is not None and not self.balances_experts()
+        may_gather = weighting != "scaled" or type(self.trainer).compute_loss.__module__.startswith("trl.")
         return Check(
             weighting if may_split and not self.why_unguarded() else None,
-            may_split,
+            may_split or self._generates(),  # the framework's own rules hold for those
             inconclusive=reason,
-            in_lockstep=self.is_sharded or (weighting != "scaled" and self.trainer.args.world_size > 1),
+            in_lockstep=self.is_sharded or (may_gather and self.trainer.args.world_size > 1),
         )
 
     def _known_weighting(self) -> str | None:

@@ -44,12 +44,19 @@ class Splitter:
         ):
             return whole
         shapes = self._shapes([batch])
-        return whole if not shapes or self._allowance.fits(shapes) else self._cut([batch], shapes)
+        return (
+            whole if not shapes or self._allowance.fits(shapes) else self._cut([batch], self._allowance.groups(shapes))
+        )
+
+    def evenly(self, batch: TypedBatch, size: int) -> list[Part]:
+        """Empty if its rows cannot be had."""
+        rows = sorted(self._shapes([batch]), key=lambda row: -row.length)
+        return self._cut([batch], [rows[start : start + size] for start in range(0, len(rows), size)]) if rows else []
 
     def regrouped(self, batches: Sequence[TypedBatch]) -> list[Part]:
         """The rows of a whole step. Empty if they cannot be had."""
         shapes = self._shapes(batches) if self.weighting == "scaled" else []
-        return self._cut(batches, shapes) if shapes else []
+        return self._cut(batches, self._allowance.groups(shapes)) if shapes else []
 
     def shrink(self, failed: Part) -> bool:
         """Whether the next attempt will be in smaller pieces."""
@@ -74,9 +81,9 @@ class Splitter:
             snapshot.restore()
         return [shape_of(place, row, self._patch) for place, row in enumerate(encoded)]
 
-    def _cut(self, batches: Sequence[TypedBatch], shapes: list[Row]) -> list[Part]:
+    def _cut(self, batches: Sequence[TypedBatch], groups: list[list[Row]]) -> list[Part]:
         assert batches[0].origin and self.weighting
-        rows, groups = [row for batch in batches for row in batch.rows()], self._allowance.groups(shapes)
+        rows = [row for batch in batches for row in batch.rows()]
         chosen = [[rows[shape.index] for shape in group] for group in groups]
         pieces = pieces_of(batches[0].origin.collate, chosen, self.weighting)
         return [Part(piece, batches[0], group) for piece, group in zip(pieces, groups)]

@@ -15,6 +15,8 @@ from ..snapshot import Snapshot
 from .reporter import Reporter
 from .splitter import Part, Splitter
 
+_WHOLE = 1 << 30  # as the size of a piece
+
 
 class TrainingGuard:
     def __init__(
@@ -45,10 +47,8 @@ class TrainingGuard:
         )
         self._position = self._attempts = self._plain_retries = 0
         self._make_plan()
-        if self._in_lockstep and self._guard.budget:
-            counts = ranks.most(list(map(len, self._plan)), self._trainer.args.device)
-            for parts, count in zip(self._plan, counts):
-                parts += [parts[-1]._replace(piece=Piece(parts[-1].piece.inputs, 0.0))] * (count - len(parts))
+        if self._in_lockstep:
+            self._agree_on_the_plan()
         return result
 
     def step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -88,6 +88,18 @@ class TrainingGuard:
                 )
                 earlier: list[list[Part]] = [[] for _ in self._batches[1:]]
                 self._plan = [*earlier, merged] if merged else list(map(self._splitter.parts, self._batches))
+
+    def _agree_on_the_plan(self) -> None:
+        """All ranks cut a batch alike, since a loss may gather a value for each row. If one cannot, none does."""
+        device = self._trainer.args.device
+        sizes = ranks.least([min(len(part.rows) or _WHOLE for part in parts) for parts in self._plan], device)
+        for position, (batch, size) in enumerate(zip(self._batches, sizes)):
+            if size != _WHOLE:
+                parts = whole = [Part(Piece(batch.inputs), batch)]
+                with self._reporter.own_work():
+                    parts = self._splitter.evenly(batch, size) or whole
+                fewest, most = ranks.least([len(parts), -len(parts)], device)
+                self._plan[position] = parts if fewest == -most else whole
 
     def _begin(self) -> None:
         self._reduction.begin_step()

@@ -42,6 +42,8 @@ if __name__ == "__main__":
     if "PARTLY_FROZEN" in os.environ:
         trainer.model.requires_grad_(False).model.layers[2:].requires_grad_(True)
         trainer.model.unused = torch.nn.Linear(2, 2)
+    if "BASELINE" in os.environ:
+        trainer.evaluate(trainer.train_dataset)
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     weights = sum(weight.double().abs().sum().item() for weight in trainer.model.parameters())
