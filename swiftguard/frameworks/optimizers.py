@@ -43,7 +43,10 @@ class Optimizer:
         return f"offload would replace the {self.name} optimizer with one of DeepSpeed's"
 
     @property
+    def why_unguarded(self) -> str | None:
+        steps_in_backward = self.name.endswith(("lomo", "_layerwise"))
+        return f"the {self.name} optimizer changes the weights during the backward pass" if steps_in_backward else None
+
+    @property
     def why_throwaway(self) -> str | None:
-        if self.name.endswith(("lomo", "_layerwise")):
-            return f"the {self.name} optimizer changes the weights during the backward pass"
-        return "GaLore keeps a separate optimizer for each weight" if self.one_per_weight else None
+        return "GaLore keeps a separate optimizer for each weight" if self.one_per_weight else self.why_unguarded

@@ -328,7 +328,7 @@ class TrainingCommand(ABC):
             return "the model is compiled with torch.compile"
         if self._arguments.boolean("auto_find_batch_size"):
             return "auto_find_batch_size handles running out of memory itself"
-        return self._why_no_trainer()
+        return self._optimizer.why_unguarded or self._why_no_trainer()
 
     def _why_throwaway(self) -> str | None:
         if self._zero.used:
