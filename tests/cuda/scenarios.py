@@ -24,6 +24,8 @@ def trains_once(workspace, *words):
     assert "out of memory" not in result.stderr
     assert steps and steps == list(range(1, len(steps) + 1)), steps
     assert (recipe["evidence"], recipe["data_loss"]["rows"]) == ("worst-case", 0), recipe
+    if "guard" in recipe:  # its pieces were not the recipe's batches
+        succeeded(workspace.plain(*recipe["command"], "--output_dir", "alone", env=recipe["env"]))
     assert_peak_holds(workspace)
     return recipe, len(steps)
 

@@ -55,6 +55,19 @@ def test_fragmentation_in_the_real_run_is_cured_with_no_row_lost(cards, options,
 
 
 @pytest.mark.extended
+def test_a_step_of_a_7b_model_is_redone_in_pieces(cards):
+    workspace = cards(24)
+    workspace.write_rows("rows.jsonl", [*hollow.uneven(20, 200, 400), 3000, *hollow.uneven(11, 200, 400)])
+    typed = command(MODEL, "rows.jsonl", 8, 1, *rig.IN_ORDER, "--max_length", 4096)
+    result = succeeded(workspace.guarded("--no-rehearse", "--recipe", "r.yaml", *typed))
+    recipe = workspace.recipe()
+    assert ("step 3 ran out of memory" in result.stderr, "launch 2" in result.stderr) == (True, False)
+    assert [step for step, _ in rig.logged_steps(workspace.folder / "out")] == [1, 2, 3, 4]
+    assert recipe["guard"]["steps_redone"] == 1
+    succeeded(workspace.plain(*recipe["command"], env=recipe["env"]))
+
+
+@pytest.mark.extended
 def test_float16_saves_and_resumes_with_the_same_losses(cards):
     typed = [*LATE_OOM, *FLOAT16, "--save_steps", "4"]
     unlimited, workspace = cards(8, shapes=False), cards(2, shapes=False)

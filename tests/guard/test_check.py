@@ -94,7 +94,7 @@ def test_without_the_guard_a_plain_mean_is_not_split_by_flags(device, where, opt
 def test_a_resume_in_the_second_epoch_takes_the_right_rows(device, where):
     """Mismatch h."""
     command = device.sft("short.jsonl", 12, 1, *FAST, "--num_train_epochs", "2", "--save_steps", "6")
-    device.more_mib = 150
+    device.more_host_mib = 150
     neighbour = ["--external_plugins", "take_memory.py"]
     result = device.guarded("--no-step-guard", "--no-rehearse", *command, *neighbour, env={"TAKE": "7:forward"})
     assert "resuming from step 6" in succeeded(result).stderr

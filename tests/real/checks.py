@@ -8,8 +8,8 @@ from examples.tiny import rig
 LIMIT = ["--memory-limit", "2600MiB", "--recipe", "r.yaml"]
 OOM = "can't allocate memory"
 
-# accelerate counts one rank for DeepSpeed on the CPU, unless it is told the backend. And DeepSpeed would spend minutes
-# on a fresh machine compiling an all-reduce that only its inference uses.
+# accelerate counts one rank for DeepSpeed on the CPU, unless it is told the backend, and so does ZeRO-3 as it loads.
+# And DeepSpeed would spend minutes on a fresh machine compiling an all-reduce that only its inference uses.
 CPU_DEEPSPEED = """
 import importlib.util, os, sys
 
@@ -19,7 +19,18 @@ def use_gloo(module):
 def compile_nothing(module):
     module.build_shm_op = lambda: None
 
-PATCHES = {"accelerate.state": use_gloo, "deepspeed.comm.torch": compile_nothing}
+def join_before_loading(module):
+    original = module.Init.__init__
+    def init(self, *args, **kwargs):
+        module.dist.init_distributed("gloo")
+        original(self, *args, **kwargs)
+    module.Init.__init__ = init
+
+PATCHES = {
+    "accelerate.state": use_gloo,
+    "deepspeed.comm.torch": compile_nothing,
+    "deepspeed.runtime.zero.partition_parameters": join_before_loading,
+}
 
 class Patcher:
     def find_spec(self, name, path=None, target=None):

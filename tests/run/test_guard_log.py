@@ -36,7 +36,10 @@ def test_another_trainers_rescue_stays_out_of_the_recipe():
 
 def test_an_oom_at_one_row_rules_out_every_batch_size():
     log = log_of(
-        [Rescued(3, False, "", "with checkpointing", {"checkpointing": True}, 1, 1), Rescued(3, False, "", None, {}, 1, 1)]
+        [
+            Rescued(3, False, "", "with checkpointing", {"checkpointing": True}, 1, 1),
+            Rescued(3, False, "", None, {}, 1, 1),
+        ]
     )
     failed = replace(PASSED, failure=Failure(Kind.GPU_OOM))
     assert log.added_to(failed, 1).settled == replace(TYPED.with_batch(1), checkpointing=True)
