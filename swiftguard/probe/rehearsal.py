@@ -15,6 +15,8 @@ from .steps import StepRunner
 from .survey import Surveyor
 from .timing import Timer
 
+_MOST_KEPT = 0.1  # of the limit
+
 
 class Rehearsal:
     def __init__(
@@ -32,7 +34,7 @@ class Rehearsal:
         self.runner = StepRunner(adapter, self._meter, progress, may_step=self._may_step)
         self._surveyor = Surveyor(adapter, config, progress)
         self.rows = self._surveyor.train
-        self._is_warm = False
+        self._is_warm, self._resident = False, 0
         self._items: dict[tuple[int, int], Any] = {}
 
     def survey(self, **facts: Any) -> Answer:
@@ -43,6 +45,12 @@ class Rehearsal:
         """After the trainer has been put back as it was."""
         self.runner = StepRunner(self._adapter, self._meter, self._progress, may_step=self._may_step)
         self._is_warm, self._items = False, {}
+
+    def holds_a_failed_batch(self) -> bool:
+        """The host's heap may keep what an OOM left free. Later readings would count that, and be too high."""
+        if not self._resident or self._trainer.args.device.type != "cpu" or not self._request.limit:
+            return False
+        return self._meter.now()[0] - self._resident > self._request.limit * _MOST_KEPT
 
     def close(self) -> None:
         self._meter.close()
@@ -57,6 +65,7 @@ class Rehearsal:
         if not self._is_warm:  # nothing is measured before the optimizer state exists
             self.runner.measure(lambda: [self._batch(self._surveyor.train, request.typical_batch[:1])])
             self._is_warm = True
+        self._resident = self._meter.now()[0]
         slots, confirming = request.knobs["grad_accum"], request.mode == "confirm"
         if request.mode == "timing":
             return self._time(request.batches, slots)

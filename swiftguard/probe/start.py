@@ -113,6 +113,7 @@ class Start:
                 self._put_back(snapshot)
                 if self._rehearsal is not None:
                     self._rehearsal.start_anew()
+                    snapshot = None if self._rehearsal.holds_a_failed_batch() else snapshot
         except Exception:
             snapshot = None
         self._channel.send(Failed(text, stage, survived=snapshot is not None))

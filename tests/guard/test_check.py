@@ -64,7 +64,7 @@ def test_a_loss_that_ties_the_rows_of_a_batch_is_not_split(device, where, option
     result = device.guarded(*options, *device.script("late.jsonl", 12, 1), env={"LOSS": "in_batch"})
     assert result.returncode == 123
     assert "batch_size was left alone: the check found that its loss depends on which rows share" in result.stderr
-    assert "pieces" not in result.stderr
+    assert "is done again in" not in result.stderr
 
 
 @on("swift4")
@@ -105,7 +105,8 @@ def test_a_resume_in_the_second_epoch_takes_the_right_rows(device, where):
 def test_checkpointing_that_was_rehearsed_runs_in_the_recipe_under_ddp(device, where):
     """Mismatch e: no input gradients, and a weight that is never used."""
     rig.lay_out(device.folder, "deep")
-    script = device.script("outlier.jsonl", 1, 4, "--model_name_or_path", "deep", "--max_seq_length", "5000")
+    script = device.script("outlier.jsonl", 1, 4, "--model_name_or_path", "deep")
+    device.more_host_mib = -300
     launcher = [
         "torchrun",
         "--nproc_per_node",
@@ -117,5 +118,6 @@ def test_checkpointing_that_was_rehearsed_runs_in_the_recipe_under_ddp(device, w
     ]
     env = {"PARTLY_FROZEN": "1"}
     result = succeeded(device.guarded(*launcher, *script[1:], "--ddp_backend", "gloo", env=env))
-    assert (starts(result), changed(device.recipe())) == (1, {"checkpointing": True})
+    assert changed(device.recipe()) == {"checkpointing": True}
+    assert {trial["kind"] for trial in device.recipe()["trials"]} == {"rehearsal"}
     assert result_of(device.alone(env).stdout)["losses"] == pytest.approx(result_of(result.stdout)["losses"], abs=1e-4)
