@@ -169,7 +169,7 @@ class Checker:
             for weight in self._trained:
                 data = getattr(weight, "ds_tensor", weight).data  # ZeRO-3 keeps only a shard
                 if len(getattr(weight, "ds_shape", weight.shape)) > 1 and not sample_of(data).any() and not data.any():
-                    undo.callback(data.zero_)
+                    undo.callback(data.copy_, torch.zeros((), dtype=data.dtype).expand(data.shape))
                     data.copy_(torch.randn(data.shape, generator=generator) * 0.02)
             yield
 

@@ -55,7 +55,7 @@ def is_same(first: Any, second: Any) -> bool:
     if isinstance(first, (list, tuple)):
         return isinstance(second, (list, tuple)) and len(first) == len(second) and all(map(is_same, first, second))
     if hasattr(first, "is_floating_point"):
-        return getattr(second, "shape", None) == first.shape and bool(first.equal(second.to(first)))
+        return getattr(second, "shape", None) == first.shape and bool(first.cpu().equal(second.cpu().to(first.dtype)))
     return True
 
 

@@ -167,7 +167,8 @@ class Start:
                 try:
                     self._put_back(snapshot)
                 except Exception:
-                    self._give_up()
+                    if not self._hooks.is_trial:  # of which nothing is kept
+                        self._give_up()
 
     def _put_back(self, snapshot: Snapshot) -> None:
         self._trainer.model.zero_grad()

@@ -63,8 +63,7 @@ class ProcessLaunch:
         self.process = hooked_launch(spec.command, shared.environ, spec.hooks, output, monitor, shared.signals)
 
     def short_trial(self) -> Outcome:
-        self._wait("running the first steps", lambda: self._has_reached("no way back"))
-        self.process.kill()
+        self._wait("running the first steps", lambda: False)
         return self._outcome(self.spec.trial)
 
     def finish(self, listener: Listener) -> Outcome | None:

@@ -56,6 +56,7 @@ def test_a_neighbour_that_holds_part_of_the_card(cards):
     succeeded(workspace.guarded("--recipe", "r.yaml", *command(MODEL, "rows.jsonl", 8, 1)))
     recipe = workspace.recipe()
     assert (launches(recipe), set(changed(recipe))) == ([("rehearsal", "gpu_oom")], SMALLER_BATCH)
+    succeeded(workspace.plain(*recipe["command"], env=recipe["env"]))
     assert recipe["memory"] == {"peak_gib": pytest.approx(workspace.peak() / GIB - 16, rel=0.02), "limit_gib": 23.55}
 
 
