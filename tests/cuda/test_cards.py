@@ -50,6 +50,7 @@ def test_two_cards_of_different_sizes(cards, has_ranks):
     assert (recipe["settings"]["batch_size"], recipe["memory"]["limit_gib"]) == (2, 15.82)
 
 
+@pytest.mark.extended
 def test_a_neighbour_that_holds_part_of_the_card(cards):
     workspace = cards(Card(40 * 1024, neighbour_mib=16 * 1024))
     workspace.write_rows("rows.jsonl", MIXED[:16])

@@ -27,6 +27,7 @@ def test_a_row_that_cannot_fit_is_dropped_and_nothing_else_changes(trainer):
     assert "outlier.jsonl, line 31" in guarded.stderr
 
 
+@pytest.mark.extended
 def test_with_its_length_kept_nothing_fits(trainer):
     guarded = trainer.guarded(*LIMIT, "--keep", "max_length", *sft("outlier.jsonl", 4, 1))
     assert guarded.returncode == 123

@@ -8,12 +8,10 @@ from examples.tiny import rig
 from examples.tiny.rig import succeeded
 from tests.real.checks import CPU_DEEPSPEED, LIMIT, changed, launches, processes_in, sft, two_ranks
 
-pytestmark = pytest.mark.trainer(env="swift4")
+pytestmark = [pytest.mark.trainer(env="swift4"), pytest.mark.extended]
 
 
-@pytest.mark.parametrize(
-    "options", [[], pytest.param(["--no-rehearse", "--no-step-guard"], marks=pytest.mark.extended)]
-)
+@pytest.mark.parametrize("options", [[], ["--no-rehearse", "--no-step-guard"]])
 def test_a_long_row_on_one_of_two_ranks(trainer, options):
     command = sft("late.jsonl", 6, 1, *rig.IN_ORDER, "--ddp_backend", "gloo", "--save_steps", "4")
     succeeded(trainer.guarded(*LIMIT, *options, *command, env=two_ranks()))
@@ -51,7 +49,6 @@ def test_optimizer_state_fits_only_with_zero(trainer):
     assert [step for step, _ in rig.logged_steps(trainer.folder / "out")] == [1, 2]
 
 
-@pytest.mark.extended
 def test_dpo_with_one_long_pair(trainer):
     command = ["swift", "rlhf", "--rlhf_type", "dpo", *sft("pairs.jsonl", 4, 1)[2:]]
     succeeded(trainer.guarded(*LIMIT, *command))

@@ -26,10 +26,9 @@ def test_without_a_rehearsal_it_finishes_and_the_recipe_stands_alone(trainer, un
     succeeded(trainer.plain(*recipe["command"], env=recipe["env"], limit_mib=2600))
 
 
+@pytest.mark.extended
 @swift4
-@pytest.mark.parametrize(
-    "order", [pytest.param(rig.IN_ORDER, marks=pytest.mark.extended), []], ids=["in order", "shuffled"]
-)
+@pytest.mark.parametrize("order", [rig.IN_ORDER, []], ids=["in order", "shuffled"])
 def test_a_rehearsal_finds_it_before_step_one(trainer, unlimited_steps, order):
     command = sft("late.jsonl", 12, 1, *order)
     unlimited = unlimited_steps(command)
@@ -59,6 +58,7 @@ def test_with_room_it_runs_as_typed_and_is_remembered(trainer, unlimited_steps):
     assert "launch 1" not in again.stderr
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "version", [pytest.param(env, marks=pytest.mark.trainer(env=env)) for env in ("swift4", "swift3")]
 )

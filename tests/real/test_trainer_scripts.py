@@ -53,7 +53,6 @@ torchrun --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {two_ranks()["
     assert "line 8: --per_device_train_batch_size $batch" in guarded.stderr
 
 
-@pytest.mark.extended
 def test_a_script_that_ignores_the_resume_flag_is_resumed(trainer):
     command = ["python", "train.py", *FLAGS, "--train_file", "late.jsonl", *rig.batch(12, 1), "--save_steps", "1"]
     guarded = succeeded(trainer.guarded("--no-rehearse", "--no-step-guard", *LIMIT, *command))
@@ -110,7 +109,8 @@ Trainer.training_step = fussy
     guarded = succeeded(
         trainer.guarded(*LIMIT, "python", "train.py", *FLAGS, "--train_file", "short.jsonl", *rig.batch(12, 1))
     )
-    assert "no rehearsal: the probe failed (AssertionError: not in my own loop)" in guarded.stderr
+    (warning,) = (line for line in guarded.stderr.splitlines() if "swiftguard: warning" in line)
+    assert "(AssertionError: not in my own loop)" in warning
     assert state(trainer)["global_step"] == 4
 
 
