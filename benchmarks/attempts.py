@@ -103,7 +103,7 @@ class Attempt:
         restart = max((position for position, (step, _) in enumerate(steps) if step == 1), default=0)
         losses = [loss for _, loss in steps[restart:] if finished]
         effective = round(self.workload.rows_per_step * self.workload.steps / len(losses)) if finished else None
-        runtime = reported(result, "train_runtime")
+        runtime = training_seconds(self.folder) if finished else None
         return Run(self.seconds, finished, self.launches, len(steps) - len(losses), effective, losses, runtime)
 
     def direct(self):
@@ -158,6 +158,8 @@ class Attempt:
         return Run(self.seconds, finished, 1, wasted, int(sizes[-1]) if sizes else None, [])
 
 
-def reported(result, metric):
-    found = re.findall(rf"'{metric}': '?([\d.]+)", result.stdout)
-    return float(found[-1]) if found else None
+def training_seconds(folder):
+    """Of the last launch's steps. `train_runtime` would count a rehearsal in, but ms-swift's running mean does not."""
+    log = max(Path(folder).glob("out*/*/logging.jsonl"), key=lambda log: log.stat().st_mtime)
+    last = [entry for entry in map(json.loads, log.read_text().splitlines()) if "loss" in entry][-1]
+    return last["train_speed(s/it)"] * int(last["global_step/max_steps"].partition("/")[0])

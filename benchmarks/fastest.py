@@ -49,7 +49,6 @@ class Workload:
         result = rig.run(argv, folder, rig.environment("peers"))
         if result.returncode:
             sys.exit(result.stderr[-2000:])
-        return result
 
 
 WORKLOADS = {  # a small batch wastes time on overhead, and a large one on padding

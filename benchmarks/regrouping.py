@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import fastest
-from benchmarks.attempts import SWIFTGUARD, reported
+from benchmarks.attempts import SWIFTGUARD, training_seconds
 from benchmarks.results import print_table
 from examples.tiny import rig
 
@@ -16,9 +16,9 @@ COLUMNS = ("", "runs", "whole run", "÷ best fixed", "spread", "its steps", "÷ 
 
 def whole_run(folder, settings, guard):
     workload, began = fastest.WORKLOADS[NAME], time.monotonic()
-    result = workload.launch(folder, [*guard, "swift", "sft", *workload.arguments(*settings)], STEPS)
+    workload.launch(folder, [*guard, "swift", "sft", *workload.arguments(*settings)], STEPS)
     losses = [loss for _, loss in rig.logged_steps(next(Path(folder).glob("out-*")))]
-    return {"whole": time.monotonic() - began, "steps": reported(result, "train_runtime"), "losses": losses}
+    return {"whole": time.monotonic() - began, "steps": training_seconds(folder), "losses": losses}
 
 
 def compare(best, repeats, pool, results):
