@@ -20,6 +20,7 @@ def run(trainer, scenario, options=LIMIT, env=None):
     return succeeded(trainer.guarded(*options, "bash", "train.sh", env=env)), trainer.recipe()
 
 
+@pytest.mark.extended
 @pytest.mark.trainer(env="vision")
 def test_large_images(trainer):
     guarded, recipe = run(trainer, "large-images")

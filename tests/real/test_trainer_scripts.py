@@ -169,6 +169,7 @@ def stages(trainer):
     return [tuple(json.loads(line)) for line in (trainer.folder / "stages.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.extended
 def test_arguments_set_in_code_change_for_their_own_trainer_only(trainer):
     (trainer.folder / "site").mkdir()
     (trainer.folder / "site/sitecustomize.py").write_text("import sys\nsys.was_customised = True\n")

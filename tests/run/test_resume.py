@@ -28,7 +28,8 @@ def kill_at_the_pause(machine, line):
     process = machine.start(line)
     machine.wait_for_pause()
     # This trainer can reach its pause before its first line, which names its folder, has been read.
-    wait_until(lambda: all(log.stat().st_size for log in machine.folder.glob(".swiftguard/runs/*/launch-*.log")))
+    log = max(machine.folder.glob(".swiftguard/runs/*/launch-*.log"))
+    wait_until(lambda: "swift sft" not in line or "output_dir:" in log.read_text())
     process.kill()
     process.communicate()
     wait_until(lambda: not machine.processes())
