@@ -25,6 +25,10 @@ def _token_keys(item: Mapping[str, Any]) -> list[str]:
     return [key for key in named if item[key] is not None and not key.startswith("decoder")]
 
 
+def is_stream(dataset: Any) -> bool:
+    return not hasattr(dataset, "__len__") or "IterableDataset" in str(type(dataset).__mro__)
+
+
 def is_encoded(item: Any) -> bool:
     return isinstance(item, list) or (isinstance(item, Mapping) and bool(_token_keys(item)))
 

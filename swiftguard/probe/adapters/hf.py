@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Iterator, Mapping
 
 from ..patches import replaced
 from ..protocol import Check, Resolved
+from ..shapes import is_stream
 
 if TYPE_CHECKING:
     from .hf_rows import Source
@@ -66,8 +67,7 @@ class TrainerAdapter:
 
     def why_irreversible(self) -> str | None:
         """Why steps that are run before step 1 could not be undone."""
-        dataset = self.trainer.train_dataset
-        if not hasattr(dataset, "__len__") or "IterableDataset" in str(type(dataset).__mro__):
+        if is_stream(self.trainer.train_dataset):
             return "its data is streamed"
         return "it uses DeepSpeed" if self.trainer.is_deepspeed_enabled else self.why_unguarded()
 

@@ -8,11 +8,11 @@ import time
 from typing import Any, Callable, Iterator, NamedTuple
 
 import numpy as np
-import torch
 
+from .. import ranks
 from ..pieces import collated
 from ..protocol import Row
-from ..shapes import is_encoded, shape_of
+from ..shapes import is_encoded, is_stream, shape_of
 
 _STREAM_ROWS = 2000
 _STREAM_SECONDS = 15
@@ -49,11 +49,7 @@ def _sample_of(stream: Any) -> list[Any]:
             deadline = deadline or time.monotonic() + _STREAM_SECONDS  # the first row may wait for a shuffle buffer
             if time.monotonic() > deadline:
                 break
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return rows
-    counts = [0] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(counts, len(rows))
-    return rows[: min(counts)]
+    return rows[: min(ranks.from_all(len(rows)))]
 
 
 class Source:
@@ -66,7 +62,7 @@ class Source:
         self.dataset = loader.dataset
         self.collator = loader.collate_fn
         self.patch = patch
-        self.is_stream = not hasattr(self.dataset, "__len__") or "IterableDataset" in str(type(self.dataset).__mro__)
+        self.is_stream = is_stream(self.dataset)
         if self.is_stream:
             self.dataset = _sample_of(self.dataset)
 

@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 from .. import oom
 from ..adapters.hf import TrainerAdapter
-from ..pieces import Origins, Piece, TypedBatch, on_the_device, weights
+from ..pieces import Origins, TypedBatch, on_the_device, weights
 from ..protocol import Tally
 from ..snapshot import Snapshot
 from .reporter import Reporter
@@ -20,7 +20,7 @@ class EvaluationGuard:
 
     def step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         batch, start = TypedBatch(inputs, self._origins.of_the_latest()), None
-        parts = [Part(Piece(batch.inputs), batch)]
+        parts = [Part.whole(batch)]
         with self._reporter.own_work():
             if self._reporter.is_sound and (args[0] if args else kwargs.get("prediction_loss_only")):
                 start = Snapshot(self._adapter.metrics(), depth=3)

@@ -22,6 +22,10 @@ class Part(NamedTuple):
     batch: TypedBatch
     rows: Sequence[Row] = ()  # empty: the whole batch
 
+    @classmethod
+    def whole(cls, batch: TypedBatch) -> Part:
+        return cls(Piece(batch.inputs), batch)
+
     @property
     def size(self) -> int:
         """0 if unknown."""
@@ -38,7 +42,7 @@ class Splitter:
         self.proven_rows: int | None = None  # see `Tally.rows`
 
     def parts(self, batch: TypedBatch) -> list[Part]:
-        whole = [Part(Piece(batch.inputs), batch)]
+        whole = [Part.whole(batch)]
         if not (self.weighting and batch.origin) or self._allowance.surely_fits(
             batch.inputs, len(batch.origin.indices)
         ):

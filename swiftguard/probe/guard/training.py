@@ -9,7 +9,7 @@ import torch
 
 from .. import allocator, oom, ranks
 from ..adapters.hf import TrainerAdapter
-from ..pieces import Origin, Origins, Piece, TypedBatch, run_pieces
+from ..pieces import Origin, Origins, TypedBatch, run_pieces
 from ..protocol import Check, Guard, Tally
 from ..snapshot import Snapshot
 from .reporter import Reporter
@@ -75,7 +75,7 @@ class TrainingGuard:
         return loss
 
     def _make_plan(self) -> None:
-        self._plan = [[Part(Piece(batch.inputs), batch)] for batch in self._batches]
+        self._plan = [[Part.whole(batch)] for batch in self._batches]
         with self._reporter.own_work():
             if self._reporter.is_sound and self._batches:
                 if not self._attempts:
@@ -95,7 +95,7 @@ class TrainingGuard:
         sizes = ranks.least([min(len(part.rows) or _WHOLE for part in parts) for parts in self._plan], device)
         for position, (batch, size) in enumerate(zip(self._batches, sizes)):
             if size != _WHOLE:
-                parts = whole = [Part(Piece(batch.inputs), batch)]
+                parts = whole = [Part.whole(batch)]
                 with self._reporter.own_work():
                     parts = self._splitter.evenly(batch, size) or whole
                 fewest, most = ranks.least([len(parts), -len(parts)], device)
