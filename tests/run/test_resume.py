@@ -27,9 +27,12 @@ def steps(*stretches):
 def kill_at_the_pause(machine, line):
     process = machine.start(line)
     machine.wait_for_pause()
-    # This trainer can reach its pause before its first line, which names its folder, has been read.
+    # This trainer can reach its pause before swiftguard has heard which folder it writes to.
     log = max(machine.folder.glob(".swiftguard/runs/*/launch-*.log"))
-    wait_until(lambda: "swift sft" not in line or "output_dir:" in log.read_text())
+    if "swift sft" in line:
+        wait_until(lambda: "output_dir:" in log.read_text())
+    else:
+        wait_until(lambda: re.search(r'"record": "real".*"output_dir": "', log.with_name("journal.jsonl").read_text()))
     process.kill()
     process.communicate()
     wait_until(lambda: not machine.processes())
