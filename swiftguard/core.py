@@ -86,6 +86,7 @@ class Job:
     length_needs_restart: bool = True  # False: the probe can show a lower max_length within a launch
     model_max_length: int | None = None
     packing: bool = False
+    streams: bool = False  # its rows cannot be fetched again
     pixel_control: PixelControl | None = None
     evaluates: bool = False
     max_steps: int | None = None

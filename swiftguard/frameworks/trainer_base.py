@@ -40,6 +40,7 @@ _NOT_IN_A_TRIAL = (
 )
 _NOT_INPUTS = frozenset({"output_dir", "cache_dir", "resume_from_checkpoint", "run_name", *_OUTPUT_FLAGS})
 _NOT_PATHS = frozenset({"true", "false", "none"})
+_DATA_PARALLEL = "DataParallel spreads each batch over several GPUs"
 _FSDP_CHECKPOINTING = ("activation_checkpointing", "fsdp_activation_checkpointing")
 _INPUT_WORDS = ("data", "model", "file", "path", "config", "adapters", "plugins", "tokenizer", "folder", "system")
 
@@ -290,6 +291,7 @@ class TrainingCommand(ABC):
             fixed={knob: binding.why_fixed for knob, binding in bindings.items() if binding.why_fixed},
             model_max_length=self._model.max_length,
             packing=arguments.boolean("packing"),
+            streams=arguments.boolean("streaming"),
             evaluates=self._evaluates_during_training(),
             max_steps=max_steps if max_steps > 0 else None,
             order_follows_batch=self._groups_by_length,
@@ -309,7 +311,7 @@ class TrainingCommand(ABC):
         return "it runs on several nodes" if topology.nodes > 1 else None
 
     def _why_unrehearsable(self) -> str | None:
-        return self._why_no_trainer()
+        return _DATA_PARALLEL if self._topology.replicas > 1 else self._why_no_trainer()
 
     def _why_no_trainer(self) -> str | None:
         lacks_trainer = self._versions and "transformers" not in self._versions
@@ -323,7 +325,7 @@ class TrainingCommand(ABC):
         if self._topology.ranks_per_row > 1:
             return "sequence parallelism spreads each row over ranks"
         if self._topology.replicas > 1:
-            return "DataParallel spreads each batch over several GPUs"
+            return _DATA_PARALLEL
         if self._compiles:
             return "the model is compiled with torch.compile"
         if self._arguments.boolean("auto_find_batch_size"):

@@ -31,6 +31,9 @@ def described(error: BaseException) -> str:
 
 
 def release() -> None:
+    # A backward pass that failed leaves its tasks in autograd's queue, with their graph, until the next one begins.
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.zeros((), device="cpu", requires_grad=True).neg().backward()
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

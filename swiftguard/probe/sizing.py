@@ -12,7 +12,7 @@ import torch
 from .adapters.hf import TrainerAdapter
 from .meters import Meter, plain_optimizer, state_of
 from .protocol import Measure
-from .steps import StepRunner
+from .steps import StepRunner, zero_the_learning_rate
 
 _SAMPLE_SHARE = 8  # the sample takes this part of the free memory at most, and each weight this part of the sample
 
@@ -70,8 +70,7 @@ class Sizer(StepRunner):
         if not sample:
             raise NotImplementedError("there is no room to step a sample of the weights")
         optimizer = plain_optimizer(self._trainer)
-        for group in optimizer.param_groups:
-            group["lr"] = group["lr"] and group["lr"] * 0
+        zero_the_learning_rate(optimizer)
         self._meter.start()
         optimizer.step()
         copies = sum(self._meter.stop()) - sum(self._meter.now())

@@ -15,6 +15,11 @@ from .protocol import Measure
 _MOST_SKIPPED_STEPS = 24  # DeepSpeed skips float16 steps, and makes no state, until its loss scale has come down
 
 
+def zero_the_learning_rate(optimizer: Any) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = group["lr"] and group["lr"] * 0  # it may be None, or a tensor
+
+
 class StepRunner:
     def __init__(
         self, adapter: TrainerAdapter, meter: Meter, progress: Callable[[str], None], *, may_step: bool
@@ -67,8 +72,7 @@ class StepRunner:
         trainer = self._trainer
         if not trainer.is_deepspeed_enabled:
             self._model.zero_grad(set_to_none=False)
-            for group in trainer.optimizer.param_groups:
-                group["lr"] = group["lr"] and group["lr"] * 0
+            zero_the_learning_rate(trainer.optimizer)
             if trainer.args.max_grad_norm:
                 trainer.accelerator.clip_grad_norm_(self._model.parameters(), trainer.args.max_grad_norm)
         trainer.optimizer.step()

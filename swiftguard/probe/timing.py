@@ -36,7 +36,7 @@ class Timer:
 
     def overhead(self, rows: Sequence[Row], budget: Budget) -> int:
         """What one more piece costs, in tokens. From the times of a short piece and of a large one."""
-        collation = Collation(self._adapter.is_padded(), self._adapter.logits())
+        collation = Collation.of(self._adapter)
         groups = Allowance(budget, collation, self._adapter.trainer.args.device).groups(rows)
         small = (min(rows, key=lambda row: row.length),)
         large = max(map(tuple, groups), key=lambda group: cost_of(group, collation).tokens)

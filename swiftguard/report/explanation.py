@@ -57,9 +57,11 @@ def explain(job: Job | None, policy: Policy) -> dict[str, Any]:
 def _step_guard(job: Job, policy: Policy) -> str:
     if reason := why_unguarded(job, policy):
         return f"off, since {reason}"
+    if job.streams and job.settings.zero_stage:
+        return "off, since streamed batches cannot be split, and under ZeRO no step can be done again"
     if job.settings.zero_stage:
         return "on: heavy batches are split before the step. Under ZeRO, an OOM in a step still costs a restart"
-    if not Candidates(job, policy).allows("batch_size", "grad_accum"):
+    if job.streams or not Candidates(job, policy).allows("batch_size", "grad_accum"):
         return "on: a step that runs out of memory is done again, but no batch is split"
     return "on: heavy batches are split, and a step that runs out of memory is done again"
 

@@ -101,10 +101,8 @@ def test_checkpointing_is_switched_on_within_the_launch(trainer):
 def test_bad_data_gets_the_trainers_own_error_from_the_typed_command(trainer, text):
     (trainer.folder / "bad.jsonl").write_text(text)
     guarded = trainer.guarded(*LIMIT, *sft("bad.jsonl", 2, 1))
-    of_the_trial, _, of_the_run = guarded.stderr.partition("launch 2, training: as typed")
-    assert guarded.returncode == 1
-    assert ("Traceback" in of_the_trial, "Traceback" in of_the_run) == (False, True)
-    assert "launch 3" not in guarded.stderr
+    assert (guarded.returncode, "Traceback" in guarded.stderr, "launch 2" in guarded.stderr) == (1, True, False)
+    assert "launch 1, rehearsal and training: as typed" in guarded.stderr
 
 
 @pytest.mark.extended

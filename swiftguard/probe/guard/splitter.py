@@ -16,6 +16,10 @@ class Collation(NamedTuple):
     padded: bool
     logits: str
 
+    @classmethod
+    def of(cls, adapter: TrainerAdapter) -> Collation:
+        return cls(adapter.is_padded(), adapter.logits())
+
 
 class Part(NamedTuple):
     piece: Piece
@@ -35,9 +39,7 @@ class Part(NamedTuple):
 class Splitter:
     def __init__(self, adapter: TrainerAdapter, weighting: str | None, budget: Budget | None) -> None:
         self.weighting, self._patch = weighting, adapter.patch_size()
-        self._allowance = Allowance(
-            budget, Collation(adapter.is_padded(), adapter.logits()), adapter.trainer.args.device
-        )
+        self._allowance = Allowance(budget, Collation.of(adapter), adapter.trainer.args.device)
         self.recover = self._allowance.recover
         self.proven_rows: int | None = None  # see `Tally.rows`
 
