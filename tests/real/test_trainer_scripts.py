@@ -133,8 +133,7 @@ Trainer._get_train_sampler = lambda self, *_: range(len(self.train_dataset))
     guarded = trainer.guarded(*LIMIT, "python", "train.py", *FLAGS, "--train_file", "short.jsonl", *steps)
     assert guarded.returncode == int(is_reached)
     assert "row 47 has no text" in guarded.stderr
-    assert "launch 2, training: as typed" in guarded.stderr
-    assert "launch 3" not in guarded.stderr
+    assert "launch 2" not in guarded.stderr
 
 
 STAGES = """

@@ -74,6 +74,8 @@ class TrainerAdapter:
     def why_flags_differ(self) -> str | None:
         """What a smaller batch with more accumulation would change, although a full step has the same gradient."""
         args = self.trainer.args
+        if getattr(args, "generation_batch_size", None):  # its loader fetches that many, whatever the micro-batch
+            return None
         if args.dataloader_drop_last:
             return "dataloader_drop_last would drop other rows"
         if getattr(args, "group_by_length", False) or "length" in str(getattr(args, "train_sampling_strategy", "")):
