@@ -79,6 +79,10 @@ class Checker:
         sums = {name: _weighted(parts, weights(name, singles, [1] * len(rows))) for name in WEIGHTINGS}
         weighting = min(sums, key=lambda name: max(_difference(sums[name], typed), tolerance / 10))
         differences = {"pieces": _difference(sums[weighting], typed), "flags": _difference(self._run(singles), typed)}
+        if min(differences.values()) > tolerance:  # which says nothing unless the gradient is the loss's at all
+            halved = self._run([batch()], Piece(batch(), 0.5))
+            if _difference(2 * halved, typed) > tolerance:
+                return adapter.by_rule("the typed gradient does not follow the loss")
         if not adapter.is_checkpointing and not adapter.why_irreversible():
             differences["checkpointing"] = self._with_checkpointing(lambda: _difference(whole(), typed))
         is_tied = adapter.balances_experts()

@@ -41,7 +41,8 @@ def steps(count: int) -> str:
 
 
 def tally(done: Tally) -> str:
-    return f"the guard split {steps(done.split)}, and did {steps(done.redone)} again after running out of memory"
+    again = f", and did {steps(done.redone)} again after running out of memory" * bool(done.redone)
+    return f"the guard split {steps(done.split)}{again}"
 
 
 def changes(settings: Settings, original: Settings) -> str:
