@@ -79,7 +79,8 @@ class Checker:
         sums = {name: _weighted(parts, weights(name, singles, [1] * len(rows))) for name in WEIGHTINGS}
         weighting = min(sums, key=lambda name: max(_difference(sums[name], typed), tolerance / 10))
         differences = {"pieces": _difference(sums[weighting], typed), "flags": _difference(self._run(singles), typed)}
-        if min(differences.values()) > tolerance:  # which says nothing unless the gradient is the loss's at all
+        # A difference says nothing unless the gradient is the loss's at all. Sharded ranks could not part ways here.
+        if min(differences.values()) > tolerance and not adapter.is_sharded:
             halved = self._run([batch()], Piece(batch(), 0.5))
             if _difference(2 * halved, typed) > tolerance:
                 return adapter.by_rule("the typed gradient does not follow the loss")
