@@ -52,6 +52,16 @@ class PixelControl:
 
 
 @dataclass(frozen=True)
+class FrameControl:
+    """How the model family caps the frames of a video."""
+
+    name: str  # of the variable
+    default: int
+    step: int = 1  # a cap is a multiple of this
+    least: int = 2
+
+
+@dataclass(frozen=True)
 class Job:
     """What a training command means, and what may be changed in it."""
 
@@ -88,6 +98,7 @@ class Job:
     packing: bool = False
     streams: bool = False  # its rows cannot be fetched again
     pixel_control: PixelControl | None = None
+    frame_control: FrameControl | None = None
     evaluates: bool = False
     max_steps: int | None = None
     order_follows_batch: bool = False  # group_by_length: another micro-batch means another order of rows
@@ -167,6 +178,7 @@ class Policy:
     min_pixels: int = 200_704
     max_trials: int = 12
     step_guard: bool = True
+    max_token_loss: float | None = None
 
 
 class Mode(str, Enum):
@@ -185,7 +197,7 @@ SHORT_TRIAL_STEPS = 3
 
 @dataclass(frozen=True)
 class MeasureRequest:
-    """What the probe is to run. Rows are given in the shape that `cut` and `pixels` will give them."""
+    """What the probe is to run. Rows are given in the shape that `cut`, `pixels` and `frames` will give them."""
 
     launch: Settings  # what the rehearsal must have been started with
     batches: tuple[Batch, ...] = ()
@@ -196,6 +208,7 @@ class MeasureRequest:
     pixels: int | None = None
     budget: Budget | None = None  # a timing regroups each step's rows under it
     warms_up: bool = True  # a timing's first step is not counted
+    frames: int | None = None
 
 
 @dataclass(frozen=True)
@@ -238,6 +251,7 @@ class Outcome:
     remedy: str | None = None  # of a rescue
     tally: Tally | None = None  # of a real run
     settled: Settings | None = None  # the fixed settings that its rescues amount to
+    saves_above: Mapping[str, int] = field(default_factory=dict)  # as its guard left them: see `Verdict`
 
     @property
     def passed(self) -> bool:
@@ -254,6 +268,13 @@ class DataLoss:
     images_scaled: int | None = 0
     images: int | None = None
     examples: tuple[Row, ...] = ()
+    tokens: int | None = 0  # that are trained on
+    of_tokens: int | None = None
+    tokens_are_estimated: bool = False
+    frames: int | None = 0
+    of_frames: int | None = None
+    places: tuple[str, ...] = ()  # where the user finds the first of the examples
+    kept_in: int | None = None  # the memory in which nothing would be lost, predicted
 
 
 class Status(str, Enum):
@@ -280,3 +301,4 @@ class Verdict:
     check: Check | None = None
     budget: Budget | None = None  # under which the typed batches can be split, in place of the smaller batch
     tally: Tally | None = None
+    saves_above: Mapping[str, int] = field(default_factory=dict)  # a batch of up to so many tokens runs without a saver

@@ -42,7 +42,7 @@ def check_output(output: Path, recipe: Recipe, recipe_file: Path) -> None:
 
 def as_shell(recipe: Recipe) -> Export:
     command, omitted = _without_secrets(recipe)
-    notes = _secrets_note(omitted)
+    notes = (*_data_loss(recipe), *_secrets_note(omitted))
     lines = ["#!/bin/sh", *_comments((*_provenance(recipe), *notes)), "set -e", ""]
     if command.cwd != ".":
         folder = shlex.quote(os.path.abspath(command.cwd))
@@ -95,6 +95,7 @@ def as_swift(recipe: Recipe, output: Path | None) -> Export:
     notes = (
         f"run it with: {line}" if output else f"save it as {path} in that folder, and run it with: {line}",
         *(f"it needs the side file {name}" for name in needed),
+        *_data_loss(recipe),
         *_secrets_note([*omitted, *dropped]),
     )
     comments = [] if config.suffix == ".json" else _comments((*_provenance(recipe), *notes))
@@ -132,6 +133,30 @@ def _without_secrets(recipe: Recipe) -> tuple[Command, list[str]]:
 
 def _secrets_note(names: list[str]) -> tuple[str, ...]:
     return (f"secrets were left out, and are yours to supply: {', '.join(dict.fromkeys(names))}",) if names else ()
+
+
+def _data_loss(recipe: Recipe) -> list[str]:
+    document = recipe.document
+    loss, kinds = (
+        part if isinstance(part := document.get(key), dict) else {} for key in ("data_loss", "data_loss_kinds")
+    )
+    counts = {
+        "rows are over max_length": (loss.get("rows", 0), loss.get("of")),
+        "tokens that are trained on are lost": (loss.get("tokens", 0), loss.get("of_tokens")),
+        "images are scaled down": (kinds.get("images_scaled", 0), kinds.get("images")),
+        "video frames are left out": (kinds.get("frames_dropped", 0), kinds.get("frames")),
+    }
+    lost = [
+        f"an uncounted number of {what}" if part is None else f"{part} of {whole} {what}"
+        for what, (part, whole) in counts.items()
+        if part != 0
+    ]
+    rows, memory = document.get("data_loss_rows"), document.get("keeps_all_data_gib")
+    return [
+        *[f"the data changes: {'; '.join(lost)}"] * bool(lost),
+        *(f"too long: {row}" for row in (rows if isinstance(rows, list) else ())),
+        *[f"{memory} GiB for each device would keep all of the data (predicted)"] * bool(memory),
+    ]
 
 
 def _provenance(recipe: Recipe) -> list[str]:

@@ -39,8 +39,12 @@ class Knob:
     changes_memory_model: bool = True  # measurements at two of its values are never pooled
     always_in_recipe: bool = False  # False: only where it is in use
     goes_with: str | None = None  # the switch that turns it too, unless it is None
+    on: str | None = None  # for a switch whose values are names: the one that saves memory
+    is_saver: bool = False  # the probe turns it, and only once the check has passed it
 
     def is_leaner(self, new: Any, old: Any) -> bool:
+        if self.on:
+            return bool(new == self.on != old)
         return (new or inf) < (old or inf) if self.lower_is_leaner else (new or 0) > (old or 0)
 
 
@@ -49,6 +53,7 @@ def knob(default: Any, **facts: Any) -> Any:
 
 
 _size = partial(knob, lower_is_leaner=True, changes_memory_model=False, always_in_recipe=True)
+_saver = partial(knob, False, is_saver=True, survives_resume=True)
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,14 @@ class Settings:
     )
     vision_checkpointing: bool | None = knob(  # None: no vision tower is trained
         None, place=61, saves=Saves.TRAINING, survives_resume=True, goes_with="checkpointing"
+    )
+    chunked_loss: bool = _saver(place=40)
+    attention: str | None = knob(None, place=50, on="sdpa", is_saver=True, survives_resume=True)  # None: the model's
+    detached_tower: bool = _saver(place=55, saves=Saves.TRAINING)  # no graph through a frozen vision tower
+    tiled_mlp: bool = _saver(place=70)
+    activation_offload: bool = _saver(place=10, tier=Tier.SLOW, saves=Saves.TRAINING)
+    max_frames: int | None = _size(  # None: its family's
+        None, place=20, tier=Tier.CHANGES_DATA, needs_restart=True, always_in_recipe=False
     )
 
     @property
@@ -129,4 +142,5 @@ class Settings:
 _ROWS = [Knob(row.name, **row.metadata) for row in fields(Settings)]
 KNOBS: Mapping[str, Knob] = {row.name: row for row in sorted(_ROWS, key=lambda row: (row.tier, row.place))}
 DATA_KNOBS = tuple(name for name, row in KNOBS.items() if row.tier is Tier.CHANGES_DATA)
+SAVERS = tuple(name for name, row in KNOBS.items() if row.is_saver)
 MODEL_KNOBS = tuple(name for name, row in KNOBS.items() if row.changes_memory_model)

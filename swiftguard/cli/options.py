@@ -77,6 +77,7 @@ _SEARCH_OPTIONS = (
     option(
         "--max-data-loss", type=_PERCENT, default="5", help="The most rows that a lower max_length may drop or cut."
     ),
+    option("--max-token-loss", type=_PERCENT, help="The same for the tokens that are trained on.  [default: any]"),
     _count_option("--min-length", _DEFAULTS.min_length, "The floor of max_length."),
     _count_option("--min-pixels", _DEFAULTS.min_pixels, "The floor of the pixel cap."),
     _count_option("--max-trials", _DEFAULTS.max_trials, "Launches that a search may spend."),
@@ -106,7 +107,8 @@ def request_of(options: dict[str, Any], *, train: bool) -> Request:
         from swiftguard.store.recipe import check_replaceable
 
         check_replaceable(Path(options["recipe"]))
-    names = ("fastest", "memory_limit", "headroom", "keep", "max_data_loss", "min_length", "min_pixels", "max_trials")
+    limits = ("memory_limit", "max_data_loss", "max_token_loss", "min_length", "min_pixels", "max_trials")
+    names = ("fastest", "headroom", "keep", *limits)
     rehearse, step_guard = not options["no_rehearse"], not options["no_step_guard"]
     policy = Policy(train, rehearse, step_guard=step_guard, **{name: options[name] for name in names})
     return Request(policy, options["state_dir"], options["recipe"], verbose=options["verbose"])

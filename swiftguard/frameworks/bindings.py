@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from swiftguard.frameworks.command.arguments import Arguments
 from swiftguard.frameworks.command.files import SideFiles
 from swiftguard.frameworks.command.invocation import Invocation
+from swiftguard.frameworks.overrides import savers_in
 from swiftguard.knobs import Settings
 
 
@@ -19,6 +20,7 @@ class Draft(Invocation):
     settings: Settings
     ranks: int
     side: SideFiles
+    savers: list[str] = field(default_factory=list)  # that a side file is to turn on
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,29 @@ def flag(arguments: Arguments, *names: str, value: Any, always: bool = False) ->
 
 def count(arguments: Arguments, *names: str, default: Any, always: bool = False) -> Binding:
     return flag(arguments, *names, value=arguments.integer(*names) or default, always=always)
+
+
+def by_side_file(name: str, files: Mapping[str, str], on: Any = True, off: Any = False) -> Binding:
+    """A saver that the trainer has no flag for."""
+
+    def write(draft: Draft, wanted: Any) -> None:
+        draft.savers += [name] * (wanted == on)
+
+    if name in savers_in(files):
+        return Binding(on, "a side file", why_fixed="it is already on", in_trainer=False)
+    return Binding(off, write=write, in_trainer=False)
+
+
+def attention(arguments: Arguments, name: str) -> Binding:
+    """No value leaves the flag as it is, since a journal from before this knob has none."""
+    typed = arguments.text(name)
+
+    def write(draft: Draft, wanted: str | None) -> None:
+        if wanted:
+            draft.arguments.set(name, wanted)
+
+    why_fixed = None if typed in (None, "eager") else "it is not eager"
+    return Binding(typed if typed in ("eager", "sdpa") else None, arguments.origin(name), write, (name,), why_fixed)
 
 
 def switch(arguments: Arguments, name: str, *, default: Any) -> Binding:

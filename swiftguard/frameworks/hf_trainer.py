@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from swiftguard.core import Job, PixelControl, UserError
-from swiftguard.frameworks.bindings import Binding, Draft, count, flag, switch
+from swiftguard.frameworks.bindings import Binding, Draft, attention, by_side_file, count, flag, switch
 from swiftguard.frameworks.command.arguments import Precedence, whole_number
 from swiftguard.frameworks.command.files import ConfigFile
 from swiftguard.frameworks.command.invocation import Invocation
@@ -139,7 +139,13 @@ class ScriptCommand(TrainingCommand):
             "max_pixels": self._bind_pixels(),
             "checkpointing": self._bind_checkpointing(),
             "vision_checkpointing": NO_VISION_TOWER,
+            "attention": self._bind_attention(),
         }
+
+    def _bind_attention(self) -> Binding:
+        if self._arguments.given("attn_implementation") and not self._set_in_code:
+            return attention(self._arguments, "attn_implementation")
+        return by_side_file("attention", self._invocation.command.files, "sdpa", None)
 
     def _bind_checkpointing(self) -> Binding:
         binding = switch(self._arguments, "gradient_checkpointing", default=False)

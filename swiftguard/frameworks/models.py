@@ -1,16 +1,16 @@
-"""What a model's name and its local folder say about it, and how its family sizes images."""
+"""What a model's name and its local folder say about it, and how its family sizes images and videos."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from swiftguard.core import UserError
+from swiftguard.core import FrameControl, UserError
 from swiftguard.documents import read_document
 
 PIXELS, TOKENS = "MAX_PIXELS", "IMAGE_MAX_TOKEN_NUM"
@@ -33,7 +33,9 @@ class Family:
 
 QWEN2 = Family("Qwen2-VL", r"qwen2(_+5)?_?(vl|omni)|qvq|mimo_vl|qwen2_gme", PIXELS, 784, 784, 16384 * 784, True)
 QWEN3 = Family("Qwen3-VL", r"qwen3_?(vl|omni)|qwen3_+5(?!\d*b)", TOKENS, 1024, 1024, 16384 * 1024, True)
-OTHER = Family("this model", r"vl(?!lm)|vision|llava|omni|ocr|glm_?4(_\d)?v|pixtral|molmo|idefics|llama_?4|florence")
+OTHER = Family(
+    "this model", r"vl(?!lm)|vision|llava|omni|ocr|glm_?4(_\d)?v|pixtral|molmo|idefics|llama_?4|florence|mplug"
+)
 FIXED_SIZE = Family(
     "this model", r"gemma_?3(n|_vision|_(4|12|27)b)|paligemma|llava_?v?1_5|^qwen_vl|cogvlm|yi_vl", obeys_flag=False
 )
@@ -46,6 +48,14 @@ FAMILIES = (
     Family("Ovis", r"ovis(1_6|2)", "MAX_PARTITION", TILE, None, 9 * TILE),
     FIXED_SIZE,
     OTHER,
+)
+_FRAME_CONTROLS = (
+    (r"internvl", FrameControl("VIDEO_SEGMENTS", 8)),
+    (r"minicpm_?v_?4_[67]", FrameControl("MAX_NUM_FRAMES", 128)),
+    (r"minicpm_?[vo]", FrameControl("MAX_NUM_FRAMES", 64)),
+    (r"ovis2_5", FrameControl("NUM_FRAMES", 8)),
+    (r"ovis2", FrameControl("NFRAMES", 12)),
+    (r"mplug_?owl3", FrameControl("MAX_NUM_FRAMES", 16)),
 )
 
 
@@ -100,11 +110,29 @@ def find_family(typed_names: Iterable[str | None], model: Model) -> Family | Non
         return FIXED_SIZE
     # A local config without a vision part outweighs whatever its folder is called.
     by_name = model.short_name if model.has_vision or not model.config else ""
-    names = [re.sub(r"[-. ]", "_", name.lower()) for name in (*typed_names, model_type, by_name) if name]
+    names = [_spelt(name) for name in (*typed_names, model_type, by_name) if name]
     for family in FAMILIES:
         if any(re.search(family.pattern, name) for name in names):
             return family
     return OTHER if model.has_vision else None
+
+
+def family_of_template(names: Sequence[str], model: Model) -> Family | None:
+    """From the names of the trainer's template and of those that it builds on. No names: it takes no images."""
+    found = (find_family([name], Model()) for name in names)
+    known = next((family for family in found if family not in (None, OTHER)), None)
+    return known or find_family((), model) or OTHER if names else None
+
+
+def find_frame_control(names: Iterable[str | None], family: Family | None) -> FrameControl | None:
+    if family and family.qwen_utils:
+        return FrameControl("FPS_MAX_FRAMES", 768, step=2, least=4)
+    spelt = [_spelt(name) for name in names if isinstance(name, str)]
+    return next((control for name in spelt for pattern, control in _FRAME_CONTROLS if re.search(pattern, name)), None)
+
+
+def _spelt(name: str) -> str:
+    return re.sub(r"[-. ]", "_", name.lower())
 
 
 def _weights_size(folder: Path) -> int | None:

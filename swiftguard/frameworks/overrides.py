@@ -1,4 +1,4 @@
-"""The side files that do what no flag can, and need no swiftguard: set a Trainer's arguments, or split its batches."""
+"""The side files that do what no flag can, and need no swiftguard: set arguments, split batches, or run the savers."""
 
 from __future__ import annotations
 
@@ -8,10 +8,18 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from swiftguard import probe
 from swiftguard.core import Command
+from swiftguard.probe.protocol import CHUNK, TILE
+
+_SAVER_SOURCES = ("savers/slices.py", "savers/logits.py", "savers/host_memory.py", "savers/__init__.py")
+
+
+class SaverUse(NamedTuple):
+    above: Mapping[str, int] = {}  # the tokens up to which a batch runs without a saver
+    training: int = 1  # the script's call of Trainer.train
 
 
 def added(
@@ -20,28 +28,45 @@ def added(
     """`changes` has, for each argument, the value that the script gives it and the one that it is to have."""
     values = {name: wanted for name, (_, wanted) in changes.items()}
     replaced = ", ".join(f"{name}={own!r}" for name, (own, _) in changes.items())
-    text = f"{_source('patches.py')}\n\noverride_arguments({values!r}, {replaced})\n"
+    text = f"{_source()}\n\noverride_arguments({values!r}, {replaced})\n"
     return _with_hook(command, environ, text, side_dir / "arguments")
 
 
 def with_splitter(command: Command, environ: Mapping[str, str], side_dir: Path, **arguments: int | str) -> Command:
     """The arguments are those of `split_batches`."""
-    pieces = re.sub(r"(?m)^from (__future__|\.patches) import .*\n", "", _source("pieces.py"))
-    text = f"{_source('patches.py')}\n\n{pieces}\n\nsplit_batches(**{arguments!r})\n"
+    text = f"{_source('pieces.py')}\n\nsplit_batches(**{arguments!r})\n"
     return _with_hook(command, environ, text, side_dir / "pieces")
 
 
-def _source(name: str) -> str:
-    return Path(probe.__file__).with_name(name).read_text()
+def with_savers(
+    command: Command, environ: Mapping[str, str], side_dir: Path, names: list[str], use: SaverUse
+) -> Command:
+    """They import torch, so they are in a module of their own, which only a process that trains imports."""
+    above = {name: use.above.get(name, 0) for name in names}
+    text = f"{_source()}\n\ntake_savers({above!r}, chunk={CHUNK}, tile={TILE}, training={use.training})\n"
+    return _with_hook(command, environ, text, side_dir / "savers", {"recipe_savers.py": _source(*_SAVER_SOURCES)})
 
 
-def _with_hook(command: Command, environ: Mapping[str, str], text: str, stem: Path) -> Command:
+def savers_in(files: Mapping[str, str]) -> list[str]:
+    calls = (call for text in files.values() for call in re.findall(r"(?m)^take_savers\(\{(.*?)\}", text))
+    return re.findall(r"'(\w+)'", " ".join(calls))
+
+
+def _source(*names: str) -> str:
+    """`patches.py` and these modules of the probe, as one."""
+    first, *others = (Path(probe.__file__).parent.joinpath(name).read_text() for name in ("patches.py", *names))
+    return "\n\n".join((first, *(re.sub(r"(?m)^from (__future__|\.+\w+) import .*\n", "", text) for text in others)))
+
+
+def _with_hook(
+    command: Command, environ: Mapping[str, str], text: str, stem: Path, modules: Mapping[str, str] | None = None
+) -> Command:
     import hashlib
 
-    text += "run_hidden_sitecustomize()\n"
-    folder = Path(f"{stem}-{hashlib.sha256(text.encode()).hexdigest()[:8]}")
+    texts = {"sitecustomize.py": f"{text}run_hidden_sitecustomize()\n", **(modules or {})}
+    folder = Path(f"{stem}-{hashlib.sha256(''.join(texts.values()).encode()).hexdigest()[:8]}")
     python_path = os.pathsep.join(filter(None, (str(folder), {**environ, **command.env}.get("PYTHONPATH"))))
-    files = {**command.files, str(folder / "sitecustomize.py"): text}
+    files = {**command.files, **{str(folder / name): own for name, own in texts.items()}}
     return replace(command, env={**command.env, "PYTHONPATH": python_path}, files=files)
 
 

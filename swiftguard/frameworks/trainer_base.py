@@ -11,7 +11,7 @@ from pathlib import Path
 
 from swiftguard.core import Command, Job, UserError
 from swiftguard.frameworks import allocator, objectives, overrides, pitfalls, zero
-from swiftguard.frameworks.bindings import Binding, Draft
+from swiftguard.frameworks.bindings import Binding, Draft, by_side_file
 from swiftguard.frameworks.command.arguments import FALSE_WORDS
 from swiftguard.frameworks.command.files import ConfigFile, SideFiles
 from swiftguard.frameworks.command.installation import Version, parse_version
@@ -20,7 +20,8 @@ from swiftguard.frameworks.command.launchers import Accelerate, Topology, count_
 from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import Model
 from swiftguard.frameworks.optimizers import Optimizer
-from swiftguard.knobs import KNOBS, Settings
+from swiftguard.knobs import KNOBS, SAVERS, Settings
+from swiftguard.probe.protocol import IN_STEP_SAVERS
 
 NO_VISION_TOWER = Binding(None, why_fixed="no vision tower is known to be trained")
 FLOAT32 = ("float32", "fp32")
@@ -99,7 +100,12 @@ class TrainingCommand(ABC):
         self._zero = self._read_zero()
         self._optimizer = Optimizer() if self._zero.supplies_optimizer else Optimizer.read(self._arguments)
         self._topology = self._with_parallelism(self._topology)
-        self.bindings = {"expandable_segments": allocator.bind(self._variables), **self._zero.bind(), **self._bind()}
+        self.bindings = {
+            "expandable_segments": allocator.bind(self._variables),
+            **{name: by_side_file(name, invocation.command.files) for name in IN_STEP_SAVERS},
+            **self._zero.bind(),
+            **self._bind(),
+        }
         self.job = self._read_job()
 
     def render(
@@ -110,6 +116,7 @@ class TrainingCommand(ABC):
         original: Settings | None = None,
         trial: TrialRun | None = None,
         resume: Path | None = None,
+        savers: overrides.SaverUse | None = None,
     ) -> Command:
         """The command with the fewest changes. The files that it needs are returned in it, not written.
 
@@ -119,9 +126,10 @@ class TrainingCommand(ABC):
         original = original or parsed
         if settings.trains_like(original):  # the arguments stay as they were typed
             asked = parsed if settings == original else parsed.with_allocator_of(settings)
-            return self._edited(asked, side_dir, trial, resume)
+            return self._edited(asked, side_dir, trial, resume, savers)
         by_flags = self.splits_by_flags(settings, original)
-        command = self._edited(settings if by_flags else _with_split_of(parsed, settings), side_dir, trial, resume)
+        flagged = settings if by_flags else _with_split_of(parsed, settings)
+        command = self._edited(flagged, side_dir, trial, resume, savers)
         if not self.framework.is_script or (by_flags and original.trains_like(parsed)):
             return command
         own = _with_split_of(settings, original) if by_flags else original
@@ -164,6 +172,10 @@ class TrainingCommand(ABC):
             self._set_ranks(draft, ranks, port)
         return draft.join(draft.side)
 
+    def learn_the_model(self, job: Job, vision_names: tuple[str, ...]) -> Job:
+        """From now on commands are written for the model that the trainer has named. Returns `job` with its caps."""
+        return job
+
     def as_swift_config(self) -> SwiftConfig:
         raise UserError("only an ms-swift command can become an ms-swift config. Export it as a shell script instead.")
 
@@ -203,7 +215,8 @@ class TrainingCommand(ABC):
     def _overridable(self) -> dict[str, str]:
         """The knobs that can be set again after a script's code has set them, each with the Trainer's name for it."""
         bound = self.bindings.items()
-        return {knob: binding.flags[-1] for knob, binding in bound if binding.flags and not KNOBS[knob].needs_restart}
+        turnable = (pair for pair in bound if not (KNOBS[pair[0]].needs_restart or KNOBS[pair[0]].is_saver))
+        return {knob: binding.flags[-1] for knob, binding in turnable if binding.flags}
 
     @property
     def _has_launcher(self) -> bool:
@@ -301,8 +314,15 @@ class TrainingCommand(ABC):
         )
         job = self._describe(self._with_zero_offer(job))
         job = objectives.constrain(job, self._objective, arguments, self._groups_per_step)
+        job = replace(job, fixed={**self._useless_savers(job), **job.fixed})
         warnings = (*job.warnings, *(f"{problem}." for problem in arguments.problems))
         return replace(job, unsearchable=next(iter(arguments.problems), job.unsearchable), warnings=warnings)
+
+    def _useless_savers(self, job: Job) -> dict[str, str]:
+        """As far as the command shows. The check has the last word on the others."""
+        if job.why_unguarded:
+            return dict.fromkeys(SAVERS, job.why_unguarded)
+        return {"activation_offload": "the run is in host memory already"} if self._visible == 0 else {}
 
     def _why_unsearchable(self) -> str | None:
         topology = self._topology
@@ -409,7 +429,14 @@ class TrainingCommand(ABC):
     def _draft(self, settings: Settings, ranks: int, side_dir: Path) -> Draft:
         return Draft(**vars(copy.deepcopy(self._invocation)), settings=settings, ranks=ranks, side=SideFiles(side_dir))
 
-    def _edited(self, settings: Settings, side_dir: Path, trial: TrialRun | None, resume: Path | None) -> Command:
+    def _edited(
+        self,
+        settings: Settings,
+        side_dir: Path,
+        trial: TrialRun | None,
+        resume: Path | None,
+        savers: overrides.SaverUse | None,
+    ) -> Command:
         job = self.job
         if settings == job.settings and not (trial or resume):
             return job.command
@@ -428,7 +455,10 @@ class TrainingCommand(ABC):
         if in_trainer and resume:
             draft.arguments.remove("resume_only_model", "ignore_data_skip")
             draft.arguments.set("resume_from_checkpoint", str(resume))
-        return draft.join(draft.side)
+        command, inherited = draft.join(draft.side), self._invocation.environment.inherited
+        if not draft.savers:
+            return command
+        return overrides.with_savers(command, inherited, side_dir, draft.savers, savers or overrides.SaverUse())
 
     def _write_knobs(self, draft: Draft, *, in_trainer: bool) -> None:
         """`in_trainer`: the trainer's arguments may be edited too."""

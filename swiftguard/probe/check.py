@@ -15,12 +15,13 @@ from .adapters.hf_rows import Source
 from .patches import replaced
 from .pieces import IGNORED, WEIGHTINGS, Piece, is_same, run_pieces, weights
 from .protocol import Check
+from .saver_check import SaverCheck
 from .snapshot import MOST_SAMPLED, sample_of
 
 _LENGTHS = (32, 12, 4)
 _LABELS = (32, 3, 1)
 _CANDIDATES = 8
-_PIXELS = 112 * 112
+_PIXELS, _FRAMES = 112 * 112, 4
 _RANDOM = re.compile(r"dropout|drop_prob|drop_path|layerdrop|jitter_noise|neftune_noise_alpha")
 _FLOAT16_SCALE = 2**-6  # the loss scale starts so high that a first step overflows
 
@@ -54,6 +55,7 @@ class Checker:
             by_flags=all(other.by_flags for other in found),
             checkpointing=all(other.checkpointing for other in found),
             in_lockstep=any(other.in_lockstep for other in found),
+            savers={name: max(other.savers[name] for other in found) for name in own.savers},
         )
 
     def _compare(self, source: Source) -> Check:
@@ -86,6 +88,12 @@ class Checker:
                 return adapter.by_rule("the typed gradient does not follow the loss")
         if not adapter.is_checkpointing and not adapter.why_irreversible():
             differences["checkpointing"] = self._with_checkpointing(lambda: _difference(whole(), typed))
+            if differences["checkpointing"] > tolerance:
+                with contextlib.suppress(Exception):  # a model that does not have it
+                    adapter.apply({"checkpointing": False})
+        savers = SaverCheck(adapter, batch(), lambda: _difference(whole(), typed), tolerance)
+        savers.run()
+        differences.update(savers.differences)
         is_tied = adapter.balances_experts()
         can_be_cut = is_repeatable and not is_tied and not adapter.why_unguarded()
         return Check(
@@ -93,6 +101,7 @@ class Checker:
             differences["flags"] <= tolerance and not is_tied,
             differences.get("checkpointing", 0) <= tolerance,
             {name: float(f"{value:.2g}") for name, value in differences.items()},
+            savers=savers.reasons,
         )
 
     def _with_checkpointing(self, compare: Callable[[], float]) -> float:
@@ -115,7 +124,7 @@ class Checker:
     def _rows(self, source: Source) -> tuple[list[Any], bool]:
         """Three that differ in length and labels, and whether fetching a row again gives the same."""
         indices = sorted({len(source) * place // _CANDIDATES for place in range(_CANDIDATES)})
-        with self._adapter.pixel_cap(_PIXELS):
+        with self._adapter.capped(_PIXELS, _FRAMES):
             known = list(filter(None, map(source.measure, indices)))
             known = [shape for shape in known if shape.supervised] or known  # audio and images may have no tokens
             known = sorted(known, key=lambda shape: shape.length)[: _CANDIDATES - 2]
@@ -127,7 +136,7 @@ class Checker:
 
     def _run(self, batches: list[Any], instead: Piece | None = None) -> Any:
         """The loss and a sample of the gradient of one step. A piece is run `instead`, with that step's token count."""
-        self._progress("checking that a split gives the same gradient")
+        self._progress("checking which changes give the same gradient")
         trainer, found = self._trainer, {}  # type: ignore[var-annotated]
 
         def keep(place: int) -> Callable[[Any], None]:

@@ -1,9 +1,9 @@
-"""How heavy a batch is, which sizes it may have, and what limits on length and pixels make of a row."""
+"""How heavy a batch is, which sizes it may have, and what limits on length, pixels and frames make of a row."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from math import isqrt
+from math import ceil, isqrt
 from typing import Any, NamedTuple, Protocol
 
 from .protocol import Batch, Row, Survey
@@ -70,7 +70,27 @@ def scaled(row: Row, cap: int | None, survey: Survey) -> Row:
         return row
     images = tuple(min(area, cap) for area in row.images)
     saved = (sum(row.images) - sum(images)) // survey.pixels_per_token if survey.pixels_per_token else 0
-    return replace(row, images=images, length=max(1, row.length - saved), prompt=max(0, row.prompt - saved))
+    return replace(_shorter(row, saved), images=images)
+
+
+def thinned(row: Row, cap: int | None, survey: Survey) -> Row:
+    """With no more frames than that in each video."""
+    if cap is None or all(frames <= cap for frames, _ in row.clips):
+        return row
+    start = len(row.images) - sum(entries for _, entries in row.clips)
+    images, clips = row.images[:start], []
+    for frames, entries in row.clips:
+        own, share, start = row.images[start : start + entries], min(1, cap / frames), start + entries
+        kept = own[: ceil(entries * share)] if entries > 1 else (round(own[0] * share),)
+        images += kept
+        clips.append((min(frames, cap), len(kept)))
+    pixels = sum(row.images) - sum(images)
+    saved = pixels // survey.pixels_per_token if survey.pixels_per_token else row.prompt * pixels // sum(row.images)
+    return replace(_shorter(row, saved), images=images, clips=tuple(clips))
+
+
+def _shorter(row: Row, saved: int) -> Row:
+    return replace(row, length=max(1, row.length - saved), prompt=max(0, row.prompt - saved))
 
 
 def cut(row: Row, length: int | None, *, keep_head: bool = False) -> Row:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
 from typing import Any, Callable, Iterator
@@ -128,6 +129,22 @@ def override_arguments(values: dict[str, Any], **own: Any) -> None:
         wrap(module.Trainer, "__init__", construct)
         for method in ("train", "evaluate", "predict"):
             wrap(module.Trainer, method, work)
+
+    after_import("transformers.trainer", patch)
+
+
+def take_savers(above: dict[str, int], *, chunk: int, tile: int, training: int) -> None:
+    """For a recipe, which has the savers in a module beside this one. They serve that call of `Trainer.train`."""
+    calls = itertools.count(1)
+
+    def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if next(calls) == training:
+            __import__("recipe_savers").use_savers(trainer, above, chunk, tile)
+        return original(trainer, *args, **kwargs)
+
+    def patch(module: Any) -> None:
+        wrap(module.Trainer, "train", train)
+        module.Trainer.takes_savers_from_a_file = True
 
     after_import("transformers.trainer", patch)
 

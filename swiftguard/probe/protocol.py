@@ -7,6 +7,9 @@ from typing import Any, Mapping, NamedTuple, Optional, Tuple
 from .codec import decode, encode
 
 FORMAT = 2
+CHUNK, TILE = 256, 512  # positions in a slice of the logits, and of an MLP. A saver leaves a smaller batch alone
+SLOW_SAVERS = ("tiled_mlp", "activation_offload")  # they rest on batches that fit without them
+IN_STEP_SAVERS = ("chunked_loss", "detached_tower", *SLOW_SAVERS)  # our own code, which a recipe carries in a file
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Row:
     text: str = ""  # a few words by which the user can find it
     opens_step: bool = False  # its batch is the first of an optimizer step, and so meets no gradients
     rank: int = 0  # that meets its batch, in `Split.worst`
+    labels: int = 0  # tokens that are trained on, in all sequences of all the rows that it stands for
+    clips: Tuple[Tuple[int, int], ...] = ()  # each video's frames, and how many of the last `images` are its own
 
 
 Batch = Tuple[Row, ...]
@@ -39,6 +44,7 @@ class Split:
     image_areas: Mapping[int, int] = field(default_factory=dict)  # pixels to number of images
     sampled: bool = False  # only a part of the data could be seen
     counted_above: int = 0  # rows longer than this were measured, shorter ones may be estimates
+    labels_are_estimated: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,7 @@ class Survey:
     survives_oom: bool = False  # the launch can go on after one
     why_throwaway: Optional[str] = "it is a trial"  # why no training can follow the rehearsal in its launch
     steps: int = 0  # of the whole run; 0 if unknown
+    vocabulary: int = 0
 
 
 @dataclass(frozen=True)
@@ -126,12 +133,14 @@ class Check(Message):
     weighting: Optional[str]  # under which the pieces of a batch add up to it: see `pieces.weights`
     by_flags: bool  # the trainer's own smaller batch with more accumulation does
     checkpointing: bool = True
-    differences: Mapping[str, float] = field(default_factory=dict)  # relative: pieces, flags, checkpointing
+    differences: Mapping[str, float] = field(default_factory=dict)  # relative: pieces, flags, and knobs by name
     inconclusive: Optional[str] = None  # why nothing could be measured, and the adapter's rules decided
     in_lockstep: bool = False  # ranks talk within a micro-batch, so each must run as many as the others
     why_flags_differ: Optional[str] = None  # where no gradient shows it
     reweighs_last_step: bool = False  # by flags, the rows of an epoch's short last step would weigh otherwise
     training: int = 1  # which of the script's calls of Trainer.train
+    savers: Mapping[str, str] = field(default_factory=dict)  # why each must stay off; empty for one that may be used
+    vision_names: Optional[Tuple[str, ...]] = None  # the trainer's for its model, closest first; empty for text
 
 
 @dataclass(frozen=True)
@@ -155,6 +164,7 @@ class Guard:
     check: Optional[Check] = None  # None: it is still to be made
     budget: Optional[Budget] = None
     training: int = 1  # the script's call of Trainer.train that these two are for
+    saves_above: Mapping[str, int] = field(default_factory=dict)  # the tokens of a batch that needs no slow saver
 
 
 @dataclass(frozen=True)
@@ -189,6 +199,7 @@ class RunBatches(Message):
     limit: Optional[int]
     budget: Optional[Budget] = None  # a timing regroups each step's rows under it
     warms_up: bool = True
+    frames: Optional[int] = None
 
 
 @dataclass(frozen=True)
@@ -215,6 +226,7 @@ class Rescued(Message):
     knobs: Mapping[str, Any]  # that it turned
     rows: int  # of the piece that ran out
     training: int
+    saves_above: Mapping[str, int] = field(default_factory=dict)  # see `Guard`
 
 
 @dataclass(frozen=True)

@@ -103,10 +103,10 @@ class Rehearsal:
         key, request = (id(source), index), self._request
         if key not in self._items:
             try:
-                with self._adapter.pixel_cap(request.pixels):
+                with self._adapter.capped(request.pixels, request.frames):
                     item = source.item(index)
             except BrokenData as broken:
-                if request.pixels and broken.__cause__:
+                if (request.pixels or request.frames) and broken.__cause__:
                     raise broken.__cause__ from None  # under the probe's own cap, an error is not the user's
                 raise
             self._items[key] = shapes.cut(item, request.cut, request.keep_head) if request.cut else item
@@ -118,7 +118,7 @@ class Rehearsal:
             return source.collate(items)
         except Exception as error:
             is_larger = len(rows) > self._trainer.args.per_device_train_batch_size
-            if self._request.cut or self._request.pixels or is_larger:
+            if self._request.cut or self._request.pixels or self._request.frames or is_larger:
                 raise  # not a batch that the user's run would form
             raise BrokenData from error
 

@@ -16,6 +16,7 @@ _ESTIMATE_SECONDS = 5  # for measuring the rows that are estimated to be the hea
 _BLIND_SECONDS = 30  # for measuring all rows, where there are no hints
 _EXACT_GROUPS = 1000  # of the longest shapes; shorter ones are merged
 _ESTIMATE_ERROR = 1.1
+_LABEL_ROWS, _LABEL_SECONDS = 256, 0.2  # for counting the labels of tokenised rows
 
 
 class RowShapes:
@@ -29,6 +30,8 @@ class RowShapes:
         self._progress = progress
         self.size = size = len(source)
         self.length, self.prompt, self.supervised, self.pixels = (np.zeros(size + 1, dtype=np.int64) for _ in range(4))
+        self.labels = np.zeros(size + 1, dtype=np.int64)
+        self.clips: dict[int, tuple[tuple[int, int], ...]] = {}
         self.sequences = np.ones(size + 1, dtype=np.int64)
         self.prompt[size], self.sequences[size] = 1 << 40, 0
         self.images: dict[int, list[int]] = {}
@@ -45,7 +48,8 @@ class RowShapes:
             return
         if hints.features is None:
             self.length[:size] = hints.lengths
-            self.measure([int(np.argmax(hints.lengths))])
+            self.measure(np.argsort(hints.lengths)[::-1][:_CALIBRATION_ROWS])
+            self.measure(np.random.RandomState(0).permutation(size)[:_LABEL_ROWS], _LABEL_SECONDS)
         else:
             self._estimate(hints, min_length, max_length)
         guessed = np.flatnonzero(~self.measured)
@@ -54,6 +58,14 @@ class RowShapes:
         self.prompt[guessed] = self.length[guessed] * np.where(image_tokens, np.maximum(share, 0.5), share)
         self.supervised[guessed] = self.length[guessed] - self.prompt[guessed]
         self.sequences[guessed] = self.sequences[:size][self.measured].max()
+        self._estimate_labels(guessed, hints.prompt_share)
+
+    def _estimate_labels(self, guessed: Any, prompt_share: Any) -> None:
+        """From the share of the text that is no prompt, corrected by what the measured rows show."""
+        rough = self.length[: self.size] * (1 - prompt_share if prompt_share is not None else 1)
+        known = np.flatnonzero(self.measured & self.usable & (rough > 0))
+        factor = np.median(self.labels[known] / rough[known]) if len(known) else 1
+        self.labels[guessed] = np.round(rough[guessed] * factor)
 
     def measure(self, indices: Iterable[int], seconds: float = float("inf")) -> None:
         deadline = time.monotonic() + seconds
@@ -67,8 +79,9 @@ class RowShapes:
             self.measured[index], self.usable[index] = True, shape is not None
             self.images.pop(index, None)
             if shape is not None:
-                for name in ("length", "prompt", "supervised", "sequences"):
+                for name in ("length", "prompt", "supervised", "sequences", "labels"):
                     getattr(self, name)[index] = getattr(shape, name)
+                self.clips[index] = shape.clips
                 self._set_images(index, list(shape.images))
 
     def _set_images(self, index: int, areas: list[int]) -> None:
@@ -109,6 +122,7 @@ class RowShapes:
             return
         # The processor scales an image down to its cap, which the largest measured one reveals.
         cap = max((area for index in known for area in self.images.get(index, ())), default=0)
+        clip = next((clips[0] for clips in self.clips.values() if clips), None)
         capped = [[min(area, cap) for area in areas] for areas in hints.images]
         features = np.column_stack([np.ones(self.size), hints.features, [sum(areas) for areas in capped]])
         features /= np.maximum(features.max(axis=0), 1)
@@ -119,11 +133,14 @@ class RowShapes:
             has_clips = hints.features[index][2] > 0 and cap
             frames = [cap] * round(total / cap) if has_clips else [area or cap for area in capped[index]]
             self._set_images(index, frames if cap else [])
+            if has_clips and clip and frames:
+                self.clips[index] = ((len(frames) * clip[0] // clip[1], len(frames)),)
 
     def row(self, index: int, **more: Any) -> Row:
         sizes = (int(column[index]) for column in (self.length, self.prompt, self.supervised, self.sequences))
         length, prompt, supervised, sequences = sizes
-        return Row(int(index), length, prompt, supervised, sequences, tuple(self.images.get(index, ())), **more)
+        images, clips = tuple(self.images.get(index, ())), self.clips.get(index, ())
+        return Row(int(index), length, prompt, supervised, sequences, images, clips=clips, **more)
 
     def representatives(self) -> tuple[Row, ...]:
         """One row for each shape, longest first. Among the short ones, the longest of similar shapes stands for all."""
@@ -133,10 +150,12 @@ class RowShapes:
         is_long = np.cumsum(np.r_[True, (np.diff(lengths) != 0) | (np.diff(pixels) != 0)]) <= _EXACT_GROUPS
         length_key = np.where(is_long, lengths, -np.ceil(np.log(np.maximum(lengths, 1)) * 200).astype(np.int64))
         pixel_key = np.where(is_long, pixels, np.ceil(np.log1p(pixels) * 4).astype(np.int64))
-        _, first, counts = np.unique(length_key * (1 << 36) + pixel_key, return_index=True, return_counts=True)
+        keys = length_key * (1 << 36) + pixel_key
+        _, first, group, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+        groups = sorted(zip(first, counts.tolist(), np.bincount(group, self.labels[indices]).astype(int).tolist()))
         return tuple(
-            self.row(indices[at], count=int(count), text=self._source.text(int(indices[at])) if place < 10 else "")
-            for place, (at, count) in enumerate(sorted(zip(first, counts)))
+            self.row(indices[at], count=count, labels=labels, text=self._source.text(int(indices[at])) if place < 10 else "")
+            for place, (at, count, labels) in enumerate(groups)
         )
 
     def image_areas(self) -> dict[int, int]:

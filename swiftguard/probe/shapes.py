@@ -57,7 +57,7 @@ def _sequences(item: Mapping[str, Any]) -> list[tuple[int, int, int]]:
 
 def _images(item: Mapping[str, Any], patch: int) -> list[int]:
     own = {key: value for key, value in item.items() if value is not None and not key.startswith("rejected_")}
-    grids = [grid for key, value in own.items() if key.endswith("grid_thw") for grid in _as_list(value)]
+    grids = [grid for key in sorted(own) if key.endswith("grid_thw") for grid in _as_list(own[key])]  # videos last
     if grids:
         return [height * width * patch * patch for frames, height, width in grids for _ in range(frames)]
     tensors = [value for key, value in own.items() if "pixel_values" in key]
@@ -72,10 +72,17 @@ def shape_of(index: int, item: Any, patch: int) -> Row:
             members[0],
             length=sum(member.length for member in members),
             supervised=sum(member.supervised for member in members),
+            labels=sum(member.labels for member in members),
             images=tuple(area for member in members for area in member.images),
         )
     lengths, prompts, supervised = zip(*_sequences(item))
-    return Row(index, max(lengths), min(prompts), max(supervised), len(lengths), tuple(_images(item, patch)))
+    images = tuple(_images(item, patch))
+    return Row(index, max(lengths), min(prompts), max(supervised), len(lengths), images, labels=sum(supervised))
+
+
+def tokens_in(batch: Mapping[str, Any]) -> int:
+    """Of a collated one, padding included. 0 if it has none."""
+    return sum(int(batch[key].numel()) for key in _token_keys(batch) if hasattr(batch[key], "numel"))
 
 
 def cut(item: Any, length: int, keep_head: bool) -> Any:

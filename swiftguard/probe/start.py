@@ -19,6 +19,7 @@ from .channel import Channel
 from .check import Checker
 from .guard.evaluation import EvaluationGuard
 from .guard.reporter import Reporter
+from .guard.switches import Switches
 from .guard.training import TrainingGuard
 from .meters import plain_optimizer
 from .patches import replaced
@@ -82,6 +83,8 @@ class Start:
         self._rehearsal = None
         try:
             self._adapter.apply(request.knobs)
+            for name, tokens in request.guard.saves_above.items():
+                self._adapter.savers.above[name] = tokens
             if is_turned and not request.knobs["expandable_segments"]:
                 allocator.turn(self._trainer, on=False)
         except Exception:
@@ -149,6 +152,7 @@ class Start:
         reweighs = check.weighting != "scaled" and self._adapter.has_a_short_step()
         why = self._adapter.why_flags_differ()
         check = replace(check, why_flags_differ=why, reweighs_last_step=reweighs, training=self._training)
+        check = replace(check, vision_names=self._adapter.vision_names())
         self._channel.send(check)
         return check
 
@@ -196,10 +200,12 @@ class Start:
         with reporter.own_work():
             origins = Origins()
             self._undo.callback(origins.close)
-            training = TrainingGuard(adapter, guard, check, origins, reporter)
+            switches = Switches(adapter, guard, check)
+            training = TrainingGuard(adapter, guard, check, origins, reporter, switches)
             wrappers = {"get_batch_samples": training.fetch, "training_step": training.step}
-            if check.weighting and not check.in_lockstep and guard.may_split_evaluation:
-                wrappers["prediction_step"] = EvaluationGuard(adapter, check.weighting, origins, reporter).step
+            if not check.in_lockstep:
+                weighting = check.weighting if guard.may_split_evaluation else None
+                wrappers["prediction_step"] = EvaluationGuard(adapter, weighting, origins, reporter, switches).step
         if all(ranks.from_all(reporter.is_sound)):
             self._undo.enter_context(
                 replaced(trainer, **{n: _around(getattr(trainer, n), w) for n, w in wrappers.items()})

@@ -55,6 +55,7 @@ class Surveyor:
             time.monotonic() - began,
             self._adapter.has_eager_attention(),
             steps=self._steps,
+            vocabulary=self._adapter.vocabulary(),
         )
 
     def _split(self, source: Source, sizes: list[int], order: Callable[[int], Any]) -> Split:
@@ -83,7 +84,8 @@ class Surveyor:
         typical = _typical_steps(sample, shapes.length, self._rows_per_step) if source is self.train else ()
         sampled = bool(shapes.sampled) or (source is self.eval and self._eval_is_partial)
         rows, areas = shapes.representatives(), shapes.image_areas()
-        return Split(shapes.size, worst, rows, tuple(map(shapes.row, typical)), areas, sampled, shapes.counted_above)
+        ordinary, is_estimated = tuple(map(shapes.row, typical)), not shapes.measured.all()
+        return Split(shapes.size, worst, rows, ordinary, areas, sampled, shapes.counted_above, is_estimated)
 
     def _opens_step(self, source: Source, count: int, size: int) -> Any:
         """Which of an epoch's batches need less than the others, since they meet no gradients."""

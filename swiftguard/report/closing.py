@@ -115,8 +115,11 @@ def _held_back(console: Console, job: Job, policy: Policy, verdict: Verdict) -> 
             say(f"{knob} was left alone: {reason}")
     if at_rest:
         say("no batch is in memory in that phase, so batch size, length and pixels cannot help")
-    elif "max_length" not in (*policy.keep, *job.fixed):
-        loss = f"at a loss of {policy.max_data_loss:.0%} of the rows"
+        return
+    for line in wording.savers_left_alone(job, policy):
+        say(line)
+    if "max_length" not in (*policy.keep, *job.fixed):
+        loss = f"at a loss of {wording.loss_budget(policy)}"
         if not verdict.parts and policy.max_data_loss < 1:
             loss += "; without the probe the rows lost cannot be counted, which takes --max-data-loss 100"
         say(f"max_length may go down to --min-length {policy.min_length}, {loss}")

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+from dataclasses import replace
+from itertools import zip_longest
 
-from swiftguard.core import GIB, Job, Verdict
+from swiftguard.core import GIB, DataLoss, Job, Verdict
 from swiftguard.knobs import Settings
 from swiftguard.probe.protocol import Row
 from swiftguard.report import wording
@@ -19,11 +21,17 @@ def tell_data_loss(console: Console, job: Job, verdict: Verdict, original: Setti
     assert verdict.settings is not None
     for line in wording.data_loss(job, original, verdict.settings, verdict.loss):
         console.warn(f"the data changes: {line}")
-    for row in verdict.loss.examples[:_ROWS_NAMED]:
-        words = f': "{row.text[:40]}…"' * bool(row.text)
-        console.say(
-            f"  {_place(row, job)}, {row.length:,} tokens{words}" + f" and {row.count - 1} like it" * (row.count > 1)
-        )
+    for place, row in zip_longest(verdict.loss.places, verdict.loss.examples[: len(verdict.loss.places)]):
+        console.say(f"  {place}" + (f': "{row.text[:40]}…"' if row and row.text else ""))
+
+
+def with_places(loss: DataLoss, job: Job) -> DataLoss:
+    """They hold none of a row's words, so they may be stored and exported."""
+    places = (
+        f"{_place(row, job)}, {row.length:,} tokens" + f", and {row.count - 1} like it" * (row.count > 1)
+        for row in loss.examples[:_ROWS_NAMED]
+    )
+    return replace(loss, places=loss.places or tuple(places))
 
 
 def _place(row: Row, job: Job) -> str:

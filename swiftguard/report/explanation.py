@@ -7,6 +7,7 @@ from typing import Any
 
 from swiftguard.core import Job, Policy
 from swiftguard.knobs import KNOBS
+from swiftguard.probe.protocol import IN_STEP_SAVERS
 from swiftguard.report import wording
 from swiftguard.search import why_throwaway, why_unguarded
 from swiftguard.search.candidates import SWITCHES, Candidates
@@ -22,6 +23,13 @@ _KEYS = (
     "checkpointing",
     "zero_stage",
 )
+_SAVERS = {
+    "chunked_loss": "chunked_loss: the logits a slice of positions at a time",
+    "attention": "attention: sdpa, if it is eager",
+    "detached_tower": "detached_tower: no graph through a frozen vision tower, if there is one",
+    "tiled_mlp": "tiled_mlp: the MLPs a slice of a long row at a time",
+    "activation_offload": "activation_offload: a long row's checkpoints in host memory",
+}
 _SET_IN_CODE = ("batch_size", "grad_accum", "effective_batch", "eval_batch_size", "checkpointing", "zero_stage")
 
 
@@ -82,6 +90,9 @@ def _would_try(job: Job, policy: Policy) -> list[str]:
     # A switch is named as it is in the table, unless a plainer step replaces it below.
     leanest = candidates.leanest(candidates.shardings(original)[0])
     steps = {name: [name] for name in leanest.changes_from(original) if name in SWITCHES}
+    steps |= {name: [_SAVERS[name]] for name in steps.keys() & _SAVERS}
+    if not policy.step_guard:
+        steps = {name: step for name, step in steps.items() if name not in IN_STEP_SAVERS}
     if any("checkpointing" in (name, KNOBS[name].goes_with) for name in leanest.changes_from(original)):
         steps["checkpointing"] = ["gradient checkpointing"]
     if job.evaluates and (sizes := candidates.eval_batch_sizes(original)[1:]):
@@ -98,8 +109,10 @@ def _would_try(job: Job, policy: Policy) -> list[str]:
     control = job.pixel_control
     if control and (caps := candidates.pixel_caps(original.max_pixels or control.default or 1 << 40)):
         steps["max_pixels"] = [f"{control.name}, down to {wording.pixel_cap(job, caps[0])}"]
+    if (frames := job.frame_control) and candidates.frame_caps(original.max_frames or frames.default):
+        steps["max_frames"] = [f"{frames.name}, down to {frames.least} frames of a video"]
     if candidates.lengths(original.max_length or 1 << 40):
-        loss = f"losing at most {policy.max_data_loss:.0%} of the rows"
+        loss = f"losing at most {wording.loss_budget(policy)}"
         steps["max_length"] = [f"max_length, down to {policy.min_length}, {loss}"]
     return [step for name in KNOBS for step in steps.get(name, ())]
 

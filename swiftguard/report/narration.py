@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from swiftguard.core import Command, Job, Mode, Outcome, Phase, Policy, Trial, Verdict
-from swiftguard.knobs import Settings
+from swiftguard.knobs import SAVERS, Settings
 from swiftguard.probe.protocol import Budget, Check
 from swiftguard.report import wording
 from swiftguard.report.console import Console
@@ -110,7 +110,14 @@ class Narrator:
         say, is_split = self.console.say, settings.split != original.split
         if (why := job.fixed.get("batch_size")) and "batch_size" not in self._job.fixed:
             say(f"batch_size was left alone: {why}", "yellow")
-        if check.inconclusive and (is_split or settings.checkpointing != original.checkpointing):
+        savers = [name for name in SAVERS if name in settings.changes_from(original)]
+        if measured := [name for name in savers if name in check.differences]:
+            difference = max(map(check.differences.__getitem__, measured))
+            say(f"checked: with {', '.join(measured)}, the loss and gradient are the typed ones, to {difference:.0e}")
+        if settings.data_limits != original.data_limits:
+            for line in wording.savers_left_alone(job, self._policy):
+                say(line, "yellow")
+        if check.inconclusive and (is_split or savers or settings.checkpointing != original.checkpointing):
             self.console.warn(
                 f"that it is the same training could not be measured, since {check.inconclusive}. "
                 "Only changes that are known to keep this kind of loss are made"
@@ -170,12 +177,14 @@ class Narrator:
             setting = "each step regrouped by length"
         if trial.mode is not Mode.MEASUREMENT and work.eval_batches:
             setting += f", eval {trial.settings.eval_batch_size}"
+        savers = [name for name in SAVERS if name in trial.settings.changes_from(work.launch)]
         if trial.settings.checkpointing and work.batches:
             setting += ", checkpointing"
         result = format_size(outcome.peak) if outcome.peak and outcome.passed else "OOM"
         if outcome.timings:
             result = f"{trial.settings.rows_per_step / median(outcome.timings):.1f} rows/s"
         line = f"  {_STEPS[trial.mode]:<13}{setting:<46}{result:>10}{outcome.seconds:>6.1f} s"
+        line += f"  with {', '.join(savers)}" * bool(savers)
         self.console.say(line, "red" if outcome.failure else "green" if trial.mode is Mode.CONFIRM else None)
 
     def fits(self, verdict: Verdict, original: Settings) -> None:
@@ -203,9 +212,11 @@ class Narrator:
             self.console.warn(f"this leaves less than the {self._policy.headroom:.0%} headroom asked for")
         elif verdict.evidence != "full-run" and room < _DRIFT:
             self.console.warn("this only just fits, and a long run can need a little more: save checkpoints often")
+        for name, tokens in verdict.saves_above.items():
+            self.console.say(f"{name} is slower, so only batches of over {tokens:,} tokens use it")
         tell_data_loss(self.console, self._job, verdict, original)
-        if verdict.parts and verdict.settings.max_length != original.max_length:
+        if verdict.parts and verdict.settings.data_limits != original.data_limits:
             dominant = "logits" if verdict.parts.logits > verdict.parts.activations else "activations"
             self.console.say(
-                f"a long row's memory is mostly {dominant}. To keep all rows, try {wording.REMEDIES[dominant]}"
+                f"a long row's memory is mostly {dominant}. To keep all data, try {wording.REMEDIES[dominant]}"
             )

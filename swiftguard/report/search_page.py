@@ -59,7 +59,9 @@ def search_page(run: Run) -> dict[str, Any]:
         "effective_batch": original.rows_per_step * job.data_parallel,
         "launches": len({outcome.launch for outcome in run.outcomes} | {real.launch for real in run.real_launches}),
         "seconds": sum(outcome.seconds for outcome in run.outcomes),
-        "losses": wording.data_loss(job, original, settings, verdict.loss) if settings and verdict else [],
+        "losses": [*wording.data_loss(job, original, settings, verdict.loss), *verdict.loss.places]
+        if settings and verdict
+        else [],
         "by_size": charts.memory_by_size(measurements, limit, "tokens in the batch (rows × longest row)")
         or charts.memory_by_size(list(_launches(run, settings)), limit, "micro-batch size"),
         "over_time": charts.memory_over_time(run.outcomes, _is_oom),

@@ -7,8 +7,8 @@ import shlex
 from dataclasses import asdict
 from math import isqrt
 
-from swiftguard.core import Command, DataLoss, Failure, Job, Kind
-from swiftguard.knobs import Settings
+from swiftguard.core import Command, DataLoss, Failure, Job, Kind, Policy
+from swiftguard.knobs import SAVERS, Settings
 from swiftguard.probe.protocol import Parts, Tally
 from swiftguard.units import format_size
 
@@ -25,7 +25,7 @@ REMEDIES = {
     "weights": "quantisation (QLoRA), a smaller model, more cards with ZeRO-3",
     "gradients": "LoRA, more cards with ZeRO-2",
     "optimizer": "LoRA, an 8-bit optimizer, more cards with ZeRO",
-    "activations": "flash attention, sequence parallelism, a larger card",
+    "activations": "installing flash attention, sequence parallelism, a larger card",
     "logits": "a fused loss (--use_liger_kernel true), sequence parallelism, a larger card",
 }
 
@@ -86,14 +86,13 @@ def pixel_cap(job: Job, pixels: int) -> str:
 def data_loss(job: Job, original: Settings, settings: Settings, loss: DataLoss) -> list[str]:
     lines = []
     if settings.max_pixels and settings.max_pixels != original.max_pixels:
-        count = (
-            "an uncounted number of"
-            if loss.images_scaled is None
-            else f"{loss.images_scaled:,} of {loss.images or 0:,}"
-        )
+        count = _count(loss.images_scaled, loss.images)
         lines.append(f"{count} images are scaled down to {pixel_cap(job, settings.max_pixels)}")
+    if settings.max_frames and settings.max_frames != original.max_frames:
+        count = _count(loss.frames, loss.of_frames)
+        lines.append(f"{count} video frames are left out, by a cap of {settings.max_frames} for each video")
     if settings.max_length != original.max_length:
-        count = "an uncounted number of" if loss.rows is None else f"{loss.rows:,} of {loss.of or 0:,}"
+        count = _count(loss.rows, loss.of)
         fate = {
             "delete": "replaced by other rows" if loss.fate == "substituted" else "dropped",
             "left": "cut, keeping their end",
@@ -102,7 +101,32 @@ def data_loss(job: Job, original: Settings, settings: Settings, loss: DataLoss) 
         }.get(job.truncation, "cut")
         strategy = f" ({job.truncation_flag} {job.truncation})" if job.truncation_flag else ""
         lines.append(f"{count} rows are over max_length {settings.max_length}, and are {fate}{strategy}")
+        if loss.tokens and loss.of_tokens:
+            count = f"{'about ' * loss.tokens_are_estimated}{_count(loss.tokens, loss.of_tokens)}"
+            lines.append(f"that loses {count} tokens that are trained on ({loss.tokens / loss.of_tokens:.1%})")
+    if lines and loss.kept_in:
+        lines.append(f"{format_size(loss.kept_in)} for each device would keep all of the data (predicted)")
     return lines
+
+
+def _count(part: int | None, whole: int | None) -> str:
+    return "an uncounted number of" if part is None else f"{part:,} of {whole or 0:,}"
+
+
+def loss_budget(policy: Policy) -> str:
+    tokens = (
+        "" if policy.max_token_loss is None else f" and {policy.max_token_loss:.0%} of the tokens that are trained on"
+    )
+    return f"{policy.max_data_loss:.0%} of the rows{tokens}"
+
+
+def savers_left_alone(job: Job, policy: Policy) -> list[str]:
+    """Those that have the same reason share a line."""
+    by_reason: dict[str, list[str]] = {}
+    for name in SAVERS:
+        if reason := "--keep" if name in policy.keep else job.fixed.get(name):
+            by_reason.setdefault(reason, []).append(name)
+    return [f"{', '.join(names)} left alone: {reason}" for reason, names in by_reason.items()]
 
 
 def shell_line(command: Command) -> str:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 from swiftguard.core import Job, Mode, Outcome, Phase, Policy, Status, Trial, UserError, Verdict
 from swiftguard.frameworks import TrainingCommand
 from swiftguard.knobs import KNOBS, Settings
-from swiftguard.probe.protocol import Budget, Resolved
+from swiftguard.probe.protocol import Resolved
+from swiftguard.report.data_loss import with_places
 from swiftguard.report.narration import Narrator
 from swiftguard.run.executor import Executor, LiveLaunch
 from swiftguard.run.journal import RunJournal
@@ -41,7 +42,10 @@ class Controller:
     @property
     def resolved(self) -> ResolvedJob:
         original, check = self.recipes.remembered_original or self.job.settings, self.recipes.remembered_check
-        return resolve(self.job, self.policy, self.journal.outcomes, original, check)
+        found = resolve(self.job, self.policy, self.journal.outcomes, original, check)
+        if found.check and found.check.vision_names is not None:
+            return replace(found, job=self.training.learn_the_model(found.job, found.check.vision_names))
+        return found
 
     @property
     def _specs(self) -> Specs:
@@ -71,6 +75,7 @@ class Controller:
             if isinstance(step, Verdict):
                 if step.status not in _WITH_A_RECIPE:
                     return step
+                step = replace(step, loss=with_places(step.loss, self.job))
                 self.recipes.store(step, self.resolved)
                 self.narrator.fits(step, self.resolved.original)
                 self.narrator.checked(
@@ -129,9 +134,9 @@ class Controller:
         self.narrator.launching(number, trial, original, in_place=in_place)
         if trial.mode is Mode.REAL:
             self.narrator.unguarded(why_unguarded(self.job, self.policy))
-            started = specs.real(number, trial, self._budget(trial), None).settings
+            started = specs.real(number, trial, self._proof(trial), None).settings
             resume = self.checkpoints.resume_point(number, started, original, self.narrator)
-            spec = specs.real(number, trial, self._budget(trial), resume)
+            spec = specs.real(number, trial, self._proof(trial), resume)
         else:
             spec = (specs.in_place if in_place else specs.trial)(number, trial, evaluated)
         if spec.purpose is Purpose.TRAIN:
@@ -147,9 +152,9 @@ class Controller:
             return False
         return not why_throwaway(self.job, self.policy)
 
-    def _budget(self, trial: Trial) -> Budget | None:
+    def _proof(self, trial: Trial) -> Verdict | None:
         proof = self.journal.verdict
-        return proof.budget if proof and proof.settings == trial.settings else None
+        return proof if proof and proof.settings == trial.settings else None
 
     def _train(self, trial: Trial) -> None:
         is_resumed, self.retry = self.checkpoints.furthest(trial.settings) is not None, None
@@ -166,7 +171,7 @@ class Controller:
         live = self._live
         if live is None or not live.can_train:
             return None
-        spec, started = self._specs.real(live.spec.number, trial, self._budget(trial), None), self._started(live)
+        spec, started = self._specs.real(live.spec.number, trial, self._proof(trial), None), self._started(live)
         turned = set(spec.settings.changes_from(started))
         if live.spec.hooks.rehearse and live.spec.hooks.rehearse.turns_allocator:
             turned -= {"expandable_segments"}
@@ -237,7 +242,8 @@ def _with_proof(finished: Verdict, proof: Verdict | None) -> Verdict:
     """A rehearsal knows more about the same settings than the real run's monitor does."""
     if proof is None or proof.settings is None or finished.settings is None:
         return finished
+    saves_above = {**proof.saves_above, **finished.saves_above}
     if proof.settings == finished.settings and proof.evidence == "worst-case":
-        return replace(proof, status=Status.FINISHED, tally=finished.tally)
+        return replace(proof, status=Status.FINISHED, tally=finished.tally, saves_above=saves_above)
     has_the_same_data = finished.settings.data_limits == proof.settings.data_limits
-    return replace(finished, loss=proof.loss) if has_the_same_data else finished
+    return replace(finished, loss=proof.loss if has_the_same_data else finished.loss, saves_above=saves_above)

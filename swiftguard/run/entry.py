@@ -81,7 +81,7 @@ def _conclude(controller: Controller, verdict: Verdict) -> Result:
         )
         return Result(EXIT_NO_FIT, verdict, str(folder))
     assert verdict.settings is not None
-    command, omitted = journal.secrets.strip(recipes.command(verdict.settings, resolved))
+    command, omitted = journal.secrets.strip(recipes.command(verdict, resolved))
     path = str(recipes.path) if recipes.document else None
     closing.found(console, job, verdict, original, checkpoint)
     closing.how_to_repeat(console, command if verdict.settings != original else None, omitted, path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +24,7 @@ class _Needs:
     eval_rows: int | None = None
     knobs: dict[str, Any] = field(default_factory=dict)
     failed_at_one_row: bool = False
+    saves_above: Mapping[str, int] = field(default_factory=dict)
 
 
 class GuardLog:
@@ -47,6 +49,10 @@ class GuardLog:
         for rescued in rescues:
             needs = self._needs[rescued.training]
             needs.knobs |= rescued.knobs
+            lowest = {
+                name: min(tokens, needs.saves_above.get(name, tokens)) for name, tokens in rescued.saves_above.items()
+            }
+            needs.saves_above = {**needs.saves_above, **lowest}
             needs.failed_at_one_row |= rescued.remedy is None and rescued.rows == 1
         return rescues
 
@@ -65,7 +71,10 @@ class GuardLog:
         settled = _settled(settings, self._needs[training], has_failed=not outcome.passed)
         tally = Tally(self._counts["split"], self._counts["redone"])
         return replace(
-            outcome, tally=tally if tally != Tally() else None, settled=settled if settled != settings else None
+            outcome,
+            tally=tally if tally != Tally() else None,
+            settled=settled if settled != settings else None,
+            saves_above=self._needs[training].saves_above,
         )
 
 

@@ -83,13 +83,16 @@ class RecipeKeeper:
             return (verdict.peak or inf) <= limit * (1 - policy.headroom)
         return original.trains_like(verdict.settings or original) or limit <= verdict.limit * _MORE_MEMORY
 
-    def command(self, settings: Settings, resolved: ResolvedJob) -> Command:
+    def command(self, verdict: Verdict, resolved: ResolvedJob) -> Command:
+        assert verdict.settings is not None
         beside = self._own_path if is_stream(self.destination) else self.destination
-        return standing_alone(self._training, resolved, settings, beside.with_suffix(".files"))
+        return standing_alone(
+            self._training, resolved, verdict.settings, beside.with_suffix(".files"), verdict.saves_above
+        )
 
     def store(self, verdict: Verdict, resolved: ResolvedJob) -> None:
         assert verdict.settings is not None
-        job, original, command = resolved.job, resolved.original, self.command(verdict.settings, resolved)
+        job, original, command = resolved.job, resolved.original, self.command(verdict, resolved)
         verdict = replace(verdict, check=resolved.check)
         # Devices and ports are kept only if they were typed. An empty list of devices chooses the CPU, on any machine.
         shaping = {name: value for name, value in job.env.items() if not (value and PLACING_VARIABLE.fullmatch(name))}
@@ -111,7 +114,7 @@ class RecipeKeeper:
         recipe.write_recipe(path, document)
         self.path, self.document = path, document
         self._journal.add_verdict(verdict, document)
-        if any(outcome.settled for outcome in self._journal.outcomes[-1:]):
+        if any(outcome.settled or outcome.saves_above for outcome in self._journal.outcomes[-1:]):
             self._state.forget(self._key)  # the memory may have been taken only for a while
         elif self._remembers:
             kept = replace(verdict, loss=replace(verdict.loss, examples=()), tally=None)

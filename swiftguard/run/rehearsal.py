@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import time
 from dataclasses import asdict, replace
+from typing import Any
 
 from swiftguard.core import Failure, Kind, MeasureRequest, Mode, Outcome, Phase, Trial
 from swiftguard.diagnose import advise, diagnose_text
+from swiftguard.knobs import Settings
 from swiftguard.probe.protocol import Answer, Attached, Failed, Resolved, RunBatches, Train
 from swiftguard.run.answers import merge
 from swiftguard.run.launch import Listener, ProcessLaunch, last_line
@@ -71,8 +73,9 @@ class ProbedLaunch(ProcessLaunch):
         work, channel, limit = trial.work, self._channel, self.process.monitor.limit
         assert work is not None
         batches, shape = (work.batches, work.eval_batches, work.typical_batch), (work.cut, work.keep_head, work.pixels)
+        knobs = self._knobs(trial.settings)
         channel.send(
-            RunBatches(trial.mode.value, asdict(trial.settings), *batches, *shape, limit, work.budget, work.warms_up)
+            RunBatches(trial.mode.value, knobs, *batches, *shape, limit, work.budget, work.warms_up, work.frames)
         )
         patience = _FIRST_STEP_SECONDS if channel.requests == 1 else max(STALL_SECONDS, 20 * self._slowest)
         return self._timed(replace(self._answer(trial, patience), resolved=None))
@@ -80,7 +83,12 @@ class ProbedLaunch(ProcessLaunch):
     def train(self, spec: LaunchSpec) -> None:
         assert spec.hooks.guard is not None
         self.spec, self.can_train, self.process.monitor.peak = spec, False, None
-        self._channel.send(Train(asdict(spec.trial.settings), spec.hooks.guard))
+        self._channel.send(Train(self._knobs(spec.trial.settings), spec.hooks.guard))
+
+    def _knobs(self, settings: Settings) -> dict[str, Any]:
+        """A trainer may have put eager attention in the place of the typed one, and that is then to stay."""
+        is_turned = settings.attention != self.spec.settings.attention
+        return asdict(settings) | {"attention": settings.attention if is_turned else None}
 
     def finish(self, listener: Listener) -> Outcome | None:
         outcome = super().finish(listener)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from swiftguard.core import Job, Outcome, Policy
-from swiftguard.knobs import Settings
-from swiftguard.probe.protocol import Check
+from swiftguard.knobs import SAVERS, Settings
+from swiftguard.probe.protocol import IN_STEP_SAVERS, Check
 from swiftguard.search import original_settings
 
 _ANOTHER_TRAINER = (
@@ -43,9 +43,17 @@ def resolve(
     fixed = dict.fromkeys(("batch_size", "grad_accum"), why_not) if why_not and not weighting else {}
     if check and not check.checkpointing:
         fixed["checkpointing"] = "the check found that it changes this model's gradient"
+    fixed |= _unchecked_savers(policy, check)
     by_flags = not weighting or not (why_not or (check and check.reweighs_last_step))
     job = replace(job, fixed={**fixed, **job.fixed}, why_flags_differ=None if by_flags else why_not or _LAST_STEP)
     return ResolvedJob(job, original, training, check, weighting, by_flags)
+
+
+def _unchecked_savers(policy: Policy, check: Check | None) -> dict[str, str]:
+    reasons = {name: (check.savers if check else {}).get(name, "the probe has not checked it") for name in SAVERS}
+    if not policy.step_guard:
+        reasons |= dict.fromkeys(IN_STEP_SAVERS, "--no-step-guard was given")
+    return {name: reason for name, reason in reasons.items() if reason}
 
 
 def _why_not_by_flags(job: Job, check: Check | None) -> str | None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial
 from pathlib import Path
 
-from swiftguard.core import SHORT_TRIAL_STEPS, Command, Mode, Policy, Trial
-from swiftguard.frameworks import TrainingCommand, TrialRun
-from swiftguard.knobs import Settings
+from swiftguard.core import SHORT_TRIAL_STEPS, Command, Mode, Policy, Trial, Verdict
+from swiftguard.frameworks import SaverUse, TrainingCommand, TrialRun
+from swiftguard.knobs import KNOBS, SAVERS, Settings
 from swiftguard.probe.protocol import Budget, Guard, Hooks, Rehearse, Resume
 from swiftguard.run.checkpoints import Checkpoint
 from swiftguard.run.hooks import with_gpu_limit
@@ -78,15 +80,17 @@ class Specs:
         hooks = Hooks(rehearse=config, guard=self._guard(number, started, None))
         return self._spec(number, trial, Purpose.TRAIN, settings, command, hooks)
 
-    def real(self, number: int, trial: Trial, budget: Budget | None, resume: Checkpoint | None) -> LaunchSpec:
+    def real(self, number: int, trial: Trial, proof: Verdict | None, resume: Checkpoint | None) -> LaunchSpec:
+        budget, saves_above = (proof.budget, proof.saves_above) if proof else (None, {})
         job, settings, side_files = self.resolved.job, self.started_with(trial.settings, budget), self.folder.side_files
         flag = resume.path if resume and resume.owner is None else None
-        command = standing_alone(self.training, self.resolved, settings, side_files, flag)
+        command = standing_alone(self.training, self.resolved, settings, side_files, saves_above, flag)
         if not self.resolved.by_flags:
             settings = settings.with_batch(self.resolved.original.batch_size)
         if settings.split != trial.settings.split:
             budget = budget or Budget(rows=trial.settings.batch_size)
         guard = self._guard(number, trial.settings, budget if settings.split == self.resolved.original.split else None)
+        guard = guard and replace(guard, saves_above=saves_above)
         hooks = Hooks(guard=guard, resume=Resume(str(resume.path), resume.owner, job.resume_from) if resume else None)
         return self._spec(number, trial, Purpose.TRAIN, settings, command, hooks)
 
@@ -103,9 +107,11 @@ class Specs:
         if why_unguarded(resolved.job, self.policy):
             return None
         allows = Candidates(self.training.job, self.policy).allows  # the check has the last word in the probe
-        checkpointing = dict.fromkeys(settings.with_switch("checkpointing", True).changes_from(settings), True)
+        names = (name for name in KNOBS if name in SAVERS or name == "checkpointing")
+        changes = (settings.with_switch(name, KNOBS[name].on or True).changes_from(settings) for name in names)
+        switches = [{name: new for name, (_, new) in change.items()} for change in changes]
         allocator = {"expandable_segments": True} if resolved.job.on_cuda and not settings.expandable_segments else {}
-        savers = tuple(knobs for knobs in (allocator, checkpointing) if knobs and allows(*knobs))
+        savers = tuple(knobs for knobs in (allocator, *switches) if knobs and allows(*knobs))
         may_split = allows("batch_size", "grad_accum"), allows("eval_batch_size")
         return Guard(*may_split, savers, str(self.folder.saved(number)), resolved.check, budget, resolved.training or 1)
 
@@ -134,13 +140,19 @@ class Specs:
 
 
 def standing_alone(
-    training: TrainingCommand, resolved: ResolvedJob, settings: Settings, side_dir: Path, resume: Path | None = None
+    training: TrainingCommand,
+    resolved: ResolvedJob,
+    settings: Settings,
+    side_dir: Path,
+    saves_above: Mapping[str, int],
+    resume: Path | None = None,
 ) -> Command:
     """The command that trains with these settings, and needs no swiftguard for it."""
-    original = resolved.original
+    original, savers = resolved.original, SaverUse(saves_above, resolved.training or 1)
+    render = partial(training.render, side_dir=side_dir, original=original, resume=resume, savers=savers)
     if resolved.by_flags or not resolved.weighting or settings.split == original.split:
-        return training.render(settings, side_dir, original=original, resume=resume)
-    command = training.render(settings.with_batch(original.batch_size), side_dir, original=original, resume=resume)
+        return render(settings)
+    command = render(settings.with_batch(original.batch_size))
     sizes = {"rows": settings.batch_size, "of": original.batch_size}
     return training.in_pieces(command, side_dir, **sizes, weighting=resolved.weighting, training=resolved.training or 1)
 

@@ -14,7 +14,9 @@ Found = Trial | Settings | None  # the trial to run next, the settings that were
 
 # A switch is a knob that is off by default and needs no rule of its own. They are turned on one on top of the other.
 SWITCHES = [
-    name for name in KNOBS if getattr(Settings, name) is False and name not in ("expandable_segments", "offload")
+    name
+    for name, knob in KNOBS.items()
+    if (knob.on or getattr(Settings, name) is False) and name not in ("expandable_segments", "offload")
 ]
 _BEFORE_SHARDING = [name for name in takewhile(lambda name: name != "zero_stage", KNOBS) if name in SWITCHES]
 _SETUP_SWITCHES = [name for name in SWITCHES if KNOBS[name].needs_restart or name not in _BEFORE_SHARDING]
@@ -64,16 +66,23 @@ class Candidates:
         setups, reached = [], set()
         for name in KNOBS:
             reached.add(name)
-            base = self._switched_on(base, name) if name in _SETUP_SWITCHES else base
+            base = self._set_up(base, name) if name in _SETUP_SWITCHES else base
             setups += [setup for setup in self._sharded(base) if setup.changes_from(base).keys() <= reached]
         return list(dict.fromkeys(setups))
 
     def shardings(self, base: Settings) -> list[Settings]:
         """The setups that have every switch on. Only these may lose data, or show that nothing fits."""
-        return self._sharded(reduce(self._switched_on, _SETUP_SWITCHES, base))
+        return self._sharded(reduce(self._set_up, _SETUP_SWITCHES, base))
+
+    def _set_up(self, base: Settings, name: str) -> Settings:
+        """A slow saver comes on top of all others, and moves only what checkpointing keeps."""
+        if not KNOBS[name].is_saver:
+            return self._switched_on(base, name)
+        others = self.chains(base)[-1][0]
+        return self._switched_on(others, name) if others.checkpointing and self.allows(name) else base
 
     def _switched_on(self, base: Settings, name: str) -> Settings:
-        switched = base.with_switch(name, True)
+        switched = base.with_switch(name, KNOBS[name].on or True)
         return switched if self.allows(*switched.changes_from(base)) else base
 
     def _sharded(self, base: Settings) -> list[Settings]:
@@ -96,6 +105,10 @@ class Candidates:
             return range(0)
         step = self.job.pixel_control.step if self.job.pixel_control else 28 * 28
         return range(max(1, -(-self.policy.min_pixels // step)) * step, above, step)
+
+    def frame_caps(self, above: int) -> range:
+        control = self.job.frame_control
+        return range(control.least, above, control.step) if control and self.allows("max_frames") else range(0)
 
     def lengths(self, above: int) -> range:
         return range(self.policy.min_length, above) if self.allows("max_length") else range(0)

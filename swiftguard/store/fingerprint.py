@@ -17,20 +17,22 @@ from swiftguard.probe.codec import encode
 
 _MOST_FILES = 20_000  # of one folder
 _OF_ONE_LAUNCH = ("MASTER_PORT", "CUDA_VISIBLE_DEVICES")  # the same kind of card under another number is the same
+# Keys that earlier releases made must stay the same. The later knobs follow from the command anyway.
+_LATER_DEFAULTS = (("step_guard", True), ("max_token_loss", None))
+_FIRST_KNOBS = 10
 
 
 def fingerprint(job: Job, policy: Policy, hardware: object, state_dir: Path) -> str:
     ours = [os.path.abspath(path) for path in (state_dir, job.output_dir) if path]
     allowed = encode(replace(policy, train=True, rehearse=True, max_trials=0))
-    if policy.step_guard:  # keys that were made before there was this choice must stay the same
-        del allowed["step_guard"]
+    allowed = {name: value for name, value in allowed.items() if (name, value) not in _LATER_DEFAULTS}
     facts = [
         __version__,
         job.command.argv,
         job.command.cwd,
         {name: value for name, value in {**job.env, **job.command.env}.items() if name not in _OF_ONE_LAUNCH},
         dict(job.versions),
-        encode(job.settings),
+        dict(itertools.islice(encode(job.settings).items(), _FIRST_KNOBS)),
         allowed,
         hardware,
         [list(_stamps(path, ours)) for path in job.inputs],

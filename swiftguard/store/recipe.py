@@ -61,10 +61,13 @@ def compose(
     unused = [knob for knob in _RARE_KNOBS if not getattr(original, knob) and not getattr(verdict.settings, knob)]
     loss = verdict.loss
     memory: dict[str, Any] = {"peak_gib": to_gib(verdict.peak), "limit_gib": to_gib(verdict.limit)}
-    data_loss: dict[str, Any] = {"rows": loss.rows, "of": loss.of}
+    data_loss: dict[str, Any] = {"rows": loss.rows, "of": loss.of, "tokens": loss.tokens, "of_tokens": loss.of_tokens}
     optional = {
         "peak_parts_gib": verdict.parts and {name: to_gib(size) for name, size in asdict(verdict.parts).items()},
         "data_loss_kinds": _kinds_of_loss(verdict),
+        "data_loss_rows": list(loss.places),
+        "keeps_all_data_gib": to_gib(loss.kept_in),
+        "savers_above_tokens": {name: tokens for name, tokens in verdict.saves_above.items() if tokens},
         "guard": verdict.tally and {"steps_split": verdict.tally.split, "steps_redone": verdict.tally.redone},
         "files": dict(command.files),
         "omitted_secrets": omitted,
@@ -107,6 +110,7 @@ def _checked(verdict: Verdict, original: Settings, is_in_pieces: bool) -> dict[s
 def _kinds_of_loss(verdict: Verdict) -> dict[str, int | None]:
     loss = verdict.loss
     kinds = {f"rows_{loss.fate}": loss.rows} if loss.fate else {}
+    kinds |= {} if loss.frames == 0 else {"frames_dropped": loss.frames, "frames": loss.of_frames}
     return kinds | ({} if loss.images_scaled == 0 else {"images_scaled": loss.images_scaled, "images": loss.images})
 
 

@@ -6,19 +6,20 @@ import copy
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from swiftguard.core import Job
-from swiftguard.frameworks.bindings import Binding, Draft, count, flag, switch
+from swiftguard.frameworks.bindings import Binding, Draft, attention, count, flag, switch
 from swiftguard.frameworks.command.flags import Flags
 from swiftguard.frameworks.command.installation import parse_version
 from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES, Invocation
 from swiftguard.frameworks.command.launchers import LOOPBACK, Topology, count_devices, torchrun_topology
 from swiftguard.frameworks.framework import CheckpointLayout, Framework
-from swiftguard.frameworks.models import find_family
+from swiftguard.frameworks.models import Family, family_of_template, find_family, find_frame_control
 from swiftguard.frameworks.ms_swift import config
 from swiftguard.frameworks.ms_swift import versions as history
+from swiftguard.frameworks.ms_swift.frames import Frames
 from swiftguard.frameworks.ms_swift.pixels import Pixels
 from swiftguard.frameworks.trainer_base import (
     FLOAT32,
@@ -34,6 +35,7 @@ SUBCOMMANDS = ("sft", "pt", "rlhf", *history.RLHF_SHORTCUTS)
 
 _ENTRY_FILE = re.compile(r"(?:^|[/.])swift[/.]cli[/.](_megatron[/.])?(sft|pt|rlhf|main)(?:\.py)?$")
 _ENTRY_CALL = re.compile(r"\b(megatron_)?(sft|pt|pretrain|rlhf)_main\(\)")
+_CAPS = ("max_pixels", "max_frames")
 _TRUNCATION = {"truncation_left": "left", "ignore": "delete"}
 
 
@@ -181,9 +183,9 @@ class SwiftCommand(TrainingCommand):
 
     def _bind(self) -> dict[str, Binding]:
         arguments = self._arguments
-        family = find_family(map(arguments.text, ("model_type", "template", "template_type")), self._model)
-        utils = parse_version(self._versions.get("qwen-vl-utils"))
-        self._pixels = Pixels(self._invocation, family, self._version, utils)
+        names = list(map(arguments.text, ("model_type", "template", "template_type")))
+        self._vision_names: tuple[str, ...] | None = None
+        caps = self._bind_caps(find_family(names, self._model), names, is_known=bool(self._model.config))
         eval_follows = self._is_2 and not arguments.boolean("predict_with_generate")
         return {
             "batch_size": count(arguments, *self._at(history.BATCH_FLAGS), default=1),
@@ -194,10 +196,30 @@ class SwiftCommand(TrainingCommand):
                 default=lambda settings: settings.batch_size if eval_follows else 1,
             ),
             "max_length": self._bind_length(),
-            "max_pixels": self._pixels.bind(),
+            **caps,
+            "attention": attention(arguments, "attn_impl"),
             "checkpointing": self._bind_checkpointing(),
             "vision_checkpointing": self._bind_vision_checkpointing(),
         }
+
+    def _bind_caps(self, family: Family | None, names: Iterable[str | None], *, is_known: bool) -> dict[str, Binding]:
+        utils = parse_version(self._versions.get("qwen-vl-utils"))
+        self._pixels = Pixels(self._invocation, family, self._version, utils)
+        frames = find_frame_control((*names, self._model.config.get("model_type"), self._model.short_name), family)
+        self._frames = Frames(self._invocation, frames if family and not self._is_2 else None)
+        return {"max_pixels": self._pixels.bind(is_known=is_known), "max_frames": self._frames.bind()}
+
+    def learn_the_model(self, job: Job, vision_names: tuple[str, ...]) -> Job:
+        if vision_names != self._vision_names:
+            self._vision_names = vision_names
+            family = family_of_template(vision_names, self._model)
+            for knob, binding in self._bind_caps(family, vision_names, is_known=True).items():
+                self.bindings[knob] = replace(binding, value=self.bindings[knob].value)  # which a render compares with
+        others = {knob: why for knob, why in job.fixed.items() if knob not in _CAPS}
+        fixed = {knob: why for knob in _CAPS if (why := self.bindings[knob].why_fixed)}
+        return replace(
+            job, fixed=others | fixed, pixel_control=self._pixels.control, frame_control=self._frames.control
+        )
 
     def _bind_accumulation(self) -> Binding:
         """Its default depends on other settings, so it is always stated."""
@@ -260,6 +282,7 @@ class SwiftCommand(TrainingCommand):
             truncation_flag="truncation_strategy",
             length_needs_restart=job.packing or truncation == "split",
             pixel_control=self._pixels.control,
+            frame_control=self._frames.control,
             output_dir=self._invocation.path(arguments.text("output_dir") or os.path.join("output", by_model)),
             trains_all_weights=self._trains_all_weights,
         )

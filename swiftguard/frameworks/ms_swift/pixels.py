@@ -14,7 +14,24 @@ from swiftguard.frameworks.models import FAMILIES, OTHER, PIXELS, QWEN2, QWEN3, 
 VIDEO_TOKENS_DEFAULT, VIDEO_TOKENS_LEAST = 768, 128
 TOKEN_VARIABLES_SINCE = (3, 9)
 PIXELS_CONVERTED_SINCE = (3, 10, 1)
+_UNKNOWN = "unknown: its name does not say whether the model takes images. In a run, the trainer says"
 _VARIABLES = tuple(dict.fromkeys(family.variable for family in FAMILIES if family.variable))
+
+
+def model_variables(invocation: Invocation) -> dict[str, str]:
+    """ms-swift puts --model_kwargs into the environment."""
+    kwargs = invocation.arguments.mapping("model_kwargs")
+    return invocation.variables() | {key.upper(): str(value) for key, value in kwargs.items()}
+
+
+def write_model_variables(draft: Invocation, values: dict[str, int], main: str) -> None:
+    kwargs = draft.arguments.mapping("model_kwargs")
+    in_kwargs = {key: values[key.upper()] for key in kwargs if key.upper() in values}
+    if in_kwargs:
+        draft.arguments.set("model_kwargs", json.dumps(kwargs | in_kwargs, ensure_ascii=False))
+    for variable, value in values.items():
+        if variable == main or variable not in map(str.upper, in_kwargs):
+            draft.set_variable(variable, str(value))
 
 
 class Pixels:
@@ -25,7 +42,7 @@ class Pixels:
         self._flag = "max_pixels" if swift >= (3,) else "rescale_image"
         self._kwargs = self._arguments.mapping("model_kwargs")
         self._environment = invocation.variables()
-        self._variables = self._environment | {key.upper(): str(value) for key, value in self._kwargs.items()}
+        self._variables = model_variables(invocation)
         if family in (None, OTHER):
             family = self._family_of_typed_variable() or family
         self._family = family or OTHER
@@ -39,9 +56,10 @@ class Pixels:
         self.control = self._control() if self.multimodal else None
         self.warnings = self._warnings(caps)
 
-    def bind(self) -> Binding:
+    def bind(self, *, is_known: bool) -> Binding:
+        """`is_known`: more than the model's name has been seen."""
         reason = "gives every image the same number of tokens" if self.multimodal else "takes no images"
-        why_fixed = None if self.control else f"the model {reason}"
+        why_fixed = None if self.control else f"the model {reason}" if is_known or self.multimodal else _UNKNOWN
         return Binding(self._cap, self._origin, self._write, (self._flag,), why_fixed)
 
     def _write(self, draft: Invocation, cap: int | None) -> None:
@@ -59,12 +77,7 @@ class Pixels:
         values = {variable: self._count(variable, cap) for variable in (name, self._variable) if variable}
         if family.qwen_utils or name == PIXELS:
             values |= self._followers(name, cap)
-        in_kwargs = {key: values[key.upper()] for key in self._kwargs if key.upper() in values}
-        if in_kwargs:
-            draft.arguments.set("model_kwargs", json.dumps(self._kwargs | in_kwargs, ensure_ascii=False))
-        for variable, value in values.items():
-            if variable == name or variable not in map(str.upper, in_kwargs):
-                draft.set_variable(variable, str(value))
+        write_model_variables(draft, values, name)
 
     def _family_of_typed_variable(self) -> Family | None:
         if self._variables.get(PIXELS):

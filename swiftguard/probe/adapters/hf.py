@@ -10,10 +10,11 @@ import sys
 from typing import TYPE_CHECKING, Any, Iterator, Mapping
 
 from ..patches import replaced
-from ..protocol import Check, Resolved
+from ..protocol import CHUNK, IN_STEP_SAVERS, TILE, Check, Resolved
 from ..shapes import is_stream
 
 if TYPE_CHECKING:
+    from ..savers import Savers
     from .hf_rows import Source
 
 _GENERATES = re.compile(r"GRPO|GKD|PPO|RLOO|Online|Nash|XPO|Rollout")  # in its step, and counts that step's calls
@@ -25,6 +26,18 @@ class TrainerAdapter:
         """`checkpointing` is what the trainer's arguments said when it was built."""
         self.trainer = trainer
         self._checkpointing = [checkpointing or bool(getattr(trainer.model, "is_gradient_checkpointing", False)), None]
+        self._has_turned_attention = False
+
+    @property
+    def savers(self) -> Savers:
+        """Those of a recipe's file, if there is one."""
+        from ..savers import Savers
+
+        return getattr(self.trainer, "memory_savers", None) or Savers(self.trainer, CHUNK, TILE)
+
+    @property
+    def chunks_the_loss(self) -> bool:
+        return hasattr(self.trainer, "memory_savers") and "chunked_loss" in self.savers.above
 
     @property
     def is_fsdp(self) -> bool:
@@ -105,7 +118,10 @@ class TrainerAdapter:
 
     def by_rule(self, reason: str) -> Check:
         """Where nothing could be measured."""
+        from ..saver_check import ruled_out
+
         weighting = self._known_weighting()
+        unknown = "" if weighting else f"it could not be checked, since {reason}"
         may_split = weighting is not None and not self.balances_experts()
         may_gather = weighting != "scaled" or type(self.trainer).compute_loss.__module__.startswith("trl.")
         return Check(
@@ -113,6 +129,7 @@ class TrainerAdapter:
             may_split or self._generates(),  # the framework's own rules hold for those
             inconclusive=reason,
             in_lockstep=self.is_sharded or (may_gather and self.trainer.args.world_size > 1),
+            savers={name: why or unknown for name, why in ruled_out(self).items()},
         )
 
     def _known_weighting(self) -> str | None:
@@ -159,7 +176,7 @@ class TrainerAdapter:
         return Resolved(settings, args.world_size, os.path.abspath(args.output_dir))
 
     def rows(self, loader: Any) -> Source:
-        return self._source_type()(loader, self.patch_size())
+        return self._source_type()(loader, self.patch_size(), self.frames_of_a_video)
 
     def patch_size(self) -> int:
         size = getattr(self._image_processor(), "patch_size", None)
@@ -220,6 +237,18 @@ class TrainerAdapter:
         patch, merge = getattr(processor, "patch_size", None), getattr(processor, "merge_size", None)
         return (patch * merge) ** 2 if isinstance(patch, int) and isinstance(merge, int) else None
 
+    def vision_names(self) -> tuple[str, ...] | None:
+        """None where the trainer does not say whether its model takes images."""
+        return None
+
+    def vocabulary(self) -> int:
+        head = getattr(self.trainer.model, "get_output_embeddings", lambda: None)()
+        return int(getattr(head, "out_features", 0))
+
+    def frames_of_a_video(self) -> int:
+        """Where the encoded row does not show them: the most that are sampled."""
+        return 0
+
     def is_padded(self) -> bool:
         flattens = "Flattening" in type(self.trainer.data_collator).__name__
         return not (flattens or getattr(self.trainer.args, "padding_free", False))
@@ -231,7 +260,7 @@ class TrainerAdapter:
         return getattr(getattr(self.trainer.model, "config", None), "_attn_implementation", None) == "eager"
 
     def apply(self, knobs: Mapping[str, Any]) -> None:
-        """Turns those of the knobs that need no restart, other than the size of a training batch."""
+        """Turns the knobs that need no restart, but not the training batch. No `attention` is the typed one."""
         if "eval_batch_size" in knobs:
             self.trainer.args.per_device_eval_batch_size = knobs["eval_batch_size"]
         enabled, vision = knobs.get("checkpointing", self._checkpointing[0]), knobs.get("vision_checkpointing")
@@ -239,6 +268,16 @@ class TrainerAdapter:
         if enabled != self._checkpointing[0] or self._checkpointing[1] not in (None, vision):
             self._switch_checkpointing(enabled, vision)
         self._checkpointing = [enabled, vision]
+        for name in knobs.keys() & IN_STEP_SAVERS:
+            if knobs[name]:
+                self.savers.above.setdefault(name, 0)
+            elif hasattr(self.trainer, "memory_savers"):
+                self.savers.above.pop(name, None)
+        if "attention" in knobs and bool(knobs["attention"]) != self._has_turned_attention:
+            from ..savers import set_attention
+
+            self._has_turned_attention = not self._has_turned_attention
+            set_attention(self.trainer, knobs["attention"] or "eager")
 
     def _switch_checkpointing(self, enabled: bool, vision: bool | None) -> None:
         model = self.trainer.model
@@ -253,6 +292,6 @@ class TrainerAdapter:
             model.gradient_checkpointing_disable()
 
     @contextlib.contextmanager
-    def pixel_cap(self, pixels: int | None) -> Iterator[None]:
-        """While it lasts, rows are encoded with smaller images, where that can be arranged."""
+    def capped(self, pixels: int | None, frames: int | None) -> Iterator[None]:
+        """While it lasts, rows are encoded with smaller images and fewer frames, where that can be arranged."""
         yield

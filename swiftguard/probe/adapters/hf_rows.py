@@ -57,11 +57,11 @@ class Source:
 
     substitutes = False
 
-    def __init__(self, loader: Any, patch: int) -> None:
+    def __init__(self, loader: Any, patch: int, frames: Callable[[], int]) -> None:
         loader = getattr(loader, "base_dataloader", loader)
         self.dataset = loader.dataset
         self.collator = loader.collate_fn
-        self.patch = patch
+        self.patch, self._frames = patch, frames
         self.is_stream = is_stream(self.dataset)
         if self.is_stream:
             self.dataset = _sample_of(self.dataset)

@@ -10,6 +10,7 @@ from ..patches import wrap
 from .hf import TrainerAdapter
 
 _KEEP_FEWER_LOGITS = ("Seq2SeqTrainer", "DPOTrainer", "KTOTrainer")
+_FRAME_CAPS = ("video_segments", "max_num_frames", "nframes", "num_frames")  # of a template
 
 
 class SwiftAdapter(TrainerAdapter):
@@ -60,6 +61,17 @@ class SwiftAdapter(TrainerAdapter):
         processor = getattr(self._template, "processor", None) or getattr(self._template.tokenizer, "processor", None)
         return getattr(processor, "image_processor", None)
 
+    def vision_names(self) -> tuple[str, ...] | None:
+        template = self._template
+        if not hasattr(template, "model_meta"):  # 2.x
+            return None
+        kinds = (kind.__name__.replace("Template", "") for kind in type(template).__mro__[:-1])
+        takes_images = template.model_meta.is_multimodal and getattr(template.model_meta.model_arch, "vision_tower", 1)
+        return tuple(filter(None, (template.template_meta.template_type, *kinds))) if takes_images else ()
+
+    def frames_of_a_video(self) -> int:
+        return next(filter(None, (getattr(self._template, name, 0) for name in _FRAME_CAPS)), 0)
+
     def is_padded(self) -> bool:
         return not any(getattr(self._template, name, False) for name in ("padding_free", "packing", "_packing"))
 
@@ -86,15 +98,20 @@ class SwiftAdapter(TrainerAdapter):
         trainer._prepare_gradient_checkpointing(model)
 
     @contextlib.contextmanager
-    def pixel_cap(self, pixels: int | None) -> Iterator[None]:
+    def capped(self, pixels: int | None, frames: int | None) -> Iterator[None]:
         """Close to the family's own control, not the same: a cap is confirmed in a launch that starts with it."""
         with contextlib.ExitStack() as undo:
-            for owner, name, cap in self._controls(pixels) if pixels else ():
+            controls = (*(self._controls(pixels) if pixels else ()), *(self._frame_controls(frames) if frames else ()))
+            for owner, name, cap in controls:
                 usual = getattr(owner, name, 0)
                 if usual is None or usual < 0 or usual > cap:
                     undo.callback(setattr, owner, name, usual)
                     setattr(owner, name, cap)
             yield
+
+    def _frame_controls(self, frames: int) -> list[tuple[Any, str, int]]:
+        qwen = sys.modules.get("qwen_vl_utils.vision_process")
+        return [(qwen, "FPS_MAX_FRAMES", frames), *((self._template, name, frames) for name in _FRAME_CAPS)]
 
     def _controls(self, pixels: int) -> list[tuple[Any, str, int]]:
         template, qwen = self._template, sys.modules.get("qwen_vl_utils.vision_process")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import time
+from dataclasses import replace
 from typing import Any, Callable
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..protocol import Row
 from .hf_rows import BrokenData, Hints, Source
 
 _HEADER_SECONDS = 120  # for reading the sizes of all images
+_FRAMES_IN_A_PATCH = 2
 _TEXT_COLUMNS = ("messages", "query", "response", "history", "rejected_response")
 _NESTED_COLUMNS = ("rejected_messages", "system", "tools", "objects")  # the template makes text of these too
 _MEDIA_COLUMNS = ("images", "videos", "audios")
@@ -61,6 +63,19 @@ class SwiftSource(Source):
             return None
         item = item[0] if isinstance(item, tuple) else item  # 2.x
         return self.shape(index, item) if item else None
+
+    def shape(self, index: int, item: Any) -> Row:
+        """Only a video file is sampled. A list of frames is taken as it is, whatever the cap."""
+        row, raw = super().shape(index, item), self._raw()
+        has_videos = row.images and "videos" in getattr(raw, "column_names", ())
+        own = raw[index] if has_videos else {}
+        videos = own.get("videos") or ()
+        if not videos or any(isinstance(video, list) for video in videos):
+            return row
+        if (grids := item.get("video_grid_thw")) is not None:
+            return replace(row, clips=tuple((_FRAMES_IN_A_PATCH * int(grid[0]), int(grid[0])) for grid in grids))
+        is_countable = self._frames() and not own.get("images") and len(videos) == 1
+        return replace(row, clips=((self._frames(), len(row.images)),)) if is_countable else row
 
     def text(self, index: int) -> str:
         row = self._raw()[index] if self._raw() is not None else {}

@@ -11,12 +11,15 @@ from ..protocol import Tally
 from ..snapshot import Snapshot
 from .reporter import Reporter
 from .splitter import Part, Splitter
+from .switches import Switches
 
 
 class EvaluationGuard:
-    def __init__(self, adapter: TrainerAdapter, weighting: str, origins: Origins, reporter: Reporter) -> None:
+    def __init__(
+        self, adapter: TrainerAdapter, weighting: str | None, origins: Origins, reporter: Reporter, switches: Switches
+    ) -> None:
         self._adapter, self._trainer, self._origins, self._reporter = adapter, adapter.trainer, origins, reporter
-        self._splitter = Splitter(adapter, weighting, None)
+        self._splitter, self._switches = Splitter(adapter, weighting, None), switches
 
     def step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         batch, start = TypedBatch(inputs, self._origins.of_the_latest()), None
@@ -52,6 +55,9 @@ class EvaluationGuard:
                 parts = self._splitter.parts(failed.batch)
                 self._reporter.rescued(text, failed.size, f"in {len(parts)} pieces", evaluation=True)
                 return parts
+            if remedy := self._switches.turn_the_next(failed.piece.inputs, evaluation=True):
+                self._reporter.rescued(text, failed.size, *remedy, evaluation=True)
+                return self._splitter.parts(failed.batch)
         return []
 
     def _loss(self, parts: list[Part], losses: list[Any], *, is_counted: bool) -> Any:

@@ -32,9 +32,8 @@ class Reporter:
     def rescued(
         self, text: str, rows: int, remedy: str | None, knobs: Mapping[str, Any] | None = None, evaluation: bool = False
     ) -> None:
-        self._send(
-            Rescued(self._trainer.state.global_step, evaluation, text, remedy, knobs or {}, rows, self._training)
-        )
+        step, above = self._trainer.state.global_step, getattr(vars(self._trainer).get("memory_savers"), "above", {})
+        self._send(Rescued(step, evaluation, text, remedy, knobs or {}, rows, self._training, above))
 
     def count(self, tally: Tally) -> None:
         self._send(replace(tally, step=self._trainer.state.global_step, training=self._training))

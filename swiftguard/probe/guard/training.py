@@ -14,21 +14,27 @@ from ..protocol import Check, Guard, Tally
 from ..snapshot import Snapshot
 from .reporter import Reporter
 from .splitter import Part, Splitter
+from .switches import Switches
 
 _WHOLE = 1 << 30  # as the size of a piece
 
 
 class TrainingGuard:
     def __init__(
-        self, adapter: TrainerAdapter, guard: Guard, check: Check, origins: Origins, reporter: Reporter
+        self,
+        adapter: TrainerAdapter,
+        guard: Guard,
+        check: Check,
+        origins: Origins,
+        reporter: Reporter,
+        switches: Switches,
     ) -> None:
         self._adapter, self._trainer, self._guard = adapter, adapter.trainer, guard
         self._origins, self._reporter, self._in_lockstep = origins, reporter, check.in_lockstep
         self._splitter = Splitter(adapter, check.weighting if guard.may_split else None, guard.budget)
         self._reduction = ranks.Reduction(self._trainer, may_wait=not check.in_lockstep)
         self._turns_allocator = {"expandable_segments": True} in guard.savers
-        can_checkpoint = check.checkpointing and not adapter.is_checkpointing
-        self._savers = [knobs for knobs in guard.savers if can_checkpoint and "checkpointing" in knobs]
+        self._switches = switches
         self._leaves_it_to_flags = guard.may_split and check.by_flags
         self._first_weight = next(weight for weight in self._trainer.model.parameters() if weight.requires_grad)
         self._batches: list[TypedBatch] = []
@@ -163,11 +169,8 @@ class TrainingGuard:
         if not self._plain_retries:
             self._plain_retries += 1
             return "with the cache emptied", {}
-        if self._savers and (failed.size == 1 or not self._leaves_it_to_flags):
-            knobs = self._savers.pop(0)
-            self._adapter.apply(knobs)
-            return f"with {' and '.join(knobs)}", knobs
-        return None, {}
+        may_switch = failed.size == 1 or not self._leaves_it_to_flags
+        return (self._switches.turn_the_next(failed.piece.inputs) if may_switch else None) or (None, {})
 
     def _end(self) -> None:
         with self._reporter.own_work():

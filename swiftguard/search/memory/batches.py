@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import inf
 from operator import ge
 
 from swiftguard.core import DataLoss, MeasureRequest, Mode
 from swiftguard.knobs import DATA_KNOBS, KNOBS, Settings
-from swiftguard.probe.cost import cost_of, cut, scaled
+from swiftguard.probe.cost import cost_of, cut, scaled, thinned
 from swiftguard.probe.protocol import Batch, Row, Split, Survey
 from swiftguard.search.history import History, launched_with
 
@@ -43,7 +44,12 @@ class DataView:
         self._truncation = truncation
         self._keep_head = truncation in ("right", "split")
         self._pixels = settings.max_pixels if settings.max_pixels != launch.max_pixels else None
+        self._frames = settings.max_frames if settings.max_frames != launch.max_frames else None
         self._length = settings.max_length if settings.max_length != launch.max_length else None
+
+    @property
+    def _is_limited(self) -> bool:
+        return any((self._length, self._pixels, self._frames))
 
     def under(self, settings: Settings) -> DataView:
         return DataView(settings, self.launch, self.survey, self._truncation)
@@ -64,11 +70,7 @@ class DataView:
     def surveyed_batches(self, evaluation: bool) -> tuple[Batch, ...]:
         """The heaviest that each rank will meet, if the survey's order holds for these settings."""
         split = self.split(evaluation)
-        return (
-            split.worst.get(self.size(evaluation), ())
-            if split and self._length is None and self._pixels is None
-            else ()
-        )
+        return split.worst.get(self.size(evaluation), ()) if split and not self._is_limited else ()
 
     def rows(self, evaluation: bool) -> list[Row]:
         split = self.split(evaluation)
@@ -83,10 +85,11 @@ class DataView:
         by_length = sorted(self.ordinary_rows(len(self.survey.train.sample)), key=lambda row: row.length)
         typical_batch = (by_length[len(by_length) // 2],) * size
         length = None if self._truncation == "delete" else self._length
-        return MeasureRequest(self.launch, batches, eval_batches, typical_batch, length, self._keep_head, self._pixels)
+        shape = length, self._keep_head, self._pixels
+        return MeasureRequest(self.launch, batches, eval_batches, typical_batch, *shape, frames=self._frames)
 
     def scaled_rows(self) -> list[Row]:
-        return [scaled(row, self._pixels, self.survey) for split in self.splits for row in split.rows]
+        return [self._scaled(row) for split in self.splits for row in split.rows]
 
     def loss(self) -> DataLoss:
         """Against the launch that surveyed, so the user's loss is that against the typed launch."""
@@ -96,6 +99,9 @@ class DataView:
         uncountable = sampled or any((self._length or inf) < split.counted_above for split in self.splits)
         deleted = "substituted" if self.survey.substitutes else "dropped"
         images_scaled = sum(count for area, count in areas if area > (self._pixels or inf))
+        rows = [row for split in self.splits for row in split.rows]
+        clips = [(frames, row.count) for row in rows for frames, _ in row.clips]
+        frames_lost = sum(max(0, frames - (self._frames or frames)) * count for frames, count in clips)
         return DataLoss(
             rows=None if self._length and uncountable else sum(row.count for row in lost),
             of=None if sampled else sum(split.size for split in self.splits),
@@ -103,10 +109,25 @@ class DataView:
             images_scaled=None if self._pixels and sampled else images_scaled,
             images=None if sampled else sum(count for _, count in areas),
             examples=tuple(sorted(lost, key=lambda row: -row.length)[:_EXAMPLES]),
+            tokens=None if self._length and uncountable else sum(map(self._labels_lost, lost)),
+            of_tokens=None if sampled else sum(row.labels for row in rows),
+            tokens_are_estimated=any(split.labels_are_estimated for split in self.splits),
+            frames=None if self._frames and sampled else frames_lost,
+            of_frames=None if sampled else sum(frames * count for frames, count in clips),
         )
 
+    def _labels_lost(self, row: Row) -> int:
+        """Of a row that is too long."""
+        if self._truncation in ("delete", "split"):
+            return row.labels * (self._truncation == "delete")
+        kept = cut(replace(row, images=()), self._length, keep_head=self._keep_head).supervised
+        return round(row.labels * (1 - kept / max(1, row.supervised)))
+
+    def _scaled(self, row: Row) -> Row:
+        return thinned(scaled(row, self._pixels, self.survey), self._frames, self.survey)
+
     def _staying(self, rows: tuple[Row, ...]) -> list[Row]:
-        resized = (scaled(row, self._pixels, self.survey) for row in rows)
+        resized = map(self._scaled, rows)
         if self._truncation == "delete":
             return [row for row in resized if row.length <= (self._length or inf)]
         return [cut(row, self._length, keep_head=self._keep_head) for row in resized]

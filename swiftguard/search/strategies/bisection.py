@@ -192,7 +192,8 @@ class Bisection:
         return _thinned(self._candidates.pixel_caps(self._base.max_pixels or control.default or _UNKNOWN_PIXELS))
 
     def _lengths(self) -> list[int]:
-        if self._history.policy.max_data_loss < 1:
+        policy = self._history.policy
+        if policy.max_data_loss < 1 or (policy.max_token_loss is not None and policy.max_token_loss < 1):
             return []  # pass or fail cannot count the rows lost, and a loss that cannot be counted exceeds the budget
         longest = self._base.max_length or self._history.job.model_max_length or _UNKNOWN_LENGTH
         return _thinned(self._candidates.lengths(longest))
@@ -211,6 +212,8 @@ def _thinned(values: range) -> list[int]:
 def uncounted_loss(settings: Settings, original: Settings) -> DataLoss:
     return DataLoss(
         rows=0 if settings.max_length == original.max_length else None,
+        tokens=0 if settings.max_length == original.max_length else None,
+        frames=0 if settings.max_frames == original.max_frames else None,
         images_scaled=0 if settings.max_pixels == original.max_pixels else None,
     )
 

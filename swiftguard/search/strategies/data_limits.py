@@ -1,11 +1,11 @@
-"""The data knobs in a rehearsal: the largest pixel cap, then the length that loses the least."""
+"""The data knobs in a rehearsal: the largest pixel cap, then the most frames, then the length that loses the least."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, chain
 from math import inf
 
 from swiftguard.core import DataLoss, Mode
@@ -29,6 +29,10 @@ class DataLimits:
         self._pixel_caps = self._history.candidates.pixel_caps(self._largest_image(self._lean))
         if self._pixel_cap_is_ignored():
             self._pixel_caps = range(0)
+        rows = forecast.data(self._lean).scaled_rows()
+        self._frame_caps = self._history.candidates.frame_caps(
+            max((max(r.clips)[0] for r in rows if r.clips), default=0)
+        )
 
     def choose(self) -> Found:
         """The sharding with the limits at which its leanest settings are predicted to fit."""
@@ -46,9 +50,10 @@ class DataLimits:
 
     def _capped(self) -> Settings | None:
         by_pixels = (self._by_pixels(budget) for budget in self._budgets)
+        by_frames = (self._by_frames(budget) for budget in self._budgets)
         # A dropped row is lost whole, so there headroom yields at once.
         by_length = (self._by_length(budget) for budget in self._budgets[self._history.job.truncation == "delete" :])
-        return self._held() or next(filter(None, by_pixels), None) or next(filter(None, by_length), None)
+        return self._held() or next(filter(None, chain(by_pixels, by_frames, by_length)), None)
 
     def _held(self) -> Settings | None:
         """The limits that the last trial launch was started for, unless it shows that they need clearly more memory.
@@ -70,8 +75,16 @@ class DataLimits:
     def _by_pixels(self, budget: float) -> Settings | None:
         return self._largest(self._lean, "max_pixels", self._pixel_caps, lambda capped: self._fits(capped, budget))
 
+    def _at_the_pixel_floor(self) -> Settings:
+        return replace(self._lean, max_pixels=self._pixel_caps[0]) if self._pixel_caps else self._lean
+
+    def _by_frames(self, budget: float) -> Settings | None:
+        base = self._at_the_pixel_floor()
+        return self._largest(base, "max_frames", self._frame_caps, lambda capped: self._fits(capped, budget))
+
     def _by_length(self, budget: float) -> Settings | None:
-        base = replace(self._lean, max_pixels=self._pixel_caps[0]) if self._pixel_caps else self._lean
+        base = self._at_the_pixel_floor()
+        base = replace(base, max_frames=self._frame_caps[0]) if self._frame_caps else base
         row_lengths = sorted({row.length for row in self._forecast.data(base).scaled_rows()})
         lengths: Sequence[int] = self._history.candidates.lengths(row_lengths[-1])
         if self._history.job.truncation == "delete":
@@ -79,11 +92,20 @@ class DataLimits:
         capped = self._largest(base, "max_length", lengths, lambda settings: self._fits(settings, budget))
         if capped is None:
             return None
-        loss = loss_of(self._forecast, capped)
-        share = loss.rows / loss.of if loss.rows is not None and loss.of else 1.0
-        if share > self._history.policy.max_data_loss:
+        loss, policy = loss_of(self._forecast, capped), self._history.policy
+        most_tokens = inf if policy.max_token_loss is None else policy.max_token_loss
+        if _share(loss.rows, loss.of) > policy.max_data_loss or _share(loss.tokens, loss.of_tokens) > most_tokens:
             return None
+        if self._frame_caps:  # the floor was only there to keep rows
+            capped = self._with_frames_back(capped, budget, loss.rows)
         return self._with_pixels_back(capped, budget, loss.rows) if self._pixel_caps else capped
+
+    def _with_frames_back(self, floored: Settings, budget: float, rows_lost: int | None) -> Settings:
+        def fits(settings: Settings) -> bool:
+            return self._fits(settings, budget) and loss_of(self._forecast, settings).rows == rows_lost
+
+        uncapped = replace(floored, max_frames=self._lean.max_frames)
+        return uncapped if fits(uncapped) else self._largest(floored, "max_frames", self._frame_caps, fits) or floored
 
     def _with_pixels_back(self, floored: Settings, budget: float, rows_lost: int | None) -> Settings:
         """The pixel floor was only there to keep rows: the largest cap that fits and loses no more of them."""
@@ -112,9 +134,9 @@ class DataLimits:
         self, base: Settings, knob: str, values: Sequence[int], fits: Callable[[Settings], bool]
     ) -> Settings | None:
         def at(value: int) -> Settings:
-            return replace(base, max_pixels=value) if knob == "max_pixels" else replace(base, max_length=value)
+            return base.with_switch(knob, value)
 
-        is_continuous = knob == "max_pixels" or self._history.job.truncation != "delete"
+        is_continuous = knob != "max_length" or self._history.job.truncation != "delete"
         tried = [getattr(outcome.trial.settings, knob) for outcome in reversed(self._history.valid) if outcome.passed]
         tried = [value for value in dict.fromkeys(tried) if is_continuous and value is not None and value in values]
         # Images are rounded to whole patches, so a cap just under one that was too large gives the same image.
@@ -176,6 +198,11 @@ def with_longest_length(forecast: Forecast, capped: Settings) -> Settings:
 
 def loss_of(forecast: Forecast, settings: Settings) -> DataLoss:
     return _as_typed(forecast, settings).loss()
+
+
+def _share(lost: int | None, of: int | None) -> float:
+    """What cannot be counted may be all."""
+    return lost / of if lost is not None and of else 1.0
 
 
 def _as_typed(forecast: Forecast, settings: Settings) -> DataView:

@@ -41,6 +41,14 @@ def no_fit(forecast: Forecast) -> Trial | Verdict:
     return replace(verdict, peak=need, may_need_more=is_unsure) if measured and need > forecast.limit else verdict
 
 
+def memory_needed(forecast: Forecast, lean: Settings) -> int | None:
+    """None without measurements, or where they are known to be wrong since these settings did not fit."""
+    if not forecast.is_surveyed(lean) or not all(side.has_measurements for side in forecast.sides(lean)):
+        return None
+    need = round(forecast.peak(lean) * _SAFETY)
+    return need if need > forecast.limit else None
+
+
 def _source(forecast: Forecast, lean: Settings) -> tuple[Forecast, Trial | None]:
     """What best predicts the peak of `lean`, and the trial that would improve it."""
     history = forecast.history

@@ -8,13 +8,14 @@ from math import sqrt
 
 from swiftguard.core import MeasureRequest, Mode, Trial
 from swiftguard.knobs import Settings
-from swiftguard.probe.cost import BatchCost, cost_of, cut, pixels_per_token, scaled
-from swiftguard.probe.protocol import Batch
+from swiftguard.probe.cost import BatchCost, cost_of, cut, pixels_per_token, scaled, thinned
+from swiftguard.probe.protocol import TILE, Batch
 from swiftguard.search.memory.batches import startup_of
 from swiftguard.search.memory.forecast import Forecast
 from swiftguard.search.memory.predictor import MOST_REACH, PeakPredictor
 
 _LEAST_REACH = 1.6
+_LEAST_FRAMES = 2
 _SAFE_SHARE = 0.55  # of the free memory: the most that a measurement may be expected to take
 _HEAVIER = 1.25  # the least that a measurement must add
 _HIDDEN = 0.015  # of the limit: what a measurement can take from memory that was already there
@@ -83,13 +84,18 @@ def _is_within_reach(side: PeakPredictor, cost: BatchCost) -> bool:
     activations = max((max(m.peaks) - max(m.resident) - max(m.logits) for m in side.measures), default=0)
     room = side.limit - side.resident - max((model.logits(cost) for model in side.models), default=0)
     safe = sqrt(max(0, room) * _SAFE_SHARE / (max(0, activations) + _HIDDEN * side.limit))
+    if side.data.survey.survives_oom and not side.data.survey.eager_attention:  # unlikely, and it would cost little
+        safe = MOST_REACH
     quadratic = max(cost.longest / side.reach.longest, cost.largest_image / side.reach.largest_image)
     return side.stretch(cost) <= MOST_REACH and quadratic <= min(MOST_REACH, max(_LEAST_REACH, safe))
 
 
 def _untried(side: PeakPredictor, batch: Batch) -> list[_Step]:
     tried = {outcome.trial.work for outcome in side.alike}
-    return [(cost, work) for cost, work in _lighter_versions(side, batch) if work not in tried]
+    # Up to the size of a slice, memory grows as it does without the saver, and says nothing of longer rows.
+    settings, target = side.data.settings, cost_of(batch, side.data.survey)
+    least = min(TILE * (settings.chunked_loss or settings.tiled_mlp), target.tokens)
+    return [(cost, work) for cost, work in _lighter_versions(side, batch) if work not in tried and cost.tokens >= least]
 
 
 def _lighter_versions(side: PeakPredictor, batch: Batch) -> Iterator[_Step]:
@@ -110,11 +116,15 @@ def _lighter_versions(side: PeakPredictor, batch: Batch) -> Iterator[_Step]:
             if length is not None:
                 pixels = length * pixels_per_token(survey)
                 work = replace(base, cut=length, keep_head=False, pixels=min(pixels, base.pixels or pixels))
-            rows = tuple(cut(scaled(row, work.pixels, survey), work.cut) for row in ordered[:count])
+                if longest.clips and length < longest.length:  # a video's frames have a floor on their size
+                    frames = max(_LEAST_FRAMES, max(longest.clips)[0] * length // longest.length // 2 * 2)
+                    work = replace(work, frames=min(frames, base.frames or frames), pixels=base.pixels)
+            lighter = (thinned(scaled(row, work.pixels, survey), work.frames, survey) for row in ordered[:count])
+            rows = tuple(cut(row, work.cut) for row in lighter)
             yield cost_of(rows, survey), _request(side, work, rows)
     if longest.images:  # it cannot be cut, and its images may not shrink, so lighter rows lead up to it
-        lighter = {row.length.bit_length(): row for row in reversed(side.data.rows(side.evaluation))}
-        for row in lighter.values():
+        by_size = {row.length.bit_length(): row for row in reversed(side.data.rows(side.evaluation))}
+        for row in by_size.values():
             if row.length < longest.length:
                 yield cost_of((row,), survey), replace(_request(side, base, (row,)), typical_batch=(row,))
 

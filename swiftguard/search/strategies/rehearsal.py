@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import filterfalse, product
 
-from swiftguard.core import Mode, Status, Trial, Verdict
+from swiftguard.core import DataLoss, Mode, Status, Trial, Verdict
 from swiftguard.knobs import DATA_KNOBS, KNOBS, Saves, Settings, Tier
 from swiftguard.probe.protocol import Budget
 from swiftguard.search.candidates import Found
@@ -17,9 +17,10 @@ from swiftguard.search.memory.budget import budget_for
 from swiftguard.search.memory.forecast import MARGIN, Forecast
 from swiftguard.search.strategies.data_limits import DataLimits, loss_of, with_longest_length
 from swiftguard.search.strategies.fastest import fastest
-from swiftguard.search.strategies.least_memory import no_fit
+from swiftguard.search.strategies.least_memory import memory_needed, no_fit
 from swiftguard.search.strategies.measuring import confirm, next_measurement, survey
 from swiftguard.search.strategies.regrouping import can_regroup, regrouped, regrouping_for
+from swiftguard.search.strategies.savers import saves_above, without_a_needless_chunked_loss
 
 _WORTH_A_LAUNCH = 0.05  # of the limit: the least that sharding must promise to save
 
@@ -87,7 +88,7 @@ class Rehearsal:
         while isinstance(training := self._first_fitting(options, Saves.TRAINING, with_headroom), Settings):
             sizes = [replace(training, eval_batch_size=size) for size in self._candidates.eval_batch_sizes(base)]
             if found := self._first_fitting(sizes, Saves.EVALUATION, with_headroom):
-                return found
+                return without_a_needless_chunked_loss(self._forecast, found) if isinstance(found, Settings) else found
             options = [settings for settings in options if Saves.EVALUATION in settings.saves_over(training)]
         return training
 
@@ -180,10 +181,18 @@ class Rehearsal:
             peak + excess,
             confirmed.limit + excess,
             forecast.parts(settings),
-            loss_of(forecast, settings),
+            self._loss(settings),
             transient=max(training.transient(), evaluation.transient()),
             budget=self._budget(settings),
+            saves_above=saves_above(forecast, settings),
         )
+
+    def _loss(self, settings: Settings) -> DataLoss:
+        loss = loss_of(self._forecast, settings)
+        if not self._history.loses_data(settings):
+            return loss
+        whole = self._candidates.leanest(settings.with_values_of(self._history.original, DATA_KNOBS))
+        return replace(loss, kept_in=memory_needed(self._forecast, whole))
 
     def _budget(self, settings: Settings) -> Budget | None:
         history, is_split = self._history, settings.split != self._history.original.split
