@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import Flag, IntEnum, auto
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from math import inf
 from operator import or_
 from typing import Any
@@ -122,21 +122,34 @@ class Settings:
 
     def saves_over(self, other: Settings) -> Saves:
         """The memory of which at least one knob saves more than in `other`."""
-        leaner = (row.saves for row in _ROWS if row.is_leaner(getattr(self, row.name), getattr(other, row.name)))
-        return reduce(or_, leaner, Saves.NOTHING)
+        return _saves_over(self, other)
 
     def is_modelled_like(self, other: Settings, where: Saves) -> bool:
         """Whether their measurements of this memory may be pooled."""
-        changed = (KNOBS[name] for name in MODEL_KNOBS if getattr(self, name) != getattr(other, name))
-        return not any(row.saves & (where | Saves.STATE) for row in changed)
+        return _are_modelled_alike(self, other, where)
 
     def trains_like(self, other: Settings) -> bool:
         """Equal but for the allocator, which changes no argument and no result."""
-        return self.with_allocator_of(other) == other
+        return self.changes_from(other).keys() <= {"expandable_segments"}
 
     def changes_from(self, original: Settings) -> dict[str, tuple[Any, Any]]:
-        pairs = {name: (getattr(original, name), value) for name, value in vars(self).items()}
-        return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+        old = vars(original)
+        return {name: (old[name], new) for name, new in vars(self).items() if new != old[name]}
+
+
+# The planner starts anew after each outcome, and asks these two of every candidate and every outcome.
+@lru_cache(maxsize=1 << 16)
+def _saves_over(ours: Settings, theirs: Settings) -> Saves:
+    leaner = (
+        KNOBS[name].saves for name, (old, new) in ours.changes_from(theirs).items() if KNOBS[name].is_leaner(new, old)
+    )
+    return reduce(or_, leaner, Saves.NOTHING)
+
+
+@lru_cache(maxsize=1 << 16)
+def _are_modelled_alike(ours: Settings, theirs: Settings, where: Saves) -> bool:
+    changed = (KNOBS[name] for name in MODEL_KNOBS if getattr(ours, name) != getattr(theirs, name))
+    return not any(row.saves & (where | Saves.STATE) for row in changed)
 
 
 _ROWS = [Knob(row.name, **row.metadata) for row in fields(Settings)]

@@ -126,7 +126,7 @@ def save_text_data(folder):
     save_rows(folder / "late.jsonl", with_long_row(144, 112, 480))  # unshuffled, 12 rows a step: step 10 of 12
     save_rows(folder / "outlier.jsonl", with_long_row(49, 30, 5980))
     save_rows(folder / "validation.jsonl", with_long_row(16, 9, 680))
-    for name, long_answer in (("pairs", 280), ("outlier-pairs", 3000)):
+    for name, long_answer in (("pairs", 280), ("outlier-pairs", 1480)):
         pairs = with_long_row(24, 17, long_answer)
         for pair in pairs:
             pair["rejected_response"] = words(rng, len(pair["messages"][1]["content"].split()))

@@ -154,7 +154,9 @@ class RowShapes:
         _, first, group, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
         groups = sorted(zip(first, counts.tolist(), np.bincount(group, self.labels[indices]).astype(int).tolist()))
         return tuple(
-            self.row(indices[at], count=count, labels=labels, text=self._source.text(int(indices[at])) if place < 10 else "")
+            self.row(
+                indices[at], count=count, labels=labels, text=self._source.text(int(indices[at])) if place < 10 else ""
+            )
             for place, (at, count, labels) in enumerate(groups)
         )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import takewhile
 
@@ -27,6 +27,7 @@ class Candidates:
     job: Job
     policy: Policy
     frozen: frozenset[str] = frozenset()  # knobs that did not apply, or that a checkpoint would not survive
+    _chains: dict[Settings, list[list[Settings]]] = field(default_factory=dict, init=False)
 
     def allows(self, *knobs: str) -> bool:
         return not any(knob in self.job.fixed or knob in self.policy.keep or knob in self.frozen for knob in knobs)
@@ -49,13 +50,18 @@ class Candidates:
 
     def chains(self, base: Settings) -> list[list[Settings]]:
         """The micro-batches, with one more switch on each time, until one needs a restart. Memory falls along each."""
+        if base not in self._chains:
+            self._chains[base] = [[v.with_batch(size) for size in self.batch_sizes(base)] for v in self._variants(base)]
+        return list(self._chains[base])
+
+    def _variants(self, base: Settings) -> list[Settings]:
         variants = [base]
         for name in _BEFORE_SHARDING:
             if (switched := self._switched_on(variants[-1], name)) != variants[-1]:
                 if KNOBS[name].needs_restart:
                     break
                 variants.append(switched)
-        return [[variant.with_batch(size) for size in self.batch_sizes(base)] for variant in variants]
+        return variants
 
     def leanest(self, base: Settings) -> Settings:
         """The least memory that `base` can take without another setup or any loss of data."""

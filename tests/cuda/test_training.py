@@ -12,10 +12,11 @@ from swiftguard.core import GIB
 from tests.cuda.scenarios import LATE_OOM, MIXED, MODEL, assert_peak_holds, trains_once
 from tests.emulator import hollow
 from tests.emulator.workspace import command
-from tests.real.checks import changed, two_ranks
+from tests.real.checks import NO_CHUNKS, changed, rows_lost, two_ranks
 
 pytestmark = pytest.mark.trainer(env="vision")
 FLOAT16 = ["--torch_dtype", "float16", "--fp16", "true"]
+WITHOUT_SAVERS = [*NO_CHUNKS, "--keep", "tiled_mlp", "--keep", "activation_offload"]
 ONE_LONG_ROW = [*hollow.uneven(16, 300, 1500), 8000, *hollow.uneven(15, 300, 1500)]
 
 
@@ -113,9 +114,11 @@ def test_zero_with_offload(cards):
 def test_a_dropped_row_names_the_fused_loss_and_leaves_the_longest_length(cards):
     workspace = cards(24)
     workspace.write_rows("rows.jsonl", ONE_LONG_ROW)
-    result = succeeded(workspace.guarded("search", "--recipe", "r.yaml", *command(MODEL, "rows.jsonl", 1, 1)))
+    result = succeeded(
+        workspace.guarded("search", *NO_CHUNKS, "--recipe", "r.yaml", *command(MODEL, "rows.jsonl", 1, 1))
+    )
     recipe = workspace.recipe()
-    assert recipe["data_loss"] == {"rows": 1, "of": 32}
+    assert rows_lost(recipe) == (1, 32)
     assert "--use_liger_kernel" in result.stderr
     assert recipe["settings"]["max_length"] > 4300
     workspace.write_rows("rows.jsonl", [recipe["settings"]["max_length"]] * 2)
@@ -136,7 +139,7 @@ def test_a_dropped_row_names_the_fused_loss_and_leaves_the_longest_length(cards)
 def test_the_least_memory_is_enough_and_near_the_need(cards, limit, flags):
     workspace = cards(80)
     workspace.write_rows("rows.jsonl", ONE_LONG_ROW)
-    typed = ["--keep", "max_length", *command(MODEL, "rows.jsonl", 1, 1, *flags)]
+    typed = ["--keep", "max_length", *WITHOUT_SAVERS, *command(MODEL, "rows.jsonl", 1, 1, *flags)]
     named = re.search(r"no data, is ([\d.]+) GiB", workspace.guarded("--memory-limit", limit, *typed).stderr)[1]
     trains_once(workspace, "--memory-limit", f"{named}GiB", *typed)
     assert float(named) * GIB <= 1.1 * workspace.peak()

@@ -40,7 +40,7 @@ class Workspace:
 
     def reread(self, command, gpus=None):
         for path, text in command.files.items():
-            assert Path(path).parent == self.side
+            assert Path(path).is_relative_to(self.side)
             self.write(path, text)
         return read(command, self.environ, gpus).job
 

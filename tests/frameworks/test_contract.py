@@ -12,7 +12,7 @@ from swiftguard.knobs import KNOBS, Settings
 FLAGS = "--per_device_train_batch_size 4 --gradient_accumulation_steps 3 --max_length 4096 --max_pixels 802816"
 # By the class that parses it: a command in which as many knobs as possible can change.
 EXAMPLES = {
-    "SwiftCommand": f"NPROC_PER_NODE=2 swift sft --model llava-onevision --freeze_vit false {FLAGS} --deepspeed zero2",
+    "SwiftCommand": f"NPROC_PER_NODE=2 swift sft --model Qwen2.5-VL-7B --freeze_vit false {FLAGS} --deepspeed zero2",
     "MegatronCommand": "NPROC_PER_NODE=4 megatron sft --micro_batch_size 4 --context_parallel_size 2 --deepspeed zero2",
     "ScriptCommand": f"torchrun --nproc_per_node 2 plain.py {FLAGS} --deepspeed zero2.json",
     "TrlCommand": f"torchrun --nproc_per_node 2 uses_trl.py {FLAGS} --deepspeed zero2.json",
@@ -46,7 +46,7 @@ def changed(training, knobs):
     """Only those that the framework can write."""
     settings = training.job.settings
     written = [knob for knob in knobs if knob in training.bindings and training.bindings[knob].write]
-    return replace(settings, **{knob: other_value(getattr(settings, knob)) for knob in written})
+    return replace(settings, **{knob: KNOBS[knob].on or other_value(getattr(settings, knob)) for knob in written})
 
 
 def test_an_unchanged_render_is_the_typed_command(work, training):

@@ -11,6 +11,7 @@ from examples.tiny.rig import succeeded
 from tests.conftest import SWIFTGUARD
 from tests.emulator import Card
 from tests.emulator.workspace import EmulatedWorkspace
+from tests.real.checks import CPU_DEEPSPEED
 
 PLUGINS = Path(__file__).with_name("plugins")
 HOST_MIB, CARD_MIB = 2600, 1700  # each leaves about 1 GiB for a step
@@ -76,12 +77,16 @@ class Device:
         deepspeed = rig.ENVS / "deepspeed"
         return {"PYTHONPATH": str(deepspeed), "PATH": f"{deepspeed / 'bin'}:{self.env['PATH']}"}
 
+    def patch_deepspeed(self, folder):
+        (folder / "patch").mkdir()
+        (folder / "patch/sitecustomize.py").write_text("" if self.is_card else CPU_DEEPSPEED)
+
     def recipe(self):
         return yaml.safe_load((self.folder / "r.yaml").read_text())
 
     def alone(self, env=None):
         """Runs the recipe without swiftguard, in a new output folder."""
-        shutil.rmtree(self.folder / "out")
+        shutil.rmtree(self.folder / "out", ignore_errors=True)
         return succeeded(self.run(self.recipe()["command"], self.recipe()["env"] | (env or {})))
 
     def unlimited(self, argv, env=None, prepare=lambda folder: None):

@@ -9,7 +9,7 @@ import pytest
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
 from tests.guard.checks import assert_same_training, everywhere, everywhere_and_in_ci, on, result_of, starts
-from tests.real.checks import CPU_DEEPSPEED, OOM, changed, processes_in, two_ranks
+from tests.real.checks import OOM, changed, processes_in, two_ranks
 
 NEIGHBOUR = ["--external_plugins", "take_memory.py"]
 FAST = ["--learning_rate", "1e-3"]  # so that a wrong gradient shows in the next loss; more would amplify rounding
@@ -121,19 +121,19 @@ def test_a_hundred_rescues_leak_nothing(device, where):
     assert median(sizes[-12:]) - median(sizes[8:20]) < 16 << 20
 
 
-@on("swift4", "vision")
-@pytest.mark.parametrize("stage", [2, 3])
-def test_under_zero_the_long_row_is_on_one_rank(device, where, stage):
-    def prepare(folder):
-        (folder / "patch").mkdir()
-        (folder / "patch/sitecustomize.py").write_text("" if device.is_card else CPU_DEEPSPEED)
-
+def zero_flags(stage):
     buckets = {"reduce_bucket_size": 500_000, "allgather_bucket_size": 500_000}
     batches = dict.fromkeys(
         ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto"
     )
     config = json.dumps({"zero_optimization": {"stage": stage, **buckets}, "gradient_clipping": "auto", **batches})
-    flags = ["--ddp_backend", "gloo", "--deepspeed", config, "--bf16", "false", "--save_strategy", "no"]
+    return ["--ddp_backend", "gloo", "--deepspeed", config, "--bf16", "false", "--save_strategy", "no"]
+
+
+@on("swift4", "vision")
+@pytest.mark.parametrize("stage", [2, 3])
+def test_under_zero_the_long_row_is_on_one_rank(device, where, stage):
+    flags, prepare = zero_flags(stage), device.patch_deepspeed
     command = device.sft("late.jsonl", 6, 2, *FAST, *flags, *["--external_plugins", "gloo.py"] * device.is_card)
     env = device.with_deepspeed()
     prepare(device.folder)

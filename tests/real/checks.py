@@ -6,6 +6,7 @@ import pytest
 from examples.tiny import rig
 
 LIMIT = ["--memory-limit", "2600MiB", "--recipe", "r.yaml"]
+NO_CHUNKS = ["--keep", "chunked_loss"]  # with it, a long row of the tiny model cannot be kept
 OOM = "can't allocate memory"
 
 # accelerate counts one rank for DeepSpeed on the CPU, unless it is told the backend, and so does ZeRO-3 as it loads.
@@ -55,6 +56,10 @@ def sft(data, size, accumulation, *flags):
 
 def changed(recipe):
     return {knob: value for knob, value in recipe["settings"].items() if value != recipe["original"][knob]}
+
+
+def rows_lost(recipe):
+    return recipe["data_loss"]["rows"], recipe["data_loss"]["of"]
 
 
 def launches(recipe):

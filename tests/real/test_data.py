@@ -10,26 +10,34 @@ import pytest
 from examples.tiny import build, rig
 from examples.tiny.rig import succeeded
 from tests.compatibility.surface import assert_rehearsed_recipe
-from tests.real.checks import LIMIT, changed, launches, sft
+from tests.real.checks import LIMIT, NO_CHUNKS, changed, launches, sft
 
 pytestmark = pytest.mark.trainer(env="swift4")
 
 
 def test_a_row_that_cannot_fit_is_dropped_and_nothing_else_changes(trainer):
-    guarded = succeeded(trainer.guarded(*LIMIT, *sft("outlier.jsonl", 4, 1)))
+    guarded = succeeded(trainer.guarded(*LIMIT, *NO_CHUNKS, *sft("outlier.jsonl", 4, 1)))
     recipe = trainer.recipe()
     assert changed(recipe) == {"max_length": 512}
-    assert recipe["data_loss"] == {"rows": 1, "of": 49}
+    assert recipe["data_loss"] == {"rows": 1, "of": 49, "tokens": 5981, "of_tokens": 6700}
+    assert recipe["data_loss_rows"] == ["outlier.jsonl, line 31, 6,000 tokens"]
+    assert 4 < recipe["keeps_all_data_gib"] < 6, "6,000 × 49,152 logits, three times over, beside 1.6 GiB"
     assert recipe["data_loss_kinds"] == {"rows_dropped": 1}
     assert_rehearsed_recipe(recipe)
     assert launches(recipe) == [("rehearsal", "host_oom")]
-    assert guarded.stderr.count("1 of 49 rows") == 2, "told before training, and again at exit"
-    assert "outlier.jsonl, line 31" in guarded.stderr
+    assert "chunked_loss left alone: --keep" in guarded.stderr
+    succeeded(trainer.guarded("report", "--output", "page.html"))
+    told = [trainer.guarded("export", "r.yaml", "--as", kind).stdout for kind in ("shell", "swift")]
+    for words in ("1 of 49 rows", "5981 of 6700 tokens", "outlier.jsonl, line 31", "would keep all of the data"):
+        assert guarded.stderr.replace(",7", "7").replace(",9", "9").count(words) == 2, "before training, and at exit"
+        assert words in (trainer.folder / "page.html").read_text().replace(",7", "7").replace(",9", "9")
+        assert all(words in text for text in told)
 
 
 @pytest.mark.extended
-def test_with_its_length_kept_nothing_fits(trainer):
-    guarded = trainer.guarded(*LIMIT, "--keep", "max_length", *sft("outlier.jsonl", 4, 1))
+@pytest.mark.parametrize("options", [["--keep", "max_length"], ["--max-token-loss", "50"]], ids=str)
+def test_with_its_length_kept_nothing_fits(trainer, options):
+    guarded = trainer.guarded(*LIMIT, *NO_CHUNKS, *options, *sft("outlier.jsonl", 4, 1))
     assert guarded.returncode == 123
     assert "dominated by logits" in guarded.stderr
     assert "(predicted" in guarded.stderr
@@ -40,10 +48,11 @@ def test_with_its_length_kept_nothing_fits(trainer):
 @pytest.mark.extended
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_truncation_takes_the_largest_length_that_fits(trainer, side):
-    succeeded(trainer.guarded(*LIMIT, *sft("outlier.jsonl", 1, 4, "--truncation_strategy", side)))
+    succeeded(trainer.guarded(*LIMIT, *NO_CHUNKS, *sft("outlier.jsonl", 1, 4, "--truncation_strategy", side)))
     recipe = trainer.recipe()
     assert set(changed(recipe)) == {"max_length"}
     assert recipe["data_loss_kinds"] == {"rows_truncated": 1}
+    assert recipe["data_loss"]["tokens"] == pytest.approx(6000 - recipe["settings"]["max_length"], abs=25)
     assert 0.84 < recipe["memory"]["peak_gib"] / recipe["memory"]["limit_gib"] < 0.905
     assert launches(recipe) == [("rehearsal", "host_oom")]
 
@@ -84,7 +93,7 @@ def test_other_kinds_of_data_set(trainer, flags, evidence):
 
 @pytest.mark.extended
 def test_checkpointing_is_switched_on_within_the_launch(trainer):
-    flags = ["--gradient_checkpointing", "false", "--attn_impl", "eager", "--keep", "max_length"]
+    flags = ["--gradient_checkpointing", "false", "--attn_impl", "eager", "--keep", "max_length", "--keep", "attention"]
     rng = random.Random(0)
     build.save_rows(trainer.folder / "prompts.jsonl", [build.chat(rng, 3500, 5), *build.short_rows(rng, 3)])
     succeeded(trainer.guarded(*LIMIT, *flags[4:], *sft("prompts.jsonl", 1, 2, *flags[:4])))

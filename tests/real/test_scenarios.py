@@ -10,7 +10,7 @@ from examples.tiny import rig
 from examples.tiny.rig import succeeded
 from swiftguard.search.candidates import Candidates
 from swiftguard.store.runs import StateFolder, read_run
-from tests.real.checks import LIMIT, OOM, changed, launches
+from tests.real.checks import LIMIT, NO_CHUNKS, OOM, changed, launches, rows_lost
 
 SCENARIOS = Path(__file__).parents[2] / "examples/scenarios"
 
@@ -23,10 +23,21 @@ def run(trainer, scenario, options=LIMIT, env=None):
 @pytest.mark.extended
 @pytest.mark.trainer(env="vision")
 def test_large_images(trainer):
-    guarded, recipe = run(trainer, "large-images")
+    _, recipe = run(trainer, "large-images", [*LIMIT, "--memory-limit", "3600MiB"])
+    assert (changed(recipe), launches(recipe)) == ({"attention": "sdpa"}, [("rehearsal", "host_oom")])
+    assert ("MAX_PIXELS" in recipe["env"], "data_loss_kinds" in recipe, "files" in recipe) == (False, False, False)
+    assert recipe["checked"]["attention"] < 1e-4
+    assert len(rig.logged_steps(trainer.folder / "out")) == 2
+    succeeded(trainer.plain(*recipe["command"], env=recipe["env"], limit_mib=3600))
+
+
+@pytest.mark.extended
+@pytest.mark.trainer(env="vision")
+def test_large_images_with_their_attention_kept(trainer):
+    guarded, recipe = run(trainer, "large-images", [*LIMIT, "--keep", "attention"])
     assert set(changed(recipe)) == {"max_pixels"}
     assert recipe["env"]["MAX_PIXELS"] == str(recipe["settings"]["max_pixels"])
-    assert recipe["data_loss"] == {"rows": 0, "of": 16}
+    assert rows_lost(recipe) == (0, 16)
     assert launches(recipe) == [("rehearsal", "host_oom"), ("rehearsal", "passed")]
     assert "2 of 16 images are scaled down" in guarded.stderr
     assert f"export MAX_PIXELS={recipe['settings']['max_pixels']}" in guarded.stderr
@@ -37,8 +48,15 @@ def test_large_images(trainer):
 @pytest.mark.trainer(env="swift4")
 def test_one_long_pair(trainer):
     _, recipe = run(trainer, "one-long-pair")
+    assert (changed(recipe), rows_lost(recipe)) == ({"chunked_loss": True}, (0, 24))
+
+
+@pytest.mark.extended
+@pytest.mark.trainer(env="swift4")
+def test_one_long_pair_with_its_loss_kept(trainer):
+    _, recipe = run(trainer, "one-long-pair", [*LIMIT, *NO_CHUNKS])
     assert set(changed(recipe)) == {"max_length"}
-    assert recipe["data_loss"] == {"rows": 1, "of": 24}
+    assert rows_lost(recipe) == (1, 24)
     assert launches(recipe) == [("rehearsal", "host_oom")]
     length = recipe["settings"]["max_length"]
     assert 512 < length < 900, "a pair of 900 tokens takes 1 GiB of logits"

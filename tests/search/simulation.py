@@ -9,6 +9,7 @@ from swiftguard.core import (
     SHORT_TRIAL_STEPS,
     Command,
     Failure,
+    FrameControl,
     Job,
     Kind,
     MeasureRequest,
@@ -18,7 +19,7 @@ from swiftguard.core import (
     PixelControl,
     Trial,
 )
-from swiftguard.knobs import KNOBS, Saves, Settings, Tier
+from swiftguard.knobs import KNOBS, SAVERS, Saves, Settings, Tier
 from swiftguard.probe.cost import divisors
 from swiftguard.probe.protocol import Check, Measure, Parts, Row, Split, Survey
 
@@ -26,7 +27,11 @@ PER_TOKEN = 28 * 28
 QWEN = PixelControl("MAX_PIXELS", PER_TOKEN, PER_TOKEN, 16_384 * PER_TOKEN)
 RUNTIME = 500 * MIB
 _MODELLED = ("checkpointing", "vision_checkpointing", "offload", "expandable_segments")
-OTHER_SWITCHES = tuple(name for name, value in vars(Settings()).items() if value is False and name not in _MODELLED)
+OTHER_SWITCHES = tuple(
+    name for name, value in vars(Settings()).items() if (value is False or KNOBS[name].on) and name not in _MODELLED
+)
+FRAME = 256 * PER_TOKEN  # pixels, at the floor
+FRAMES = FrameControl("FPS_MAX_FRAMES", 768, 1, 4)
 
 
 def job_of(settings, *, ranks=1, offers=(), **facts):
@@ -50,6 +55,7 @@ class World:
     per_logit: int = 1 * MIB
     per_pair: int = 0  # of tokens, for attention that is not fused
     images: dict | None = None  # row number to pixels
+    videos: dict | None = None  # row number to frames
     eval_lengths: tuple = ()
     saves_every: int | None = None
     fragmentation: int = 0
@@ -69,13 +75,16 @@ class World:
         rows = []
         for index, text in enumerate(self.lengths if lengths is None else lengths):
             area = min((self.images or {}).get(index, 0), settings.max_pixels or 1 << 60) if lengths is None else 0
+            frames = min((self.videos or {}).get(index, 0), settings.max_frames or 1 << 60) if lengths is None else 0
+            images, clips = (area,) * bool(area) + (FRAME,) * frames, ((frames, frames),) * bool(frames)
+            area = sum(images)
             length = text + area // PER_TOKEN
             if length > (settings.max_length or length):
                 if self.job.truncation == "delete":
                     continue
                 length = length if area else settings.max_length
             length = length if area else min(length, cut or length)
-            rows.append(Row(index, length, 0, length, images=(area,) * bool(area)))
+            rows.append(Row(index, length, 0, length, images=images, labels=length, clips=clips))
         return rows
 
     def parts(self, settings):
@@ -141,7 +150,8 @@ class World:
     def split(self, rows, sizes):
         worst = {n: (tuple(max(chunks(rows, n), key=lambda b: len(b) * max(r.length for r in b))),) for n in sizes}
         counts = Counter((row.length, row.images) for row in rows)
-        shapes = {(row.length, row.images): replace(row, count=counts[row.length, row.images]) for row in rows}
+        shapes = {(row.length, row.images): row for row in rows}
+        shapes = {key: replace(row, count=counts[key], labels=counts[key] * row.labels) for key, row in shapes.items()}
         areas = Counter(area for row in rows for area in row.images)
         return Split(
             len(rows), worst, tuple(shapes[key] for key in sorted(shapes, reverse=True)), tuple(rows[:8]), areas
@@ -159,8 +169,11 @@ class World:
         survey = Survey(train, evaluation, self.parts(launch), pixels_per_token=PER_TOKEN)
         survey = replace(survey, eager_attention=bool(self.per_pair), survives_oom=self.survives_oom)
         survey = replace(survey, why_throwaway=None, steps=len(self.lengths)) if self.survives_oom else survey
-        check = Check("scaled", True, differences={"pieces": 0, "flags": 0}) if self.survives_oom else None
-        return Outcome(trial, number, limit=self.limit, survey=survey, check=check)
+        return Outcome(trial, number, limit=self.limit, survey=survey, check=self.check())
+
+    def check(self):
+        found = Check("scaled" if self.survives_oom else None, True, differences={"pieces": 0, "flags": 0})
+        return replace(found, savers=dict.fromkeys(SAVERS, "")) if self.has_probe else None
 
     def measurement(self, trial, number):
         work, settings = trial.work, trial.settings
@@ -173,6 +186,7 @@ class World:
             )
             return replace(outcome, trial=trial, limit=self.limit)
         shaped = replace(work.launch, max_pixels=min(filter(None, (work.pixels, work.launch.max_pixels)), default=None))
+        shaped = replace(shaped, max_frames=work.frames or work.launch.max_frames)
         failure, measures = self.at_rest(settings), []
         for batches, lengths, phase in (
             (work.batches, None, Phase.FORWARD),
@@ -204,7 +218,9 @@ class World:
         if real and failure and self.saves_every:
             checkpoint = max(checkpoint or 0, (failure.step or 0) // self.saves_every * self.saves_every) or None
         checkpoint = checkpoint or None if real and failure else None
-        return Outcome(trial, number, failure, int(bool(failure)), peak=peak, limit=self.limit, checkpoint=checkpoint)
+        found = {"peak": peak, "limit": self.limit, "checkpoint": checkpoint}
+        has_loaded = not (failure and failure.phase is Phase.LOAD)
+        return Outcome(trial, number, failure, int(bool(failure)), check=self.check() if has_loaded else None, **found)
 
 
 def chunks(rows, size):

@@ -10,7 +10,7 @@ from swiftguard.report.explanation import explain
 from swiftguard.search.history import History
 from swiftguard.search.memory.forecast import Forecast
 from tests.search.executor import search
-from tests.search.simulation import OTHER_SWITCHES, PER_TOKEN, QWEN, World, job_of
+from tests.search.simulation import FRAMES, OTHER_SWITCHES, PER_TOKEN, QWEN, World, job_of
 
 LATE = 40
 
@@ -34,6 +34,7 @@ OWN = {
     "zero_stage": (Settings(), {"ranks": 8, "offload_stages": ()}, TOO_MUCH[Saves.STATE]),
     "offload": (Settings(), {"offload_stages": (2, 3)}, TOO_MUCH[Saves.STATE]),
     "max_pixels": (Settings(), {"pixel_control": QWEN}, {"lengths": rows(100), "images": {LATE: 9000 * PER_TOKEN}}),
+    "max_frames": (Settings(), {"frame_control": FRAMES}, {"lengths": rows(100), "videos": {LATE: 36}}),
     "max_length": (Settings(), {}, TOO_MUCH[Saves.TRAINING]),
 }
 
@@ -46,7 +47,11 @@ def worlds():
             yield name, World(job_of(typed, offers=OTHER_SWITCHES, **facts), savers=(), **device)
             continue
         for where in (where for where in TOO_MUCH if where in knob.saves):
-            job = job_of(Settings(**{name: False}), offers=OTHER_SWITCHES, ranks=1 if where is Saves.STATE else 2)
+            job = job_of(
+                Settings(**{name: None if knob.on else False}),
+                offers=OTHER_SWITCHES,
+                ranks=1 if where is Saves.STATE else 2,
+            )
             yield name, World(job, savers=(name,), **TOO_MUCH[where])
 
 
@@ -72,10 +77,11 @@ def test_where_only_it_helps_it_is_changed_and_no_more_data_is_lost(name, world,
     assert name in changed(world, verdict.settings)
     assert len(world.rows(verdict.settings)) == len(world.lengths) - (name == "max_length")
     assert {other for other in changed(world, verdict.settings) if KNOBS[other].tier is Tier.CHANGES_DATA} <= {name}
-    if name == "max_pixels":
-        assert not world.fits(replace(verdict.settings, max_pixels=round(verdict.settings.max_pixels * 1.25)))
+    if name in ("max_pixels", "max_frames"):
+        assert not world.fits(replace(verdict.settings, **{name: round(getattr(verdict.settings, name) * 1.25)}))
 
 
+@pytest.mark.slow
 @BOTH
 @EVERY_KNOB
 @pytest.mark.parametrize("how", ["kept", "fixed"])

@@ -7,11 +7,11 @@ from itertools import product
 import pytest
 
 from swiftguard.core import GIB, MIB, Mode, Policy, Status
-from swiftguard.knobs import Settings
+from swiftguard.knobs import KNOBS, SAVERS, Settings
 from tests.search.executor import search
 from tests.search.simulation import OTHER_SWITCHES, QWEN, World, job_of
 
-SEEDS = range(120)
+SEEDS = [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 12)) for seed in range(120)]
 
 
 def random_world(seed):
@@ -37,7 +37,7 @@ def random_world(seed):
         truncation=rng.choice(["delete", "delete", "right"]),
         pixel_control=QWEN if images else None,
         model_max_length=32_768,
-        offers=[name for name in OTHER_SWITCHES if rng.random() < 0.5],
+        offers=random.Random(seed).sample(OTHER_SWITCHES, seed % 4),
     )
     return World(
         job,
@@ -62,7 +62,8 @@ def lossless_settings(world):
     rows = typed.rows_per_step
     splits = [(size, rows // size) for size in range(1, typed.batch_size + 1) if rows % size == 0]
     shardings = [(0, False), *product(job.zero_stages, [False]), *product(job.offload_stages, [True])]
-    all_on = {name: True for name in ("checkpointing", *OTHER_SWITCHES) if name not in job.fixed}
+    offered = {"checkpointing", *OTHER_SWITCHES} - job.fixed.keys() - set(() if world.has_probe else SAVERS)
+    all_on = {name: KNOBS[name].on or True for name in offered}
     for (size, accum), eval_size, (stage, offload), on in product(
         splits, {1, typed.eval_batch_size}, shardings, (all_on, {})
     ):

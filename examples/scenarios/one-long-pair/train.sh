@@ -1,5 +1,5 @@
 #!/bin/bash
-# One preference pair of 3,000 tokens runs out of memory in the loss, even alone in its batch.
+# One preference pair of 1,500 tokens each runs out of memory in the loss, even alone in its batch.
 swift rlhf --rlhf_type dpo \
     --model ./tiny --model_type llama --template qwen \
     --dataset outlier-pairs.jsonl \

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import combinations
 from typing import NamedTuple
 
@@ -45,6 +46,9 @@ class MemoryModel:
 
     def _raw(self, cost: BatchCost) -> float:
         return self.logits(cost) + sum(slope * int(getattr(cost, name)) for name, slope in self._terms.slopes.items())
+
+
+model_of = lru_cache(maxsize=1024)(MemoryModel)  # many candidates, and each new plan, have the same points
 
 
 class _Fit(NamedTuple):

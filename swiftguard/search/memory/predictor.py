@@ -11,11 +11,12 @@ from swiftguard.probe.cost import BatchCost, cost_of
 from swiftguard.probe.protocol import Parts
 from swiftguard.search.history import STATIC_PHASES, History, may_be_fragmentation
 from swiftguard.search.memory.batches import DataView
-from swiftguard.search.memory.fit import MemoryModel, Point
+from swiftguard.search.memory.fit import MemoryModel, Point, model_of
 
 MOST_REACH = 4.2  # how many times heavier than those measured a batch may be, for its prediction to be trusted
 _LEAST_ROOM = 0.1  # of the limit: with less, the measurements are too light to size a job from
 _SMALL = BatchCost(tokens=32, logits=32, pixels=50_176, longest=32, largest_image=50_176)  # below this, size is noise
+_NOT_EVALUATION = (None, *(phase for phase in Phase if phase is not Phase.EVAL))
 _NOISE = 0.004  # of the limit
 _SURPRISE = 1.15  # an OOM that was predicted to fit is taken to have needed this many times the limit
 _NEAR_MISS = 0.03  # of the limit: one that was predicted to come this close is taken to have been as far over
@@ -45,8 +46,8 @@ class PeakPredictor:
         measured = [(cost_of(measure.batch, data.survey), measure) for measure in self.measures]
         self.reach = BatchCost(*map(max, zip(_SMALL, _SMALL, *(cost for cost, _ in measured), strict=True)))
         self.models = [
-            MemoryModel(
-                [Point(cost, m.peaks[entry], m.resident[entry], m.logits[entry]) for cost, m in measured],
+            model_of(
+                tuple(Point(cost, m.peaks[entry], m.resident[entry], m.logits[entry]) for cost, m in measured),
                 _NOISE * self.limit,
             )
             for entry in range(min((len(measure.peaks) for measure in self.measures), default=0))
@@ -60,8 +61,7 @@ class PeakPredictor:
 
     def known_to_oom(self) -> bool:
         """Whether an OOM was seen on this side, at these settings or on batches that are no heavier."""
-        phases = (Phase.EVAL,) if self.evaluation else (None, *(phase for phase in Phase if phase is not Phase.EVAL))
-        return self._history.known_to_oom(self.data.settings, phases) or any(
+        return self._history.known_to_oom(self.data.settings, phases_of(self._side)) or any(
             all(any(cost.within(mine) for mine in self.costs) for cost in failed) for failed in self.failed
         )
 
@@ -170,6 +170,10 @@ class PeakPredictor:
         lighter = self._side in theirs.with_values_of(ours, MODEL_KNOBS).saves_over(theirs)
         lighter |= self._keeps_gradients(theirs) > self._keeps_gradients(ours)
         return ours.is_modelled_like(theirs, Saves.STATE) and not (other_side or cured or lighter)
+
+
+def phases_of(side: Saves) -> tuple[Phase | None, ...]:
+    return (Phase.EVAL,) if side is Saves.EVALUATION else _NOT_EVALUATION
 
 
 def allowance(job: Job, settings: Settings, transient: int) -> int:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from swiftguard.core import SHORT_TRIAL_STEPS, DataLoss, Mode, Outcome, Phase, Status, Trial, Verdict
-from swiftguard.knobs import DATA_KNOBS, Saves, Settings
+from swiftguard.knobs import DATA_KNOBS, SAVERS, Saves, Settings
 from swiftguard.search.candidates import SWITCHES, Found
 from swiftguard.search.history import STATIC_PHASES, History
 from swiftguard.search.memory.forecast import Forecast
@@ -88,6 +88,10 @@ class Bisection:
         """The best settings that differ from `base` in micro-batch, switches and eval batch only."""
         start = self._with_eval_batch(base)
         chains = self._candidates.chains(start)
+        if self._history.trials_left < _FEW_TRIALS:  # too few to try the savers one by one
+            chains = [
+                c for c in chains if c is chains[-1] or not self._adds_a_saver(c, base) or any(map(self._passed, c))
+            ]
         chains.append([self._leanest(start)])  # for an OOM whose phase is unknown, and may be evaluation
         batch_is_suspect = any(f.phase not in (*STATIC_PHASES, Phase.EVAL) for _, f in self._history.ooms)
         if not base.is_modelled_like(self._base, Saves.BATCHES) and batch_is_suspect and self._mode is Mode.SHORT:
@@ -103,6 +107,9 @@ class Bisection:
                 if found is not None:
                     return found
         return None
+
+    def _adds_a_saver(self, chain: Sequence[Settings], base: Settings) -> bool:
+        return not chain[0].changes_from(base).keys().isdisjoint(SAVERS)
 
     def _training_is_too_large(self) -> bool:
         """An OOM that gives no sizes rules out no allocator, but is more often what it seems."""

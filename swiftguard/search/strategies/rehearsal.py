@@ -15,6 +15,7 @@ from swiftguard.search.candidates import Found
 from swiftguard.search.history import History
 from swiftguard.search.memory.budget import budget_for
 from swiftguard.search.memory.forecast import MARGIN, Forecast
+from swiftguard.search.memory.predictor import phases_of
 from swiftguard.search.strategies.data_limits import DataLimits, loss_of, with_longest_length
 from swiftguard.search.strategies.fastest import fastest
 from swiftguard.search.strategies.least_memory import memory_needed, no_fit
@@ -96,6 +97,8 @@ class Rehearsal:
         original, headroom = self._history.original, self._history.policy.headroom
         fitting: dict[Settings, int] = {}
         for settings in options:
+            if self._history.known_to_oom(settings, phases_of(side)):  # which saves making its predictor
+                continue
             predictor = self._forecast.predictor(settings, side is Saves.EVALUATION)
             if predictor.known_to_oom() or self._history.failed_otherwise(settings):
                 continue
