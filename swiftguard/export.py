@@ -147,7 +147,7 @@ def _data_loss(recipe: Recipe) -> list[str]:
         "video frames are left out": (kinds.get("frames_dropped", 0), kinds.get("frames")),
     }
     lost = [
-        f"an uncounted number of {what}" if part is None else f"{part} of {whole} {what}"
+        f"{wording.share(part, whole)} {what}"
         for what, (part, whole) in counts.items()
         if part != 0
     ]

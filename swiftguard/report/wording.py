@@ -86,13 +86,13 @@ def pixel_cap(job: Job, pixels: int) -> str:
 def data_loss(job: Job, original: Settings, settings: Settings, loss: DataLoss) -> list[str]:
     lines = []
     if settings.max_pixels and settings.max_pixels != original.max_pixels:
-        count = _count(loss.images_scaled, loss.images)
+        count = share(loss.images_scaled, loss.images)
         lines.append(f"{count} images are scaled down to {pixel_cap(job, settings.max_pixels)}")
     if settings.max_frames and settings.max_frames != original.max_frames:
-        count = _count(loss.frames, loss.of_frames)
+        count = share(loss.frames, loss.of_frames)
         lines.append(f"{count} video frames are left out, by a cap of {settings.max_frames} for each video")
     if settings.max_length != original.max_length:
-        count = _count(loss.rows, loss.of)
+        count = share(loss.rows, loss.of)
         fate = {
             "delete": "replaced by other rows" if loss.fate == "substituted" else "dropped",
             "left": "cut, keeping their end",
@@ -102,15 +102,15 @@ def data_loss(job: Job, original: Settings, settings: Settings, loss: DataLoss) 
         strategy = f" ({job.truncation_flag} {job.truncation})" if job.truncation_flag else ""
         lines.append(f"{count} rows are over max_length {settings.max_length}, and are {fate}{strategy}")
         if loss.tokens and loss.of_tokens:
-            count = f"{'about ' * loss.tokens_are_estimated}{_count(loss.tokens, loss.of_tokens)}"
+            count = f"{'about ' * loss.tokens_are_estimated}{share(loss.tokens, loss.of_tokens)}"
             lines.append(f"that loses {count} tokens that are trained on ({loss.tokens / loss.of_tokens:.1%})")
     if lines and loss.kept_in:
         lines.append(f"{format_size(loss.kept_in)} for each device would keep all of the data (predicted)")
     return lines
 
 
-def _count(part: int | None, whole: int | None) -> str:
-    return "an uncounted number of" if part is None else f"{part:,} of {whole or 0:,}"
+def share(part: object, whole: object) -> str:
+    return f"{part:,} of {whole:,}" if isinstance(part, int) and isinstance(whole, int) else "an uncounted number of"
 
 
 def loss_budget(policy: Policy) -> str:

@@ -28,9 +28,9 @@ def test_a_row_that_cannot_fit_is_dropped_and_nothing_else_changes(trainer):
     assert "chunked_loss left alone: --keep" in guarded.stderr
     succeeded(trainer.guarded("report", "--output", "page.html"))
     told = [trainer.guarded("export", "r.yaml", "--as", kind).stdout for kind in ("shell", "swift")]
-    for words in ("1 of 49 rows", "5981 of 6700 tokens", "outlier.jsonl, line 31", "would keep all of the data"):
-        assert guarded.stderr.replace(",7", "7").replace(",9", "9").count(words) == 2, "before training, and at exit"
-        assert words in (trainer.folder / "page.html").read_text().replace(",7", "7").replace(",9", "9")
+    for words in ("1 of 49 rows", "5,981 of 6,700 tokens", "outlier.jsonl, line 31", "would keep all of the data"):
+        assert guarded.stderr.count(words) == 2, "before training, and at exit"
+        assert words in (trainer.folder / "page.html").read_text()
         assert all(words in text for text in told)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
-from tests.real.checks import LIMIT, changed, launches, two_ranks
+from tests.real.checks import LIMIT, NO_CHUNKS, changed, launches, rows_lost, two_ranks
 
 pytestmark = pytest.mark.trainer(env="swift4")
 
@@ -73,11 +73,11 @@ def test_the_scripts_own_length_flag_is_lowered(trainer):
         "--max_seq_length",
         "8192",
     ]
-    succeeded(trainer.guarded("search", *LIMIT, *command))
+    succeeded(trainer.guarded("search", *LIMIT, *NO_CHUNKS, *command))
     recipe = trainer.recipe()
     assert "max_length" in changed(recipe)
     assert recipe["command"][recipe["command"].index("--max_seq_length") + 1] == str(recipe["settings"]["max_length"])
-    assert recipe["data_loss"] == {"rows": 1, "of": 49}
+    assert rows_lost(recipe) == (1, 49)
 
 
 @pytest.mark.extended
