@@ -20,6 +20,8 @@ from .snapshot import MOST_SAMPLED, sample_of
 _LENGTHS = (32, 12, 4)
 _LABELS = (32, 3, 1)
 _CANDIDATES = 8
+_LARGEST_ADAPTER = 1 << 24  # elements of one matrix
+_NOISE = 4099  # random numbers, which are repeated; a prime, so that rows differ
 _PIXELS = 112 * 112
 _RANDOM = re.compile(r"dropout|drop_prob|drop_path|layerdrop|jitter_noise|neftune_noise_alpha")
 _FLOAT16_SCALE = 2**-6  # the loss scale starts so high that a first step overflows
@@ -158,7 +160,7 @@ class Checker:
     @contextlib.contextmanager
     def _prepared(self) -> Iterator[None]:
         """Dropout is off, and adapters are off their zero start, at which half of them get no gradient."""
-        trainer, generator = self._trainer, torch.Generator().manual_seed(0)
+        trainer, noise = self._trainer, torch.randn(_NOISE, generator=torch.Generator().manual_seed(0)) * 0.02
         models = [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]
         modules = [module for model in models for module in model.modules()]
         with contextlib.ExitStack() as undo:
@@ -173,9 +175,10 @@ class Checker:
                         undo.enter_context(replaced(owner, **{name: 0.0}))
             for weight in self._trained:
                 data = getattr(weight, "ds_tensor", weight).data  # ZeRO-3 keeps only a shard
-                if len(getattr(weight, "ds_shape", weight.shape)) > 1 and not sample_of(data).any() and not data.any():
+                is_adapter = len(getattr(weight, "ds_shape", weight.shape)) > 1 and data.numel() <= _LARGEST_ADAPTER
+                if is_adapter and not sample_of(data).any() and not data.any():
                     undo.callback(data.copy_, torch.zeros((), dtype=data.dtype).expand(data.shape))
-                    data.copy_(torch.randn(data.shape, generator=generator) * 0.02)
+                    data.copy_(noise.to(data).repeat(data.numel() // len(noise) + 1)[: data.numel()].view(data.shape))
             yield
 
 
