@@ -26,6 +26,7 @@ class Workload:
     env: str = "peers"
     limit_mib: int = 2600
     steps: int = STEPS
+    options: tuple = ()  # swiftguard's
     long_row_at: int | None = None  # percent of the run
 
     @property
@@ -65,6 +66,7 @@ WORKLOADS = {
         env="vision",
         limit_mib=3200,
         steps=210,
+        options=("--keep", "attention"),  # so that a pixel cap, and with it a second launch, is needed
     ),
     "fits": Workload("plain.jsonl"),
 }
@@ -114,7 +116,7 @@ class Attempt:
         return run
 
     def guarded(self, *options, flags=()):
-        limit = ["--memory-limit", f"{self.workload.limit_mib}MiB"]
+        limit = ["--memory-limit", f"{self.workload.limit_mib}MiB", *self.workload.options]
         command = self.workload.command(self.workload.typed, *flags)
         return self.launch([*SWIFTGUARD, *options, *limit, *command], limited=False)
 

@@ -146,11 +146,7 @@ def _data_loss(recipe: Recipe) -> list[str]:
         "images are scaled down": (kinds.get("images_scaled", 0), kinds.get("images")),
         "video frames are left out": (kinds.get("frames_dropped", 0), kinds.get("frames")),
     }
-    lost = [
-        f"{wording.share(part, whole)} {what}"
-        for what, (part, whole) in counts.items()
-        if part != 0
-    ]
+    lost = [f"{wording.share(part, whole)} {what}" for what, (part, whole) in counts.items() if part != 0]
     rows, memory = document.get("data_loss_rows"), document.get("keeps_all_data_gib")
     return [
         *[f"the data changes: {'; '.join(lost)}"] * bool(lost),
