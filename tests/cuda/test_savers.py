@@ -25,7 +25,7 @@ transformers.trainer.Trainer.training_step = step
 
 def test_a_row_of_32000_tokens_is_kept_on_24_gib(cards):
     workspace = cards(24)
-    workspace.write_rows("rows.jsonl", [*hollow.uneven(3, 300, 1500), 32_000, 1000, 2000])
+    workspace.write_rows("rows.jsonl", [*hollow.uneven(3, 300, 1500), 32_003, 1000, 2000])  # the template takes 3 fewer
     recipe, steps = trains_once(workspace, *command(MODEL, "rows.jsonl", 1, 2))
     savers = ["activation_offload", "chunked_loss", "tiled_mlp"]
     assert (changed(recipe), steps) == (dict.fromkeys([*savers, "expandable_segments"], True), 3)
