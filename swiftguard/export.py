@@ -140,9 +140,10 @@ def _data_loss(recipe: Recipe) -> list[str]:
     loss, kinds = (
         part if isinstance(part := document.get(key), dict) else {} for key in ("data_loss", "data_loss_kinds")
     )
+    estimated = " (estimated)" * bool(kinds.get("tokens_are_estimated"))
     counts = {
         "rows are over max_length": (loss.get("rows", 0), loss.get("of")),
-        "tokens that are trained on are lost": (loss.get("tokens", 0), loss.get("of_tokens")),
+        f"tokens that are trained on are lost{estimated}": (loss.get("tokens", 0), loss.get("of_tokens")),
         "images are scaled down": (kinds.get("images_scaled", 0), kinds.get("images")),
         "video frames are left out": (kinds.get("frames_dropped", 0), kinds.get("frames")),
     }

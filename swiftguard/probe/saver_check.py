@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Callable, Iterable
 
+import torch
+
 from . import oom
 from .patches import replaced
 from .pieces import IGNORED
@@ -29,7 +31,7 @@ def ruled_out(adapter: TrainerAdapter) -> dict[str, str]:
     has_a_file = getattr(trainer, "takes_savers_from_a_file", False)
     everywhere = adapter.why_unguarded() or "a recipe's file turns the savers" * has_a_file
     reasons = {
-        "chunked_loss": "",
+        "chunked_loss": "its torch is older than 2.4" * (not hasattr(torch, "get_autocast_dtype")),
         "attention": _why_attention_stays(adapter),
         "detached_tower": _UNUSED["detached_tower"] * (not frozen_towers(trainer.model)),
         "tiled_mlp": "the router's loss reads all positions at once" * adapter.balances_experts(),
@@ -73,7 +75,7 @@ class SaverCheck:
         try:
             with replaced(savers, chunking=chunking, tile=self._tile, used=set()):
                 self._turn(names, on=True)
-                difference, unused = self._difference(), set(_UNUSED) - savers.used
+                difference, unused = self._difference(), set(IN_STEP_SAVERS) - savers.used
         except Exception as error:
             is_oom = oom.is_oom(error, self._adapter.trainer.args.device)
             why = "there was no memory for its check" if is_oom else oom.described(error).strip().rpartition("\n")[2]
@@ -83,8 +85,8 @@ class SaverCheck:
             self._turn(names, on=False)
         agrees = difference <= self._tolerance
         for name in names:
-            self.differences[name] = difference
-            self.reasons[name] = _UNUSED[name] if name in unused else ""
+            self.differences.update({} if name in unused else {name: difference})
+            self.reasons[name] = _UNUSED.get(name, "") if name in unused else ""  # offload waits for checkpointing
             if not agrees:
                 self.reasons[name] = f"the check found that it changes this model's gradient, by {difference:.0e}"
             elif name == "chunked_loss" and chunking.needed_whole:

@@ -107,11 +107,12 @@ def _held_back(console: Console, job: Job, policy: Policy, verdict: Verdict) -> 
     knobs = (
         ("zero_stage", "offload")
         if at_rest
-        else ("batch_size", "checkpointing", "zero_stage", "offload", "max_pixels", "max_length")
+        else ("batch_size", "checkpointing", "zero_stage", "offload", "max_pixels", "max_frames", "max_length")
     )
     for knob in knobs:
         reason = "--keep" if knob in policy.keep else job.fixed.get(knob)
-        if reason and (knob != "max_pixels" or job.pixel_control or knob in policy.keep):
+        has_control = {"max_pixels": job.pixel_control, "max_frames": job.frame_control}.get(knob, True)
+        if reason and (has_control or knob in policy.keep):
             say(f"{knob} was left alone: {reason}")
     if at_rest:
         say("no batch is in memory in that phase, so batch size, length and pixels cannot help")

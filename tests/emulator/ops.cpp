@@ -96,6 +96,8 @@ Stack compute(const c10::OperatorHandle& op, Stack arguments) {
     arguments[0] = arguments[0].toTensor().to(at::kFloat), arguments[*index] = false;
   if (auto index = schema.argumentIndexWithName("input_dtype"))
     arguments[*index] = arguments[0].toTensor().scalar_type();
+  // The CPU reads a buffer of the forward pass, which CUDA leaves empty.
+  if (schema.name() == "aten::log_sigmoid_backward") arguments[2] = arguments[1].toTensor().abs().neg().exp();
   op.callBoxed(arguments);
   return arguments;
 }

@@ -7,7 +7,7 @@ import inspect
 import os
 import re
 import sys
-from typing import TYPE_CHECKING, Any, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping
 
 from ..patches import replaced
 from ..protocol import CHUNK, IN_STEP_SAVERS, TILE, Check, Resolved
@@ -26,7 +26,7 @@ class TrainerAdapter:
         """`checkpointing` is what the trainer's arguments said when it was built."""
         self.trainer = trainer
         self._checkpointing = [checkpointing or bool(getattr(trainer.model, "is_gradient_checkpointing", False)), None]
-        self._has_turned_attention = False
+        self._put_attention_back: Callable[[], None] | None = None
 
     @property
     def savers(self) -> Savers:
@@ -273,11 +273,13 @@ class TrainerAdapter:
                 self.savers.above.setdefault(name, 0)
             elif hasattr(self.trainer, "memory_savers"):
                 self.savers.above.pop(name, None)
-        if "attention" in knobs and bool(knobs["attention"]) != self._has_turned_attention:
-            from ..savers import set_attention
+        if knobs.get("attention") and not self._put_attention_back:
+            from ..savers import fuse_attention
 
-            self._has_turned_attention = not self._has_turned_attention
-            set_attention(self.trainer, knobs["attention"] or "eager")
+            self._put_attention_back = fuse_attention(self.trainer)
+        elif not knobs.get("attention", True) and self._put_attention_back:
+            self._put_attention_back()
+            self._put_attention_back = None
 
     def _switch_checkpointing(self, enabled: bool, vision: bool | None) -> None:
         model = self.trainer.model

@@ -26,7 +26,7 @@ class Switches:
         """For the batch that ran out. In words, and the knobs that it turned."""
         tokens = tokens_in(inputs)
         for name in SLOW_SAVERS:
-            if 0 < tokens <= self.saves_above.get(name, 0):
+            if 0 < tokens <= self.saves_above.get(name, 0) and self._may_help(name, tokens, evaluation):
                 self.saves_above[name] = tokens // 2
                 return f"with {name} on shorter rows too", {}
         for knobs in self._left:

@@ -16,6 +16,7 @@ from .host_memory import HostStore
 from .logits import Chunking, LazyLogits, as_now
 from .slices import in_tiles, positions_in
 
+_ATTENTION = "_attn_implementation_internal"
 _MLP_NAMES = ("mlp", "feed_forward", "ffn", "block_sparse_moe", "shared_mlp")
 _TOWER_NAMES = ("visual", "vision_tower", "vision_model", "vpm")
 
@@ -110,9 +111,19 @@ def head_of(model: Any) -> Any:
     return getattr(model, "get_output_embeddings", lambda: None)()
 
 
-def set_attention(trainer: Any, kind: str) -> None:
+def fuse_attention(trainer: Any) -> Callable[[], None]:
+    """Returns what puts it back, for each part of the model as it was."""
+    configs = [vars(module).get("config") for model in models_of(trainer) for module in model.modules()]
+    configs += [getattr(config, name, None) for config in configs for name in getattr(config, "sub_configs", ())]
+    before = [(config, vars(config)[_ATTENTION]) for config in configs if _ATTENTION in getattr(config, "__dict__", ())]
     for model in models_of(trainer):
-        model.set_attn_implementation(kind)
+        model.set_attn_implementation("sdpa")
+
+    def put_back() -> None:
+        for config, kind in before:
+            vars(config)[_ATTENTION] = kind
+
+    return put_back
 
 
 def frozen_towers(model: Any) -> list[Any]:
@@ -141,5 +152,6 @@ def _gathered_once(head: Any, call: Callable[..., Any], hidden: Any) -> tuple[An
 def use_savers(trainer: Any, above: dict[str, int], chunk: int, tile: int) -> None:
     """For a recipe."""
     if "attention" in above:
-        set_attention(trainer, "sdpa")
-    Savers(trainer, chunk, tile).above.update(above)
+        fuse_attention(trainer)
+    if above.keys() - {"attention"}:
+        Savers(trainer, chunk, tile).above.update(above)

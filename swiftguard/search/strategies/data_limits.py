@@ -80,7 +80,8 @@ class DataLimits:
 
     def _by_frames(self, budget: float) -> Settings | None:
         base = self._at_the_pixel_floor()
-        return self._largest(base, "max_frames", self._frame_caps, lambda capped: self._fits(capped, budget))
+        capped = self._largest(base, "max_frames", self._frame_caps, lambda capped: self._fits(capped, budget))
+        return capped and self._raised(capped, "max_pixels", self._pixel_caps, budget)
 
     def _by_length(self, budget: float) -> Settings | None:
         base = self._at_the_pixel_floor()
@@ -96,16 +97,20 @@ class DataLimits:
         most_tokens = inf if policy.max_token_loss is None else policy.max_token_loss
         if _share(loss.rows, loss.of) > policy.max_data_loss or _share(loss.tokens, loss.of_tokens) > most_tokens:
             return None
-        if self._frame_caps:  # the floor was only there to keep rows
-            capped = self._with_frames_back(capped, budget, loss.rows)
+        capped = self._raised(capped, "max_frames", self._frame_caps, budget)
         return self._with_pixels_back(capped, budget, loss.rows) if self._pixel_caps else capped
 
-    def _with_frames_back(self, floored: Settings, budget: float, rows_lost: int | None) -> Settings:
+    def _raised(self, floored: Settings, knob: str, caps: Sequence[int], budget: float) -> Settings:
+        """Its floor was only there to spare a later knob: the largest cap that fits and loses no more rows."""
+        if not caps:
+            return floored
+        rows_lost = loss_of(self._forecast, floored).rows
+
         def fits(settings: Settings) -> bool:
             return self._fits(settings, budget) and loss_of(self._forecast, settings).rows == rows_lost
 
-        uncapped = replace(floored, max_frames=self._lean.max_frames)
-        return uncapped if fits(uncapped) else self._largest(floored, "max_frames", self._frame_caps, fits) or floored
+        uncapped = floored.with_values_of(self._lean, [knob])
+        return uncapped if fits(uncapped) else self._largest(floored, knob, caps, fits) or floored
 
     def _with_pixels_back(self, floored: Settings, budget: float, rows_lost: int | None) -> Settings:
         """The pixel floor was only there to keep rows: the largest cap that fits and loses no more of them."""
