@@ -107,10 +107,19 @@ class Job:
     inputs: tuple[str, ...] = ()  # local files and folders that the run reads: data, model, script, configs
     weights_size: int | None = None  # of a local model's weight files
     trains_all_weights: bool = False
+    variant: str | None = None  # the name under which users know it, where that is not `framework`
+    batch_divides: int | None = None  # a micro-batch must divide this
+    evaluates_in_micro_batch: bool = False  # it has no eval batch of its own
+    tensor_parallel_sizes: tuple[int, ...] = ()  # the larger ones that can work here
+    reordering_knobs: tuple[str, ...] = ()  # that shuffle the rows as another seed would
+    why_not_resumed: str | None = None  # why going on from one of its checkpoints would be another training
 
     @property
     def effective_batch(self) -> int:
         return self.settings.rows_per_step * self.data_parallel
+
+    def reordered_by(self, settings: Settings) -> list[str]:
+        return [knob for knob in self.reordering_knobs if knob in settings.changes_from(self.settings)]
 
     @property
     def first_runs_as_typed(self) -> bool:
@@ -161,6 +170,16 @@ class Failure:
         """Whether there was room for the request, only not in one piece."""
         unused, requested = self.reserved_unused, self.requested
         return bool(unused and requested and unused + (self.free or 0) >= requested)
+
+    @property
+    def vllm_lacks_cache(self) -> bool:
+        """Whether its share of the device leaves too little beside its weights."""
+        return self.in_vllm and ("KV cache" in self.message or "cache blocks" in self.message)
+
+    @property
+    def vllm_lacks_its_share(self) -> bool:
+        """Whether it refused to start, since less than its share of the device was free."""
+        return self.in_vllm and "less than desired" in self.message
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ class Saves(Flag):
     TRAINING = auto()  # what a training batch takes
     EVALUATION = auto()
     STATE = auto()  # weights, gradients and optimizer state
+    VLLM = auto()  # what a colocated vLLM takes, or needs
     BATCHES = TRAINING | EVALUATION
 
 
@@ -41,6 +42,7 @@ class Knob:
     goes_with: str | None = None  # the switch that turns it too, unless it is None
     on: str | None = None  # for a switch whose values are names: the one that saves memory
     is_saver: bool = False  # the probe turns it, and only once the check has passed it
+    is_optional: bool = False  # None means that the command has nothing of the kind, to turn or to mention
 
     def is_leaner(self, new: Any, old: Any) -> bool:
         if self.on:
@@ -54,6 +56,7 @@ def knob(default: Any, **facts: Any) -> Any:
 
 _size = partial(knob, lower_is_leaner=True, changes_memory_model=False, always_in_recipe=True)
 _saver = partial(knob, False, is_saver=True, survives_resume=True)
+_optional = partial(knob, None, is_optional=True, needs_restart=True)
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,12 @@ class Settings:
     max_frames: int | None = _size(  # None: its family's
         None, place=20, tier=Tier.CHANGES_DATA, needs_restart=True, always_in_recipe=False
     )
+    # Megatron's: none, selective, partial (of the layers, or of their inputs) or full.
+    recompute: str | None = _optional(place=82, on="full", saves=Saves.TRAINING, survives_resume=True)
+    tensor_parallel: int | None = _optional(place=84, saves=Saves.BATCHES | Saves.STATE)
+    vllm_memory: float | None = _optional(place=90, saves=Saves.VLLM, lower_is_leaner=True, survives_resume=True)
+    # off, vllm-only, or on: the trainer also waits in host memory while vLLM is awake, if it can.
+    vllm_sleep: str | None = _optional(place=92, on="on", saves=Saves.VLLM, survives_resume=True)
 
     @property
     def rows_per_step(self) -> int:
@@ -109,6 +118,16 @@ class Settings:
         if remainder:
             raise ValueError(f"{batch_size} does not divide {self.rows_per_step}")
         return replace(self, batch_size=batch_size, grad_accum=grad_accum)
+
+    def with_tensor_parallel(self, size: int) -> Settings:
+        """Fewer ranks then take different rows, so each takes more of a step."""
+        factor, remainder = divmod(size, self.tensor_parallel or 1)
+        if remainder:
+            raise ValueError(f"{size} is no multiple of {self.tensor_parallel}")
+        return replace(self, tensor_parallel=size, grad_accum=self.grad_accum * factor)
+
+    def has(self, name: str) -> bool:
+        return not KNOBS[name].is_optional or getattr(self, name) is not None
 
     def with_switch(self, name: str, on: Any) -> Settings:
         others = [row.name for row in _ROWS if row.goes_with == name and getattr(self, row.name) is not None]

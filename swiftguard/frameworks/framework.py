@@ -13,6 +13,8 @@ from swiftguard.frameworks.command.invocation import Invocation
 if TYPE_CHECKING:
     from swiftguard.frameworks.trainer_base import TrainingCommand
 
+TRAINER_STATE = "trainer_state.json"
+
 
 @dataclass(frozen=True)
 class CheckpointLayout:
@@ -20,6 +22,8 @@ class CheckpointLayout:
 
     launch_folder: str | None = None  # a pattern for that folder's name, which the launch prints
     globs: tuple[str, ...] = ()  # where below the output folder it may lie
+    marker: str = TRAINER_STATE  # the file that names a checkpoint's step
+    is_complete: Callable[[Path, int], bool] | None = None  # given that step. None: they are a Trainer's
 
     def launch_folders(self, output_dir: Path) -> list[Path]:
         found = (folder for pattern in self.globs for folder in output_dir.glob(pattern))

@@ -32,13 +32,11 @@ def constrain(job: Job, task: str, arguments: Arguments, groups_per_step: bool) 
     losses = arguments.values("loss_type") or []
     if reason := _why_batch_is_fixed(task, losses, arguments, job.env):
         fixed |= dict.fromkeys(("batch_size", "grad_accum"), reason)
-    if arguments.boolean("use_vllm"):
-        fixed.setdefault("expandable_segments", "it conflicts with vLLM's own memory pool")
     job = replace(
         job,
         fixed=fixed,
         warnings=(*job.warnings, *_weighting_warnings(task, losses, arguments)),
-        unsearchable=job.unsearchable or _why_unsearchable(task, arguments),
+        unsearchable=job.unsearchable or (_UNGUARDED_TASKS[task] if task == "ppo" else None),
         unrehearsable=job.unrehearsable or _why_unrehearsable(task, arguments),
         why_unguarded=job.why_unguarded or _UNGUARDED_TASKS.get(task),
     )
@@ -92,13 +90,6 @@ def _weighting_warnings(task: str, losses: list[str], arguments: Arguments) -> l
     return [
         f"{task} averages its likelihood term over each micro-batch: another batch size weights tokens differently."
     ]
-
-
-def _why_unsearchable(task: str, arguments: Arguments) -> str | None:
-    if task == "ppo":
-        return _UNGUARDED_TASKS[task]
-    has_server = arguments.given("vllm_server_host", "vllm_server_base_url") or arguments.text("vllm_mode") == "server"
-    return "it uses an external rollout server" if has_server and arguments.boolean("use_vllm") else None
 
 
 def _why_unrehearsable(task: str, arguments: Arguments) -> str | None:

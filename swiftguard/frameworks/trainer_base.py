@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from swiftguard.core import Command, Job, UserError
-from swiftguard.frameworks import allocator, objectives, overrides, pitfalls, zero
+from swiftguard.frameworks import allocator, objectives, overrides, pitfalls, vllm, zero
 from swiftguard.frameworks.bindings import Binding, Draft, by_side_file
-from swiftguard.frameworks.command.arguments import FALSE_WORDS
+from swiftguard.frameworks.command.arguments import FALSE_WORDS, Arguments
 from swiftguard.frameworks.command.files import ConfigFile, SideFiles
 from swiftguard.frameworks.command.installation import Version, parse_version
 from swiftguard.frameworks.command.invocation import DEVICE_VARIABLES, SHAPING_VARIABLE, Invocation, choosing_the_cpu
@@ -33,7 +33,7 @@ _SMOOTHS_OVER_THE_STEP_SINCE = (5, 15)
 _TRACKERS_OFF = {"WANDB_MODE": "disabled", "SWANLAB_MODE": "disabled", "COMET_MODE": "disabled"}
 _OUTPUT_FLAGS = (
     *("logging_dir", "log_dir", "log_file", "log_path", "tensorboard_dir", "save_dir", "save_path"),
-    *("output_path", "output_file", "out_dir", "final_model_dir", "merged_output_dir"),
+    *("output_path", "output_file", "out_dir", "final_model_dir", "merged_output_dir", "wandb_save_dir"),
 )
 _NOT_IN_A_TRIAL = (
     *("resume_from_checkpoint", "resume_only_model", "ignore_data_skip", "load_best_model_at_end"),
@@ -72,6 +72,7 @@ class TrainingCommand(ABC):
     _eval_strategy_flags: Sequence[str] = ("eval_strategy", "evaluation_strategy")
     _variables_read: Sequence[str] = ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF")
     _groups_per_step = False  # see objectives.constrain
+    _reconnects_to_server = False  # at its start, it ends what an earlier launch left open on a rollout server
 
     def __init__(
         self, framework: Framework, invocation: Invocation, versions: Mapping[str, str], gpus: int | None
@@ -230,6 +231,14 @@ class TrainingCommand(ABC):
         return by_flag or (isinstance(launcher, Accelerate) and launcher.mode == "FSDP")
 
     @property
+    def _uses_vllm(self) -> bool:
+        return self._arguments.boolean("use_vllm")
+
+    @property
+    def _vllm_mode(self) -> str | None:
+        return vllm.mode(self._arguments, is_used=self._uses_vllm, default=None)
+
+    @property
     def _compiles(self) -> bool:
         launcher, arguments = self._invocation.launcher, self._arguments
         by_launcher = launcher.setting("dynamo_backend") if isinstance(launcher, Accelerate) else None
@@ -282,6 +291,8 @@ class TrainingCommand(ABC):
             settings, reason = replace(settings, checkpointing=True), "FSDP's activation checkpointing is on"
             by_fsdp = replace(bindings["checkpointing"], value=True, write=None, why_fixed=reason)
             self.bindings["checkpointing"] = bindings["checkpointing"] = by_fsdp
+        if self._uses_vllm and not (segments := bindings["expandable_segments"]).why_fixed:
+            bindings["expandable_segments"] = replace(segments, why_fixed="it conflicts with vLLM's own memory pool")
         max_steps = arguments.integer("max_steps", minimum=None) or 0
         resume = arguments.text("resume_from_checkpoint")
         job = Job(
@@ -328,9 +339,13 @@ class TrainingCommand(ABC):
         topology = self._topology
         if topology.started_outside:
             return f"it is one of {topology.ranks} ranks ({topology.origin}). Put swiftguard before what starts them"
+        if self._vllm_mode == "server" and not self._reconnects_to_server:
+            return "its rollout server may refuse a second launch of this trainer"
         return "it runs on several nodes" if topology.nodes > 1 else None
 
     def _why_unrehearsable(self) -> str | None:
+        if self._vllm_mode == "colocate":
+            return "vLLM takes turns with the trainer on each device"
         return _DATA_PARALLEL if self._topology.replicas > 1 else self._why_no_trainer()
 
     def _why_no_trainer(self) -> str | None:
@@ -453,8 +468,7 @@ class TrainingCommand(ABC):
         if in_trainer and trial:
             self._write_trial(draft, trial)
         if in_trainer and resume:
-            draft.arguments.remove("resume_only_model", "ignore_data_skip")
-            draft.arguments.set("resume_from_checkpoint", str(resume))
+            self._write_resume(draft, resume)
         command, inherited = draft.join(draft.side), self._invocation.environment.inherited
         if not draft.savers:
             return command
@@ -470,8 +484,15 @@ class TrainingCommand(ABC):
                 if is_due or wanted != binding.value_with(settings):
                     binding.write(draft, wanted)
         if in_trainer:
-            rows_before = parsed.batch_size * self.job.world_size
-            objectives.keep_generation_batch(draft.arguments, rows_before, settings.batch_size * draft.ranks)
+            self._keep_generation_batch(draft)
+
+    def _keep_generation_batch(self, draft: Draft) -> None:
+        rows_before = self.job.settings.batch_size * self.job.world_size
+        objectives.keep_generation_batch(draft.arguments, rows_before, draft.settings.batch_size * draft.ranks)
+
+    def _write_resume(self, draft: Invocation, checkpoint: Path) -> None:
+        draft.arguments.remove("resume_only_model", "ignore_data_skip")
+        draft.arguments.set("resume_from_checkpoint", str(checkpoint))
 
     def _write_trial(self, draft: Invocation, trial: TrialRun) -> None:
         arguments = draft.arguments
@@ -480,8 +501,7 @@ class TrainingCommand(ABC):
             arguments.set("metric_for_best_model", "loss")  # the flag implied it, and early stopping insists on it
         arguments.remove(*_NOT_IN_A_TRIAL)
         arguments.set("output_dir", str(trial.output_dir))
-        for name in _OUTPUT_FLAGS:
-            arguments.replace(name, str(trial.output_dir / name))
+        redirect_outputs(arguments, trial)
         arguments.set("max_steps", steps)
         arguments.set("save_strategy", "no")
         arguments.set("report_to", ["none"])
@@ -531,6 +551,11 @@ class TrainingCommand(ABC):
         """With no port, only makes sure of a process group, which DeepSpeed needs even for one rank."""
         if port is not None or not self._has_launcher:
             draft.launcher = draft.launcher.with_ranks(ranks, port)
+
+
+def redirect_outputs(arguments: Arguments, trial: TrialRun) -> None:
+    for name in _OUTPUT_FLAGS:
+        arguments.replace(name, str(trial.output_dir / name))
 
 
 def _with_split_of(source: Settings, settings: Settings) -> Settings:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
+from swiftguard.frameworks import vllm
 from swiftguard.frameworks.bindings import Binding, switch
 from swiftguard.frameworks.command.installation import parse_version
 from swiftguard.frameworks.command.invocation import Invocation
@@ -24,7 +25,11 @@ class TrlCommand(ScriptCommand):
 
     def _bind(self) -> dict[str, Binding]:
         is_on = (parse_version(self._versions.get("trl")) or ()) >= _CHECKPOINTS_SINCE
-        return super()._bind() | {"checkpointing": switch(self._arguments, "gradient_checkpointing", default=is_on)}
+        return {
+            **super()._bind(),
+            "checkpointing": switch(self._arguments, "gradient_checkpointing", default=is_on),
+            **(vllm.bind_in_trl(self._arguments) if self._vllm_mode == "colocate" else {}),
+        }
 
 
 TRL = replace(HF_TRAINER, match=_match, parse=TrlCommand)

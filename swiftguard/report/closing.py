@@ -16,6 +16,8 @@ from swiftguard.units import format_size
 
 def found(console: Console, job: Job, verdict: Verdict, original: Settings, checkpoint: Path | None) -> None:
     assert verdict.settings is not None
+    if order := wording.other_order(job, verdict.settings):
+        console.warn(order)
     if verdict.status is Status.FINISHED:
         effective_batch = original.rows_per_step * job.data_parallel
         console.say(
@@ -109,7 +111,7 @@ def _held_back(console: Console, job: Job, policy: Policy, verdict: Verdict) -> 
         if at_rest
         else ("batch_size", "checkpointing", "zero_stage", "offload", "max_pixels", "max_frames", "max_length")
     )
-    for knob in knobs:
+    for knob in (*knobs, *filter(job.settings.has, ("tensor_parallel", "vllm_memory", "vllm_sleep"))):
         reason = "--keep" if knob in policy.keep else job.fixed.get(knob)
         has_control = {"max_pixels": job.pixel_control, "max_frames": job.frame_control}.get(knob, True)
         if reason and (has_control or knob in policy.keep):

@@ -23,12 +23,15 @@ _KEYS = (
     "checkpointing",
     "zero_stage",
 )
-_SAVERS = {
+_OPTIONAL = tuple(name for name, knob in KNOBS.items() if knob.is_optional)
+_SWITCHES = {
     "chunked_loss": "chunked_loss: the logits a slice of positions at a time",
     "attention": "attention: sdpa, if it is eager",
     "detached_tower": "detached_tower: no graph through a frozen vision tower, if there is one",
     "tiled_mlp": "tiled_mlp: the MLPs a slice of a long row at a time",
     "activation_offload": "activation_offload: a long row's checkpoints in host memory",
+    "recompute": "recompute: full, each layer again in the backward pass",
+    "vllm_sleep": "vllm_sleep: vLLM and the trainer leave the device to each other",
 }
 _SET_IN_CODE = ("batch_size", "grad_accum", "effective_batch", "eval_batch_size", "checkpointing", "zero_stage")
 
@@ -48,16 +51,19 @@ def explain(job: Job | None, policy: Policy) -> dict[str, Any]:
     if job.set_in_code:
         values |= dict.fromkeys(_SET_IN_CODE)
     return {
-        **{key: values[key] for key in (*_KEYS, "eval_batch_size")},
+        **{key: values[key] for key in (*_KEYS, "eval_batch_size", *filter(job.settings.has, _OPTIONAL))},
+        **({"variant": job.variant} if job.variant else {}),
         "warnings": list(job.warnings),
         "task": job.task,
         "versions": dict(job.versions),
-        "origins": dict(job.origins),
+        "origins": {key: origin for key, origin in job.origins.items() if key not in KNOBS or job.settings.has(key)},
         "step_guard": _step_guard(job, policy),
         "rehearsal": _rehearsal(job, policy),
         "would_try": _would_try(job, policy),
         "left_alone": {
-            knob: job.fixed.get(knob, "--keep") for knob in KNOBS if knob in job.fixed or knob in policy.keep
+            knob: job.fixed.get(knob, "--keep")
+            for knob in filter(job.settings.has, KNOBS)
+            if knob in job.fixed or knob in policy.keep
         },
     }
 
@@ -90,7 +96,7 @@ def _would_try(job: Job, policy: Policy) -> list[str]:
     # A switch is named as it is in the table, unless a plainer step replaces it below.
     leanest = candidates.leanest(candidates.shardings(original)[0])
     steps = {name: [name] for name in leanest.changes_from(original) if name in SWITCHES}
-    steps |= {name: [_SAVERS[name]] for name in steps.keys() & _SAVERS}
+    steps |= {name: [_SWITCHES[name]] for name in steps.keys() & _SWITCHES}
     if not policy.step_guard:
         steps = {name: step for name, step in steps.items() if name not in IN_STEP_SAVERS}
     if any("checkpointing" in (name, KNOBS[name].goes_with) for name in leanest.changes_from(original)):
@@ -103,9 +109,20 @@ def _would_try(job: Job, policy: Policy) -> list[str]:
     if sizes := candidates.batch_sizes(original)[1:]:
         splits = ", ".join(f"{size} × {original.rows_per_step // size}" for size in sizes)
         steps["batch_size"] = [f"batch × accumulation {splits}"]
-    for sharding in candidates.shardings(original)[1:]:
-        step = f"ZeRO-{sharding.zero_stage}{' with offload' * sharding.offload}"
-        steps.setdefault("offload" if sharding.offload else "zero_stage", []).append(step)
+    plain, *shardings = candidates.shardings(original)
+    for sharding in shardings:
+        changed = sharding.changes_from(plain)
+        if sharding.zero_stage:
+            step = f"ZeRO-{sharding.zero_stage}{' with offload' * sharding.offload}"
+            steps.setdefault("offload" if sharding.offload else "zero_stage", []).append(step)
+        elif "offload" in changed:
+            steps["offload"] = ["the optimizer in host memory"]
+        else:
+            steps.setdefault("tensor_parallel", []).append(f"tensor_parallel {sharding.tensor_parallel}")
+    for knob in steps.keys() & job.reordering_knobs:
+        steps[knob] = [f"{step}, which may shuffle the rows otherwise" for step in steps[knob]]
+    if original.has("vllm_memory") and candidates.allows("vllm_memory"):
+        steps["vllm_memory"] = ["vllm_memory: a smaller share of each device, or a larger one if vLLM asks for it"]
     control = job.pixel_control
     if control and (caps := candidates.pixel_caps(original.max_pixels or control.default or 1 << 40)):
         steps["max_pixels"] = [f"{control.name}, down to {wording.pixel_cap(job, caps[0])}"]
@@ -121,9 +138,10 @@ def as_text(explanation: dict[str, Any]) -> str:
     lines = []
     if explanation["framework"]:
         versions = ", ".join(f"{name} {version}" for name, version in explanation["versions"].items())
-        lines = [f"{explanation['framework']} {explanation['task']}" + f" ({versions})" * bool(versions), ""]
+        name = explanation.get("variant", explanation["framework"])
+        lines = [f"{name} {explanation['task']}" + f" ({versions})" * bool(versions), ""]
         origins = {"effective_batch": "batch × accumulation × data-parallel ranks", **explanation["origins"]}
-        for key in (*_KEYS[1:], "eval_batch_size"):
+        for key in (*_KEYS[1:], "eval_batch_size", *(name for name in _OPTIONAL if name in explanation)):
             lines.append(f"  {key:<17}{wording.value(explanation[key]):<10}{origins.get(key, '')}".rstrip())
         lines += ["", f"Rehearsal: {explanation['rehearsal']}.", f"Guard in the step: {explanation['step_guard']}."]
         lines += ["", "If it does not fit, swiftguard tries, in this order:"]

@@ -49,7 +49,8 @@ class Narrator:
         typed = self._job.resume_from
         start = f"from {wording.short_path(typed)}" if typed else "from the beginning"
         lost = f", losing {wording.steps(reached)}" * bool(reached and not typed)
-        self.console.warn(f"this run has no complete checkpoint, so training starts again {start}{lost}")
+        why = f" ({self._job.why_not_resumed})" * bool(self._job.why_not_resumed)
+        self.console.warn(f"this run has no complete checkpoint{why}, so training starts again {start}{lost}")
 
     def ended(self, ends_a_line: bool, leftovers: Sequence[str]) -> None:
         if not ends_a_line:
@@ -138,6 +139,8 @@ class Narrator:
         what = trial.reason if trial.mode is Mode.SIZING else f"{wording.changes(settings, original)}{reason}"
         kind = "rehearsal and training" if in_place else _LAUNCHES.get(trial.mode, "rehearsal")
         self.console.say(f"launch {number}, {kind}: {what}")
+        if trial.mode is Mode.REAL and (order := wording.other_order(self._job, settings)):
+            self.console.warn(order)
 
     def outcome(self, outcome: Outcome, original: Settings) -> None:
         say, trial = self.console.say, outcome.trial

@@ -109,6 +109,15 @@ def data_loss(job: Job, original: Settings, settings: Settings, loss: DataLoss) 
     return lines
 
 
+def other_order(job: Job, settings: Settings) -> str | None:
+    if not (knobs := job.reordered_by(settings)):
+        return None
+    return (
+        f"with another {' and '.join(knobs)}, {job.variant or job.framework} may shuffle the rows as another seed "
+        f"would, and leave out a few others at the end of an epoch. `--keep {knobs[0]}` prevents that change"
+    )
+
+
 def share(part: object, whole: object) -> str:
     return f"{part:,} of {whole:,}" if isinstance(part, int) and isinstance(whole, int) else "an uncounted number of"
 

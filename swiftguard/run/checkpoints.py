@@ -13,11 +13,11 @@ from pathlib import Path
 
 from swiftguard.core import Job
 from swiftguard.frameworks import CheckpointLayout
+from swiftguard.frameworks.framework import TRAINER_STATE
 from swiftguard.store.files import write_atomically, writing
 from swiftguard.store.logs import HEARTBEAT_SECONDS
 from swiftguard.store.runs import RealLaunch
 
-_STATE = "trainer_state.json"
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _TENSOR_FILES = (".pt", ".pth", ".bin", ".safetensors")
 _CLOCK_SLACK = 2  # a file's time is coarser than the clock
@@ -35,7 +35,8 @@ def existing(layout: CheckpointLayout, output_dir: str | None) -> tuple[str, ...
     if output_dir is None or not os.path.exists(output_dir):
         return ()
     root = Path(output_dir)
-    return (output_dir, *map(str, layout.launch_folders(root)), *map(_stamp, root.glob("checkpoint-*")))
+    stamps = (_stamp(layout, path) for path in root.glob("checkpoint-*"))
+    return (output_dir, *map(str, layout.launch_folders(root)), *stamps)
 
 
 def written_by(layout: CheckpointLayout, job: Job, launch: RealLaunch, log: Path) -> list[Checkpoint]:
@@ -55,9 +56,10 @@ def written_by(layout: CheckpointLayout, job: Job, launch: RealLaunch, log: Path
     for folder in (*(named[:1] or unnamed), root):
         for path in folder.glob("checkpoint-*"):
             with contextlib.suppress(OSError):
-                saved = path.joinpath(_STATE).stat().st_mtime
+                saved = path.joinpath(layout.marker).stat().st_mtime
                 in_time = folder in named or launch.started - _CLOCK_SLACK <= saved <= ended
-                if (match := _CHECKPOINT.fullmatch(path.name)) and in_time and _stamp(path) not in launch.existing:
+                is_new = in_time and _stamp(layout, path) not in launch.existing
+                if (match := _CHECKPOINT.fullmatch(path.name)) and is_new:
                     found.append(Checkpoint(path, int(match[1]), output_dir if launch.training > 1 else None))
     return sorted(found, key=lambda checkpoint: checkpoint.step)
 
@@ -84,11 +86,13 @@ def saved_in(folder: Path) -> list[Checkpoint]:
     return [Checkpoint(path, int(match[1])) for path, match in matches if match]
 
 
-def is_complete(checkpoint: Checkpoint, ranks: int) -> bool:
+def is_complete(layout: CheckpointLayout, checkpoint: Checkpoint, ranks: int) -> bool:
     """Whether it holds weights, optimizer, schedule and position, with a file for each rank and none cut short."""
     path = checkpoint.path
+    if layout.is_complete:
+        return layout.is_complete(path, checkpoint.step)
     try:
-        if json.loads(path.joinpath(_STATE).read_bytes())["global_step"] != checkpoint.step:
+        if json.loads(path.joinpath(TRAINER_STATE).read_bytes())["global_step"] != checkpoint.step:
             return False
         names = {file.name for file in path.iterdir()}
         if not all(_is_whole(file) for file in path.rglob("*") if file.suffix in _TENSOR_FILES):
@@ -107,21 +111,21 @@ def is_complete(checkpoint: Checkpoint, ranks: int) -> bool:
 def linked_copy(checkpoint: Path, folder: Path, batch_size: int | None) -> Path:
     """transformers before 5.2 takes the batch size from the checkpoint, so the copy states any new one."""
     copy = folder / checkpoint.name
-    state = json.loads(checkpoint.joinpath(_STATE).read_bytes())
+    state = json.loads(checkpoint.joinpath(TRAINER_STATE).read_bytes())
     with writing(copy):
         shutil.rmtree(copy, ignore_errors=True)
         copy.mkdir(parents=True)
         for entry in checkpoint.iterdir():
-            if entry.name != _STATE:
+            if entry.name != TRAINER_STATE:
                 copy.joinpath(entry.name).symlink_to(entry.resolve())
     changes = {"train_batch_size": batch_size} if batch_size else {}
-    write_atomically(copy / _STATE, json.dumps({**state, **changes}, indent=2))
+    write_atomically(copy / TRAINER_STATE, json.dumps({**state, **changes}, indent=2))
     return copy
 
 
-def _stamp(checkpoint: Path) -> str:
+def _stamp(layout: CheckpointLayout, checkpoint: Path) -> str:
     try:
-        return f"{checkpoint}@{checkpoint.joinpath(_STATE).stat().st_mtime_ns}"
+        return f"{checkpoint}@{checkpoint.joinpath(layout.marker).stat().st_mtime_ns}"
     except OSError:
         return str(checkpoint)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from swiftguard.core import Job, Mode
 from swiftguard.frameworks import CheckpointLayout
+from swiftguard.frameworks.framework import TRAINER_STATE
 from swiftguard.knobs import KNOBS, Settings
 from swiftguard.report.narration import Narrator
 from swiftguard.run import checkpoints
@@ -34,7 +35,10 @@ class RunCheckpoints:
 
     def newest_complete(self) -> Checkpoint | None:
         newest_first = reversed(self._written_by(self.journal.real_launches))
-        return next((found for found in newest_first if checkpoints.is_complete(found, self.job.world_size)), None)
+        return next(filter(self._is_complete, newest_first), None)
+
+    def _is_complete(self, checkpoint: Checkpoint) -> bool:
+        return not self.job.why_not_resumed and checkpoints.is_complete(self.layout, checkpoint, self.job.world_size)
 
     def furthest(self, settings: Settings | None = None) -> Checkpoint | None:
         """The guard's own count too, but hold no setting back: they are passed over if `settings` cannot use them."""
@@ -44,7 +48,7 @@ class RunCheckpoints:
             if launch.training == 1
             if all(KNOBS[name].survives_resume for name in launch.settings.changes_from(settings or launch.settings))
             for checkpoint in checkpoints.saved_in(self.journal.folder.saved(launch.launch))
-            if checkpoints.is_complete(checkpoint, self.job.world_size)
+            if self._is_complete(checkpoint)
         ]
         return max(filter(None, (self.newest_complete(), *found)), key=lambda found: found.step, default=None)
 
@@ -66,6 +70,8 @@ class RunCheckpoints:
         batch = settings.batch_size * (job.data_parallel if job.world_size == 1 else 1)
         if newest := self.furthest(settings):
             narrator.resuming(newest.path, newest.step, reached)
+            if self.layout.marker != TRAINER_STATE:  # no other checkpoint dictates a batch size
+                return newest
             is_as_typed = settings.trains_like(original)  # whose batch size may be only a guess
             return replace(newest, path=checkpoints.linked_copy(newest.path, copies, None if is_as_typed else batch))
         if reached or ((cut_short := self.journal.cut_short) and not cut_short.rehearses):

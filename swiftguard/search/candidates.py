@@ -39,6 +39,7 @@ class Candidates:
         return [
             size
             for size in divisors(base.rows_per_step)
+            if size == base.batch_size or (self.job.batch_divides or size) % size == 0
             if size == base.batch_size or (size % self.job.batch_multiple == 0 and (upward or size < base.batch_size))
         ]
 
@@ -89,21 +90,24 @@ class Candidates:
 
     def _switched_on(self, base: Settings, name: str) -> Settings:
         switched = base.with_switch(name, KNOBS[name].on or True)
-        return switched if self.allows(*switched.changes_from(base)) else base
+        return switched if base.has(name) and self.allows(*switched.changes_from(base)) else base
 
     def _sharded(self, base: Settings) -> list[Settings]:
-        """`base`, then the higher ZeRO stages, then offload."""
+        """`base`, then the higher ZeRO stages or tensor-parallel sizes, then offload."""
         stages = [stage for stage in self.job.zero_stages if stage > base.zero_stage and self.allows("zero_stage")]
         # One rank gains nothing from a higher stage, but needs one to offload.
         stage_is_free = "zero_stage" not in (*self.policy.keep, *self.frozen)
         sharded = [replace(base, zero_stage=stage) for stage in sorted(stages)]
+        sizes = self.job.tensor_parallel_sizes if self.allows("tensor_parallel", "grad_accum") else ()
+        split = [base.with_tensor_parallel(size) for size in sizes if _is_wider(size, base)]
         offloaded = [
-            replace(base, zero_stage=stage, offload=True)
+            replace(settings, zero_stage=stage, offload=True)
+            for settings in (base, *split)
             for stage in sorted(self.job.offload_stages)
             if stage == base.zero_stage or (stage > base.zero_stage and stage_is_free)
             if base.offload or self.allows("offload")
         ]
-        return list(dict.fromkeys([base, *sharded, *offloaded]))
+        return list(dict.fromkeys([base, *sharded, *split, *offloaded]))
 
     def pixel_caps(self, above: int) -> range:
         """The limits from the floor up to just under `above`."""
@@ -118,3 +122,7 @@ class Candidates:
 
     def lengths(self, above: int) -> range:
         return range(self.policy.min_length, above) if self.allows("max_length") else range(0)
+
+
+def _is_wider(size: int, base: Settings) -> bool:
+    return size != base.tensor_parallel and size % (base.tensor_parallel or 1) == 0

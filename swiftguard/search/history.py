@@ -9,6 +9,7 @@ from math import inf
 
 from swiftguard.core import Failure, Job, Kind, Mode, Outcome, Phase, Policy, Status, Trial, Verdict
 from swiftguard.knobs import KNOBS, Saves, Settings
+from swiftguard.search import vllm
 from swiftguard.search.candidates import SWITCHES, Candidates
 
 _MOST_MEASUREMENTS = 200
@@ -63,12 +64,15 @@ def may_cure(candidate: Settings, failed: Settings, failure: Failure) -> bool:
     """Whether `candidate` may need less memory than `failed` did, at the place where that ran out."""
     if candidate.expandable_segments and not failed.expandable_segments and may_be_fragmentation(failure):
         return True
+    if vllm.may_cure(candidate, failed, failure):
+        return True
     if failure.in_vllm:
         return False
     if failure.phase is Phase.LOAD:
-        # Under ZeRO, loading includes the optimizer's copy of the weights, which offload moves.
-        offloads = failed.zero_stage > 0 and candidate.offload > failed.offload
-        return offloads or (candidate.zero_stage == 3 and failed.zero_stage < 3)
+        # Under ZeRO and in Megatron, loading includes the optimizer's copy of the weights, which offload moves.
+        offloads = (failed.zero_stage > 0 or failed.has("tensor_parallel")) and candidate.offload > failed.offload
+        splits = (candidate.tensor_parallel or 1) > (failed.tensor_parallel or 1)
+        return offloads or splits or (candidate.zero_stage == 3 and failed.zero_stage < 3)
     saved = candidate.saves_over(failed)
     if candidate.zero_stage != failed.zero_stage:
         saved |= Saves.STATE  # a lower stage counts too, since a higher one can need more
@@ -106,6 +110,8 @@ class History:
         ]
         self.ooms.sort(key=lambda pair: pair[0].launch)
         self.last_oom = self.ooms[-1][1] if self.ooms else None
+        if job.evaluates_in_micro_batch:  # so the knobs of either kind of batch may help
+            self.ooms = [(o, replace(oom, phase=None) if oom.phase is Phase.EVAL else oom) for o, oom in self.ooms]
         self.real_runs = [outcome for outcome in self.valid if outcome.trial.mode is Mode.REAL]
         self.limit = next((outcome.limit for outcome in reversed(self.outcomes) if outcome.limit), None)
         self._failed_otherwise = {

@@ -69,6 +69,7 @@ def compose(
         "keeps_all_data_gib": to_gib(loss.kept_in),
         "savers_above_tokens": {name: tokens for name, tokens in verdict.saves_above.items() if tokens},
         "guard": verdict.tally and {"steps_split": verdict.tally.split, "steps_redone": verdict.tally.redone},
+        "rows_reordered_by": job.reordered_by(verdict.settings),
         "files": dict(command.files),
         "omitted_secrets": omitted,
     }

@@ -42,13 +42,14 @@ def build_environment(folder, **versions):
     """A virtual environment that seems to hold ms-swift."""
     venv.create(folder, symlinks=True)
     site = next(folder.glob("lib/python*/site-packages"))
-    compileall.compile_file(shutil.copy(HERE / "trainer.py", site / "simulated_trainer.py"), quiet=1)
+    for name in ("trainer", "megatron"):
+        compileall.compile_file(shutil.copy(HERE / f"{name}.py", site / f"simulated_{name}.py"), quiet=1)
     for name, version in (PACKAGES | versions).items():
         site.joinpath(f"{name}-{version}.dist-info").mkdir()
         site.joinpath(f"{name}-{version}.dist-info/METADATA").write_text(f"Version: {version}\n")
-    for name in ("swift", "torchrun"):
+    for name, module in (("swift", "trainer"), ("torchrun", "trainer"), ("megatron", "megatron")):
         program = folder / "bin" / name
-        program.write_text(f"#!{folder}/bin/python\nimport simulated_trainer\nsimulated_trainer.{name}()\n")
+        program.write_text(f"#!{folder}/bin/python\nimport simulated_{module}\nsimulated_{module}.{name}()\n")
         program.chmod(0o755)
     return folder
 

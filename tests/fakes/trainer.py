@@ -23,6 +23,7 @@ WORKLOAD = {
     "image": 0,
     "eval_row": 0,
     "fragmented": 0,
+    "vllm": 0,  # what a colocated vLLM needs for its weights and the least cache
     "steps": 6,
     "step_seconds": 0,
     "heavy_step": None,  # its rows and images take three times the memory
@@ -38,6 +39,7 @@ FRAMES = {
     "forward": ["trainer.py:training_step", "trainer.py:compute_loss", "models/llama/modeling_llama.py:forward"],
     "backward": ["trainer.py:training_step", "../torch/autograd/graph.py:_engine_run_backward"],
     "optimizer": ["trainer.py:_inner_training_loop", "../torch/optim/adam.py:_init_group"],
+    "vllm": ["../swift/rlhf_trainers/grpo_trainer.py:__init__", "../vllm/v1/worker/gpu_worker.py:init_device"],
     "eval": ["trainer.py:_inner_training_loop", "trainer.py:evaluate", "trainer.py:prediction_step"],
 }
 STATE = os.environ.get("EMULATED_GPU", ".")
@@ -168,6 +170,8 @@ class Run:
         self.open_output()
         weights, gradients, optimizer = self.static_sizes()
         self.hold("load", weights)
+        if flags.get("vllm_mode") == "colocate":
+            weights += self.start_vllm(weights)
         if "resume_from_checkpoint" in flags:
             with open(f"{flags['resume_from_checkpoint']}/trainer_state.json") as file:
                 state = json.load(file)
@@ -192,6 +196,20 @@ class Run:
             if not self.is_trial and (step % int(flags.get("save_steps", 500)) == 0 or step == self.steps):
                 self.save()
         sys.stderr.write("\n")
+
+    def start_vllm(self, weights):
+        """Returns what it holds during training."""
+        utilization, total = float(self.flags.get("vllm_gpu_memory_utilization", 0.9)), self.device.total / MIB
+        share, free = utilization * total, total - weights * (self.flags.get("offload_model") != "true")
+        if self.load["vllm"] <= share <= free:
+            return share * (self.flags.get("sleep_level", "0") == "0")
+        no_cache = "No available memory for the cache blocks. Try increasing `gpu_memory_utilization`"
+        not_free = (
+            f"Free memory on device cuda:0 ({free / 1024:.2f}/{total / 1024:.2f} GiB) on startup is less than desired "
+            f"GPU memory utilization ({utilization}, {share / 1024:.2f} GiB)."
+        )
+        traceback("vllm", f"ValueError: {not_free if share > free else no_cache}")
+        sys.exit(1)
 
     def open_output(self):
         if self.is_swift and self.flags.get("add_version") != "false":

@@ -13,7 +13,7 @@ FLAGS = "--per_device_train_batch_size 4 --gradient_accumulation_steps 3 --max_l
 # By the class that parses it: a command in which as many knobs as possible can change.
 EXAMPLES = {
     "SwiftCommand": f"NPROC_PER_NODE=2 swift sft --model Qwen2.5-VL-7B --freeze_vit false {FLAGS} --deepspeed zero2",
-    "MegatronCommand": "NPROC_PER_NODE=4 megatron sft --micro_batch_size 4 --context_parallel_size 2 --deepspeed zero2",
+    "MegatronCommand": "NPROC_PER_NODE=4 megatron sft --micro_batch_size 4 --context_parallel_size 2",
     "ScriptCommand": f"torchrun --nproc_per_node 2 plain.py {FLAGS} --deepspeed zero2.json",
     "TrlCommand": f"torchrun --nproc_per_node 2 uses_trl.py {FLAGS} --deepspeed zero2.json",
 }
@@ -64,8 +64,6 @@ def test_a_rewritten_command_means_the_same(work, training):
 def test_a_binding_reads_back_what_it_wrote_and_changes_no_other_knob(work, training, knob):
     wanted = changed(training, [knob])
     found = work.reread(training.render(wanted, work.side)).settings
-    if knob == "batch_size" and not training.bindings["grad_accum"].write:  # it follows from a global batch size
-        wanted = training.job.settings.with_batch(wanted.batch_size)
     assert found == wanted
 
 

@@ -28,7 +28,9 @@ QWEN = PixelControl("MAX_PIXELS", PER_TOKEN, PER_TOKEN, 16_384 * PER_TOKEN)
 RUNTIME = 500 * MIB
 _MODELLED = ("checkpointing", "vision_checkpointing", "offload", "expandable_segments")
 OTHER_SWITCHES = tuple(
-    name for name, value in vars(Settings()).items() if (value is False or KNOBS[name].on) and name not in _MODELLED
+    name
+    for name, value in vars(Settings()).items()
+    if (value is False or KNOBS[name].on) and name not in _MODELLED and not KNOBS[name].is_optional
 )
 FRAME = 256 * PER_TOKEN  # pixels, at the floor
 FRAMES = FrameControl("FPS_MAX_FRAMES", 768, 1, 4)

@@ -9,6 +9,7 @@ from swiftguard.knobs import KNOBS, Saves, Settings, Tier
 from swiftguard.report.explanation import explain
 from swiftguard.search.history import History
 from swiftguard.search.memory.forecast import Forecast
+from tests.search.big_jobs import MegatronWorld, VllmWorld, megatron_job, vllm_job
 from tests.search.executor import search
 from tests.search.simulation import FRAMES, OTHER_SWITCHES, PER_TOKEN, QWEN, World, job_of
 
@@ -37,11 +38,21 @@ OWN = {
     "max_frames": (Settings(), {"frame_control": FRAMES}, {"lengths": rows(100), "videos": {LATE: 36}}),
     "max_length": (Settings(), {}, TOO_MUCH[Saves.TRAINING]),
 }
+# The knobs of jobs that are never rehearsed, each on a device of its kind.
+BISECTED = {
+    "recompute": MegatronWorld(megatron_job(tensor_parallel_sizes=()), rows(9000)),
+    "tensor_parallel": MegatronWorld(megatron_job(), rows(40_000)),
+    "vllm_memory": VllmWorld(vllm_job(), rows(4000)),
+    "vllm_sleep": VllmWorld(vllm_job(), rows(4000), vllm_needs=12 * GIB),
+}
 
 
 def worlds():
     """For each knob, devices on which it alone helps, although the others are on offer."""
     for name, knob in KNOBS.items():
+        if name in BISECTED:
+            yield name, BISECTED[name]
+            continue
         if name in OWN:
             typed, facts, device = OWN[name]
             yield name, World(job_of(typed, offers=OTHER_SWITCHES, **facts), savers=(), **device)
@@ -87,7 +98,7 @@ def test_where_only_it_helps_it_is_changed_and_no_more_data_is_lost(name, world,
 @pytest.mark.parametrize("how", ["kept", "fixed"])
 def test_it_is_left_alone(name, world, rehearse, how):
     if how == "fixed":
-        world = replace(world, job=replace(world.job, fixed={name: "no binding"}))
+        world = replace(world, job=replace(world.job, fixed={**world.job.fixed, name: "no binding"}))
     result = search(world, Policy(rehearse=rehearse, keep=(name,) * (how == "kept"), max_trials=60))
     assert result.ooms
     assert not any(name in changed(world, outcome.trial.settings) for outcome in result.outcomes)
@@ -103,7 +114,9 @@ def test_after_a_checkpoint_it_changes_only_if_that_survives_it(name, world):
     assert name in changed(world, result.verdict.settings)
 
 
-@pytest.mark.parametrize(("name", "world"), [case for case in CASES if KNOBS[case[0]].changes_memory_model])
+@pytest.mark.parametrize(
+    ("name", "world"), [case for case in CASES if KNOBS[case[0]].changes_memory_model and case[0] not in BISECTED]
+)
 def test_a_prediction_uses_no_measurement_at_another_value(name, world):
     result = search(world, Policy(train=False))
     chosen = result.verdict.settings

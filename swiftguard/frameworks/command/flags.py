@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-Value = bool | int | str | list[str]
+Value = bool | int | float | str | list[str]
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=|\Z)")
 

@@ -6,13 +6,14 @@ import copy
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from swiftguard.core import Job
+from swiftguard.frameworks import vllm
 from swiftguard.frameworks.bindings import Binding, Draft, attention, count, flag, switch
 from swiftguard.frameworks.command.flags import Flags
-from swiftguard.frameworks.command.installation import parse_version
+from swiftguard.frameworks.command.installation import Version, parse_version
 from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES, Invocation
 from swiftguard.frameworks.command.launchers import LOOPBACK, Topology, count_devices, torchrun_topology
 from swiftguard.frameworks.framework import CheckpointLayout, Framework
@@ -85,15 +86,19 @@ class SwiftCommand(TrainingCommand):
         self._starts_torchrun = entry.through_cli and not invocation.launcher.distributes
         config.attach(invocation)
         names = [*arguments.names(), *(["config"] if arguments.flags.find("config") else [])]
-        self._version = parse_version(versions.get("ms-swift")) or history.infer(
-            names, arguments.text("deepspeed"), entry.subcommand
+        self._version = parse_version(versions.get("ms-swift")) or self._infer_version(
+            names, arguments.text("deepspeed")
         )
         self._is_2 = self._version < (3,)
         config.settle_precedence(invocation, self._version, through_cli=entry.through_cli)
         if not self._is_2:
             self._eval_strategy_flags = ("eval_strategy",)
         self._groups_per_step = self._at(history.GRPO_GROUPS_PER_STEP)
+        self._reconnects_to_server = self._at(history.RECONNECTS_TO_SERVER)
         super().__init__(framework, invocation, versions, gpus)
+
+    def _infer_version(self, names: Collection[str], deepspeed: str | None) -> Version:
+        return history.infer(names, deepspeed, self._entry.subcommand)
 
     def as_swift_config(self) -> SwiftConfig:
         invocation = copy.deepcopy(self._invocation)
@@ -181,6 +186,11 @@ class SwiftCommand(TrainingCommand):
         default = "full" if self._objective == "pt" and self._is_2 else "lora"
         return (self._arguments.text(*history.tuner_flags(self._version)) or default) == "full"
 
+    @property
+    def _vllm_mode(self) -> str | None:
+        is_used = self._uses_vllm and self._objective in vllm.GENERATING_TASKS
+        return vllm.mode(self._arguments, is_used=is_used, default=self._at(history.DEFAULT_VLLM_MODE))
+
     def _bind(self) -> dict[str, Binding]:
         arguments = self._arguments
         names = list(map(arguments.text, ("model_type", "template", "template_type")))
@@ -200,6 +210,7 @@ class SwiftCommand(TrainingCommand):
             "attention": attention(arguments, "attn_impl"),
             "checkpointing": self._bind_checkpointing(),
             "vision_checkpointing": self._bind_vision_checkpointing(),
+            **(vllm.bind_in_swift(arguments) if self._vllm_mode == "colocate" else {}),
         }
 
     def _bind_caps(self, family: Family | None, names: Iterable[str | None], *, is_known: bool) -> dict[str, Binding]:
@@ -314,6 +325,11 @@ class SwiftCommand(TrainingCommand):
             warnings.append("NPROC_PER_NODE has no effect here: only `swift` reads it, and before any ENV block.")
         if not self._is_2 and arguments.text("max_length") == "-1":
             warnings.append("max_length -1 means no limit only in ms-swift 2.x. Here every row is too long: remove it.")
+        if self._vllm_mode == "server" and not (self._trains_all_weights or self._at(history.SENDS_ADAPTER_AT_START)):
+            warnings.append(
+                "A rollout server with vllm_enable_lora keeps an earlier launch's adapter for the first generation of "
+                "the next, so after an OOM those samples come from another policy. ms-swift 4.2 replaces it at once."
+            )
         if self._is_2 and all(map(arguments.given, self._at(history.BATCH_FLAGS))):
             warnings.append("--batch_size has no effect: --per_device_train_batch_size overrides it.")
         return warnings

@@ -41,6 +41,10 @@ EVAL_BATCH_FLAGS: History[tuple[str, ...]] = (
 DEFAULT_ROWS: History[int | None] = (((), 16), ((3,), None), ((3, 2, 2), 16))
 DEFAULT_ROWS_GRPO: History[int | None] = (((), None), ((3, 2, 2), 16), ((3, 7), None))
 GRPO_GROUPS_PER_STEP: History[bool] = (((), True), ((3, 4), False))
+# Before 3.5, vLLM had devices of its own.
+DEFAULT_VLLM_MODE: History[str | None] = (((), None), ((3, 5), "colocate"))
+RECONNECTS_TO_SERVER: History[bool] = (((), False), ((3, 10), True))
+SENDS_ADAPTER_AT_START: History[bool] = (((), False), ((4, 2), True))  # to the server
 VALIDATION_SPLIT: History[tuple[str, float]] = (
     ((), ("dataset_test_ratio", 0.01)),
     ((3,), ("split_dataset_ratio", 0.01)),

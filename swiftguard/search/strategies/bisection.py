@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from swiftguard.core import SHORT_TRIAL_STEPS, DataLoss, Mode, Outcome, Phase, Status, Trial, Verdict
-from swiftguard.knobs import DATA_KNOBS, SAVERS, Saves, Settings
+from swiftguard.knobs import DATA_KNOBS, KNOBS, SAVERS, Saves, Settings
+from swiftguard.search import vllm
 from swiftguard.search.candidates import SWITCHES, Found
-from swiftguard.search.history import STATIC_PHASES, History
+from swiftguard.search.history import STATIC_PHASES, History, may_cure
 from swiftguard.search.memory.forecast import Forecast
 from swiftguard.search.strategies.least_memory import no_fit
 from swiftguard.search.strategies.rehearsal import Rehearsal
 
 _DATA_STEP = 2**0.25  # neighbouring limits differ by a fifth, which five trials resolve over a 64-fold range
-_FEW_TRIALS = 5  # with fewer left, ZeRO-1 and ZeRO-2 offload yield to the next stage up
+_FEW_TRIALS = 5  # with fewer left, a setup yields to a later one that saves all that it does
 _UNKNOWN_PIXELS = 16_384 * 28 * 28
 _UNKNOWN_LENGTH = 32_768
 _TRAINING_PHASES = (Phase.FORWARD, Phase.LOSS, Phase.BACKWARD)
+_AFTER_THE_SHARE = frozenset([*KNOBS][[*KNOBS].index("vllm_memory") + 1 :])
 
 
 def bisect(history: History, base: Settings) -> Trial | Verdict:
@@ -51,7 +53,7 @@ def _data_may_help(history: History, base: Settings) -> bool:
 class Bisection:
     def __init__(self, history: History, base: Settings, mode: Mode) -> None:
         self._history = history
-        self._candidates = history.candidates
+        self._candidates = replace(history.candidates, frozen=history.candidates.frozen | _uncalled_for(history, base))
         self._mode = mode
         self._may_refine = history.trials_left > 0
         self._evaluation_is_suspect = any(failure.phase in (None, Phase.EVAL) for _, failure in history.ooms)
@@ -59,16 +61,32 @@ class Bisection:
 
     def lossless(self) -> Found:
         setups = self._candidates.setups(self._base)
+        if self._base.has("vllm_memory"):
+            earlier = [setup for setup in setups if _AFTER_THE_SHARE.isdisjoint(setup.changes_from(self._base))]
+            setups = list(dict.fromkeys([*earlier, *map(self._with_a_share, setups)]))
         for setup in setups:
-            outdone = setup != setups[-1] and setup.zero in ((1, False), (2, True))
             found = self._settle(setup)
             short_of_trials = self._history.trials_left < _FEW_TRIALS and setup != self._base
-            if found is not None and not (isinstance(found, Trial) and outdone and short_of_trials):
+            yields = short_of_trials and _is_outdone(setup, setups) and not self._passed(self._leanest(setup))
+            if found is not None and not (isinstance(found, Trial) and yields):
                 return found
         return None
 
+    def _with_a_share(self, setup: Settings, phases: Iterable[Phase | None] = (None, *Phase)) -> Settings:
+        """vLLM's share, if that is ruled out, goes to the middle of those that are neither too small nor too large."""
+        if not (setup.has("vllm_memory") and self._candidates.allows("vllm_memory")):
+            return setup
+
+        def is_open(settings: Settings) -> bool:
+            lean = self._leanest(settings)
+            return not (self._history.known_to_oom(lean, phases) or self._history.failed_otherwise(lean))
+
+        left = [] if is_open(setup) else list(filter(is_open, (replace(setup, vllm_memory=s) for s in vllm.SHARES)))
+        return left[len(left) // 2] if left else setup
+
     def lossy(self) -> Found:
-        shardings = [s for s in self._candidates.shardings(self._base) if not self._fails_at_any_size(s)]
+        shardings = [self._with_a_share(s, STATIC_PHASES) for s in self._candidates.shardings(self._base)]
+        shardings = [s for s in shardings if not self._fails_at_any_size(s)]
         if not shardings:
             return None
         # Sharding did not suffice alone, so it is used only if the data knobs do not either.
@@ -166,6 +184,8 @@ class Bisection:
         outcome = self._passed(settings)
         if outcome is None or not outcome.peak or not outcome.limit:
             return False
+        if settings.vllm_sleep not in (None, "off"):  # the peak may be vLLM's share, which no batch adds to
+            return False
         if replace(settings, eval_batch_size=self._base.eval_batch_size).trains_like(self._history.original):
             return False
         return outcome.peak > outcome.limit * (1 - self._history.policy.headroom)
@@ -174,7 +194,8 @@ class Bisection:
         """Whether the size of a failed request rules these settings out, even if all memory shrank with the batch."""
         for outcome, failure in self._history.ooms:
             failed, limit = outcome.trial.settings, outcome.limit or failure.capacity
-            comparable = failed.with_batch(settings.batch_size).trains_like(settings)
+            is_split_alike = failed.rows_per_step == settings.rows_per_step
+            comparable = is_split_alike and failed.with_batch(settings.batch_size).trains_like(settings)
             if comparable and limit and failure.requested and failure.phase in _TRAINING_PHASES:
                 in_use = limit - (failure.free if failure.free is not None and limit == failure.capacity else limit)
                 needed = in_use - (failure.reserved_unused or 0) + failure.requested
@@ -204,6 +225,19 @@ class Bisection:
             return []  # pass or fail cannot count the rows lost, and a loss that cannot be counted exceeds the budget
         longest = self._base.max_length or self._history.job.model_max_length or _UNKNOWN_LENGTH
         return _thinned(self._candidates.lengths(longest))
+
+
+def _uncalled_for(history: History, base: Settings) -> set[str]:
+    """The switches that cost a launch and can cure no OOM so far. Later setups would stack on them for nothing."""
+    on = {name: base.with_switch(name, KNOBS[name].on or True) for name in SWITCHES if KNOBS[name].needs_restart}
+    return {name for name in on if not any(may_cure(on[name], base, failure) for _, failure in history.ooms)}
+
+
+def _is_outdone(setup: Settings, setups: Sequence[Settings]) -> bool:
+    if setup == setups[-1]:
+        return False
+    may_sleep_instead = setup.vllm_sleep != setups[-1].vllm_sleep
+    return may_sleep_instead or setup.zero in ((1, False), (2, True), (0, True))
 
 
 def _thinned(values: range) -> list[int]:

@@ -1,0 +1,45 @@
+"""vLLM beside a trainer: in its process and on its devices, or as a server of its own."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from swiftguard.frameworks.bindings import Binding, Draft, flag
+from swiftguard.frameworks.command.arguments import Arguments
+
+GENERATING_TASKS = ("grpo", "gkd")
+_SWIFT_OFFLOADS = ("offload_model", "offload_optimizer")
+
+
+def mode(arguments: Arguments, *, is_used: bool, default: str | None) -> str | None:
+    """colocate or server. None without vLLM, or where the command does not show which."""
+    if not is_used:
+        return None
+    has_address = arguments.given("vllm_server_host", "vllm_server_base_url")
+    return "server" if has_address else arguments.text("vllm_mode") or default
+
+
+def bind_in_swift(arguments: Arguments) -> dict[str, Binding]:
+    level = arguments.integer("sleep_level", minimum=0) or 0
+
+    def write(draft: Draft, wanted: str) -> None:
+        draft.arguments.set("sleep_level", 0 if wanted == "off" else level or 1)
+        for name in _SWIFT_OFFLOADS:
+            draft.arguments.set(name, wanted == "on")
+
+    value = "off" if not level else "on" if all(map(arguments.boolean, _SWIFT_OFFLOADS)) else "vllm-only"
+    sleep = Binding(value, arguments.origin("sleep_level"), write, ("sleep_level",))
+    return {"vllm_memory": _share(arguments, 0.9), "vllm_sleep": sleep}
+
+
+def bind_in_trl(arguments: Arguments) -> dict[str, Binding]:
+    """TRL cannot move the trainer out of the way."""
+    name = "vllm_enable_sleep_mode"
+    sleep = flag(arguments, name, value="on" if arguments.boolean(name) else "off")
+    sleep = replace(sleep, write=lambda draft, wanted: draft.arguments.set(name, wanted == "on"))
+    return {"vllm_memory": _share(arguments, 0.3), "vllm_sleep": sleep}
+
+
+def _share(arguments: Arguments, default: float) -> Binding:
+    name = "vllm_gpu_memory_utilization"
+    return flag(arguments, name, value=arguments.number(name, default))
