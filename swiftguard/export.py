@@ -145,7 +145,7 @@ def _data_loss(recipe: Recipe) -> list[str]:
         "rows are over max_length": (loss.get("rows", 0), loss.get("of")),
         f"tokens that are trained on are lost{estimated}": (loss.get("tokens", 0), loss.get("of_tokens")),
         "images are scaled down": (kinds.get("images_scaled", 0), kinds.get("images")),
-        "video frames are left out": (kinds.get("frames_dropped", 0), kinds.get("frames")),
+        f"video frames are left out{estimated}": (kinds.get("frames_dropped", 0), kinds.get("frames")),
     }
     lost = [f"{wording.share(part, whole)} {what}" for what, (part, whole) in counts.items() if part != 0]
     rows, memory = document.get("data_loss_rows"), document.get("keeps_all_data_gib")

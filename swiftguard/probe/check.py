@@ -93,10 +93,17 @@ class Checker:
             if differences["checkpointing"] > tolerance:
                 with contextlib.suppress(Exception):  # a model that does not have it
                     adapter.apply({"checkpointing": False})
-        savers = SaverCheck(adapter, batch(), lambda: _difference(whole(), typed), tolerance)
+        is_tied = adapter.balances_experts() or _is_added_aside(self._run([batch()], Piece(batch(), 0.0)), typed)
+        savers = SaverCheck(
+            adapter,
+            batch(),
+            lambda: _difference(whole(), typed),
+            tolerance,
+            balances_experts=is_tied,
+            has_collectives=self.has_collectives,
+        )
         savers.run()
         differences.update(savers.differences)
-        is_tied = adapter.balances_experts()
         can_be_cut = is_repeatable and not is_tied and not adapter.why_unguarded()
         return Check(
             weighting if differences["pieces"] <= tolerance and can_be_cut else None,
@@ -208,6 +215,15 @@ def _uneven_labels(sample: Any, rows: int, classes: int) -> Callable[[Any, Seque
         return batch
 
     return relabel
+
+
+def _is_added_aside(weightless: Any, typed: Any) -> bool:
+    """Whether a layer adds a gradient that is no part of the loss, as some routers do. Each piece would add it anew.
+
+    It is too small to show in a comparison, but is all that is left of a loss with weight 0. If most is left, the
+    step does not take that weight.
+    """
+    return bool(0 < weightless[1:].norm() < typed[1:].norm() / 2)
 
 
 def _weighted(parts: list[Any], factors: list[float]) -> Any:

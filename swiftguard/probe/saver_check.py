@@ -25,7 +25,7 @@ _UNUSED = {
 }
 
 
-def ruled_out(adapter: TrainerAdapter) -> dict[str, str]:
+def ruled_out(adapter: TrainerAdapter, *, balances_experts: bool) -> dict[str, str]:
     """For each saver the reason, or an empty one."""
     trainer = adapter.trainer
     has_a_file = getattr(trainer, "takes_savers_from_a_file", False)
@@ -34,7 +34,7 @@ def ruled_out(adapter: TrainerAdapter) -> dict[str, str]:
         "chunked_loss": "its torch is older than 2.4" * (not hasattr(torch, "get_autocast_dtype")),
         "attention": _why_attention_stays(adapter),
         "detached_tower": _UNUSED["detached_tower"] * (not frozen_towers(trainer.model)),
-        "tiled_mlp": "the router's loss reads all positions at once" * adapter.balances_experts(),
+        "tiled_mlp": "the router's loss reads all positions at once" * balances_experts,
         "activation_offload": "the run is in host memory already" * (trainer.args.device.type == "cpu"),
     }
     return {name: everywhere or why for name, why in reasons.items()}
@@ -54,19 +54,29 @@ def _why_attention_stays(adapter: TrainerAdapter) -> str:
 
 
 class SaverCheck:
-    def __init__(self, adapter: TrainerAdapter, batch: Any, difference: Callable[[], float], tolerance: float) -> None:
+    def __init__(
+        self,
+        adapter: TrainerAdapter,
+        batch: Any,
+        difference: Callable[[], float],
+        tolerance: float,
+        *,
+        balances_experts: bool,
+        has_collectives: bool,
+    ) -> None:
         """`difference` runs that batch, and compares it with the typed run."""
+        self._has_collectives = has_collectives
         self._adapter, self._difference, self._tolerance = adapter, difference, tolerance
         tokens, labels = tokens_in(batch), batch.get("labels")
         labelled = int((labels != IGNORED).sum()) if hasattr(labels, "sum") else tokens // 4
         self._chunk, self._tile = max(1, labelled // 3), max(1, tokens // 3)  # so that there are several of each
-        self.reasons = ruled_out(adapter)
+        self.reasons = ruled_out(adapter, balances_experts=balances_experts)
         self.differences: dict[str, float] = {}
 
     def run(self) -> None:
-        """All at once, since a command that fits pays for it too. Sharded ranks could not agree on a second round."""
+        """All at once, since a command that fits pays too. Ranks that talk could not agree on a second round."""
         names = [name for name, why in self.reasons.items() if not why]
-        if names and (self._adapter.is_sharded or not self._passes(names)):
+        if names and (self._has_collectives or not self._passes(names)):
             for name in names:
                 self._passes([name])
 
@@ -78,6 +88,8 @@ class SaverCheck:
                 difference, unused = self._difference(), set(IN_STEP_SAVERS) - savers.used
         except Exception as error:
             is_oom = oom.is_oom(error, self._adapter.trainer.args.device)
+            if is_oom and self._has_collectives:  # it may be this rank's alone, and the others are waiting
+                raise
             why = "there was no memory for its check" if is_oom else oom.described(error).strip().rpartition("\n")[2]
             self.reasons.update(dict.fromkeys(names, why if is_oom else f"it failed in the check ({why[:200]})"))
             return False

@@ -33,6 +33,12 @@ def is_encoded(item: Any) -> bool:
     return isinstance(item, list) or (isinstance(item, Mapping) and bool(_token_keys(item)))
 
 
+def _labels_by_masks(item: Mapping[str, Any]) -> list[Any]:
+    """TRL makes the labels only as it collates."""
+    masks = [_as_list(item[name]) for name in ("completion_mask", "assistant_masks") if _is_sequence(item.get(name))]
+    return [0 if all(flags) else IGNORED for flags in zip(*masks)]
+
+
 def _sequences(item: Mapping[str, Any]) -> list[tuple[int, int, int]]:
     """The length, prompt and supervised count of each sequence."""
     keys = _token_keys(item)
@@ -43,13 +49,15 @@ def _sequences(item: Mapping[str, Any]) -> list[tuple[int, int, int]]:
             continue
         ids, labels = _as_list(item[key]), item.get(key.replace("input_ids", "labels")) if "input_ids" in key else None
         nested = bool(ids) and isinstance(ids[0], list)
-        labels = _as_list(labels) if _is_sequence(labels) else []
+        labels = _as_list(labels) if _is_sequence(labels) else _labels_by_masks(item)
         for position, sequence in enumerate(ids if nested else [ids]):
             own = labels[position] if nested and len(labels) == len(ids) else labels
             length = shared_prompt + len(sequence)
             if isinstance(own, list) and len(own) == len(sequence):
                 prompt = next((n for n, label in enumerate(own) if label != IGNORED), 0)
                 found.append((length, prompt, len(own) - own.count(IGNORED)))
+            elif shared_prompt:
+                found.append((length, shared_prompt, len(sequence)))
             else:  # a class label, or the target of an encoder-decoder
                 found.append((length + (len(own) if isinstance(own, list) and len(own) > 1 else 0), 0, length))
     return found or [(1, 0, 0)]

@@ -89,7 +89,7 @@ def data_loss(job: Job, original: Settings, settings: Settings, loss: DataLoss) 
         count = share(loss.images_scaled, loss.images)
         lines.append(f"{count} images are scaled down to {pixel_cap(job, settings.max_pixels)}")
     if settings.max_frames and settings.max_frames != original.max_frames:
-        count = share(loss.frames, loss.of_frames)
+        count = "about " * bool(loss.frames and loss.tokens_are_estimated) + share(loss.frames, loss.of_frames)
         lines.append(f"{count} video frames are left out, by a cap of {settings.max_frames} for each video")
     if settings.max_length != original.max_length:
         count = share(loss.rows, loss.of)

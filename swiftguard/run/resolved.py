@@ -44,6 +44,8 @@ def resolve(
     if check and not check.checkpointing:
         fixed["checkpointing"] = "the check found that it changes this model's gradient"
     fixed |= _unchecked_savers(policy, check)
+    for later in checks:  # a saver that passed may fail when it is compared under another ZeRO stage
+        fixed |= {name: why for name, why in later.savers.items() if why and name in later.differences}
     by_flags = not weighting or not (why_not or (check and check.reweighs_last_step))
     job = replace(job, fixed={**fixed, **job.fixed}, why_flags_differ=None if by_flags else why_not or _LAST_STEP)
     return ResolvedJob(job, original, training, check, weighting, by_flags)

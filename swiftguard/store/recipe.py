@@ -110,7 +110,7 @@ def _checked(verdict: Verdict, original: Settings, is_in_pieces: bool) -> dict[s
 def _kinds_of_loss(verdict: Verdict) -> dict[str, int | None]:
     loss = verdict.loss
     kinds = {f"rows_{loss.fate}": loss.rows} if loss.fate else {}
-    kinds |= {"tokens_are_estimated": True} if loss.tokens and loss.tokens_are_estimated else {}
+    kinds |= {"tokens_are_estimated": True} if (loss.tokens or loss.frames) and loss.tokens_are_estimated else {}
     kinds |= {} if loss.frames == 0 else {"frames_dropped": loss.frames, "frames": loss.of_frames}
     return kinds | ({} if loss.images_scaled == 0 else {"images_scaled": loss.images_scaled, "images": loss.images})
 

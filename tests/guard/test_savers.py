@@ -161,6 +161,7 @@ def test_each_family_gets_the_typed_gradient_or_a_refusal(device, where):
     assert {(case.partition(":")[0], saver) for case, saver in refused if saver != "detached_tower"} == {
         ("gemma2", "attention"),
         ("qwen3_moe, balanced", "tiled_mlp"),
+        ("a loss aside", "tiled_mlp"),
         ("a loss that sorts", "chunked_loss"),
         ("broken on purpose", "chunked_loss"),
     }
@@ -196,7 +197,7 @@ def test_a_video_that_fits_only_with_fewer_frames(device, where):
     frames = recipe["settings"]["max_frames"]
     assert (savers(recipe), recipe["env"]["FPS_MAX_FRAMES"]) == ({"max_frames": frames}, str(frames))
     assert (recipe["data_loss_kinds"], rows_lost(recipe)) == ({"frames_dropped": 48 - frames, "frames": 60}, (0, 4))
-    assert result.stderr.count(f"{48 - frames} of 60 video frames are left out") == 2
+    assert result.stderr.count(f": {48 - frames} of 60 video frames are left out") == 2
     assert 16 <= frames < 48
     assert len(rig.logged_steps(device.folder / "out")) == 2
     device.alone()

@@ -123,13 +123,14 @@ class TrainerAdapter:
         weighting = self._known_weighting()
         unknown = "" if weighting else f"it could not be checked, since {reason}"
         may_split = weighting is not None and not self.balances_experts()
+        reasons = ruled_out(self, balances_experts=self.balances_experts())
         may_gather = weighting != "scaled" or type(self.trainer).compute_loss.__module__.startswith("trl.")
         return Check(
             weighting if may_split and not self.why_unguarded() else None,
             may_split or self._generates(),  # the framework's own rules hold for those
             inconclusive=reason,
             in_lockstep=self.is_sharded or (may_gather and self.trainer.args.world_size > 1),
-            savers={name: why or unknown for name, why in ruled_out(self).items()},
+            savers={name: why or unknown for name, why in reasons.items()},
         )
 
     def _known_weighting(self) -> str | None:

@@ -27,8 +27,7 @@ class Savers:
         self._trainer, self.chunking, self.tile = trainer, Chunking(chunk), tile
         self.above: dict[str, int] = {}  # those that are on, each with the tokens up to which a batch runs without it
         self.used: set[str] = set()
-        self._models = models_of(trainer)
-        self._is_zero3 = any(hasattr(weight, "ds_id") for model in self._models for weight in model.parameters())
+        self._is_zero3 = False
         trainer.memory_savers = self
         wrap(trainer, "training_step", self._training_step)
         wrap(trainer, "prediction_step", self._prediction_step)
@@ -48,8 +47,10 @@ class Savers:
             def around(module: Any, name: str, wrapper: Callable[..., Any]) -> None:
                 undo.enter_context(replaced(module, **{name: functools.partial(wrapper, getattr(module, name))}))
 
-            store = HostStore()
-            for model in self._models if self.above else ():
+            # Looked up for each step, since `train` may build a new model, or shard it.
+            store, models = HostStore(), models_of(self._trainer) if self.above else []
+            self._is_zero3 = any(hasattr(weight, "ds_id") for model in models for weight in model.parameters())
+            for model in models:
                 head = head_of(model)
                 if "chunked_loss" in self.above and head is not None and not keeps_logits:
                     around(head, "_call_impl", functools.partial(self._head, head))  # outside the module's hooks
@@ -65,7 +66,8 @@ class Savers:
 
     def _head(self, head: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         is_long = len(args) == 1 and not kwargs and positions_in(args[0]) > self.chunking.size * (not self._is_zero3)
-        if not is_long or (self._is_zero3 and type(head) is not torch.nn.Linear):
+        is_plain = type(head) is torch.nn.Linear and "forward" not in vars(head)
+        if not is_long or (self._is_zero3 and not is_plain):
             return call(*args, **kwargs)
         (hidden,), is_frozen = args, not any(weight.requires_grad for weight in head.parameters())
         if self._is_zero3:
@@ -150,8 +152,13 @@ def _gathered_once(head: Any, call: Callable[..., Any], hidden: Any) -> tuple[An
 
 
 def use_savers(trainer: Any, above: dict[str, int], chunk: int, tile: int) -> None:
-    """For a recipe."""
-    if "attention" in above:
+    """For a recipe, as `train` is called. That may yet build a new model."""
+
+    def loop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         fuse_attention(trainer)
+        return original(*args, **kwargs)
+
+    if "attention" in above:
+        wrap(trainer, "_inner_training_loop", loop)
     if above.keys() - {"attention"}:
         Savers(trainer, chunk, tile).above.update(above)

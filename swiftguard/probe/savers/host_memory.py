@@ -11,8 +11,8 @@ from typing import Any, Callable
 import torch
 
 _MOST_TAKEN = 0.8  # of what the host has free
-# For each version of cgroups: the folder, the file with the limit, and the name of what cannot be reclaimed.
-_CGROUPS = (("/sys/fs/cgroup", "memory.max", "anon"), ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"))
+# By a cgroup's controller, which version 2 does not name: the file with the limit, and what cannot be reclaimed.
+_CGROUPS = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
 
 
 class HostStore:
@@ -39,10 +39,15 @@ class HostStore:
 
 
 def _free_on_the_host() -> int:
+    """Within the limit of each cgroup above this process, as of a container or a Slurm job."""
     free = _number(Path("/proc/meminfo"), "MemAvailable:") << 10
-    for folder, limit, held in _CGROUPS:
-        with contextlib.suppress(OSError, ValueError):
-            free = min(free, int(Path(folder, limit).read_text()) - _number(Path(folder, "memory.stat"), held))
+    with contextlib.suppress(OSError):
+        for controller, path in re.findall(r"(?m)^\d+:(memory|):/(.*)", Path("/proc/self/cgroup").read_text()):
+            limit, held = _CGROUPS[controller]
+            for group in (Path(path), *Path(path).parents):
+                folder = Path("/sys/fs/cgroup", controller, group)
+                with contextlib.suppress(OSError, ValueError):
+                    free = min(free, int((folder / limit).read_text()) - _number(folder / "memory.stat", held))
     return free
 
 

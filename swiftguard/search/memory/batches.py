@@ -13,6 +13,7 @@ from swiftguard.probe.protocol import Batch, Row, Split, Survey
 from swiftguard.search.history import History, launched_with
 
 _EXAMPLES = 10
+_END_OF_A_ROW = 2  # tokens that a template may add after the last label
 _AT_STARTUP = [name for name, knob in KNOBS.items() if knob.needs_restart]
 
 
@@ -102,6 +103,8 @@ class DataView:
         rows = [row for split in self.splits for row in split.rows]
         clips = [(frames, row.count) for row in rows for frames, _ in row.clips]
         frames_lost = sum(max(0, frames - (self._frames or frames)) * count for frames, count in clips)
+        has_turns = any(row.length - row.prompt - row.supervised > _END_OF_A_ROW for row in lost)
+        cuts_turns = has_turns and self._truncation not in ("delete", "split")
         return DataLoss(
             rows=None if self._length and uncountable else sum(row.count for row in lost),
             of=None if sampled else sum(split.size for split in self.splits),
@@ -111,7 +114,7 @@ class DataView:
             examples=tuple(sorted(lost, key=lambda row: -row.length)[:_EXAMPLES]),
             tokens=None if self._length and uncountable else sum(map(self._labels_lost, lost)),
             of_tokens=None if sampled else sum(row.labels for row in rows),
-            tokens_are_estimated=any(split.labels_are_estimated for split in self.splits),
+            tokens_are_estimated=cuts_turns or any(split.labels_are_estimated for split in self.splits),
             frames=None if self._frames and sampled else frames_lost,
             of_frames=None if sampled else sum(frames * count for frames, count in clips),
         )
@@ -120,8 +123,10 @@ class DataView:
         """Of a row that is too long."""
         if self._truncation in ("delete", "split"):
             return row.labels * (self._truncation == "delete")
-        kept = cut(replace(row, images=()), self._length, keep_head=self._keep_head).supervised
-        return round(row.labels * (1 - kept / max(1, row.supervised)))
+        # Where there are several turns, their labels are taken to be spread evenly after the first prompt.
+        spread = replace(row, images=(), supervised=row.length - row.prompt)
+        kept = cut(spread, self._length, keep_head=self._keep_head).supervised
+        return round(row.labels * (1 - kept / max(1, spread.supervised)))
 
     def _scaled(self, row: Row) -> Row:
         return thinned(scaled(row, self._pixels, self.survey), self._frames, self.survey)

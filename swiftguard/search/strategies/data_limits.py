@@ -93,12 +93,16 @@ class DataLimits:
         capped = self._largest(base, "max_length", lengths, lambda settings: self._fits(settings, budget))
         if capped is None:
             return None
-        loss, policy = loss_of(self._forecast, capped), self._history.policy
-        most_tokens = inf if policy.max_token_loss is None else policy.max_token_loss
-        if _share(loss.rows, loss.of) > policy.max_data_loss or _share(loss.tokens, loss.of_tokens) > most_tokens:
+        loss = loss_of(self._forecast, capped)
+        if _share(loss.rows, loss.of) > self._history.policy.max_data_loss or not self._loses_only(capped, loss.rows):
             return None
         capped = self._raised(capped, "max_frames", self._frame_caps, budget)
         return self._with_pixels_back(capped, budget, loss.rows) if self._pixel_caps else capped
+
+    def _loses_only(self, settings: Settings, rows: int | None) -> bool:
+        """That many rows, and no more tokens than the user allows."""
+        loss, most = loss_of(self._forecast, settings), self._history.policy.max_token_loss
+        return loss.rows == rows and (most is None or _share(loss.tokens, loss.of_tokens) <= most)
 
     def _raised(self, floored: Settings, knob: str, caps: Sequence[int], budget: float) -> Settings:
         """Its floor was only there to spare a later knob: the largest cap that fits and loses no more rows."""
@@ -107,7 +111,7 @@ class DataLimits:
         rows_lost = loss_of(self._forecast, floored).rows
 
         def fits(settings: Settings) -> bool:
-            return self._fits(settings, budget) and loss_of(self._forecast, settings).rows == rows_lost
+            return self._fits(settings, budget) and self._loses_only(settings, rows_lost)
 
         uncapped = floored.with_values_of(self._lean, [knob])
         return uncapped if fits(uncapped) else self._largest(floored, knob, caps, fits) or floored
@@ -126,7 +130,7 @@ class DataLimits:
 
         def fits(settings: Settings, within: float) -> bool:
             settings = lengthened(settings)
-            return self._fits(settings, within) and loss_of(self._forecast, settings).rows == rows_lost
+            return self._fits(settings, within) and self._loses_only(settings, rows_lost)
 
         uncapped = replace(floored, max_pixels=self._lean.max_pixels)
         if fits(uncapped, budget):

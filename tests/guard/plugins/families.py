@@ -131,6 +131,24 @@ class Sorting(transformers.Trainer):
         return (loss, outputs) if return_outputs else loss
 
 
+class AddedAside(torch.autograd.Function):
+    """As a router that slips its balancing loss into the backward pass."""
+
+    @staticmethod
+    def forward(context, hidden, aside):
+        return hidden.view_as(hidden)
+
+    @staticmethod
+    def backward(context, outer):
+        return outer, torch.ones(())
+
+
+def with_a_loss_aside(adapter):
+    mlp = adapter.trainer.model.get_base_model().model.layers[1].mlp
+    mlp.forward = lambda hidden, usual=mlp.forward: AddedAside.apply(usual(hidden), 1e-6 * hidden.mean())
+    return adapter
+
+
 def main():
     results = {
         f"{name}: {tuning}": examine(adapter_of(name, tuning))
@@ -139,6 +157,7 @@ def main():
     }
     results["label smoothing"] = examine(adapter_of("llama", "lora", label_smoothing_factor=0.1))
     results["a loss that sorts"] = examine(adapter_of("llama", "lora", Sorting))
+    results["a loss aside"] = examine(with_a_loss_aside(adapter_of("llama", "lora")))
     right = logits._EarlyGradient.backward
     logits._EarlyGradient.backward = staticmethod(lambda context, outer: right(context, outer * 1.01))
     results["broken on purpose"] = examine(adapter_of("llama", "lora"))
