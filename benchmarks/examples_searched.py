@@ -42,7 +42,9 @@ def install_programs(folder):
 def commands_of(script, root):
     calls = Path(tempfile.mkdtemp(dir=root))  # a file for each, since some run in the background
     given = {"PATH": str(root / "bin"), "CALLS": str(calls), **SCHEDULER}
-    subprocess.run([shutil.which("bash"), script], cwd=root, env=given, capture_output=True, timeout=60)
+    ran = subprocess.run([shutil.which("bash"), script], cwd=root, env=given, capture_output=True, timeout=60)
+    if b"syntax error" in ran.stderr:
+        print(f"{script.relative_to(root)} is not valid shell, so what follows its error is not counted\n")
     for call in map(Path.read_text, calls.iterdir()):
         argv, variables = (part.split("\0")[:-1] for part in call.split("\1"))
         env = dict(variable.split("=", 1) for variable in variables)
