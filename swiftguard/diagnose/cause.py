@@ -7,12 +7,13 @@ from itertools import islice, takewhile
 from typing import NamedTuple
 
 from swiftguard.core import Failure, Kind
-from swiftguard.diagnose.lines import LONGEST_LINE, decode, is_exception, is_harmless, rank_of, split_prefix
+from swiftguard.diagnose.lines import LONGEST_LINE, abridged, decode, is_exception, is_harmless, rank_of, split_prefix
 from swiftguard.diagnose.patterns import lazy
 from swiftguard.diagnose.phases import Frame, is_in_vision, is_in_vllm, phase_of, read_frames
-from swiftguard.diagnose.reports import Report, is_genuine, read_report
+from swiftguard.diagnose.reports import ENDING_SPAN, Report, is_genuine, read_report
 from swiftguard.diagnose.signatures import Priority
 from swiftguard.diagnose.sizes import with_sizes
+from swiftguard.diagnose.wrapping import unwrapped
 
 _LONGEST_MESSAGE = 300
 _LONGEST_TRACEBACK = 1500
@@ -21,6 +22,9 @@ _MOST_REPEATS = 8
 
 _LINE = lazy(rb"[^\r\n]+")
 _HEADER = "Traceback (most recent call last)"
+# These print the traceback of a worker, or of a scripted function, after the exception that carries it.
+_INNER_HEADERS = (f"Original {_HEADER}", "Traceback of TorchScript")
+_IN_A_FRAME = ("File ", "│", "<--- HERE")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 
 
@@ -28,14 +32,17 @@ class Cause(NamedTuple):
     failure: Failure
     priority: Priority
     has_traceback: bool
+    frames: Sequence[Frame]
+    report: str  # whole, where `failure.message` is cut
 
 
 def find_cause(text: bytes, start: int) -> Cause | None:
     """The failure reported from `start` on; what comes before it is context."""
     spans = [found.span() for found in _LINE().finditer(text)]
-    lines = [decode(text[begin : min(end, begin + LONGEST_LINE)]) for begin, end in spans]
+    whole = unwrapped([decode(abridged(text[begin:end], LONGEST_LINE, ENDING_SPAN)) for begin, end in spans])
+    lines = [line for _, line in whole]
     highest: list[tuple[int, Report]] = []
-    for index, (begin, end) in enumerate(spans):
+    for index, (begin, end) in enumerate(spans[at] for at, _ in whole):
         report = read_report(lines[index]) if end > start else None
         if report is None or (highest and not _is_worth_keeping(highest, report)):
             continue
@@ -53,8 +60,9 @@ def find_cause(text: bytes, start: int) -> Cause | None:
 
 def _is_worth_keeping(highest: Sequence[tuple[int, Report]], report: Report) -> bool:
     first, new = highest[0][1].signature, report.signature
-    repeats = first.is_memory and new.kind is first.kind and new.priority == first.priority
-    return new.priority > first.priority or (repeats and len(highest) < _MOST_REPEATS)
+    repeats = new.kind is first.kind and new.priority == first.priority >= Priority.SYMPTOM
+    alike = sum(kept.raised == report.raised for _, kept in highest)
+    return new.priority > first.priority or (repeats and alike < _MOST_REPEATS)
 
 
 def _was_survived(lines: Sequence[str], index: int, report: Report) -> bool:
@@ -69,6 +77,10 @@ def _was_survived(lines: Sequence[str], index: int, report: Report) -> bool:
 
 def _describe(lines: Sequence[str], index: int, report: Report) -> Cause:
     signature = report.signature
+    in_launcher = signature.killed or signature.priority is Priority.CONSEQUENCE
+    message = " ".join(report.text.split())
+    if in_launcher and len(message) > _LONGEST_MESSAGE:
+        message = f"{message[:ENDING_SPAN]} … {message[-ENDING_SPAN:]}"
     own = read_frames(_own_traceback(lines, index))
     frames = read_frames(_enclosing_traceback(lines, index, own[0])) + own if own else []
     failure = Failure(
@@ -77,12 +89,12 @@ def _describe(lines: Sequence[str], index: int, report: Report) -> Cause:
         killed=signature.killed,
         in_vllm=signature.in_vllm or is_in_vllm(frames) or "cumem_allocator" in report.text,
         in_vision=is_in_vision(frames),
-        message=" ".join(report.text.split())[:_LONGEST_MESSAGE],
+        message=message[:_LONGEST_MESSAGE],
     )
+    text = " ".join([report.text, *_continuation(lines, index)])
     if signature.kind in (Kind.GPU_OOM, Kind.HOST_OOM):
-        failure = with_sizes(failure, " ".join([report.text, *_continuation(lines, index)]))
-    in_launcher = signature.killed or signature.priority is Priority.CONSEQUENCE
-    return Cause(failure, signature.priority, has_traceback=bool(frames) and not in_launcher)
+        failure = with_sizes(failure, text)
+    return Cause(failure, signature.priority, bool(frames) and not in_launcher, frames, text)
 
 
 def _same_rank(lines: Sequence[str], index: int, direction: int) -> Iterator[str]:
@@ -109,12 +121,11 @@ def _own_traceback(lines: Sequence[str], index: int) -> list[str]:
         if not has_frames and len(above) > _WRAPPED_LINES:
             return []
         above.append(line)
-        has_frames = has_frames or "File " in line or "│" in line
-        if _HEADER in line:
-            # DataParallel and DataLoader print the worker's traceback after their own.
-            reraised = f"Original {_HEADER}" in line
-            if not reraised:
-                break
+        has_frames = has_frames or any(mark in line for mark in _IN_A_FRAME)
+        if any(header in line for header in _INNER_HEADERS):
+            reraised = True
+        elif _HEADER in line:
+            break
     return above[::-1]
 
 

@@ -29,6 +29,8 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030"]
 _NOTEBOOK = rb'\s*\{\s*"(?:cells|metadata|nbformat)"'
 _LARGEST_NOTEBOOK = 256 * MIB
 _LINE_KEYS = ("log", "MESSAGE", "message", "textPayload")  # Docker, journald, and the clouds' collectors
+_EXPORT = rb'\s*(?:\[\s*\{|\{\s*"events")'  # the clouds' command lines print one array of records
+_EXPORTED_LINE = rb'"(?:%s)": ?"[^"\\]*(?:\\.[^"\\]*)*"' % "|".join(_LINE_KEYS).encode()
 _DOCKER_PIECE = 16 << 10  # Docker cuts a longer line into several records
 
 
@@ -36,6 +38,8 @@ def printed_output(file: BinaryIO) -> Chunks:
     head, chunks = _peek(_in_utf8(_decompressed(iter(lambda: file.read(_CHUNK), b""))))
     if re.match(_NOTEBOOK, head):
         return _notebook_outputs(chunks)
+    if re.match(_EXPORT, head) and re.search(_EXPORTED_LINE, head):
+        return _unwrapped_lines(chunks, _exported_lines)
     if any(_line_in(line) is not None for line in head.split(b"\n", 3)[:3]):
         return _unwrapped_lines(chunks)
     return chunks
@@ -99,11 +103,15 @@ def _whole_characters(head: bytes) -> bytes:
     return head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1] or head
 
 
-def _unwrapped_lines(chunks: Chunks) -> Chunks:
+def _unwrapped_lines(chunks: Chunks, unwrap: Callable[[bytes], bytes] = lambda line: _line_in(line) or line) -> Chunks:
     file = io.BufferedReader(_Reader(chunks))
     lines = iter(lambda: file.readline(_CHUNK), b"")
     while batch := list(itertools.islice(lines, 64)):
-        yield b"".join(_line_in(line) or line for line in batch)
+        yield b"".join(map(unwrap, batch))
+
+
+def _exported_lines(text: bytes) -> bytes:
+    return b"".join(_line_in(b"{%s}" % member) or b"" for member in re.findall(_EXPORTED_LINE, text))
 
 
 def _line_in(record: bytes) -> bytes | None:

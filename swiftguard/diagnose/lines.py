@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import AnyStr
+
 from swiftguard.diagnose.patterns import lazy
 
 LONGEST_LINE = 4096
@@ -30,7 +32,9 @@ _PREFIX = lazy(
 )
 _HARMLESS = lazy(r"(?i:\bwarn(?:ing)?\b|\binfo\b|\bdebug\b)|Warning:|\bW\d{3,4} |警告")
 _RANK = lazy(r"\[(?:rank|default)\d+\]|pid=\d+|^ *\d+: ")
-_EXCEPTION = r"(?:[A-Za-z_]\w{0,40}\.){0,8}(?:(?:[A-Z_]\w{0,60})?(?:Error|Exception)|OutOfResources|KeyboardInterrupt)"
+# Python writes an exception's module, dot and name one by one, so ranks that fail together double each.
+_MODULES = r"(?:[A-Za-z_]\w{0,40}\.{1,8}){0,16}"
+_EXCEPTION = _MODULES + r"(?:(?:[A-Z_]\w{0,130})?(?:Error|Exception)|OutOfResources|KeyboardInterrupt)"
 _RAISED = lazy(_EXCEPTION + r"(?:\([\w.]+\))?(?::|\s*$)|(?:\w+\.)+[A-Z]\w+: |what\(\):")
 _RAISED_LATER = lazy(r"(?<![\w.'\"`])" + _EXCEPTION + ": ")
 
@@ -38,6 +42,11 @@ _RAISED_LATER = lazy(r"(?<![\w.'\"`])" + _EXCEPTION + ": ")
 def decode(data: bytes) -> str:
     text = data.decode(errors="replace")
     return _CONTROL().sub("", text) if "\x1b" in text or "\0" in text or "\ufeff" in text else text
+
+
+def abridged(text: AnyStr, head: int, tail: int) -> AnyStr:
+    """A launcher puts how its command ended after the command, however long that is."""
+    return text if len(text) <= head + tail else text[:head] + text[-tail:]
 
 
 def split_prefix(line: str) -> tuple[str, str]:

@@ -10,7 +10,7 @@ from swiftguard.core import Phase
 from swiftguard.diagnose.lines import split_prefix
 from swiftguard.diagnose.patterns import lazy
 
-_FRAME = lazy(r'File "([^"]*)", line \d+,? in ([\w<>.]+)|[│|] (\S*):\d+ in(?: ([\w<>]+)| *[│|])')
+_FRAME = lazy(r'File ?"([^"]*)", ?line ?\d+,? *in *([\w<>.]+)|[│|] (\S*):\d+ in(?: ([\w<>]+)| *[│|])')
 _NUMBERED = lazy(r" +\d+(?: |$)")
 _WRAPPED_FRAME = lazy(r"[│|] (?:\S*:\d+ )?(?:in )?([\w<>]+) +[│|]$")
 _NOTEBOOK_FRAME = lazy(r"\bFile (\S+):\d+, in (?:[\w<>]+\.)*(\w+)\(")
@@ -57,7 +57,8 @@ _LOAD = PhasePattern(
     r"|get_model_(?:tokenizer|processor)\w*|_?prepare_(?:model\w*|deepspeed|fsdp|dataset|for_training|vllm\w*)"
     r"|_move_model_to_device|_wrap_model|get_peft_model|dispatch_model|deepspeed_(?:init|load_checkpoint)"
     r"|init_process_group|_configure_(?:distributed_model|\w*optimizer)|_initialize_kv_caches|from_engine_args"
-    r"|initialize_optimizer_states|_setup_for_real_optimizer",
+    r"|initialize_optimizer_states|_setup_for_real_optimizer"
+    r"|setup_model_and_optimizer|get_model|get_megatron_optimizer|get_mcore_model|model_provider|initialize_megatron",
     r"/deepspeed/__init__\.py",
     r"from_pretrained\(|accelerator\.prepare\(|deepspeed\.initialize\(|model\.(?:to|cuda)\(|[tT]rainer(?:_cls)?\(",
 )
@@ -68,33 +69,42 @@ _GENERATE = PhasePattern(
     r"/transformers/generation/|-packages/vllm/",
     r"\.generate\(",
 )
-_BACKWARD = PhasePattern(Phase.BACKWARD, r"_?backward|_engine_run_backward", r"/autograd/graph\.py", r"\.backward\(")
+_BACKWARD = PhasePattern(
+    Phase.BACKWARD, r"(?:_|custom_|_engine_run_)?backward|backward_step", r"/autograd/graph\.py", r"\.backward\("
+)
 _OPTIMIZER = PhasePattern(
     Phase.OPTIMIZER,
     r"_?optimizer_step|_take_model_step|_?clip_grad_norm_?|_get_grad_norm|_init_group|_(?:multi|single)_tensor_\w+",
-    r"/optim/|/accelerate/optimizer\.py|/ops/adam/",
+    r"/optim/|/accelerate/optimizer\.py|/ops/adam/|/megatron/core/optimizer/|/fused_adam\.py",
     r"(?:optimizer|optim|opt)\.step\(|self\.engine\.step\(",
 )
 _LOSS = PhasePattern(
     Phase.LOSS,
     r"\w*cross_entropy\w*|For\w+Loss|\w*loss_func\w*|\w*log_softmax|nll_loss|get_batch_logps|_?convert_to_fp32"
-    r"|_?compute_acc|entropy_from_logits",
+    r"|_?compute_acc|entropy_from_logits|compute_language_model_loss",
     r"/loss(?:/|\.py|_utils\.py)",
     r"loss_f(?:ct|n|unc|unction)\(|cross_entropy\(|logits\.(?:float\(|to\(torch\.float)|shift_logits|log_softmax\(",
 )
-_FORWARD = PhasePattern(Phase.FORWARD, r"\w*forward|_call_impl", r"(?!)", r"\bmodel\(")
+_FORWARD = PhasePattern(Phase.FORWARD, r"\w*forward|forward_step|_call_impl", r"(?!)", r"\bmodel\(")
 
 # These enclose forward passes, and the outermost one in a traceback wins.
 _STAGES = (_EVAL, _SAVE, _LOAD, _GENERATE, _BACKWARD, _OPTIMIZER)
 
 _TRAINING_LOOP = ("_inner_training_loop", "_run_epoch", "training_step")
-_CONSTRUCTED = lazy(r"/(?:torch/nn|transformers|deepspeed|peft|trl|vllm|swift/\w*trainers)/")
-_IN_MODEL = lazy(r"/modeling_\w+\.py|\bmodel\(")
+_CONSTRUCTED = lazy(r"/(?:torch/nn|transformers|deepspeed|peft|trl|vllm|swift/\w*trainers|megatron/core)/")
+_IN_MODEL = lazy(r"/modeling_\w+\.py|/gpt_model\.py|\bmodel\(")
 _FETCHING = lazy(r"/torch/utils/data/|/accelerate/data_loader\.py")
 _VISION = lazy(
     r"(?i)\bvisual\b|vision_(?:tower|model|encoder)|get_(?:image|video)_features|extract_feature|\bvpm\b"
-    r"|modeling_(?:siglip|clip|\w*vit\b)|pixel_values\b.*grid_thw|\.patch_embed\("
+    r"|modeling_\w*(?:siglip|clip|vit\b|vision|aimv2)|pixel_values\w*\b.*grid_thw|\.patch_embed\(|visual_tokenizer"
+    r"|encode_(?:images|videos)|get_vision_embedding"
 )
+# The package, and not an environment or a folder that is named after it.
+_VLLM_FILE = lazy(
+    r"-packages/vllm(?:_\w+)?/|/vllm_(?:engine|generation|client)\.py"
+    r"|/vllm/(?:v1|worker|engine|executor|model_executor|device_allocator|entrypoints|distributed|attention)/"
+)
+_ROLLS_OUT = lazy(r"(?:trainer|rollout)\w*\.py")
 
 
 def read_frames(lines: Iterable[str]) -> list[Frame]:
@@ -155,8 +165,10 @@ def _phase_within_step(frames: Sequence[Frame]) -> Phase | None:
 
 
 def is_in_vllm(frames: Sequence[Frame]) -> bool:
+    # In a model's own code, the word means a vision LLM.
     return any(
-        "vllm" in frame.function or re.search(r"/vllm(?:_\w+)?(?:/|\.py)(?!lib/)", frame.path) for frame in frames
+        _VLLM_FILE().search(frame.path) or ("vllm" in frame.function and _ROLLS_OUT().search(frame.path))
+        for frame in frames
     )
 
 

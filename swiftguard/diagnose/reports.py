@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from swiftguard.diagnose.lines import is_exception, is_harmless, mid_line_exception, split_prefix
+from swiftguard.diagnose.lines import abridged, is_exception, is_harmless, mid_line_exception, split_prefix
 from swiftguard.diagnose.patterns import lazy
-from swiftguard.diagnose.signatures import Signature, match_printed, match_raised
+from swiftguard.diagnose.signatures import ALLOCATOR_MESSAGE, Signature, match_printed, match_raised
 
 _SIGNATURE_SPAN = 600
+ENDING_SPAN = 100
 _SAMPLE_SPANS = (512, 32 << 10)  # the short look back usually settles it
 
 # How ms-swift, LLaMA-Factory and chat templates begin the training sample that they print.
@@ -19,7 +20,14 @@ _SAMPLE_OPENERS = (
 _SAMPLE_END = r"<\|(?:im_end|eot_id|endoftext|end)\|>|</s>|<end_of_turn>|<｜end"
 _ENDS_SAMPLE = lazy(_SAMPLE_END)
 _CLOSES_SAMPLE = lazy((_SAMPLE_END + r"|\[(?:INFO|WARNING)[:|]|\nlabel_ids:|%\|").encode())
-_SOURCE_OR_DATA = lazy(r"^(?:raise|except|print|logg|#)|['\"]: ?['\"\[]|\\n|[│┃]")
+_SOURCE = lazy(r"^(?:raise|except|print|logg|assert|if |#)|[│┃]")
+_DATA = lazy(r"['\"]: ?['\"\[]|\\n")
+_SHREDS = lazy(r"Error|torch|[)^]$")  # of another rank's exception, or of a line of its source
+# A platform, a sweep or a script passes on the error that ended the job: `ErrorMessage "…`, `run 3 errored: …`.
+_QUOTED = lazy(rf"(?<![\w.])[\w.]{{1,80}}Error(?:: |\(['\"])|{ALLOCATOR_MESSAGE}")
+_ANNOUNCES = lazy(r"(?i)(?:error|fail|exception|reason|message|失败|错误|异常).{0,200}[:：=(\"'][\s\"'\\]*$")
+_GOES_ON = lazy(r"(?i)retr[yi]|skip|caught|ignor|fall(?:ing)? ?back|sample|example|[{`]")
+_ALLOCATOR_MESSAGE = lazy(ALLOCATOR_MESSAGE)
 _FRAME = lazy(rb'File "[^"\n]*", line \d')
 
 
@@ -33,20 +41,39 @@ class Report(NamedTuple):
 def read_report(line: str) -> Report | None:
     """What the line reports, judged by itself."""
     prefix, body = split_prefix(line)
-    head = body[:_SIGNATURE_SPAN]
+    head = abridged(body, _SIGNATURE_SPAN, ENDING_SPAN)
     if is_harmless(prefix) or ("<" in body and _ENDS_SAMPLE().search(body)):
         return None
     if is_exception(head):
         return Report(match_raised(head), body, raised=True)
     if signature := match_printed(head):
         return Report(signature, body, raised=False)
-    exception = mid_line_exception(body)
-    if exception is None:
+    return _relayed(body) or _run_into_other_text(body)
+
+
+def _relayed(body: str) -> Report | None:
+    """A lack of memory in someone else's words. Any other error that is only quoted may have been survived."""
+    found = _QUOTED().search(body, 0, _SIGNATURE_SPAN) if "Error" in body or "of memory" in body else None
+    if found is None:
         return None
-    lead = body[: -len(exception)]
-    if is_harmless(lead) or _SOURCE_OR_DATA().search(lead):
+    lead, text = body[: found.start()], body[found.start() :]
+    if not _ANNOUNCES().search(lead) or _GOES_ON().search(lead) or is_harmless(lead) or _SOURCE().search(lead):
         return None
-    return Report(match_raised(exception[:_SIGNATURE_SPAN]), exception, raised=True, mid_line=True)
+    signature = match_raised(text[:_SIGNATURE_SPAN])
+    return Report(signature, text, raised=True) if signature.is_memory else None
+
+
+def _run_into_other_text(body: str) -> Report | None:
+    """As when two ranks write at once, which may leave nothing whole but the allocator's message."""
+    text = mid_line_exception(body)
+    if text is None and "out of memory" in body and (found := _ALLOCATOR_MESSAGE().search(body, 0, _SIGNATURE_SPAN)):
+        text = body[found.start() :] if _SHREDS().search(body, 0, found.start()) else None
+    if text is None:
+        return None
+    lead = body[: -len(text)]
+    if is_harmless(lead) or _SOURCE().search(lead) or _DATA().search(lead):
+        return None
+    return Report(match_raised(text[:_SIGNATURE_SPAN]), text, raised=True, mid_line=True)
 
 
 def is_genuine(report: Report, text: bytes | bytearray, start: int, *, complete: bool) -> bool:

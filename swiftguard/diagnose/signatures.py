@@ -17,7 +17,8 @@ class Priority(IntEnum):
     STOPPED = 2  # a signal or a time limit, which may be someone cleaning up after the real failure
     ERROR = 3
     FIRST_TO_DIE = 4  # the launcher names the process that ended first
-    CAUSE = 5
+    SYMPTOM = 5  # a library could not start: for want of memory, unless a kernel had already failed
+    CAUSE = 6
 
 
 class Signature(NamedTuple):
@@ -44,12 +45,12 @@ _CONSEQUENCE = Kind.OTHER_ERROR, Priority.CONSEQUENCE
 _KILLED_FIRST = Kind.KILLED, Priority.FIRST_TO_DIE
 _KILLED = Kind.KILLED, Priority.STOPPED
 
+ALLOCATOR_MESSAGE = r"(?:CUDA|HIP|NPU|XPU|MLU|MUSA) out of memory\. Tried to allocate"
+# A kernel prints it. The exception that follows is whatever the next call into the device makes of it.
+KERNEL_ASSERTION = r"block: \[[\d,]+\], thread: \[[\d,]+\],? Assertion `|Device-side assertion `"
+
 # Any lead that opens no quotation.
 _LEAD = r"[^'\"`{]{0,200}?"
-# A script's own message as it exits, as in "Training failed: ".
-_SCRIPT_ERROR = (
-    r"(?i:(?![^:]*(?:retr|skip|caught|warn))[\w ]{0,60}(?:error|fail|exception|失败|错误|异常)[\w ]{0,60}[:：] ?)"
-)
 
 SIGNATURES = (
     # Shared memory
@@ -68,13 +69,15 @@ SIGNATURES = (
     Signature(*_HOST, r"(?:Reason: +|\S+ +\d+/\d+ +)?OOMKilled(?:$|\s+[\d(])", printed=True, killed=True),
     Signature(*_HOST, r"\"?OOMKilled\"?[:=] ?true|\S+: .{0,40}killed by the OOM killer", printed=True, killed=True),
     Signature(*_HOST, _LEAD + r"killed due to (?:the node running low on memory|memory pr)", printed=True, killed=True),
+    Signature(*_HOST, r".{0,200}Please use an instance type with more memory", printed=True, killed=True),  # SageMaker
+    Signature(*_HOST, _LEAD + r"The replica \S+ ran out-of-memory", printed=True, killed=True),  # Vertex AI
     Signature(*_HOST, r"ray\.exceptions\.OutOfMemoryError", killed=True, elsewhere=True),
     Signature(*_HOST, r"DataLoader worker .{0,30}killed by signal: Killed", killed=True, elsewhere=True),
     # Host memory: a failed allocation
     Signature(*_HOST, r"DefaultCPUAllocator: (?:can't allocate|not enough) memory"),
     Signature(
         *_HOST,
-        r"^(?:[\w.]+\.)?(?:_?Array|Arrow)?MemoryError\b|std::bad_alloc|[Cc]annot allocate memory(?! in static TLS)",
+        r"^(?:[\w.]+\.)?(?:(?:_?Array|Arrow)?MemoryError)+\b|std::bad_alloc|[Cc]annot allocate memory(?! in static TLS)",
     ),
     Signature(*_HOST, r"\b(?:m|re)alloc of size \d+ failed|paging file is too small|页面文件太小|无法分配内存"),
     Signature(*_HOST, r"terminate called after throwing an instance of '(?:std::|St9)bad_alloc", printed=True),
@@ -83,12 +86,13 @@ SIGNATURES = (
     Signature(*_HOST, r"libgomp: Out of memory|LLVM ERROR: out of memory|OMP: Error #\d+: Memory alloc", printed=True),
     Signature(*_HOST, r"cannot allocate memory for thread-local data|Fatal Python error: .{0,60}emory", printed=True),
     # Device memory
-    Signature(*_GPU, rf"{_SCRIPT_ERROR}?(?:CUDA|HIP|NPU|XPU|MLU|MUSA) out of memory\. Tried to allocate", printed=True),
+    Signature(*_GPU, ALLOCATOR_MESSAGE, printed=True),
     Signature(*_GPU, r"MPS backend out of memory \(", printed=True),
     Signature(*_GPU, r"(?:CUDA|HIP|NPU|XPU|MLU|MUSA|MPS backend) out of memory|^(?:[\w.]+\.)?OutOfMemoryError\b"),
     Signature(*_GPU, r"(?:CUDA|HIP|Cuda) [Ee]rror(?: \([^()]*\))?: out of memory(?:$| at )", printed=True),
     Signature(*_GPU, r"(?i:cuda|hip|triton|nccl).{0,120}out of memory|(?:cuda|hip)Error(?:MemoryAlloc|OutOfMemory)"),
-    Signature(*_GPU, r"_STATUS_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED|CUFFT_ALLOC_FAILED|(?:CUDA_ERROR|NPU)_OUT_OF_MEM"),
+    Signature(*_GPU, r"DEVICE_ALLOCATION_FAILED|(?:CUDA_ERROR|NPU)_OUT_OF_MEM"),
+    Signature(Kind.GPU_OOM, Priority.SYMPTOM, r"(?:_STATUS|CUFFT)_ALLOC_FAILED"),
     Signature(*_GPU, r"OUT_OF_DEVICE_MEMORY|Invalid buffer size: [\d.]+ Gi?B|ACL_ERROR_RT_MEMORY_ALLOC|code is 207001"),
     # While it composes its OOM message, torch asks NVML for the device's processes, which MIG and Jetson refuse.
     Signature(*_GPU, r"NVML_SUCCESS == .{0,200}INTERNAL ASSERT FAILED at .{0,300}CUDACachingAllocator\.cpp"),
@@ -101,8 +105,10 @@ SIGNATURES = (
     Signature(*_GPU, r"that can be stored in KV cache|Free memory on device .{0,60}is less than desired", in_vllm=True),
     # A broken device context: whatever is reported after it means nothing.
     Signature(*_FATAL, r"device-side assert triggered|an illegal memory access|uncorrectable ECC error"),
+    Signature(*_FATAL, rf".*(?:{KERNEL_ASSERTION})", printed=True),
     # SIGKILL
-    Signature(*_KILLED_FIRST, r".{0,200}(?:failed \(exitcode: -9\)|with return code = -9$)", printed=True, killed=True),
+    Signature(*_KILLED_FIRST, r".{0,200}failed \(exitcode: -9\)|.*with return code = -9$", printed=True, killed=True),
+    Signature(*_KILLED_FIRST, r"returned non-zero exit status (?:137|247|-9)\b", killed=True, elsewhere=True),
     Signature(*_KILLED_FIRST, r"(?:died|terminated) with (?:<Signals\.|signal )SIGKILL", killed=True, elsewhere=True),
     Signature(*_KILLED, r"exitcode +: -9 |traceback : Signal 9 ", printed=True, killed=True),
     Signature(*_KILLED, r"(?:.{0,200}[:：] ?\d+ +)?(?:Killed|已杀死)(?::? 9)?(?:$|  )", printed=True, killed=True),
@@ -119,7 +125,7 @@ SIGNATURES = (
         *_CONSEQUENCE, r"DataLoader worker .{0,40}(?:exited unexpectedly|Terminated)|Engine core init|EngineDead"
     ),
     Signature(*_CONSEQUENCE, r".{0,160}Watchdog caught collective operation timeout", printed=True),
-    Signature(*_CONSEQUENCE, r".{0,200}(?:failed \(exitcode: -?\d+\)|exits with return code = -?[1-9])", printed=True),
+    Signature(*_CONSEQUENCE, r".{0,200}failed \(exitcode: -?\d+\)|.*exits with return code = -?[1-9]", printed=True),
     Signature(*_CONSEQUENCE, r"srun: error: |terminate called |exitcode +: -?[1-9]", printed=True),
     # Stopped from outside
     Signature(*_STOPPED, r"^KeyboardInterrupt|SignalException"),
@@ -146,7 +152,7 @@ def _any_printed() -> re.Pattern[str]:
 
 
 def match_raised(exception: str) -> Signature:
-    message = exception.partition(": ")[2].lstrip()
+    message = exception.partition(": ")[2].lstrip(": ")
     for pattern, signature in _compiled():
         if pattern.match(message) if signature.printed else pattern.search(exception):
             return signature

@@ -51,21 +51,34 @@ def with_sizes(failure: Failure, message: str) -> Failure:
 
 
 def _held_by_others(message: str, used: int, reserved: int | None) -> int | None:
-    own = _find(_THIS_PROCESS, message)
-    if own is None and reserved is not None:
-        # In a container torch cannot recognise its own process id, and lists itself among the others.
-        listed = (_in_bytes(*size) for size in re.findall(_ANY_PROCESS, message))
-        own = min((size for size in listed if size >= reserved * 0.99), default=None)
-    if own is not None:
+    def could_be_own(size: int) -> bool:
+        # Some drivers give a process 0 bytes, and WSL's gives it 2 ** 64.
+        return max(1, (reserved or 0) * 0.99) <= size <= 2 * used
+
+    stated = _find(_THIS_PROCESS, message)
+    if stated is not None and could_be_own(stated):
+        return max(0, used - stated)
+    if reserved is None:
+        return None
+    # In a container torch cannot recognise its own process id, and lists itself among the others.
+    listed = [_in_bytes(*size) for size in _spaced(_ANY_PROCESS).findall(message)]
+    if stated is None and (own := min(filter(could_be_own, listed), default=None)):
         return max(0, used - own)
-    if reserved is not None and used - reserved > max(2 * _MOST_OUTSIDE_ALLOCATOR, used // 4):
+    if stated is not None and not any(listed):  # torch saw this process, and no other
+        return None
+    if used - reserved > max(2 * _MOST_OUTSIDE_ALLOCATOR, used // 4):
         return used - reserved - _MOST_OUTSIDE_ALLOCATOR
     return None
 
 
+def _spaced(pattern: str) -> re.Pattern[str]:
+    """A message that was wrapped may have gained or lost a space between two words."""
+    return re.compile(re.sub(r" [?+]?", " *", pattern))
+
+
 def _find(patterns: tuple[str, ...], message: str) -> int | None:
     for pattern in patterns:
-        if found := re.search(pattern, message):
+        if found := _spaced(pattern).search(message):
             return _in_bytes(found[1], found[2])
     return None
 

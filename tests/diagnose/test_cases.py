@@ -12,6 +12,7 @@ import pytest
 
 from swiftguard.core import Kind, UserError
 from swiftguard.diagnose import Scanner, as_json, diagnose_stream
+from swiftguard.diagnose.formats import printed_output
 
 CASES = Path(__file__).parent.parent / "cases"
 LABELS = {
@@ -24,6 +25,11 @@ every_log = pytest.mark.parametrize("log", LABELS, ids=lambda log: log.stem)
 
 def diagnose(data):
     return diagnose_stream(io.BytesIO(data))
+
+
+def as_printed(log):
+    """One of the logs is stored as Docker's JSON lines."""
+    return b"".join(printed_output(io.BytesIO(log.read_bytes())))
 
 
 def labelled_part(data, log):
@@ -51,7 +57,7 @@ def test_every_failure_has_advice_and_a_short_message(log):
 
 @every_log
 def test_chunk_boundaries_change_nothing(log):
-    data = log.read_bytes()
+    data = as_printed(log)
     whole = Scanner()
     whole.feed(data)
     chance = random.Random(log.name)
@@ -86,7 +92,7 @@ def test_encoding_and_line_ends_change_nothing(log):
     ],
 )
 def test_a_prefix_on_every_line_changes_nothing(log, prefix):
-    data = b"".join(prefix.encode() + line + b"\n" for line in log.read_bytes().split(b"\n"))
+    data = b"".join(prefix.encode() + line + b"\n" for line in as_printed(log).split(b"\n"))
     assert labelled_part(data, log) == LABELS[log]
 
 
@@ -104,7 +110,7 @@ def as_notebook(*outputs, source=""):
 
 @every_log
 def test_compression_and_json_around_a_log_change_nothing(log):
-    data = log.read_bytes()
+    data = as_printed(log)
     text = data.decode()
     forms = {
         "gzip": gzip.compress(data[:99]) + gzip.compress(data[99:]),
@@ -113,6 +119,7 @@ def test_compression_and_json_around_a_log_change_nothing(log):
         "xz": lzma.compress(data, preset=0),
         "docker": gzip.compress(as_json_lines(text, "log")),
         "journald": as_json_lines(text, "MESSAGE"),
+        "export": json.dumps({"events": [{"message": line} for line in text.split("\n")]}, indent=1).encode(),
         "notebook": as_notebook({"output_type": "stream", "text": text.splitlines(keepends=True)}),
         "notebook's error": as_notebook({"output_type": "error", "traceback": text.split("\n")}),
     }
