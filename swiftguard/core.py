@@ -139,6 +139,24 @@ class Phase(str, Enum):
 
 
 @dataclass(frozen=True)
+class Setup:
+    """What a log shows of the job that wrote it. None, and False for a switch, where it does not say."""
+
+    trainer: str | None = None  # ms-swift, megatron-swift, megatron, llama-factory, axolotl, trl, transformers
+    accelerator: str = "CUDA"  # as torch's message names it
+    batch_size: int | None = None
+    eval_batch_size: int | None = None
+    workers: int | None = None  # of the data loader
+    zero_stage: int | None = None
+    checkpointing: bool | None = None
+    attention: str | None = None  # eager, sdpa or flash
+    medium: str | None = None  # images, video or audio
+    image_caps: tuple[str, ...] | None = None  # what ms-swift reads for this model; None if the model is unknown
+    video_caps: tuple[str, ...] | None = None
+    uses: tuple[str, ...] = ()  # the rows of `diagnose.setup.FEATURES` that it shows
+
+
+@dataclass(frozen=True)
 class Failure:
     """The first real failure of a launch. A field is None where the evidence does not say."""
 
@@ -155,6 +173,7 @@ class Failure:
     in_vision: bool = False
     message: str = ""  # the line that reported it
     advice: str | None = None
+    setup: Setup = Setup()
 
     @property
     def is_fragmentation(self) -> bool:
