@@ -10,13 +10,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from swiftguard.core import Job
+from swiftguard.families import Family, find_frame_control
 from swiftguard.frameworks.bindings import Binding, Draft, attention, count, flag, switch
 from swiftguard.frameworks.command.flags import Flags
 from swiftguard.frameworks.command.installation import parse_version
 from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES, Invocation
 from swiftguard.frameworks.command.launchers import LOOPBACK, Topology, count_devices, torchrun_topology
 from swiftguard.frameworks.framework import CheckpointLayout, Framework
-from swiftguard.frameworks.models import Family, family_of_template, find_family, find_frame_control
+from swiftguard.frameworks.models import family_of_template, find_family
 from swiftguard.frameworks.ms_swift import config
 from swiftguard.frameworks.ms_swift import versions as history
 from swiftguard.frameworks.ms_swift.frames import Frames

@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 
 from swiftguard.core import PixelControl
+from swiftguard.families import FAMILIES, OTHER, PIXELS, QWEN2, QWEN3, TOKENS, Family
 from swiftguard.frameworks.bindings import Binding
 from swiftguard.frameworks.command.arguments import whole_number
 from swiftguard.frameworks.command.installation import Version
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.frameworks.models import FAMILIES, OTHER, PIXELS, QWEN2, QWEN3, TOKENS, Family
 
 VIDEO_TOKENS_DEFAULT, VIDEO_TOKENS_LEAST = 768, 128
 TOKEN_VARIABLES_SINCE = (3, 9)
