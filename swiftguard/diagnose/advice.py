@@ -2,51 +2,31 @@
 
 from __future__ import annotations
 
-from swiftguard.core import GIB, Failure, Kind, Phase
+import re
+from collections.abc import Sequence
 
-_SMALLER_BATCH = "Lower the per-device batch size and raise gradient accumulation by the same factor"
+from swiftguard.core import GIB, Failure, Kind, Phase, Setup
+from swiftguard.diagnose.dialects import ACCELERATORS, DIALECTS
+from swiftguard.diagnose.remedies import Options, Remedies, Remedy
+from swiftguard.diagnose.signatures import KERNEL_ASSERTION
 
-_BY_PHASE = {
-    Phase.LOAD: "The model does not fit before training starts, so a smaller batch will not help. "
-    "Use ZeRO-3 or offload, quantisation, a smaller model, or more devices.",
-    Phase.FORWARD: f"{_SMALLER_BATCH}, or turn on gradient checkpointing. Lower max_length only if neither is enough.",
-    Phase.LOSS: f"The logits (batch × length × vocabulary) do not fit. {_SMALLER_BATCH}, "
-    "or use a fused loss (--use_liger_kernel true).",
-    Phase.BACKWARD: f"{_SMALLER_BATCH}, or turn on gradient checkpointing. "
-    "If it fails at batch size 1, shard the gradients with ZeRO-2 or ZeRO-3.",
-    Phase.OPTIMIZER: "The optimizer's state does not fit, so a smaller batch will not help. "
-    "Shard it with ZeRO, offload it, or use LoRA or an 8-bit optimizer.",
-    Phase.EVAL: "Evaluation ran out of memory: lower per_device_eval_batch_size. "
-    "If predictions are gathered for metrics, set eval_accumulation_steps too.",
-    Phase.SAVE: "Gathering the state for a checkpoint ran out of memory, so a smaller batch will not help. "
-    "Save sharded checkpoints, or only the adapter.",
-    Phase.GENERATE: "Generation ran out of memory. Generate fewer or shorter completions at a time.",
-    None: f"{_SMALLER_BATCH}, or turn on gradient checkpointing. "
-    "If it fails before the first step at batch size 1, use ZeRO, LoRA or quantisation.",
+_WHAT_RAN_OUT = {
+    Phase.LOAD: "The model does not fit before training starts, so a smaller batch will not help",
+    Phase.FORWARD: "The activations do not fit",
+    Phase.LOSS: "The logits (batch × length × vocabulary) do not fit",
+    Phase.BACKWARD: "The activations and gradients do not fit",
+    Phase.OPTIMIZER: "The optimizer's state does not fit, so a smaller batch will not help",
+    Phase.EVAL: "Evaluation ran out of memory",
+    Phase.SAVE: "Gathering the state for a checkpoint ran out of memory, so a smaller batch will not help",
+    Phase.GENERATE: "Generation ran out of memory",
+    None: "The device ran out of memory",
 }
-_VISION = (
-    f"The vision tower ran out of memory. {_SMALLER_BATCH}, use flash attention, "
-    "or cap the size of images (MAX_PIXELS)."
+_IN_A_STEP = (Phase.FORWARD, Phase.LOSS, Phase.BACKWARD, None)
+_OTHER = "This is not a memory failure, so smaller settings will not cure it."
+_ASSERTION = (
+    "A kernel's assertion failed, as it does for a token id, position or label that is out of range. "
+    "Run with CUDA_LAUNCH_BLOCKING=1 to find the operation."
 )
-_VLLM_CACHE = (
-    "vLLM has too little memory for its cache. Raise vllm_gpu_memory_utilization, lower vllm_max_model_len, "
-    "or run vLLM as a server on other devices."
-)
-_VLLM = (
-    "vLLM and training do not fit on the device together. Lower vllm_gpu_memory_utilization, free memory between turns "
-    "(--sleep_level 1, --offload_model true, --offload_optimizer true), or run vLLM as a server on other devices."
-)
-_HOST_REMEDY = "Ask for more RAM, or use fewer dataloader workers, fewer dataset processes and no CPU offload."
-_HOST_LOAD_REMEDY = "Ask for more RAM, start fewer ranks on this node, or turn off CPU offload."
-_SHM = (
-    "Shared memory (/dev/shm) is full; GPU settings will not help. "
-    "Enlarge it (docker run --shm-size 16g, or --ipc host), or lower dataloader_num_workers."
-)
-_KILLED = (
-    "The process got SIGKILL, and the log does not say why. The usual cause is the host running out of RAM: "
-    "check dmesg, or the scheduler's record of the job."
-)
-_OTHER = "This is not a memory failure, so smaller settings will not cure it. Fix the error that it reports."
 
 
 def advise(failure: Failure) -> str | None:
@@ -55,33 +35,84 @@ def advise(failure: Failure) -> str | None:
         return _for_device(failure)
     if failure.kind is Kind.HOST_OOM:
         return _for_host(failure)
-    return {Kind.SHM_EXHAUSTED: _SHM, Kind.KILLED: _KILLED, Kind.OTHER_ERROR: _OTHER}.get(failure.kind)
+    if failure.kind is Kind.SHM_EXHAUSTED:
+        remedies = ["enlarge it (docker run --shm-size 16g, or --ipc host)", _fewer_workers(failure.setup)]
+        return f"Shared memory (/dev/shm) is full; GPU settings will not help. {_sentence(remedies)}"
+    if failure.kind is Kind.KILLED:
+        offload = ", which this job's CPU offload needs much of" * ("offload" in failure.setup.uses)
+        return (
+            "The process got SIGKILL, and the log does not say why. The usual cause is the host running out of RAM"
+            f"{offload}: check dmesg, or the scheduler's record of the job."
+        )
+    if failure.kind is Kind.OTHER_ERROR:
+        is_assertion = re.search(rf"{KERNEL_ASSERTION}|device-side assert", failure.message)
+        return f"{_OTHER} {_ASSERTION if is_assertion else 'Fix the error that it reports.'}"
+    return None
 
 
 def _for_device(failure: Failure) -> str:
+    options = Options(failure)
+    if failure.in_vllm and re.search("cache blocks|KV cache", failure.message):
+        return _worded("vLLM has too little memory for its cache", options.for_vllm(lacks_cache=True))
     if failure.in_vllm:
-        return _VLLM_CACHE if "cache" in failure.message else _VLLM
+        return _worded("vLLM and training do not fit on the device together", options.for_vllm(lacks_cache=False))
     others, capacity = failure.held_by_others, failure.capacity
     if others and capacity and others > capacity // 10:
+        lister = ACCELERATORS[failure.setup.accelerator].lister
         return (
             f"Other processes hold {others / GIB:.1f} GiB of this device's {capacity / GIB:.1f} GiB. "
-            "Find them with nvidia-smi and stop them, or choose a free device."
+            f"Find them{f' with {lister}' if lister else ''} and stop them, or choose a free device."
         )
-    in_step = failure.phase in (Phase.FORWARD, Phase.BACKWARD, None)
-    remedy = _VISION if failure.in_vision and in_step else _BY_PHASE[failure.phase]
-    unused = failure.reserved_unused
-    if unused and failure.is_fragmentation and unused >= (capacity or 0) // 100:
-        return (
-            f"{unused / GIB:.1f} GiB is reserved but unused, so first try "
-            f"PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. {remedy}"
-        )
-    return remedy
+    remedies, unused = options.for_the_phase(), failure.reserved_unused
+    if unused and failure.is_fragmentation and unused >= (capacity or 0) // 100 and (option := options.allocator()):
+        first = f"{option}, since {unused / GIB:.1f} GiB is reserved but unused"
+        remedies = remedies._replace(lossless=[first, *remedies.lossless])
+    return _worded(_what_ran_out(failure), remedies)
+
+
+def _what_ran_out(failure: Failure) -> str:
+    setup, text = failure.setup, _WHAT_RAN_OUT[failure.phase]
+    if failure.phase is Phase.EVAL:
+        return text + ", though its batch is already 1" * (setup.eval_batch_size == 1)
+    if failure.phase not in _IN_A_STEP:
+        return text
+    if failure.in_vision and setup.medium != "audio":
+        text = "The vision tower ran out of memory"
+    return text + ", though the micro-batch is already 1" * (setup.batch_size == 1)
+
+
+def _worded(cause: str, remedies: Remedies) -> str:
+    sentences = [f"{cause}."]
+    if any(remedies.lossless):
+        sentences.append(_sentence(remedies.lossless, "For the same training, "))
+    if any(remedies.lossy):
+        lead = "Only if that is not enough, " if any(remedies.lossless) else "What is left changes the training: "
+        sentences.append(_sentence(remedies.lossy, lead))
+    return " ".join(sentences)
+
+
+def _sentence(remedies: Sequence[Remedy], lead: str = "") -> str:
+    *others, last = filter(None, remedies)
+    text = lead + "; ".join([*others, f"or {last}" if others else last])
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def _fewer_workers(setup: Setup) -> Remedy:
+    return None if setup.workers == 0 else f"lower {DIALECTS[setup.trainer].workers}"
 
 
 def _for_host(failure: Failure) -> str:
-    remedy = _HOST_LOAD_REMEDY if failure.phase is Phase.LOAD else _HOST_REMEDY
+    setup = failure.setup
+    offload = "turn off CPU offload" + ", if it is on" * ("offload" not in setup.uses)
+    if failure.phase is Phase.LOAD:
+        remedies: list[Remedy] = ["start fewer ranks on this node", offload]
+    else:
+        remedies = [_fewer_workers(setup), "use fewer dataset processes", offload]
+    remedy = _sentence(["ask for more RAM", *remedies])
     if failure.killed:
         return f"The process was killed for using too much host memory (RAM); GPU settings will not help. {remedy}"
+    batch = setup.eval_batch_size if failure.phase is Phase.EVAL else setup.batch_size
     if failure.phase in (Phase.FORWARD, Phase.LOSS, Phase.BACKWARD, Phase.EVAL):
-        return f"Host memory (RAM) ran out. If training runs on the CPU, lower the batch size. {remedy}"
+        smaller = DIALECTS[setup.trainer].length if batch == 1 else "the batch size"
+        return f"Host memory (RAM) ran out. If training runs on the CPU, lower {smaller}. {remedy}"
     return f"Host memory (RAM) ran out, not GPU memory. {remedy}"

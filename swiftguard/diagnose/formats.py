@@ -35,7 +35,19 @@ _DOCKER_PIECE = 16 << 10  # Docker cuts a longer line into several records
 
 
 def printed_output(file: BinaryIO) -> Chunks:
-    head, chunks = _peek(_in_utf8(_decompressed(iter(lambda: file.read(_CHUNK), b""))))
+    return _with_controls(_out_of_json(_in_utf8(_decompressed(iter(lambda: file.read(_CHUNK), b"")))))
+
+
+def _with_controls(chunks: Chunks) -> Chunks:
+    """rsyslog, and so SageMaker, writes a control character as `#` and its octal number."""
+    head, chunks = _peek(chunks)
+    if not re.search(rb"#015.{0,80}%\||#033\[", head):
+        return chunks
+    return (chunk.replace(b"#015", b"\r").replace(b"#033", b"\x1b") for chunk in chunks)
+
+
+def _out_of_json(chunks: Chunks) -> Chunks:
+    head, chunks = _peek(chunks)
     if re.match(_NOTEBOOK, head):
         return _notebook_outputs(chunks)
     if re.match(_EXPORT, head) and re.search(_EXPORTED_LINE, head):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from swiftguard.core import Failure, Kind, Phase
+from swiftguard.core import Command, Failure, Kind, Phase
 from swiftguard.diagnose.advice import advise
 from swiftguard.diagnose.cause import Cause, find_cause
 from swiftguard.diagnose.line_finder import LineFinder, last_hits
@@ -16,11 +16,13 @@ from swiftguard.diagnose.lines import LONGEST_LINE, decode
 from swiftguard.diagnose.patterns import lazy
 from swiftguard.diagnose.progress import BAR_KEYWORD, LOG_KEYWORD, Progress
 from swiftguard.diagnose.reports import Report, is_genuine, read_report
+from swiftguard.diagnose.setup import BATCH_KEYWORD, STATES_THE_BATCH, read_setup
 from swiftguard.diagnose.signatures import Priority
 from swiftguard.diagnose.transcript import Transcript
 
 _BLOCK = 512 << 10
 _LONGEST_PARTIAL = 16 << 10
+_MOST_BATCH_WORDS = 32  # looked at in one block
 
 # Each keyword costs a pass over all output. A report with none of them is still diagnosed, but raises no alarm.
 _ERROR_KEYWORDS = (b"emory", b"Error: ")
@@ -29,7 +31,9 @@ _CLOSING_REDRAW = lazy(rb"[^\r\n]*\| *(\d+)/(?!\1 )\d+ \[[^\]]*\] *\r?\n(?!(?:[^
 
 
 class Scanner:
-    def __init__(self) -> None:
+    def __init__(self, command: Command | None = None) -> None:
+        """`command`: with its whole environment, if it is known. Advice then leaves out what it already does."""
+        self._command = command
         self._partial: dict[int, bytes] = {}
         self._transcript = Transcript()
         self._progress = Progress()
@@ -91,6 +95,7 @@ class Scanner:
         self._transcript.append(lines)
         self._finder.add_budget(len(lines))
         self._read_progress(lines, offset)
+        self._note_settings(lines, offset)
         if not self._is_current(self._memory_report_at):
             self._read_errors(lines, offset)
 
@@ -110,6 +115,16 @@ class Scanner:
                 progress.read_bar(lines, start, keyword, offset + start)
             else:
                 progress.read_log_line(lines[start:end], offset + start)
+
+    def _note_settings(self, lines: bytes, offset: int) -> None:
+        """A trainer prints its settings around its batch size, and a later run in the same file prints them anew."""
+        end = lines.rfind(b"z") + 1  # of `size`: one byte is found far faster, and most output lacks this one
+        for _ in range(_MOST_BATCH_WORDS):
+            if (end := lines.rfind(BATCH_KEYWORD, 0, end)) < 0:
+                return
+            if STATES_THE_BATCH().match(lines, end):
+                self._transcript.bookmark(offset + end)
+                return
 
     def _read_errors(self, lines: bytes, offset: int) -> None:
         since = max(0, self._progress.advanced_at - offset)
@@ -153,6 +168,10 @@ class Scanner:
             failure = replace(failure, phase=progress.activity)
         before_training = failure.phase is Phase.LOAD and not progress.certain
         failure = replace(failure, step=None if before_training else progress.completed or None)
+        if failure.kind is not Kind.OTHER_ERROR:
+            log = decode(self._excerpt(0)[0])
+            setup = read_setup(self._command, log, cause.frames, cause.report, in_vision=failure.in_vision)
+            failure = replace(failure, setup=setup)
         return replace(failure, advice=advise(failure))
 
     def _find_cause(self) -> Cause | None:

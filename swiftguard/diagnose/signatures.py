@@ -77,7 +77,8 @@ SIGNATURES = (
     Signature(*_HOST, r"DefaultCPUAllocator: (?:can't allocate|not enough) memory"),
     Signature(
         *_HOST,
-        r"^(?:[\w.]+\.)?(?:(?:_?Array|Arrow)?MemoryError)+\b|std::bad_alloc|[Cc]annot allocate memory(?! in static TLS)",
+        r"^(?:[\w.]+\.)?(?:(?:_?Array|Arrow)?MemoryError)+\b|std::bad_alloc"
+        r"|[Cc]annot allocate memory(?! in static TLS)",
     ),
     Signature(*_HOST, r"\b(?:m|re)alloc of size \d+ failed|paging file is too small|页面文件太小|无法分配内存"),
     Signature(*_HOST, r"terminate called after throwing an instance of '(?:std::|St9)bad_alloc", printed=True),

@@ -1,16 +1,18 @@
-"""A bounded memory of the output: its end, and the surroundings of a few pinned places."""
+"""A bounded memory of the output: its start, its end, and the surroundings of a few pinned places."""
 
 from __future__ import annotations
 
 _TAIL = 256 << 10
 _AROUND_PIN = 64 << 10
+_START = _AROUND_PIN  # the pin whose surroundings begin with the first byte
 
 
 class Transcript:
     def __init__(self) -> None:
         self.tail = bytearray()
         self.tail_start = 0
-        self._pins: dict[int, tuple[int, bytes] | None] = {}
+        self._pins: dict[int, tuple[int, bytes] | None] = {_START: None}
+        self._bookmark = _START
 
     @property
     def end(self) -> int:
@@ -24,8 +26,15 @@ class Transcript:
     def pin(self, offset: int) -> None:
         self._pins.setdefault(offset, None)
 
+    def bookmark(self, offset: int) -> None:
+        """A pin that stays until the next bookmark."""
+        if self._bookmark != _START:
+            del self._pins[self._bookmark]
+        self._bookmark = offset
+        self.pin(offset)
+
     def unpin_before(self, offset: int) -> None:
-        self._pins = {pin: kept for pin, kept in self._pins.items() if pin >= offset}
+        self._pins = {pin: kept for pin, kept in self._pins.items() if pin >= offset or pin in (_START, self._bookmark)}
 
     def excerpt(self, since: int) -> tuple[bytes, int]:
         """What is remembered from a little before `since`, and where `since` falls in it."""

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Sequence
+from itertools import takewhile
 
 from swiftguard.diagnose.lines import LONGEST_LINE, split_prefix
 from swiftguard.diagnose.patterns import lazy
@@ -49,7 +49,8 @@ def _width(lines: Sequence[str]) -> int:
 
 def _margin(lines: Sequence[str]) -> str:
     """What a collector put before every piece."""
-    return split_prefix(os.path.commonprefix(list(lines)))[0]
+    columns = takewhile(lambda column: len(set(column)) == 1, zip(*lines, strict=False))
+    return split_prefix("".join(column[0] for column in columns))[0]
 
 
 def _looks_cut(line: str, width: int) -> bool:

@@ -62,7 +62,7 @@ class Launch:
     ) -> None:
         self.output = output
         self.monitor = monitor
-        self.scanner = Scanner()
+        self.scanner = Scanner(replace(command, env={**environ, **command.env}))
         self.is_held_open: Callable[[], bool] = lambda: False  # what the command left running is still wanted
         self.enforces_limit: Callable[[], bool] = lambda: True
         self.also_signal: list[int] = []

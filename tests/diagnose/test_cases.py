@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ LABELS = {
     for labels in sorted(CASES.glob("logs*/expected.json"))
     for name, expected in json.loads(labels.read_text()).items()
 }
+TEXTS = json.loads((CASES / "logs" / "expected-text.json").read_text())
 every_log = pytest.mark.parametrize("log", LABELS, ids=lambda log: log.stem)
 
 
@@ -44,6 +46,13 @@ def test_every_log_has_a_label():
 @every_log
 def test_diagnosis_matches_the_label(log):
     assert labelled_part(log.read_bytes(), log) == LABELS[log]
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_advice_matches_the_label(name):
+    advice = diagnose((CASES / "logs" / name).read_bytes()).advice
+    assert re.search(TEXTS[name]["must_match"], advice)
+    assert not re.search(TEXTS[name]["must_not_match"], advice)
 
 
 @every_log
@@ -119,6 +128,7 @@ def test_compression_and_json_around_a_log_change_nothing(log):
         "xz": lzma.compress(data, preset=0),
         "docker": gzip.compress(as_json_lines(text, "log")),
         "journald": as_json_lines(text, "MESSAGE"),
+        "rsyslog": b"#033[0m\n" + data.replace(b"\r", b"#015").replace(b"\x1b", b"#033"),
         "export": json.dumps({"events": [{"message": line} for line in text.split("\n")]}, indent=1).encode(),
         "notebook": as_notebook({"output_type": "stream", "text": text.splitlines(keepends=True)}),
         "notebook's error": as_notebook({"output_type": "error", "traceback": text.split("\n")}),
