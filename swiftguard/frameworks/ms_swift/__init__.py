@@ -21,7 +21,7 @@ from swiftguard.frameworks.models import family_of_template, find_family
 from swiftguard.frameworks.ms_swift import config
 from swiftguard.frameworks.ms_swift import versions as history
 from swiftguard.frameworks.ms_swift.frames import Frames
-from swiftguard.frameworks.ms_swift.pixels import Pixels
+from swiftguard.frameworks.ms_swift.pixels import CAP_VARIABLES, Pixels
 from swiftguard.frameworks.trainer_base import (
     FLOAT32,
     HALF_PRECISION_FLAGS,
@@ -67,11 +67,7 @@ def find_entry(invocation: Invocation) -> Entry | None:
 
 
 class SwiftCommand(TrainingCommand):
-    _variables_read = (
-        *TrainingCommand._variables_read,
-        *("NPROC_PER_NODE", "MASTER_PORT", "MAX_PIXELS", "VIDEO_MAX_PIXELS", "FPS_MAX_FRAMES"),
-        *("IMAGE_MAX_TOKEN_NUM", "VIDEO_MAX_TOKEN_NUM", "MAX_SLICE_NUMS"),
-    )
+    _variables_read = (*TrainingCommand._variables_read, "NPROC_PER_NODE", "MASTER_PORT", *CAP_VARIABLES)
 
     def __init__(
         self, framework: Framework, invocation: Invocation, versions: Mapping[str, str], gpus: int | None

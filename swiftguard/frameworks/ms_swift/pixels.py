@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 import json
+import re
 
 from swiftguard.core import PixelControl
-from swiftguard.families import FAMILIES, OTHER, PIXELS, QWEN2, QWEN3, TOKENS, Family
+from swiftguard.families import FAMILIES, OTHER, PIXELS, QWEN2, QWEN3, QWEN_FRAMES, TOKENS, Family
 from swiftguard.frameworks.bindings import Binding
 from swiftguard.frameworks.command.arguments import whole_number
 from swiftguard.frameworks.command.installation import Version
-from swiftguard.frameworks.command.invocation import Invocation
+from swiftguard.frameworks.command.invocation import SHAPING_VARIABLE, Invocation
+from swiftguard.frameworks.pitfalls import misspelt_variables
 
 VIDEO_TOKENS_DEFAULT, VIDEO_TOKENS_LEAST = 768, 128
 TOKEN_VARIABLES_SINCE = (3, 9)
 PIXELS_CONVERTED_SINCE = (3, 10, 1)
 _UNKNOWN = "unknown: its name does not say whether the model takes images. In a run, the trainer says"
 _VARIABLES = tuple(dict.fromkeys(family.variable for family in FAMILIES if family.variable))
+_VIDEO_VARIABLES = tuple(dict.fromkeys(family.video_variable for family in FAMILIES if family.video_variable))
+CAP_VARIABLES = (*_VARIABLES, *_VIDEO_VARIABLES, QWEN_FRAMES.name)
+
+# A name made of these words alone is meant to size images or videos, as other trainers' settings do.
+_VISUAL_WORD = r"IMAGES?|IMG|VIDEOS?|PIXELS?|FRAMES?|FPS|TILES?|PATCH(?:ES)?|SLICES?|CROPS?|VISION|VISUAL"
+_SIZING_WORD = r"MAX|MIN|NUMS?|TOKENS?|RESOLUTION|SIZE|MAXLEN|LEN|LENGTH|TOTAL|DYNAMIC|LIMIT"
+_SIZING_NAME = re.compile(rf"(?i)(?=.*(?:{_VISUAL_WORD}))(?:(?:{_VISUAL_WORD}|{_SIZING_WORD})(?:_|$))+")
+_OF_ONE_MODEL = ("IMAGE_SIZE", "IMG_SIZE", "NUM_CROPS")  # DeepSeek's and Phi's templates read them
 
 
 def model_variables(invocation: Invocation) -> dict[str, str]:
@@ -43,7 +53,8 @@ class Pixels:
         self._kwargs = self._arguments.mapping("model_kwargs")
         self._environment = invocation.variables()
         self._variables = model_variables(invocation)
-        if family in (None, OTHER):
+        self._is_identified = family not in (None, OTHER)
+        if not self._is_identified:
             family = self._family_of_typed_variable() or family
         self._family = family or OTHER
         self._obeyed = self._obeyed_variables(swift, utils)
@@ -151,11 +162,39 @@ class Pixels:
         for name in filter(self._variables.get, _VARIABLES):
             if name in self._obeyed and name != self._variable:
                 warnings.append(f"{name} has no effect: {self._variable} overrides it.")
-            elif name in (PIXELS, TOKENS) and name not in self._obeyed:
+            elif name not in self._obeyed and (name in (PIXELS, TOKENS) or self._is_identified):
                 warnings.append(f"{name} has no effect on {self._family.title} with these versions.{instead}")
             elif self._environment.get(name, self._variables[name]) != self._variables[name]:
                 warnings.append(f"{name} has no effect: {name.lower()} in --model_kwargs overrides it.")
+        warnings += [f"{name} has no effect on {self._family.title}." for name in self._video_variables_of_others()]
+        warnings += [f"{name} is set, but ms-swift does not read it.{self._meant_by(name)}" for name in self._foreign()]
         if not self._family.obeys_flag and self._flag_cap():
             warnings.append(f"--{self._flag} does not set the image size of {self._family.title}.{instead}")
         warnings += [f"{name} has no effect: {self._origin} is smaller." for name, cap in caps if cap != self._cap]
         return warnings
+
+    def _video_variables_of_others(self) -> list[str]:
+        if not self._is_identified or self._family.qwen_utils:
+            return []
+        names = (*_VIDEO_VARIABLES, QWEN_FRAMES.name)
+        return [name for name in names if self._variables.get(name) and name != self._family.video_variable]
+
+    def _foreign(self) -> list[str]:
+        """A script may keep a number in a variable of its own, to pass it on under the right name."""
+        passed_on = {self._variables.get(name) for name in CAP_VARIABLES} | {self._arguments.text(self._flag)}
+        return [
+            name
+            for name, value in self._variables.items()
+            if _SIZING_NAME.fullmatch(name) and value[:1].isdigit() and value not in passed_on
+            if not (SHAPING_VARIABLE.fullmatch(name) or name in _OF_ONE_MODEL)
+            if not misspelt_variables({name: value}, CAP_VARIABLES)  # which has its own warning
+        ]
+
+    def _meant_by(self, name: str) -> str:
+        if re.search("(?i)VIDEO|FRAME|FPS", name):
+            meant = (
+                f"{QWEN_FRAMES.name}, FPS or {self._family.video_variable}" if self._family in (QWEN2, QWEN3) else None
+            )
+        else:
+            meant = self.control.name if self.control else None
+        return f" Use {meant}." if meant else ""
