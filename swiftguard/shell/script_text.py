@@ -1,4 +1,4 @@
-"""A shell script's text. Never parsed: only checked for what a shell misreads, and searched for lines to change."""
+"""A shell script's text. It is only checked for what a shell misreads, and searched for lines to change."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pathlib import Path
 from swiftguard.core import MIB, Command, UserError
 from swiftguard.report import wording
 from swiftguard.report.console import Console
+from swiftguard.shell.slips import find_slips
 
 _BOM = b"\xef\xbb\xbf"
 _VALUE = r"""(?:\$\(+[^)]*\)+|"[^"]*"|'[^']*'|[^\s\\)"';&|>-][^\s\\)"';&|>]*)"""
@@ -32,14 +33,18 @@ class ScriptText:
                 continue
         return cls()
 
-    def check(self, console: Console) -> None:
+    def check(self, environ: Mapping[str, str]) -> list[str]:
+        """Warnings. What cannot work at all is an error."""
         name = shlex.quote(self.name)
+        warnings = [f"{name}, {slip}" for slip in find_slips(self.data.decode(errors="replace"), environ)]
         if re.search(rb"\A[^\n]*\r\n|\\\r\n", self.data):
             raise UserError(
                 f"{name} has Windows line ends (CRLF), which the shell misreads. Convert it: sed -i 's/\\r$//' {name}"
             )
         if b"\r\n" in self.data:
-            console.warn(f"some lines of {name} end in CRLF, and the shell takes the CR for a part of their last word")
+            warnings.append(
+                f"some lines of {name} end in CRLF, and the shell takes the CR for a part of their last word"
+            )
         if b"\r" in self.data and b"\n" not in self.data:
             raise UserError(
                 f"{name} ends its lines with CR alone, which the shell misreads. Save it with LF line ends."
@@ -51,7 +56,8 @@ class ScriptText:
             )
             if self.data[3:4] not in (b"#", b"\n"):
                 raise UserError(problem)
-            console.warn(problem)
+            warnings.append(problem)
+        return warnings
 
     def show_edits(self, edits: Mapping[str, str], console: Console) -> None:
         if edits:

@@ -44,11 +44,14 @@ class Script:
         self._command, self._request, self._environ = command, request, environ
         self._signals, self._console = signals, console
         self._text = ScriptText.of(command)
+        self._warnings = self._text.check({**environ, **command.env})
         self._ended_at, self._last_wanted = inf, 0.0
         self._announced = False
         self._subshells: set[psutil.Process] = set()
 
     def run(self) -> Result:
+        for warning in self._warnings:
+            self._console.warn(warning)
         launch, channel = self._supervise("run" if self._request.policy.train else "search")
         started, results = channel.events(TookOver), [decode(Result, end.result) for end in channel.events(Ended)]
         self._console.tell_leftovers(launch.leftovers)
@@ -72,14 +75,13 @@ class Script:
                 raise UserError(
                     "the script's training command cannot be explained; see above.", end.result["exit_code"]
                 )
-            return dict(end.explanation)
+            return {**end.explanation, "warnings": [*self._warnings, *end.explanation["warnings"]]}
         from swiftguard.report import explanation
 
         note = f"the script ended, with exit code {launch.tree.exit_code}, before any training command"
-        return {**explanation.explain(None, self._request.policy), "warnings": [note]}
+        return {**explanation.explain(None, self._request.policy), "warnings": [*self._warnings, note]}
 
     def _supervise(self, action: str) -> tuple[Launch, Channel]:
-        self._text.check(self._console)
         deadline = time.monotonic() + (self._request.timeout or inf)
         with temporary_folder() as folder:
             channel = Channel(folder / "channel")

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from tests.fakes.machine import build_environment
 
 CASES = Path(__file__).parent.parent / "cases" / "scripts"
 EXPECTED = json.loads((CASES / "expected.json").read_text())
+TEXTS = json.loads((CASES / "expected-text.json").read_text())
 VERSIONS = {"swift2": "2.6.1", "swift3": "3.12.0", "swift4": "4.6.0"}
 
 
@@ -36,5 +38,7 @@ def test_case(machine, tmp_path_factory, case, installed):
         result = machine.guard("explain --json --run-script bash train.sh")
     explanation = json.loads(result.stdout)
     assert {key: explanation[key] for key in EXPECTED[case]} == EXPECTED[case]
+    if case in TEXTS:
+        assert re.search(TEXTS[case]["must_match"], "\n".join(explanation["warnings"]))
     assert not machine.events("launch")
     assert not machine.processes()
