@@ -40,16 +40,25 @@ def nightly(plan: Path, address: str | None, wait_for_nodes: str) -> int:
 @click.command()
 @state_dir_option
 @option("--output", type=_FILE, metavar="PATH", help="Where the page goes.  [default: report.html, in RUN]")
+@option("--list", "lists", is_flag=True, help="List the past runs, newest first, and write no page.")
 @click.argument("run", required=False, type=_PATH)
-def report(run: Path | None, state_dir: str, output: Path | None) -> None:
+def report(run: Path | None, state_dir: str, output: Path | None, lists: bool) -> None:
     """Write the HTML page of a search or a night.
 
-    RUN is a run's folder, a state folder, a night's output folder or its results.json. By default it is the newest
-    run in the state folder.
+    RUN is a recipe, a run's folder, a state folder, a night's output folder or its results.json. By default it is the
+    newest run in the state folder.
     """
     from swiftguard.report.pages import write_report
+    from swiftguard.report.past_runs import list_runs, run_of_recipe
+    from swiftguard.store.recipe import is_recipe
 
-    print_result(str(write_report(run or Path(state_dir), output)))
+    if lists and output:
+        raise UserError("--list prints to standard output, so it cannot go with --output. Drop one of them.")
+    source = run or Path(state_dir)
+    if lists:
+        print_result(list_runs(source))
+    else:
+        print_result(str(write_report(run_of_recipe(source, Path(state_dir)) if is_recipe(source) else source, output)))
 
 
 @click.command()

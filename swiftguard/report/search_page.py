@@ -43,9 +43,7 @@ def search_page(run: Run) -> dict[str, Any]:
     parts = (
         {name: size for name, size in asdict(verdict.parts).items() if size > 0} if verdict and verdict.parts else {}
     )
-    tone, headline = _headline(run, verdict)
-    if settings and verdict and verdict.status is Status.FITS:
-        headline += " as typed" if settings == original else f" with {_in_short(settings, original)}"
+    tone, headline = headline_of(run)
     return {
         "run": run,
         "job": job,
@@ -84,10 +82,15 @@ def _standing_verdict(run: Run) -> Verdict | None:
     return verdict
 
 
-def _headline(run: Run, verdict: Verdict | None) -> tuple[str, str]:
-    if verdict:
-        return _VERDICTS[verdict.status]
-    return "idle", "This run has not ended" if run.exit_code is None else "This run was stopped"
+def headline_of(run: Run) -> tuple[str, str]:
+    """Its tone, and its words."""
+    verdict, original = _standing_verdict(run), original_settings(run.job, run.outcomes)
+    if verdict is None:
+        return "idle", "This run has not ended" if run.exit_code is None else "This run was stopped"
+    tone, words = _VERDICTS[verdict.status]
+    if verdict.status is Status.FITS and verdict.settings and run.recipe:
+        words += " as typed" if verdict.settings == original else f" with {_in_short(verdict.settings, original)}"
+    return tone, words
 
 
 def _in_short(settings: Settings, original: Settings) -> str:

@@ -157,13 +157,18 @@ def _text_of(document: Mapping[str, Any]) -> str:
     return f"{_HEADING} Train with it: swiftguard replay RECIPE\n{text}"
 
 
+def is_recipe(path: Path) -> bool:
+    if is_stream(path) or not os.path.isfile(path):
+        return False
+    with contextlib.suppress(OSError, UserError), path.open("rb") as file:
+        return file.read(len(_HEADING)) == _HEADING.encode() or {"format", "command"} <= read_document(path, "").keys()
+    return False
+
+
 def check_replaceable(path: Path) -> None:
     """Only a recipe is ever replaced by one."""
-    if is_stream(path) or not os.path.isfile(path) or not os.path.getsize(path):
+    if is_stream(path) or not os.path.isfile(path) or not os.path.getsize(path) or is_recipe(path):
         return
-    with contextlib.suppress(OSError, UserError), path.open("rb") as file:
-        if file.read(len(_HEADING)) == _HEADING.encode() or {"format", "command"} <= read_document(path, "").keys():
-            return
     raise UserError(
         f"{path} is not a recipe, and --recipe would overwrite it. "
         "--recipe names where the recipe is to be written: choose another name."

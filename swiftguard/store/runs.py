@@ -131,6 +131,12 @@ def read_run(folder: Path) -> Run:
     return run_of(folder, read_journal(folder / JOURNAL)[0])
 
 
+def runs_under(folder: Path) -> list[Path]:
+    """Those of a state folder, or of the nights in an output folder. Oldest first."""
+    states = [folder, *folder.glob("nights/*/*--*")]
+    return sorted((run for state in states for run in StateFolder(state).runs()), key=lambda run: run.name)
+
+
 class StateFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
