@@ -52,8 +52,8 @@ def _out_of_json(chunks: Chunks) -> Chunks:
         return _notebook_outputs(chunks)
     if re.match(_EXPORT, head) and re.search(_EXPORTED_LINE, head):
         return _unwrapped_lines(chunks, _exported_lines)
-    if any(_line_in(line) is not None for line in head.split(b"\n", 3)[:3]):
-        return _unwrapped_lines(chunks)
+    if any(_line_in(line) is not None for line in re.split(rb"[\r\n]+", head, maxsplit=3)[:3]):
+        return _unwrapped_lines(chunks if b"\n" in head else (chunk.replace(b"\r", b"\n") for chunk in chunks))
     return chunks
 
 

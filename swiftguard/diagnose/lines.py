@@ -40,7 +40,7 @@ _RAISED_LATER = lazy(r"(?<![\w.'\"`])" + _EXCEPTION + ": ")
 
 
 def decode(data: bytes) -> str:
-    text = data.decode(errors="replace")
+    text = data.decode(errors="replace").replace("\xa0", " ")  # as a web page's text has them
     return _CONTROL().sub("", text) if "\x1b" in text or "\0" in text or "\ufeff" in text else text
 
 

@@ -125,6 +125,8 @@ def read_setup(command: Command | None, log: str, frames: Sequence[Frame], repor
         log = echo + after
     seen = _Evidence(f"{_as_echoed(command)}\n{log}", "\n".join(" ".join(frame) + " " for frame in frames))
     trainer = next((name for name, sign in _TRAINERS.items() if seen.shows(sign)), None)
+    if trainer == "megatron" and seen.shows(_TRAINERS["ms-swift"]):
+        trainer = "megatron-swift"
     device = re.search(_ACCELERATOR, report)
     stage = next((stage for stage, sign in _ZERO_STAGES.items() if seen.shows(sign)), None)
     setup = Setup(

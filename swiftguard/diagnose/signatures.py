@@ -127,7 +127,7 @@ SIGNATURES = (
     ),
     Signature(*_CONSEQUENCE, r".{0,160}Watchdog caught collective operation timeout", printed=True),
     Signature(*_CONSEQUENCE, r".{0,200}failed \(exitcode: -?\d+\)|.*exits with return code = -?[1-9]", printed=True),
-    Signature(*_CONSEQUENCE, r"srun: error: |terminate called |exitcode +: -?[1-9]", printed=True),
+    Signature(*_CONSEQUENCE, r"srun: error: |terminate called |exitcode +: -?[1-9]|ExitCode [1-9]\d*$", printed=True),
     # Stopped from outside
     Signature(*_STOPPED, r"^KeyboardInterrupt|SignalException"),
     Signature(*_STOPPED, _LEAD + r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED|Terminated$", printed=True),

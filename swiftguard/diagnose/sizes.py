@@ -64,9 +64,9 @@ def _held_by_others(message: str, used: int, reserved: int | None) -> int | None
     listed = [_in_bytes(*size) for size in _spaced(_ANY_PROCESS).findall(message)]
     if stated is None and (own := min(filter(could_be_own, listed), default=None)):
         return max(0, used - own)
-    if stated is not None and not any(listed):  # torch saw this process, and no other
-        return None
-    if used - reserved > max(2 * _MOST_OUTSIDE_ALLOCATOR, used // 4):
+    # Where torch saw this process and no other, it takes more to suspect one in another container.
+    share = 2 / 3 if stated is not None and not any(listed) else 1 / 4
+    if used - reserved > max(2 * _MOST_OUTSIDE_ALLOCATOR, used * share):
         return used - reserved - _MOST_OUTSIDE_ALLOCATOR
     return None
 

@@ -18,6 +18,7 @@ _BEGINS_A_LINE = lazy(r'  |File "|Traceback |[│┃╭╰]| ?\[[^\]]{4,}\]|\d{4
 
 def unwrapped(lines: Sequence[str]) -> list[tuple[int, str]]:
     """Each line as it was printed, with the index of its first piece."""
+    lines = [line.rstrip() for line in lines]  # a copy from a terminal may be padded, or not
     width = _width(lines)
     cuts = [at for at, line in enumerate(lines[:-1]) if _looks_cut(line, width)]
     margin = _margin([lines[at + step] for at in cuts for step in (0, 1)])
@@ -29,7 +30,7 @@ def unwrapped(lines: Sequence[str]) -> list[tuple[int, str]]:
             if not (_looks_cut(piece, width) or _is_unfinished_frame(whole[first])) or _stands_alone(rest):
                 break
             # A shorter piece was broken at a space, or has lost the space at its end, unless that was inside a path.
-            is_mid_word = len(piece) == width or whole[first].count('"') == 1
+            is_mid_word = len(piece) >= width > 0 or whole[first].count('"') == 1
             whole[first] += rest if is_mid_word else f" {rest}"
             last += 1
             del whole[last]
@@ -54,7 +55,9 @@ def _margin(lines: Sequence[str]) -> str:
 
 
 def _looks_cut(line: str, width: int) -> bool:
-    return (0 <= width - len(line) <= 1 and not _FILLS_ITS_WIDTH().search(line)) or _is_unfinished_frame(line)
+    return (width > 0 and abs(width - len(line)) <= 1 and not _FILLS_ITS_WIDTH().search(line)) or _is_unfinished_frame(
+        line
+    )
 
 
 def _is_unfinished_frame(line: str) -> bool:

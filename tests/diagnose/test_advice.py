@@ -121,6 +121,12 @@ def test_each_trainer_is_advised_in_its_own_words(frames, named, unnamed):
     check(traceback(frames), named, unnamed)
 
 
+def test_megatron_under_ms_swift_is_told_by_the_logger():
+    crash = traceback([("megatron/core/transformer/mlp.py", "forward", "self.linear_fc1(x)")])
+    check(crash, ["seq_length"], [])
+    check(f"[INFO:swift] Start time of running main\n{crash}", ["--max_length", "micro_batch_size"], ["seq_length"])
+
+
 def tower(model, source="features = self.vision_tower(pixel_values)"):
     return (*STEP, (f"/cache/transformers_modules/{model}.py", "forward", source))
 

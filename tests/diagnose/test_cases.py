@@ -129,6 +129,7 @@ def test_compression_and_json_around_a_log_change_nothing(log):
         "docker": gzip.compress(as_json_lines(text, "log")),
         "journald": as_json_lines(text, "MESSAGE"),
         "rsyslog": b"#033[0m\n" + data.replace(b"\r", b"#015").replace(b"\x1b", b"#033"),
+        "docker, with CR": as_json_lines(text, "log").replace(b"\n", b"\r"),
         "export": json.dumps({"events": [{"message": line} for line in text.split("\n")]}, indent=1).encode(),
         "notebook": as_notebook({"output_type": "stream", "text": text.splitlines(keepends=True)}),
         "notebook's error": as_notebook({"output_type": "error", "traceback": text.split("\n")}),

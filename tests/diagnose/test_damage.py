@@ -24,6 +24,7 @@ def folded(line, width):
 WRAPPERS = {
     "terminal": folded,
     "trimmed": lambda line, width: [piece.rstrip() for piece in folded(line, width)],
+    "padded": lambda line, width: [f"{piece}  " for piece in folded(line, width)],
     "words": lambda line, width: textwrap.wrap(line, width, break_on_hyphens=False),
 }
 
@@ -45,6 +46,10 @@ def test_wrapped_at_any_width(wrap, prefix, frames, phase):
 
 def test_a_message_that_is_broken_in_mid_word():
     assert essentials(wrapped(traceback(LOSS, HOST_OOM), folded, 89))[:2] == (Kind.HOST_OOM, Phase.LOSS)
+
+
+def test_a_log_that_was_copied_from_a_web_page():
+    assert essentials(traceback(LOSS).replace(" ", "\xa0")) == (Kind.GPU_OOM, Phase.LOSS, SIZES)
 
 
 def test_lines_of_one_length_do_not_swallow_a_report():
@@ -128,6 +133,11 @@ def test_a_platform_that_ran_out_of_ram(line):
     assert diagnose_text(line).kind is Kind.HOST_OOM
 
 
+@pytest.mark.parametrize(("code", "kind"), [(1, Kind.OTHER_ERROR), (137, Kind.KILLED)])
+def test_a_platform_that_gives_only_an_exit_code(code, kind):
+    assert diagnose_text(f'ExitCode {code}\nErrorMessage ""\n').kind is kind
+
+
 @pytest.mark.parametrize("flags", [1, 30, 300, 3000])
 @pytest.mark.parametrize(
     ("form", "kind"),
@@ -200,6 +210,11 @@ def test_the_phase_of_an_error_that_another_carries(carrier, frames, phase):
 )
 def test_a_size_that_the_process_cannot_have_blames_no_one(own, others, held):
     assert diagnose_text(f"RuntimeError: {allocator_message(own=own, others=others)}").held_by_others == held
+
+
+def test_a_full_card_of_which_torch_holds_little_has_a_neighbour():
+    message = allocator_message(own="0 bytes").replace("30.00 GiB", "1.00 GiB")
+    assert diagnose_text(f"RuntimeError: {message}").held_by_others > 30 * GIB
 
 
 @pytest.mark.parametrize(
