@@ -47,7 +47,8 @@ FIXED_SIZE = Family(
 WITHOUT_VARIABLES = Family(
     "this model",
     r"llava|glm_?4(_\d)?v|pixtral|molmo|idefics|smolvlm|llama_?4|llama_?3_2.*vision|mllama|florence|mplug|kimi_vl"
-    r"|deepseek_(vl|ocr)|janus|phi_?[34].*(vision|multimodal)|xcomposer|minicpm_?(llama3_)?v_?2_5",
+    r"|deepseek_(vl|ocr)|janus|phi_?[34].*(vision|multimodal)|xcomposer|minicpm_?(llama3_)?v_?2_5"
+    r"|gemma_?4(?!b)|mistral(_?3|_25|_small_3_[12])|(ernie|step3|sail|minimax).*vl|(paddle|got|hunyuan|glm)_?ocr",
 )
 OTHER = Family("this model", r"vl(?!lm)|vision|omni|ocr")  # only the name suggests that it takes images
 FAMILIES = (

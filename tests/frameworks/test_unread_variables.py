@@ -13,6 +13,7 @@ QWEN = "swift sft --model Qwen/Qwen2.5-VL-7B-Instruct"
         ("MAX_PIXELS=9 swift sft --model llava-hf/llava-v1.6-mistral-7b-hf", ["MAX_PIXELS has no effect"]),
         ("MAX_PIXELS=9 swift sft --model ZhipuAI/GLM-4.1V-9B-Thinking", ["MAX_PIXELS has no effect"]),
         ("IMAGE_MAX_TOKEN_NUM=9 swift sft --model Kimi-VL-A3B-Instruct", ["IMAGE_MAX_TOKEN_NUM has no effect"]),
+        ("MAX_PIXELS=9 swift sft --model mistralai/Mistral-Small-3.1-24B-Instruct-2503", ["MAX_PIXELS has no effect"]),
         ("MAX_NUM=4 swift sft --model MiniCPM-V-2_6", ["MAX_NUM has no effect", "MAX_SLICE_NUMS"]),
         ("FPS_MAX_FRAMES=8 swift sft --model InternVL3-8B", ["FPS_MAX_FRAMES has no effect"]),
         (f"MAX_SLICE_NUMS=4 {QWEN}", ["MAX_SLICE_NUMS has no effect", "Use MAX_PIXELS"]),
