@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from swiftguard.core import Job
+from swiftguard.families import Family, find_frame_control
 from swiftguard.frameworks import vllm
 from swiftguard.frameworks.bindings import Binding, Draft, attention, count, flag, switch
 from swiftguard.frameworks.command.flags import Flags
@@ -17,11 +18,11 @@ from swiftguard.frameworks.command.installation import Version, parse_version
 from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES, Invocation
 from swiftguard.frameworks.command.launchers import LOOPBACK, Topology, count_devices, torchrun_topology
 from swiftguard.frameworks.framework import CheckpointLayout, Framework
-from swiftguard.frameworks.models import Family, family_of_template, find_family, find_frame_control
+from swiftguard.frameworks.models import family_of_template, find_family
 from swiftguard.frameworks.ms_swift import config
 from swiftguard.frameworks.ms_swift import versions as history
 from swiftguard.frameworks.ms_swift.frames import Frames
-from swiftguard.frameworks.ms_swift.pixels import Pixels
+from swiftguard.frameworks.ms_swift.pixels import CAP_VARIABLES, Pixels
 from swiftguard.frameworks.trainer_base import (
     FLOAT32,
     HALF_PRECISION_FLAGS,
@@ -67,11 +68,7 @@ def find_entry(invocation: Invocation) -> Entry | None:
 
 
 class SwiftCommand(TrainingCommand):
-    _variables_read = (
-        *TrainingCommand._variables_read,
-        *("NPROC_PER_NODE", "MASTER_PORT", "MAX_PIXELS", "VIDEO_MAX_PIXELS", "FPS_MAX_FRAMES"),
-        *("IMAGE_MAX_TOKEN_NUM", "VIDEO_MAX_TOKEN_NUM", "MAX_SLICE_NUMS"),
-    )
+    _variables_read = (*TrainingCommand._variables_read, "NPROC_PER_NODE", "MASTER_PORT", *CAP_VARIABLES)
 
     def __init__(
         self, framework: Framework, invocation: Invocation, versions: Mapping[str, str], gpus: int | None
