@@ -32,10 +32,10 @@ def logged(folder, *names):
     return [tuple(float(entry[name]) for name in names) for entry in entries if entry.keys() >= set(names)]
 
 
-def assert_same_training(folder, unlimited, tolerance=1e-4):
-    """Every step once, with the loss and the gradient's norm of the unlimited run."""
+def assert_same_training(folder, unlimited, tolerance=1e-4, rounding=0):
+    """Every step once, with the loss and the gradient's norm of the unlimited run. `rounding` is the gradient's."""
     steps, expected = (rig.logged_steps(each / "out") for each in (folder, unlimited))
     assert [step for step, _ in steps] == [step for step, _ in expected] != []
     for names in (["loss"], ["grad_norm"], ["eval_loss"]):
         found, wanted = ([value for (value,) in logged(each, *names)] for each in (folder, unlimited))
-        assert found == pytest.approx(wanted, abs=tolerance), names
+        assert found == pytest.approx(wanted, abs=tolerance, rel=rounding * (names == ["grad_norm"])), names

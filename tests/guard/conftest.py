@@ -26,7 +26,7 @@ class Device:
         shutil.copytree(PLUGINS, folder, dirs_exist_ok=True)
         shutil.copy(rig.BUILD.with_name("train.py"), folder)
         self._workspace = EmulatedWorkspace(folder, Card(8192), shapes=False) if self.is_card else None
-        self.more_host_mib, self.card_mib = 0, CARD_MIB
+        self.more_host_mib, self.card = 0, Card(CARD_MIB)
 
     def sft(self, data, size, accumulation, *flags):
         where = ["--fp16", "false", "--use_cpu", str(not self.is_card).lower()]
@@ -61,7 +61,7 @@ class Device:
         env = env or {}
         if not self.is_card:
             return rig.run(argv, self.folder, self.env | env, (HOST_MIB + self.more_host_mib) * is_limited)
-        cards = [Card(self.card_mib if is_limited else 8192)] * int(env.get("NPROC_PER_NODE", 1))
+        cards = [self.card if is_limited else Card(8192)] * int(env.get("NPROC_PER_NODE", 1))
         self._workspace.emulator.install(*cards)
         return self._workspace.plain(*argv, env=env)
 

@@ -8,6 +8,7 @@ import pytest
 
 from examples.tiny import build, rig
 from examples.tiny.rig import succeeded
+from tests.emulator import Card
 from tests.guard.checks import assert_same_training, everywhere, everywhere_and_in_ci, logged, on, result_of, starts
 from tests.guard.test_rescues import FAST, rescues, zero_flags
 from tests.real.checks import changed, rows_lost, two_ranks
@@ -19,13 +20,13 @@ def savers(recipe):
     return {knob: value for knob, value in changed(recipe).items() if knob != "expandable_segments"}
 
 
-def assert_kept(device, command, *, metrics=("token_acc",), env=None, prepare=lambda folder: None):
+def assert_kept(device, command, *, metrics=("token_acc",), env=None, prepare=lambda folder: None, rounding=0):
     """The guarded run has ended. It, and then its recipe alone, must train as the command does with no limit."""
     unlimited = device.unlimited(command, env, prepare)
     assert device.recipe()["data_loss"]["tokens"] == 0
     for run in (lambda: None, lambda: device.alone(env and two_ranks())):
         run()
-        assert_same_training(device.folder, unlimited, 1e-3)
+        assert_same_training(device.folder, unlimited, 1e-3, rounding)
         for name in metrics:
             found, wanted = ([value for (value,) in logged(folder, name)] for folder in (device.folder, unlimited))
             assert found == pytest.approx(wanted, abs=1e-3) != []
@@ -83,7 +84,8 @@ def test_other_kinds_of_training(device, where, kind):
         device.more_host_mib = -400
     succeeded(device.guarded(*command, env=env))
     assert savers(device.recipe()) == CHUNKED
-    assert_kept(device, command, metrics=metrics, env=env and two_ranks(), prepare=prepare)
+    rounding = 2**-8 * (kind == "bfloat16")
+    assert_kept(device, command, metrics=metrics, env=env and two_ranks(), prepare=prepare, rounding=rounding)
 
 
 @on("swift4", "vision")
@@ -142,7 +144,8 @@ def test_tiles_and_checkpoints_in_host_memory_give_the_same_losses(device, where
         write_rows(folder, 4000)
 
     prepare(device.folder)
-    command, device.card_mib = device.sft("long.jsonl", 1, 2, *FAST, "--model", "./deep", "--max_steps", "4"), 720
+    command = device.sft("long.jsonl", 1, 2, *FAST, "--model", "./deep", "--max_steps", "4")
+    device.card = Card(1700, neighbour_mib=970)  # transformers cannot load onto a card of under 1.2 GiB
     result = succeeded(device.guarded("--no-rehearse", *command))
     recipe = device.recipe()
     assert (starts(result), savers(recipe).keys() >= {"tiled_mlp", "activation_offload"}) == (1, True)
@@ -195,7 +198,8 @@ def test_a_video_that_fits_only_with_fewer_frames(device, where):
     result = succeeded(device.guarded("--keep", "attention", *command))
     recipe = device.recipe()
     frames = recipe["settings"]["max_frames"]
-    assert (savers(recipe), recipe["env"]["FPS_MAX_FRAMES"]) == ({"max_frames": frames}, str(frames))
+    lossless = dict.fromkeys(["chunked_loss", "detached_tower", "tiled_mlp", "activation_offload"], True)
+    assert (savers(recipe), recipe["env"]["FPS_MAX_FRAMES"]) == (lossless | {"max_frames": frames}, str(frames))
     assert (recipe["data_loss_kinds"], rows_lost(recipe)) == ({"frames_dropped": 48 - frames, "frames": 60}, (0, 4))
     assert result.stderr.count(f": {48 - frames} of 60 video frames are left out") == 2
     assert 16 <= frames < 48
