@@ -32,7 +32,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 test-versions:
-	@$(MAKE) --no-print-directory -j 3 .venv/installed $(call trainers,vision swift4 swift3 swift2 deepspeed)
+	@$(MAKE) --no-print-directory -j 3 .venv/installed $(call trainers,vision swift4 swift3 swift2 $(LAYERS))
 	$(PYTEST) -m "$(LATER)" $(ARGS)
 
 # Takes the newest versions that tests/envs/NAME.in allows. For only some: make lock LOCKS="dev swift4"
@@ -79,10 +79,13 @@ dist: .venv/installed
 	$(BIN)/pip install --quiet --constraint tests/envs/dev.txt --editable '.[cluster,dev]'
 	touch $@
 
-# Not an environment, but a folder that a test adds to the CUDA one. Without it, ZeRO is not on offer there.
-$(SWIFTGUARD_ENVS)/deepspeed/lock.txt: tests/envs/deepspeed.txt $(call trainers,vision) FORCE
-	@cmp -s $< $@ || { set -ex; rm -rf $(@D); \
-		DS_ACCELERATOR=cpu $(SWIFTGUARD_ENVS)/vision/bin/pip install --quiet --no-deps --target $(@D) -r $<; cp $< $@; }
+# Not environments, but folders that a test adds to one: DeepSpeed to the CUDA one, and other trainers to swift4.
+LAYERS := deepspeed trl llamafactory
+$(call trainers,deepspeed): $(call trainers,vision)
+$(call trainers,$(filter-out deepspeed,$(LAYERS))): $(call trainers,swift4)
+$(call trainers,$(LAYERS)): $(SWIFTGUARD_ENVS)/%/lock.txt: tests/envs/%.txt FORCE
+	@cmp -s $< $@ || { set -ex; rm -rf $(@D); DS_ACCELERATOR=cpu $(dir $(filter %/lock.txt,$^))bin/pip install \
+		--quiet --no-deps --no-compile --target $(@D) -r $<; cp $< $@; }
 
 # By content, not by date, since a fresh clone is always newer. The second install is for a machine whose build of
 # torch needs more than the CPU build that was locked.

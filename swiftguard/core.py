@@ -118,6 +118,11 @@ class Job:
     def effective_batch(self) -> int:
         return self.settings.rows_per_step * self.data_parallel
 
+    @property
+    def trainer(self) -> str:
+        """The program, as `diagnose` names it."""
+        return (self.variant or self.framework).lower().replace("hf-trainer", "transformers")
+
     def reordered_by(self, settings: Settings) -> list[str]:
         return [knob for knob in self.reordering_knobs if knob in settings.changes_from(self.settings)]
 

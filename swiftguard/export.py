@@ -1,4 +1,4 @@
-"""A recipe as something that needs no swiftguard: a shell script, or a config that ms-swift reads."""
+"""A recipe as something that needs no swiftguard: a shell script, or a config that its trainer reads."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from swiftguard import frameworks
 from swiftguard.core import Command, UserError
+from swiftguard.frameworks.command.files import absolute
 from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES
 from swiftguard.report import wording
 from swiftguard.store.files import is_stream, write_side_files
@@ -70,21 +71,29 @@ def _flag_by_flag(argv: Iterable[str]) -> str:
 
 
 def as_swift(recipe: Recipe, output: Path | None) -> Export:
+    if recipe.document.get("framework") not in (None, frameworks.ms_swift.MS_SWIFT.name):
+        raise UserError("the recipe's command is not one of ms-swift's. Export it with `--as config` or `--as shell`.")
+    return as_config(recipe, output)
+
+
+def as_config(recipe: Recipe, output: Path | None) -> Export:
     """Writes the side files: beside `output`, or else where the recipe has them."""
     output = None if output is None or is_stream(output) else output
     command, omitted = _without_secrets(recipe)
     command = replace(command, cwd=os.path.abspath(command.cwd if os.path.isdir(command.cwd) else "."))
     if output is not None and command.files:
+        located = {word: absolute(word, command.cwd) for word in command.argv}  # one may be named from the workdir
+        command = replace(command, argv=tuple(located[w] if located[w] in command.files else w for w in command.argv))
         old = Path(os.path.commonpath([os.path.dirname(os.path.abspath(name)) for name in command.files]))
         command = move_side_files(command, old, output.absolute().with_suffix(".files"))
     write_side_files(command.files)
     versions = recipe.document["versions"] or None
     training = frameworks.read(command, {"PATH": os.environ.get("PATH", "")}, None, versions=versions)
     if training is None:
-        raise UserError("the recipe's command is not one of ms-swift's. Export it with `--as shell` instead.")
-    config = training.as_swift_config()
+        raise UserError("the recipe's command is no trainer's own. Export it with `--as shell` instead.")
+    config = training.as_config()
     if output is not None and output.suffix.replace(".yml", ".yaml") != config.suffix:
-        raise UserError(f"this ms-swift reads only a {config.suffix} file. Name it {output.stem}{config.suffix}.")
+        raise UserError(f"this trainer reads only a {config.suffix} file. Name it {output.stem}{config.suffix}.")
     path = str(output.absolute()) if output else f"config{config.suffix}"
     # The export takes in the user's own config file, which may hold a token.
     exported = Command(config.argv(path), config.env, files={path: config.text})

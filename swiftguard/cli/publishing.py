@@ -65,15 +65,15 @@ def report(run: Path | None, state_dir: str, output: Path | None, lists: bool) -
 @option(
     "--as",
     "form",
-    type=click.Choice(["shell", "swift"]),
+    type=click.Choice(["shell", "config", "swift"]),
     default="shell",
-    help="A shell script, or the config that the recipe's ms-swift version reads.",
+    help="A shell script, or the config that the recipe's trainer reads. swift is config, for ms-swift only.",
 )
 @option("--output", type=_FILE, metavar="PATH", help="Where it goes.  [default: standard output]")
 @click.argument("recipe_file", metavar="RECIPE", type=_PATH)
 def export(recipe_file: Path, form: str, output: Path | None) -> None:
     """Turn a recipe into something that needs no swiftguard."""
-    from swiftguard.export import as_shell, as_swift, check_output
+    from swiftguard.export import as_config, as_shell, as_swift, check_output
     from swiftguard.run.replay import edits_without_effect
     from swiftguard.store.files import write_atomically
     from swiftguard.store.recipe import read_recipe
@@ -81,7 +81,7 @@ def export(recipe_file: Path, form: str, output: Path | None) -> None:
     recipe, console = read_recipe(recipe_file), Console()
     if output is not None:
         check_output(output, recipe, recipe_file)
-    exported = as_shell(recipe) if form == "shell" else as_swift(recipe, output)
+    exported = as_shell(recipe) if form == "shell" else {"config": as_config, "swift": as_swift}[form](recipe, output)
     if output is None:
         print_result(exported.text)
     else:

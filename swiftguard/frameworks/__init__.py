@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from swiftguard.core import Command
-from swiftguard.frameworks import hf_trainer, megatron, ms_swift, trl
+from swiftguard.frameworks import axolotl, hf_trainer, llama_factory, megatron, ms_swift, trl
 from swiftguard.frameworks.command import program_kind
 from swiftguard.frameworks.command.installation import installed_versions
 from swiftguard.frameworks.command.invocation import Invocation
@@ -19,7 +19,10 @@ from swiftguard.frameworks.trainer_base import TrainingCommand, TrialRun
 
 __all__ = ["CheckpointLayout", "Framework", "SaverUse", "TrainingCommand", "TrialRun"]
 
-FRAMEWORKS = [ms_swift.MS_SWIFT, megatron.MEGATRON, hf_trainer.HF_TRAINER, trl.TRL]
+FRAMEWORKS = [
+    *(ms_swift.MS_SWIFT, megatron.MEGATRON, hf_trainer.HF_TRAINER),
+    *(trl.TRL_SCRIPT, trl.TRL, llama_factory.LLAMA_FACTORY, axolotl.AXOLOTL),
+]
 
 _OWN_PROGRAMS = [program for framework in FRAMEWORKS for program in framework.programs]
 _MODULES = {name for name in LAUNCHERS if "." in name}.union(*(framework.packages for framework in FRAMEWORKS))

@@ -12,6 +12,14 @@ _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _OPTION = re.compile(r"expandable_segments\s*:\s*(\w+)")
 
 
+def turned_on_by(program: str) -> Binding:
+    return Binding(True, program, why_fixed="it is already on", in_trainer=False)
+
+
+def is_configured(variables: Mapping[str, str]) -> bool:
+    return any(name in variables for name in _VARIABLES)
+
+
 def bind(variables: Mapping[str, str]) -> Binding:
     in_force = next(filter(variables.get, _VARIABLES), None)
     options = variables[in_force] if in_force else ""

@@ -32,6 +32,7 @@ class Binding:
     why_fixed: str | None = None
     always: bool = False  # it is written even where its value stays
     in_trainer: bool = True  # False: no argument of the trainer, so a script's code cannot override it
+    attribute: str | None = None  # its name in TrainingArguments, where that is not the usual flag
 
     def value_with(self, settings: Settings) -> Any:
         return self.value(settings) if callable(self.value) else self.value
@@ -64,9 +65,9 @@ def by_side_file(name: str, files: Mapping[str, str], on: Any = True, off: Any =
     return Binding(off, write=write, in_trainer=False)
 
 
-def attention(arguments: Arguments, name: str) -> Binding:
+def attention(arguments: Arguments, name: str, meanings: Mapping[str | None, str | None] | None = None) -> Binding:
     """No value leaves the flag as it is, since a journal from before this knob has none."""
-    typed = arguments.text(name)
+    typed = (meanings or {}).get(arguments.text(name), arguments.text(name))
 
     def write(draft: Draft, wanted: str | None) -> None:
         if wanted:
@@ -76,5 +77,5 @@ def attention(arguments: Arguments, name: str) -> Binding:
     return Binding(typed if typed in ("eager", "sdpa") else None, arguments.origin(name), write, (name,), why_fixed)
 
 
-def switch(arguments: Arguments, name: str, *, default: Any) -> Binding:
-    return flag(arguments, name, value=arguments.boolean(name, default))
+def switch(arguments: Arguments, *names: str, default: Any) -> Binding:
+    return flag(arguments, *names, value=arguments.boolean(arguments.given(*names) or names[-1], default))

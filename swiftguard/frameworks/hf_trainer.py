@@ -17,9 +17,10 @@ from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import find_family
 from swiftguard.frameworks.trainer_base import NO_VISION_TOWER, TrainingCommand
 from swiftguard.knobs import KNOBS
-from swiftguard.probe.patches import AS_REHEARSED
+from swiftguard.probe.patches import AS_REHEARSED, RENAMED
 
 DEFAULT_BATCH = 8
+_RENAMED_SINCE = (5, 23)  # of transformers
 
 _DISTINCTIVE_FLAGS = frozenset(
     {"per_device_train_batch_size", "per_device_eval_batch_size", "per_gpu_train_batch_size", "save_strategy"}
@@ -54,7 +55,7 @@ def _match(invocation: Invocation) -> int:
     if invocation.arguments.flags.find("help"):
         return 0
     source = invocation.script_source()
-    _attach_config(invocation, strict=_parses(source))
+    attach_config(invocation, strict=_parses(source))
     return int(_parses(source) or _builds(source) or (_has_flags(invocation) and not _has_its_own_batch(invocation)))
 
 
@@ -73,8 +74,6 @@ def _has_flags(invocation: Invocation) -> bool:
 def _has_its_own_batch(invocation: Invocation) -> bool:
     """A program may borrow some of the Trainer's names, and yet keep its batch size under another."""
     arguments = invocation.arguments
-    if "axolotl" in re.split(r"[./]", invocation.launcher.target[-1]):  # its config need not name the batch at all
-        return True
     if arguments.given(*_BATCH_FLAGS):
         return False
     words = (word for item in arguments.flags.items for word in item.values)
@@ -90,7 +89,7 @@ def _keys(section: Mapping[str, object]) -> Iterator[str]:
             yield from _keys(value)
 
 
-def _attach_config(invocation: Invocation, *, strict: bool) -> None:
+def attach_config(invocation: Invocation, *, strict: bool) -> None:
     """Takes a file for the Trainer's arguments only when it holds some. `strict`: a broken one is an error."""
     arguments = invocation.arguments
     items = arguments.flags.items
@@ -116,15 +115,36 @@ class ScriptCommand(TrainingCommand):
     def __init__(
         self, framework: Framework, invocation: Invocation, versions: Mapping[str, str], gpus: int | None
     ) -> None:
-        self._source = source = invocation.script_source()
-        _attach_config(invocation, strict=_parses(source))
+        self._source = source = self._take_apart(invocation, versions)
         # A script that builds its arguments from flags of its own would reject those that a trial adds.
         self._set_in_code = _builds(source) and not (_has_flags(invocation) and re.search(_PARSER, source))
         super().__init__(framework, invocation, versions, gpus)
 
+    def _take_apart(self, invocation: Invocation, versions: Mapping[str, str]) -> str:
+        """Finds the config file and any launcher. Returns the source from which the rest must be guessed."""
+        source = invocation.script_source()
+        attach_config(invocation, strict=_parses(source))
+        return source
+
     @property
     def _objective(self) -> str:
         return "script"
+
+    @property
+    def _checkpoints_by_default(self) -> bool:
+        return False
+
+    @property
+    def _reads_max_pixels(self) -> bool:
+        """The variable."""
+        return not self._source or "MAX_PIXELS" in self._source
+
+    def _names_of(self, old: str) -> tuple[str, ...]:
+        """Of an argument that transformers has renamed: those that the installed version reads, the usual one last."""
+        new, has_it = RENAMED[old], self._transformers and self._transformers >= _RENAMED_SINCE
+        if self._transformers is None:
+            return new, old
+        return (new, old, new) if has_it else (old,)
 
     def _bind(self) -> dict[str, Binding]:
         arguments = self._arguments
@@ -148,20 +168,21 @@ class ScriptCommand(TrainingCommand):
         return by_side_file("attention", self._invocation.command.files, "sdpa", None)
 
     def _bind_checkpointing(self) -> Binding:
-        binding = switch(self._arguments, "gradient_checkpointing", default=False)
+        names = self._names_of("gradient_checkpointing")
+        binding = switch(self._arguments, *names, default=self._checkpoints_by_default)
 
         def write(draft: Draft, is_on: bool) -> None:
             assert binding.write is not None
             binding.write(draft, is_on)
             for name, value in AS_REHEARSED.items() if is_on and not draft.settings.zero_stage else ():
-                if not self._arguments.given(name) and (draft.ranks > 1 or not name.startswith("ddp")):
-                    draft.arguments.set(name, value)
+                names = self._names_of(name) if name in RENAMED else (name,)
+                if not self._arguments.given(*names) and (draft.ranks > 1 or not name.startswith("ddp")):
+                    draft.arguments.set(names[-1], value)
 
-        return replace(binding, write=write)
+        return replace(binding, write=write, attribute="gradient_checkpointing")
 
     def _bind_pixels(self) -> Binding:
-        reads_variable = not self._source or "MAX_PIXELS" in self._source
-        by_variable = whole_number(self._variables.get("MAX_PIXELS")) if reads_variable else None
+        by_variable = whole_number(self._variables.get("MAX_PIXELS")) if self._reads_max_pixels else None
         name = self._arguments.given(*_PIXEL_FLAGS)
         if not (name or by_variable):
             return _not_set("pixel cap")
@@ -252,7 +273,7 @@ class ScriptCommand(TrainingCommand):
                 f"{replicas} GPUs are visible to one process, so Trainer uses DataParallel, which loads the first GPU "
                 f"most. Start it with torchrun --nproc_per_node {replicas}."
             )
-        if "MAX_PIXELS" in self._variables and self._source and "MAX_PIXELS" not in self._source:
+        if "MAX_PIXELS" in self._variables and not self._reads_max_pixels:
             warnings.append("MAX_PIXELS is ms-swift's variable, and this script does not mention it.")
         if (self._transformers or ()) >= (4, 52) and self._arguments.given("evaluation_strategy"):
             warnings.append("--evaluation_strategy belongs to older versions of transformers. Use --eval_strategy.")

@@ -22,14 +22,16 @@ _UNGUARDED_TASKS = {
     "grpo": "GRPO generates inside the training step",
     "gkd": "GKD has its own training step, which may generate",
     "ppo": "PPO runs its own training loop",
+    "rloo": "RLOO generates inside the training step",
+    "distillation": "distillation generates inside the training step",
 }
+_GENERATIONS = {"grpo": 8, "rloo": 2}  # of each prompt, by default
 _ROUTER_LOSS_FLAGS = ("router_aux_loss_coef", "moe_aux_loss_coef", "moe_aux_loss_coeff")
 
 
-def constrain(job: Job, task: str, arguments: Arguments, groups_per_step: bool) -> Job:
+def constrain(job: Job, task: str, losses: list[str], arguments: Arguments, groups_per_step: bool) -> Job:
     """`groups_per_step`: GRPO needs whole groups in each micro-batch over all ranks, as early versions do."""
     fixed = dict(job.fixed)
-    losses = arguments.values("loss_type") or []
     if reason := _why_batch_is_fixed(task, losses, arguments, job.env):
         fixed |= dict.fromkeys(("batch_size", "grad_accum"), reason)
     job = replace(
@@ -40,9 +42,9 @@ def constrain(job: Job, task: str, arguments: Arguments, groups_per_step: bool) 
         unrehearsable=job.unrehearsable or _why_unrehearsable(task, arguments),
         why_unguarded=job.why_unguarded or _UNGUARDED_TASKS.get(task),
     )
-    if task != "grpo":
+    if task not in _GENERATIONS:
         return job
-    group = arguments.integer("num_generations") or 8
+    group = arguments.integer("num_generations") or _GENERATIONS[task]
     eval_group = arguments.integer("num_generations_eval") or group
     per_rank = group // math.gcd(group, job.world_size) if groups_per_step else 1
     return replace(
@@ -93,8 +95,10 @@ def _weighting_warnings(task: str, losses: list[str], arguments: Arguments) -> l
 
 
 def _why_unrehearsable(task: str, arguments: Arguments) -> str | None:
-    if task == "grpo":
-        return "GRPO's batches depend on what the model generates"
+    if task in _GENERATIONS:
+        return f"{task.upper()}'s batches depend on what the model generates"
+    if task == "distillation":
+        return "its batches depend on what the model generates"
     if task == "gkd" and (arguments.number("lmbda", 0.5) > 0 or arguments.boolean("seq_kd")):
         return "GKD's batches depend on what the model generates"
     return None

@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from swiftguard.core import Command, Job, UserError
-from swiftguard.frameworks import allocator, objectives, overrides, pitfalls, vllm, zero
+from swiftguard.frameworks import allocator, file_edits, objectives, overrides, pitfalls, vllm, zero
 from swiftguard.frameworks.bindings import Binding, Draft, by_side_file
 from swiftguard.frameworks.command.arguments import FALSE_WORDS, Arguments
 from swiftguard.frameworks.command.files import ConfigFile, SideFiles
 from swiftguard.frameworks.command.installation import Version, parse_version
 from swiftguard.frameworks.command.invocation import DEVICE_VARIABLES, SHAPING_VARIABLE, Invocation, choosing_the_cpu
 from swiftguard.frameworks.command.launchers import Accelerate, Topology, count_devices, outside_topology
+from swiftguard.frameworks.file_edits import FileEdits
 from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import Model
 from swiftguard.frameworks.optimizers import Optimizer
@@ -40,7 +41,6 @@ _NOT_IN_A_TRIAL = (
     *("create_checkpoint_symlink", "enable_jit_checkpoint", "eval_on_start", "eval_delay", "do_predict"),
 )
 _NOT_INPUTS = frozenset({"output_dir", "cache_dir", "resume_from_checkpoint", "run_name", *_OUTPUT_FLAGS})
-_NOT_PATHS = frozenset({"true", "false", "none"})
 _DATA_PARALLEL = "DataParallel spreads each batch over several GPUs"
 _FSDP_CHECKPOINTING = ("activation_checkpointing", "fsdp_activation_checkpointing")
 _INPUT_WORDS = ("data", "model", "file", "path", "config", "adapters", "plugins", "tokenizer", "folder", "system")
@@ -56,21 +56,26 @@ class TrialRun:
 
 
 @dataclass(frozen=True)
-class SwiftConfig:
+class TrainerConfig:
+    """A command as a config file of its trainer."""
+
     text: str
     suffix: str
     env: Mapping[str, str]  # must still be set outside the file
     words_before_path: tuple[str, ...]
+    words_after_path: tuple[str, ...] = ()
 
     def argv(self, path: str | os.PathLike[str]) -> tuple[str, ...]:
-        return (*self.words_before_path, os.fspath(path))
+        return (*self.words_before_path, os.fspath(path), *self.words_after_path)
 
 
 class TrainingCommand(ABC):
     """A training command, understood. A subclass binds the knobs, and supplies what its framework does differently."""
 
     _eval_strategy_flags: Sequence[str] = ("eval_strategy", "evaluation_strategy")
+    _model_flags: Sequence[str] = ("model", "model_id_or_path", "model_name_or_path", "model_path", "model_name")
     _variables_read: Sequence[str] = ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF")
+    resumes_by_itself = False  # from whatever its output folder holds
     _groups_per_step = False  # see objectives.constrain
     _reconnects_to_server = False  # at its start, it ends what an earlier launch left open on a rollout server
 
@@ -96,7 +101,7 @@ class TrainingCommand(ABC):
             or count_devices(self._variables.get("CUDA_VISIBLE_DEVICES"), None) == 0
         )
         self._visible = 0 if self._asks_for_cpu else count_devices(self._variables.get("CUDA_VISIBLE_DEVICES"), gpus)
-        name = self._arguments.text("model", "model_id_or_path", "model_name_or_path", "model_path", "model_name")
+        name = self._arguments.text(*self._model_flags)
         self._model = Model.inspect(name, invocation.path(name)) if name else Model()
         self._zero = self._read_zero()
         self._optimizer = Optimizer() if self._zero.supplies_optimizer else Optimizer.read(self._arguments)
@@ -129,8 +134,7 @@ class TrainingCommand(ABC):
             asked = parsed if settings == original else parsed.with_allocator_of(settings)
             return self._edited(asked, side_dir, trial, resume, savers)
         by_flags = self.splits_by_flags(settings, original)
-        flagged = settings if by_flags else _with_split_of(parsed, settings)
-        command = self._edited(flagged, side_dir, trial, resume, savers)
+        command = self._edited(self._by_arguments(settings, original), side_dir, trial, resume, savers)
         if not self.framework.is_script or (by_flags and original.trains_like(parsed)):
             return command
         own = _with_split_of(settings, original) if by_flags else original
@@ -177,8 +181,14 @@ class TrainingCommand(ABC):
         """From now on commands are written for the model that the trainer has named. Returns `job` with its caps."""
         return job
 
-    def as_swift_config(self) -> SwiftConfig:
-        raise UserError("only an ms-swift command can become an ms-swift config. Export it as a shell script instead.")
+    def as_config(self) -> TrainerConfig:
+        raise UserError("swiftguard knows no config format of this script. Export it as a shell script instead.")
+
+    def edits_to_the_file(self, settings: Settings, side_dir: Path, original: Settings) -> FileEdits | None:
+        """What `render` changes, for someone who would rather edit their own config. None if they have none."""
+        draft = self._draft(self._by_arguments(settings, original), self.job.world_size, side_dir)
+        self._write_knobs(draft, in_trainer=not (self.job.set_in_code or settings.trains_like(original)))
+        return file_edits.between(self._arguments, draft.arguments)
 
     @abstractmethod
     def _bind(self) -> dict[str, Binding]:
@@ -206,6 +216,9 @@ class TrainingCommand(ABC):
     @abstractmethod
     def _evaluates_during_training(self) -> bool: ...
 
+    def _by_arguments(self, settings: Settings, original: Settings) -> Settings:
+        return settings if self.splits_by_flags(settings, original) else _with_split_of(self.job.settings, settings)
+
     def _read_topology(self, gpus: int | None) -> Topology:
         return self._invocation.launcher.topology(self._variables, gpus, self._arguments.problems)
 
@@ -217,7 +230,17 @@ class TrainingCommand(ABC):
         """The knobs that can be set again after a script's code has set them, each with the Trainer's name for it."""
         bound = self.bindings.items()
         turnable = (pair for pair in bound if not (KNOBS[pair[0]].needs_restart or KNOBS[pair[0]].is_saver))
-        return {knob: binding.flags[-1] for knob, binding in turnable if binding.flags}
+        return {knob: binding.attribute or binding.flags[-1] for knob, binding in turnable if binding.flags}
+
+    @property
+    def _losses(self) -> list[str]:
+        return self._arguments.values("loss_type") or []
+
+    @property
+    def _resumes_from(self) -> str | None:
+        """The checkpoint that the typed command goes on from; true where it is left to the Trainer to find."""
+        typed = self._arguments.text("resume_from_checkpoint") or "none"
+        return None if typed.lower() in ("none", "false") else typed
 
     @property
     def _has_launcher(self) -> bool:
@@ -229,6 +252,10 @@ class TrainingCommand(ABC):
         typed = self._arguments.values("fsdp")
         by_flag = typed is not None and " ".join(typed or ["true"]).lower() not in ("", "false")
         return by_flag or (isinstance(launcher, Accelerate) and launcher.mode == "FSDP")
+
+    @property
+    def _streams(self) -> bool:
+        return any(map(self._arguments.boolean, ("streaming", "dataset_streaming")))
 
     @property
     def _uses_vllm(self) -> bool:
@@ -294,7 +321,7 @@ class TrainingCommand(ABC):
         if self._uses_vllm and not (segments := bindings["expandable_segments"]).why_fixed:
             bindings["expandable_segments"] = replace(segments, why_fixed="it conflicts with vLLM's own memory pool")
         max_steps = arguments.integer("max_steps", minimum=None) or 0
-        resume = arguments.text("resume_from_checkpoint")
+        resume = self._resumes_from
         job = Job(
             command=self._invocation.command,
             framework=self.framework.name,
@@ -315,16 +342,16 @@ class TrainingCommand(ABC):
             fixed={knob: binding.why_fixed for knob, binding in bindings.items() if binding.why_fixed},
             model_max_length=self._model.max_length,
             packing=arguments.boolean("packing"),
-            streams=arguments.boolean("streaming"),
+            streams=self._streams,
             evaluates=self._evaluates_during_training(),
             max_steps=max_steps if max_steps > 0 else None,
             order_follows_batch=self._groups_by_length,
-            resume_from=self._invocation.path(resume) if resume and resume.lower() not in _NOT_PATHS else None,
+            resume_from=self._invocation.path(resume) if resume and resume.lower() != "true" else None,
             inputs=tuple(dict.fromkeys(self._inputs())),
             weights_size=self._model.weights_size,
         )
         job = self._describe(self._with_zero_offer(job))
-        job = objectives.constrain(job, self._objective, arguments, self._groups_per_step)
+        job = objectives.constrain(job, self._objective, self._losses, arguments, self._groups_per_step)
         job = replace(job, fixed={**self._useless_savers(job), **job.fixed})
         warnings = (*job.warnings, *(f"{problem}." for problem in arguments.problems))
         return replace(job, unsearchable=next(iter(arguments.problems), job.unsearchable), warnings=warnings)
@@ -370,9 +397,9 @@ class TrainingCommand(ABC):
     def _why_throwaway(self) -> str | None:
         if self._zero.used:
             return "DeepSpeed keeps training state of its own"
-        if self._arguments.boolean("streaming"):
+        if self._streams:
             return "streamed data cannot be rewound"
-        if (self._arguments.text("resume_from_checkpoint") or "none").lower() not in ("none", "false"):
+        if self._resumes_from:
             return "the run resumes from a checkpoint"
         return self._optimizer.why_throwaway
 

@@ -18,6 +18,10 @@ AS_REHEARSED: dict[str, Any] = {
     "gradient_checkpointing_kwargs": {"use_reentrant": False},
     "ddp_find_unused_parameters": True,
 }
+# From transformers 5.23 the Trainer reads only the new name, and the old one is a copy.
+RENAMED = {
+    name: name.replace("gradient", "activation") for name in ("gradient_checkpointing", "gradient_checkpointing_kwargs")
+}
 
 
 class _AfterImport:
@@ -94,6 +98,8 @@ def _changed(trainer: Any, arguments: Any, changes: dict[str, Any]) -> Iterator[
     if changes.get("gradient_checkpointing") and not getattr(arguments, "deepspeed", None):
         unset = {name: value for name, value in AS_REHEARSED.items() if getattr(arguments, name, value) is None}
         changes = {**changes, **unset}
+    renamed = {new: changes[old] for old, new in RENAMED.items() if old in changes and hasattr(arguments, new)}
+    changes = {**changes, **renamed}
     before = {name: getattr(arguments, name) for name in changes}
     assign(changes)
     try:

@@ -39,7 +39,7 @@ _SET_IN_CODE = ("batch_size", "grad_accum", "effective_batch", "eval_batch_size"
 def explain(job: Job | None, policy: Policy) -> dict[str, Any]:
     if job is None:
         return {
-            **dict.fromkeys(_KEYS),
+            **dict.fromkeys((*_KEYS, "trainer")),
             "warnings": ["not a training command that swiftguard knows: it would run once as typed"],
         }
     values = {
@@ -52,6 +52,7 @@ def explain(job: Job | None, policy: Policy) -> dict[str, Any]:
         values |= dict.fromkeys(_SET_IN_CODE)
     return {
         **{key: values[key] for key in (*_KEYS, "eval_batch_size", *filter(job.settings.has, _OPTIONAL))},
+        "trainer": job.trainer,
         **({"variant": job.variant} if job.variant else {}),
         "warnings": list(job.warnings),
         "task": job.task,

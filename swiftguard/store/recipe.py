@@ -79,6 +79,7 @@ def compose(
         "env": dict(command.env),
         "workdir": command.cwd,
         "framework": job.framework,
+        "trainer": job.trainer,
         "world_size": job.world_size,
         "effective_batch": original.rows_per_step * job.data_parallel,
         "original": {knob: value for knob, value in asdict(original).items() if knob not in unused},

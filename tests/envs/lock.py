@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
-WITHOUT_DEPENDENCIES = {"deepspeed"}  # a folder that is added to another environment
+WITHOUT_DEPENDENCIES = {"deepspeed", "trl", "llamafactory"}  # folders that are added to another environment
 
 
 def canonical(package):

@@ -106,9 +106,9 @@ def test_a_target_owns_devices_and_ranks(work, training, gpus):
 def test_an_exported_config_means_the_same(work, training):
     if training.job.framework != "ms-swift":
         with pytest.raises(UserError, match="only an ms-swift command"):
-            training.as_swift_config()
+            training.as_config()
         return
-    config = training.as_swift_config()
+    config = training.as_config()
     path = work.write("exported" + config.suffix, config.text)
     job = work.reread(Command(config.argv(path), config.env, str(work.root)))
     assert (job.settings, job.world_size, job.task) == (
@@ -121,7 +121,7 @@ def test_an_exported_config_means_the_same(work, training):
 
 def test_exported_values_have_the_types_that_each_version_needs(work):
     line = "swift sft --dataset 7 --learning_rate 1e-4 --run_name 12 --save_strategy no --bf16 true --packing"
-    old, new = (work.read(line, versions={"ms-swift": version}).as_swift_config() for version in ("3.0.0", "4.6.0"))
+    old, new = (work.read(line, versions={"ms-swift": version}).as_config() for version in ("3.0.0", "4.6.0"))
     shared = {"dataset": ["7"], "run_name": "12", "save_strategy": "no", "bf16": True, "packing": True}
     assert json.loads(old.text) == shared | {"learning_rate": 1e-4}
     assert yaml.safe_load(new.text) == shared | {"learning_rate": "1e-4"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -31,6 +32,7 @@ class Arguments:
     config_flag: Flag | None = None  # the item of `flags` whose first value names the file
     precedence: Precedence = Precedence.FLAGS_WIN
     problems: list[str] = field(default_factory=list)  # what the trainer itself will reject
+    edits_the_file: bool = False  # a new value goes there, in place of any override: their syntax varies by version
 
     def names(self) -> list[str]:
         in_file = [canonical(str(key)) for key in self.config.content] if self.config else []
@@ -58,6 +60,10 @@ class Arguments:
         if item is None:
             return None
         return ["false"] if item.negated else item.values
+
+    def is_null(self, name: str) -> bool:
+        """Whether it is stated to have no value, which is not to leave it at its default."""
+        return self.in_file(name) and self._key(name) is not None and self.values(name) is None
 
     def text(self, *names: str) -> str | None:
         name = self.given(*names)
@@ -110,7 +116,11 @@ class Arguments:
         return item.spelling if item else name
 
     def set(self, name: str, value: Value | dict[str, Any]) -> None:
-        if self.config and self.in_file(name) and self.precedence is not Precedence.FLAGS_WIN:
+        if self.edits_the_file:
+            self.flags.remove(name)
+        if self.config and (
+            self.edits_the_file or (self.in_file(name) and self.precedence is not Precedence.FLAGS_WIN)
+        ):
             key = self._key(name) or name
             if self.config.content.get(key) != value:
                 self.config.content[key] = value
@@ -152,6 +162,17 @@ def whole_number(value: object) -> int | None:
         return int(str(value))
     except ValueError:
         return None
+
+
+def as_scalar(text: str, *, any_number: bool = True) -> Any:
+    """A flag's value as a config file holds it. Without `any_number`, a float must print as it was typed."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if re.fullmatch(r"0|-?[1-9]\d{0,18}", text):
+        return int(text)
+    if re.fullmatch(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", text) and (any_number or str(float(text)) == text):
+        return float(text)
+    return text
 
 
 def _word(value: object) -> str:

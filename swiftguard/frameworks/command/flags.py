@@ -39,11 +39,12 @@ class Flag:
     spelling: str  # empty for words that follow no flag
     values: list[str] = field(default_factory=list)
     joined: bool = False  # typed as --name=value
+    may_negate: bool = False  # its program gives every switch a --no-NAME
 
     @property
     def negated(self) -> bool:
         name = canonical(self.spelling)
-        return name.startswith("no_") and name[3:] in _NEGATABLE
+        return name.startswith("no_") and (self.may_negate or name[3:] in _NEGATABLE)
 
     @property
     def name(self) -> str:
@@ -115,6 +116,12 @@ class Flags:
 
     def remove(self, *names: str) -> None:
         self.items = [item for item in self.items if item.name not in names]
+
+    def take(self, names: re.Pattern[str]) -> Flags:
+        """Moves the flags with such a name into a list of their own."""
+        taken = [item for item in self.items if names.fullmatch(item.name)]
+        self.remove(*(item.name for item in taken))
+        return Flags(taken)
 
     def words(self) -> list[str]:
         return [word for item in self.items for word in item.words()]

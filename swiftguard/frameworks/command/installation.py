@@ -16,7 +16,7 @@ Version = tuple[int, ...]
 
 PACKAGES = (
     *("ms-swift", "transformers", "torch", "accelerate", "deepspeed", "peft", "trl", "vllm"),
-    *("qwen-vl-utils", "flash-attn", "bitsandbytes", "liger-kernel"),
+    *("qwen-vl-utils", "flash-attn", "bitsandbytes", "liger-kernel", "llamafactory", "axolotl"),
 )
 QUERY_SECONDS = 2
 _MARK = "swiftguard-paths"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,7 @@ SHAPING_VARIABLE = re.compile(
     | MASTER_(ADDR|PORT) | DS_ACCELERATOR | ACCELERATE_USE_CPU | USE_HF | SWIFT_SINGLE_DEVICE_MODE | INFONCE_USE_BATCH
     | PYTORCH_(CUDA_|HIP_|NPU_)?ALLOC_CONF | (VIDEO_)?(MAX|MIN|TOTAL)_PIXELS | (IMAGE|VIDEO)_(MAX|MIN)_TOKEN_NUM
     | (VIDEO_)?MAX_(NUM|SLICE_NUMS) | MAX_PARTITION | INPUT_SIZE | (SIZE|IMAGE)_FACTOR | VIDEO_SEGMENTS
-    | FPS(_(MAX|MIN)_FRAMES)? | (MAX_)?NUM_FRAMES | NFRAMES | MODEL_SEQ_LEN""",
+    | FPS(_(MAX|MIN)_FRAMES)? | (MAX_)?NUM_FRAMES | NFRAMES | MODEL_SEQ_LEN | FORCE_TORCHRUN | OPTIM_TORCH""",
     re.VERBOSE,
 )
 # Those of them that say where a run goes. A scheduler sets them anew for each job.
@@ -48,12 +48,25 @@ class Invocation:
     env_block: str | None = None  # the config file's key that holds variables
     env_block_wins: bool = False
     notes: list[str] = field(default_factory=list)  # warnings met while taking it apart
+    # Where the program starts the launcher itself, the launcher's options come last, after these words.
+    before_options: list[str] | None = None
 
     @classmethod
     def split(cls, command: Command, environ: Mapping[str, str], programs: Collection[str]) -> Invocation | None:
         environment, words = unwrap(command.argv, command.cwd, environ, command.env)
         parts = split_launcher(words, programs)
         return cls(command, environment, parts[0], Arguments(Flags.parse(parts[1]))) if parts else None
+
+    def take_subcommand(self) -> None:
+        """It is no argument of the trainer."""
+        subcommand, *words = self.arguments.flags.words()
+        self.launcher.target.append(subcommand)
+        self.arguments.flags = Flags.parse(words)
+
+    def start_through(self, kind: type[Launcher], options: Flags, before_options: Sequence[str] = ()) -> None:
+        """For a program that hands `options` to a launcher of this kind."""
+        *head, subcommand = (*self.launcher.head, *self.launcher.target)
+        self.launcher, self.before_options = kind(head, [subcommand], options), list(before_options)
 
     def path(self, typed: str) -> str:
         return absolute(typed, self.environment.cwd)
@@ -100,5 +113,9 @@ class Invocation:
             self.arguments.config.edited = True
 
     def join(self, side: SideFiles) -> Command:
-        argv = (*self.environment.words(), *self.launcher.words(side), *self.arguments.words(side))
+        launcher, last = self.launcher, []
+        first = launcher.words(side)
+        if self.before_options is not None and (options := launcher.options.words()):
+            first, last = [*launcher.head, *launcher.target], [*self.before_options, *options]
+        argv = (*self.environment.words(), *first, *self.arguments.words(side), *last)
         return Command(argv, self.environment.typed, self.command.cwd, {**self.command.files, **side.texts})

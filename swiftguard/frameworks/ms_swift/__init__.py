@@ -13,7 +13,6 @@ from swiftguard.core import Job
 from swiftguard.families import Family, find_frame_control
 from swiftguard.frameworks import vllm
 from swiftguard.frameworks.bindings import Binding, Draft, attention, count, flag, switch
-from swiftguard.frameworks.command.flags import Flags
 from swiftguard.frameworks.command.installation import Version, parse_version
 from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES, Invocation
 from swiftguard.frameworks.command.launchers import LOOPBACK, Topology, count_devices, torchrun_topology
@@ -27,7 +26,7 @@ from swiftguard.frameworks.trainer_base import (
     FLOAT32,
     HALF_PRECISION_FLAGS,
     NO_VISION_TOWER,
-    SwiftConfig,
+    TrainerConfig,
     TrainingCommand,
     TrialRun,
 )
@@ -76,9 +75,8 @@ class SwiftCommand(TrainingCommand):
         arguments = invocation.arguments
         entry = find_entry(invocation)
         assert entry
-        if entry.through_cli:  # the subcommand is no argument
-            invocation.launcher.target.append(entry.subcommand)
-            arguments.flags = Flags.parse(arguments.flags.words()[1:])
+        if entry.through_cli:
+            invocation.take_subcommand()
         self._entry = entry
         self._starts_torchrun = entry.through_cli and not invocation.launcher.distributes
         config.attach(invocation)
@@ -97,7 +95,7 @@ class SwiftCommand(TrainingCommand):
     def _infer_version(self, names: Collection[str], deepspeed: str | None) -> Version:
         return history.infer(names, deepspeed, self._entry.subcommand)
 
-    def as_swift_config(self) -> SwiftConfig:
+    def as_config(self) -> TrainerConfig:
         invocation = copy.deepcopy(self._invocation)
         launcher, subcommand = invocation.launcher, self._entry.subcommand
         if self._starts_torchrun:

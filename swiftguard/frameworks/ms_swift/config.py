@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from swiftguard.documents import to_text
-from swiftguard.frameworks.command.arguments import Arguments, Precedence
+from swiftguard.frameworks.command.arguments import Arguments, Precedence, as_scalar
 from swiftguard.frameworks.command.files import ConfigFile
 from swiftguard.frameworks.command.installation import Version
 from swiftguard.frameworks.command.invocation import SHAPING_VARIABLE, Invocation
 from swiftguard.frameworks.ms_swift import versions as history
-from swiftguard.frameworks.trainer_base import SwiftConfig
+from swiftguard.frameworks.trainer_base import TrainerConfig
 
 ENV_BLOCK = "ENV"
 
@@ -26,7 +26,7 @@ _LIST_FIELDS = re.compile(
     re.VERBOSE,
 )
 _TEXT_FIELDS = re.compile(r".*_(dir|path|name|revision|token|id|strategy)|model|system|device_map|template")
-_BOOLEANS = {"true": True, "false": False}
+_BOOLEANS = ("true", "false")
 
 
 def attach(invocation: Invocation) -> None:
@@ -71,7 +71,7 @@ def settle_precedence(invocation: Invocation, version: Version, *, through_cli: 
             )
 
 
-def export(invocation: Invocation, version: Version, words: list[str], extra: Mapping[str, str]) -> SwiftConfig:
+def export(invocation: Invocation, version: Version, words: list[str], extra: Mapping[str, str]) -> TrainerConfig:
     """`words` start ms-swift; `extra` are the variables that stand in for a launcher."""
     environment = invocation.environment
     in_force = invocation.variables()
@@ -86,7 +86,7 @@ def export(invocation: Invocation, version: Version, words: list[str], extra: Ma
         env = {name: value for name, value in env.items() if name not in block}
     suffix = ".json" if as_json else ".yaml"
     prefix = [word for wrapper in environment.wrappers if wrapper.selects_environment for word in wrapper.words]
-    return SwiftConfig(to_text(content, suffix), suffix, env, (*prefix, *words, *(["--config"] if by_flag else [])))
+    return TrainerConfig(to_text(content, suffix), suffix, env, (*prefix, *words, *(["--config"] if by_flag else [])))
 
 
 def _value(arguments: Arguments, name: str, as_json: bool, interpolates: bool) -> Any:
@@ -97,21 +97,15 @@ def _value(arguments: Arguments, name: str, as_json: bool, interpolates: bool) -
         values = [value.replace("${", "\\${") for value in values]
     if _LIST_FIELDS.fullmatch(name) or len(values) > 1:
         # Anything but text in a list crashes the launcher that expands a YAML file.
-        return [_scalar(value, as_json) for value in values] if as_json and name.endswith("weights") else list(values)
+        return (
+            [as_scalar(value, any_number=as_json) for value in values]
+            if as_json and name.endswith("weights")
+            else list(values)
+        )
     if not values:
         return True
     return (
         values[0]
         if _TEXT_FIELDS.fullmatch(name) and values[0].lower() not in _BOOLEANS
-        else _scalar(values[0], as_json)
+        else as_scalar(values[0], any_number=as_json)
     )
-
-
-def _scalar(text: str, as_json: bool) -> Any:
-    if text.lower() in _BOOLEANS:
-        return _BOOLEANS[text.lower()]
-    if re.fullmatch(r"0|-?[1-9]\d{0,18}", text):
-        return int(text)
-    if re.fullmatch(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", text) and (as_json or str(float(text)) == text):
-        return float(text)
-    return text

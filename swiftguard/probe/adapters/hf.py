@@ -21,11 +21,17 @@ _GENERATES = re.compile(r"GRPO|GKD|PPO|RLOO|Online|Nash|XPO|Rollout")  # in its 
 _METRICS = ("custom_metrics", "_custom_metrics", "_stored_metrics", "_metrics")
 
 
+def _current(model: Any, name: str) -> Any:
+    """From transformers 5.23, the names with `gradient` print a warning."""
+    renamed = name.replace("gradient", "activation")
+    return getattr(model, renamed if hasattr(model, renamed) else name, None)
+
+
 class TrainerAdapter:
     def __init__(self, trainer: Any, checkpointing: bool) -> None:
         """`checkpointing` is what the trainer's arguments said when it was built."""
         self.trainer = trainer
-        self._checkpointing = [checkpointing or bool(getattr(trainer.model, "is_gradient_checkpointing", False)), None]
+        self._checkpointing = [checkpointing or bool(_current(trainer.model, "is_gradient_checkpointing")), None]
         self._put_attention_back: Callable[[], None] | None = None
 
     @property
@@ -288,11 +294,12 @@ class TrainerAdapter:
             # The reentrant kind loses an adapter's gradients, and breaks DDP's search for unused weights.
             usual = {} if self.trainer.is_deepspeed_enabled else {"use_reentrant": False}
             options = dict(self.trainer.args.gradient_checkpointing_kwargs or usual)
-            own = inspect.signature(model.gradient_checkpointing_enable).parameters
+            enable = _current(model, "gradient_checkpointing_enable")
+            own = inspect.signature(enable).parameters
             apart = {name: options.pop(name) for name in list(options) if name in own}
-            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options or None, **apart)
+            enable(options or None, **apart)
         else:
-            model.gradient_checkpointing_disable()
+            _current(model, "gradient_checkpointing_disable")()
 
     @contextlib.contextmanager
     def capped(self, pixels: int | None, frames: int | None) -> Iterator[None]:

@@ -1,0 +1,211 @@
+"""LLaMA-Factory: `llamafactory-cli train`, `lmf train`, and the code that they run."""
+
+from __future__ import annotations
+
+import copy
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from swiftguard.core import Command, Job, UserError
+from swiftguard.documents import parse_document
+from swiftguard.frameworks import allocator, program
+from swiftguard.frameworks.bindings import Binding, Draft, attention
+from swiftguard.frameworks.command.flags import Flag
+from swiftguard.frameworks.command.invocation import Invocation
+from swiftguard.frameworks.command.launchers import LOOPBACK, Topology, count_devices, torchrun_topology
+from swiftguard.frameworks.hf_trainer import HF_TRAINER, attach_config
+from swiftguard.frameworks.trainer_base import TrialRun
+from swiftguard.knobs import Settings
+
+_DEFAULT_LENGTH = 2048
+_DISABLES = "disable_gradient_checkpointing"
+_ATTENTION: Mapping[str | None, str | None] = {"auto": None, "disabled": "eager"}
+_OTHER_ENGINES = {
+    "USE_V1": "USE_V1 selects another trainer",
+    "USE_MCA": "USE_MCA trains with Megatron",
+    "USE_KT": "USE_KT trains with KTransformers",
+    "USE_RAY": "it trains in Ray workers",
+}
+
+
+def _subcommand(invocation: Invocation) -> str | None:
+    return program.subcommand(invocation, LLAMA_FACTORY.programs, r"llamafactory\.cli")
+
+
+def _match(invocation: Invocation) -> int:
+    if _subcommand(invocation) == "train" or program.names_its_code(invocation, r"llamafactory\.launcher"):
+        return 3
+    source = invocation.script_source()
+    if "from llamafactory" in source or not program.names_its_code(invocation, r"src\.train"):
+        return 3 if "from llamafactory" in source and "run_exp()" in source else 0
+    # Its entry file, where that cannot be read, is known by its place and by a key that no other script has.
+    invocation = copy.deepcopy(invocation)
+    attach_config(invocation, strict=False)
+    return 3 if invocation.arguments.given("finetuning_type") else 0
+
+
+class LlamaFactoryCommand(program.ProgramCommand):
+    NAME = "LLaMA-Factory"
+    _variables_read = (*program.ProgramCommand._variables_read, "NPROC_PER_NODE", "MASTER_PORT", "FORCE_TORCHRUN")
+    _list_keys = ("label_names", "report_to")
+
+    def render(self, settings: Settings, side_dir: Path, **options: Any) -> Command:
+        """Its launcher splits the arguments at every space, so a path of ours that holds one is made relative."""
+        command, typed = super().render(settings, side_dir, **options), self.job.command.argv
+        if not (self._through_cli and (self._starts_torchrun or settings.zero_stage)):
+            return command
+        spaced = {word for word in command.argv if word not in typed and os.path.isabs(word) and re.search(r"\s", word)}
+        shorter = {path: os.path.relpath(path, self._invocation.environment.cwd) for path in spaced}
+        for path in shorter.values():
+            if re.search(r"\s", path) and not options.get("trial"):
+                raise UserError(
+                    f"LLaMA-Factory cannot pass the path {path!r} to its ranks. "
+                    "Choose a --state-dir and a --recipe with no space in them."
+                )
+        return replace(command, argv=tuple(shorter.get(word, word) for word in command.argv))
+
+    def _read_command(self, invocation: Invocation, versions: Mapping[str, str]) -> None:
+        self._through_cli = _subcommand(invocation) is not None and not invocation.launcher.distributes
+        if _subcommand(invocation):
+            invocation.take_subcommand()
+        arguments = invocation.arguments
+        path, *overrides = arguments.flags.words() or [""]
+        if path.endswith((".yaml", ".yml", ".json")) and not path.startswith("-"):
+            parts = (word.partition("=") for word in overrides)
+            items = (Flag(key, [value], joined=True) if equals else Flag("", [key]) for key, equals, value in parts)
+            arguments.flags.items = [Flag("", [path]), *items]
+            self._attach(invocation, arguments.flags.items[0])
+            arguments.edits_the_file = True
+            if dashed := next((word for word in overrides if word.startswith("-")), None):
+                arguments.problems.append(f"after a config file, LLaMA-Factory takes key=value, and not {dashed}")
+        self.resumes_by_itself = not arguments.boolean("overwrite_output_dir")
+
+    def _in_a_file(self, item: Flag) -> Any:
+        if not self._arguments.edits_the_file:
+            return super()._in_a_file(item)
+        return parse_document(f"value: {item.values[0]}".encode(), item.name, as_json=False)["value"]
+
+    def _is_enabled(self, variable: str, default: str = "0") -> bool:
+        return self._variables.get(variable, default).lower() in ("true", "y", "1")
+
+    def _read_topology(self, gpus: int | None) -> Topology:
+        variables = self._variables
+        selection = variables.get("CUDA_VISIBLE_DEVICES", variables.get("ASCEND_RT_VISIBLE_DEVICES"))
+        visible = count_devices(selection, gpus)
+        has_several = "NPROC_PER_NODE" in variables if visible is None else visible > 1
+        is_forced = self._is_enabled("FORCE_TORCHRUN") or self._is_enabled("USE_MCA")
+        self._starts_torchrun = self._through_cli and (is_forced or has_several)
+        if not self._starts_torchrun:
+            return super()._read_topology(gpus)
+        origin = "NPROC_PER_NODE" if "NPROC_PER_NODE" in variables else "LLaMA-Factory: one rank for each visible GPU"
+        per_node, nodes = variables.get("NPROC_PER_NODE", "gpu"), variables.get("NNODES", "1")
+        return torchrun_topology(per_node, nodes, origin, visible, self._arguments.problems)
+
+    @property
+    def _has_launcher(self) -> bool:
+        return self._starts_torchrun or super()._has_launcher
+
+    def _set_ranks(self, draft: Invocation, ranks: int, port: int | None) -> None:
+        if not self._through_cli:
+            super()._set_ranks(draft, ranks, port)
+        elif port is not None or not self._starts_torchrun:
+            values = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": str(ranks)}
+            if port is not None:
+                values |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
+                for name in ("NNODES", "NODE_RANK", "RDZV_ID"):
+                    draft.remove_variable(name)
+            for name, value in values.items():
+                draft.environment.set(name, value)
+
+    @property
+    def _objective(self) -> str:
+        stage, loss = self._arguments.text("stage") or "sft", self._arguments.text("pref_loss")
+        return loss if stage == "dpo" and loss in ("orpo", "simpo") else stage
+
+    @property
+    def _losses(self) -> list[str]:
+        weighs_bco = self._arguments.number("pref_bco_weight", 0) > 0
+        return (self._arguments.values("pref_loss") or []) + ["bco_pair"] * weighs_bco
+
+    @property
+    def _packs(self) -> bool:
+        return self._arguments.boolean("neat_packing") or self._arguments.boolean("packing", self._objective == "pt")
+
+    @property
+    def _may_not_train(self) -> bool:
+        return not self._arguments.boolean("do_train")
+
+    def _bind(self) -> dict[str, Binding]:
+        bindings, arguments = super()._bind(), self._arguments
+        why_fixed = program.PACKING_SETS_THE_STEP if self._packs else None
+        if arguments.given(
+            "tokenized_path"
+        ):  # a launch with a lower cap would read, or write, that folder all the same
+            why_fixed = "the rows are kept, already cut, in tokenized_path"
+            bindings["max_pixels"] = replace(bindings["max_pixels"], why_fixed=why_fixed)
+        bindings["max_length"] = self._bind_length("cutoff_len", default=_DEFAULT_LENGTH, why_fixed=why_fixed)
+        if self._starts_torchrun and self._is_enabled("OPTIM_TORCH", "1"):
+            bindings["expandable_segments"] = allocator.turned_on_by(self.NAME)
+        return bindings
+
+    def _bind_attention(self) -> Binding:
+        return attention(self._arguments, "flash_attn", _ATTENTION)
+
+    def _bind_checkpointing(self) -> Binding:
+        """It turns checkpointing on as it loads the model, whatever the Trainer's own flag says."""
+        arguments, by_trainer = self._arguments, super()._bind_checkpointing()
+
+        def write(draft: Draft, is_on: bool) -> None:
+            draft.arguments.set(_DISABLES, not is_on)
+            if not is_on:
+                draft.arguments.remove(*by_trainer.flags)
+            elif not (draft.settings.zero_stage or arguments.given("use_reentrant_gc")):
+                draft.arguments.set("use_reentrant_gc", False)  # as it was rehearsed
+
+        is_on = by_trainer.value or not arguments.boolean(_DISABLES)
+        return replace(by_trainer, value=is_on, origin=arguments.origin(_DISABLES), write=write, flags=(_DISABLES,))
+
+    def _describe(self, job: Job) -> Job:
+        is_full = self._arguments.text("finetuning_type") == "full"
+        return replace(super()._describe(job), packing=self._packs, trains_all_weights=is_full)
+
+    def _why_unsearchable(self) -> str | None:
+        engines = (reason for variable, reason in _OTHER_ENGINES.items() if self._is_enabled(variable))
+        return next(engines, None) or super()._why_unsearchable()
+
+    def _why_unguarded(self) -> str | None:
+        if self._arguments.boolean("use_badam"):
+            return "BAdam changes which weights are trained as it steps"
+        return super()._why_unguarded()
+
+    def _warnings(self) -> list[str]:
+        arguments, warnings = self._arguments, super()._warnings()
+        if self._through_cli and not self._starts_torchrun:
+            if self._zero.used:
+                warnings.append("On one GPU, LLaMA-Factory refuses DeepSpeed unless FORCE_TORCHRUN=1 is set.")
+            if self._variables.get("NPROC_PER_NODE", "1") != "1" or self._variables.get("NNODES", "1") != "1":
+                warnings.append(
+                    "With one GPU, NPROC_PER_NODE and NNODES have no effect unless FORCE_TORCHRUN=1 is set."
+                )
+        if not (arguments.boolean("gradient_checkpointing", default=True) or arguments.boolean(_DISABLES)):
+            warnings.append(f"gradient_checkpointing false has no effect: only {_DISABLES} turns it off.")
+        for name in filter(arguments.given, ("max_length", "max_seq_length", "model_max_length")):
+            warnings.append(f"{name} does not limit the rows that LLaMA-Factory trains on. cutoff_len does.")
+        return warnings
+
+    def _write_trial(self, draft: Invocation, trial: TrialRun) -> None:
+        super()._write_trial(draft, trial)
+        draft.arguments.remove("use_swanlab")
+
+
+LLAMA_FACTORY = replace(
+    HF_TRAINER,
+    match=_match,
+    parse=LlamaFactoryCommand,
+    programs=("llamafactory-cli", "lmf"),
+    packages=("llamafactory.cli", "llamafactory.launcher"),
+)

@@ -1,0 +1,155 @@
+"""TRL: the program `trl` with the scripts that it starts, and any other script that uses one of its trainers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from swiftguard.core import Job
+from swiftguard.frameworks import program, vllm
+from swiftguard.frameworks.bindings import Binding
+from swiftguard.frameworks.command.flags import Flag
+from swiftguard.frameworks.command.installation import Version, parse_version
+from swiftguard.frameworks.command.invocation import Invocation
+from swiftguard.frameworks.command.launchers import Topology, Torchrun, count_devices
+from swiftguard.frameworks.hf_trainer import HF_TRAINER, TRL_CONFIG, ScriptCommand
+from swiftguard.frameworks.trl import launching
+
+SUBCOMMANDS = ("sft", "dpo", "kto", "reward", "grpo", "rloo", "distillation")
+
+_CHECKPOINTS_SINCE = (0, 22)
+_MAX_LENGTH_IN_SFT_SINCE = (0, 16)  # before, it was max_seq_length
+_BNPO_BY_DEFAULT = ((0, 17), (0, 22))
+_COLOCATES_SINCE = (1, 0)
+_DEFAULT_LENGTH = 1024
+_GENERATING = ("grpo", "rloo", "distillation")
+
+
+def _match_script(invocation: Invocation) -> int:
+    return 2 if re.search(TRL_CONFIG, invocation.script_source()) and HF_TRAINER.match(invocation) else 0
+
+
+def _typed_subcommand(invocation: Invocation) -> str | None:
+    return program.subcommand(invocation, TRL.programs, r"trl\.cli(?:\.main)?")
+
+
+def _task(invocation: Invocation) -> str | None:
+    script = program.names_its_code(invocation, r"trl\.scripts\.(\w+)")
+    task = script[1] if script else _typed_subcommand(invocation)
+    return task if task in SUBCOMMANDS else None
+
+
+class TrlCommand(ScriptCommand):
+    @property
+    def _trl(self) -> Version | None:
+        return parse_version(self._versions.get("trl"))
+
+    @property
+    def _objective(self) -> str:
+        return str(re.findall(TRL_CONFIG, self._source)[0]).lower()
+
+    @property
+    def _checkpoints_by_default(self) -> bool:
+        return (self._trl or ()) >= _CHECKPOINTS_SINCE
+
+    @property
+    def _losses(self) -> list[str]:
+        is_bnpo = self._objective == "grpo" and _BNPO_BY_DEFAULT[0] <= (self._trl or ()) < _BNPO_BY_DEFAULT[1]
+        return super()._losses or ["bnpo"] * is_bnpo
+
+    @property
+    def _vllm_mode(self) -> str | None:
+        default = ("colocate" if self._trl >= _COLOCATES_SINCE else "server") if self._trl else None
+        return vllm.mode(self._arguments, is_used=self._uses_vllm, default=default)
+
+    def _bind(self) -> dict[str, Binding]:
+        return {**super()._bind(), **(vllm.bind_in_trl(self._arguments) if self._vllm_mode == "colocate" else {})}
+
+    def _describe(self, job: Job) -> Job:
+        return replace(super()._describe(job), variant="TRL")
+
+
+class TrlProgram(program.ProgramCommand, TrlCommand):
+    NAME = "TRL"
+    _config_flag = "--config"
+    _list_keys = (
+        *("reward_funcs", "reward_weights", "loss_weights", "label_names", "report_to"),
+        *("lora_target_modules", "lora_target_parameters", "lora_modules_to_save"),
+    )
+
+    def _read_command(self, invocation: Invocation, versions: Mapping[str, str]) -> None:
+        self._task = _task(invocation) or ""
+        through_cli = _typed_subcommand(invocation) is not None
+        if through_cli:
+            invocation.take_subcommand()
+        if (item := invocation.arguments.flags.find("config")) and item.values:
+            self._attach(invocation, item)
+            invocation.env_block, invocation.env_block_wins = "env", True
+        self._starts_ranks = through_cli and not invocation.launcher.distributes
+        if self._starts_ranks:
+            launching.choose(invocation, parse_version(versions.get("trl")))
+
+    @property
+    def _objective(self) -> str:
+        return self._task
+
+    @property
+    def _checkpoints_by_default(self) -> bool:
+        return self._trl is None or super()._checkpoints_by_default
+
+    @property
+    def _has_launcher(self) -> bool:
+        is_alone = self._starts_torchrun and self._topology.ranks == 1 and not self._invocation.launcher.options.items
+        return super()._has_launcher and not is_alone
+
+    @property
+    def _starts_torchrun(self) -> bool:
+        return self._starts_ranks and isinstance(self._invocation.launcher, Torchrun)
+
+    def _read_topology(self, gpus: int | None) -> Topology:
+        topology = super()._read_topology(gpus)
+        if not self._starts_torchrun or self._invocation.launcher.options.find("nproc_per_node"):
+            return topology
+        visible = count_devices(self._variables.get("CUDA_VISIBLE_DEVICES"), gpus)
+        return replace(topology, ranks_per_node=visible or 1, origin="trl: one rank for each visible GPU")
+
+    def _set_ranks(self, draft: Invocation, ranks: int, port: int | None) -> None:
+        if self._starts_ranks and port is not None:
+            launching.leave_to_the_options(draft)
+        super()._set_ranks(draft, ranks, port)
+
+    def _bind(self) -> dict[str, Binding]:
+        arguments = self._arguments
+        if self._task in _GENERATING:
+            length = Binding(None, why_fixed="a shorter completion would change what is rewarded")
+        else:
+            is_old = self._task == "sft" and (self._trl or _MAX_LENGTH_IN_SFT_SINCE) < _MAX_LENGTH_IN_SFT_SINCE
+            names = ("max_seq_length",) if is_old else ("max_seq_length", "max_length")
+            why_fixed = program.PACKING_SETS_THE_STEP if arguments.boolean("packing") else None
+            length = self._bind_length(*names, default=_DEFAULT_LENGTH, why_fixed=why_fixed)
+        return {**super()._bind(), "max_length": length}
+
+    def _describe(self, job: Job) -> Job:
+        arguments = self._arguments
+        by_mode = "left" if arguments.text("truncation_mode") == "keep_end" else "right"
+        return replace(
+            super()._describe(job),
+            truncation="delete" if self._task == "reward" else by_mode,
+            evaluates=self._evaluates_during_training(),
+            trains_all_weights=not arguments.boolean("use_peft"),
+        )
+
+    def _in_a_file(self, item: Flag) -> Any:
+        return item.values if (self._task, item.name) == ("dpo", "loss_type") else super()._in_a_file(item)
+
+
+TRL_SCRIPT = replace(HF_TRAINER, match=_match_script, parse=TrlCommand)
+TRL = replace(
+    HF_TRAINER,
+    match=lambda invocation: 3 if _task(invocation) else 0,
+    parse=TrlProgram,
+    programs=("trl",),
+    packages=("trl.cli", "trl.scripts"),
+)
