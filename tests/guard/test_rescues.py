@@ -8,6 +8,7 @@ import pytest
 
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
+from tests.emulator import Card
 from tests.guard.checks import assert_same_training, everywhere, everywhere_and_in_ci, on, result_of, starts
 from tests.real.checks import OOM, changed, processes_in, two_ranks
 
@@ -146,7 +147,7 @@ def test_under_zero_the_long_row_is_on_one_rank(device, where, stage):
 @on("swift4", "vision")
 def test_one_row_that_is_too_much_gets_checkpointing_in_the_same_step(device, where):
     rig.lay_out(device.folder, "deep")
-    device.card_mib = 1400
+    device.card = Card(1400)
     flags = ["--model_name_or_path", "deep", "--max_steps", "49"]
     result = succeeded(device.guarded("--no-rehearse", *device.script("outlier.jsonl", 1, 1, *flags)))
     assert (starts(result), changed(device.recipe())["checkpointing"]) == (1, True)
