@@ -80,12 +80,13 @@ dist: .venv/installed
 	touch $@
 
 # Not environments, but folders that a test adds to one: DeepSpeed to the CUDA one, and other trainers to swift4.
-LAYERS := deepspeed trl llamafactory
+# torchaudio's compiled parts do not load beside the CPU build of torch, and LLaMA-Factory only imports it.
+LAYERS := deepspeed trl llamafactory axolotl
 $(call trainers,deepspeed): $(call trainers,vision)
 $(call trainers,$(filter-out deepspeed,$(LAYERS))): $(call trainers,swift4)
 $(call trainers,$(LAYERS)): $(SWIFTGUARD_ENVS)/%/lock.txt: tests/envs/%.txt FORCE
 	@cmp -s $< $@ || { set -ex; rm -rf $(@D); DS_ACCELERATOR=cpu $(dir $(filter %/lock.txt,$^))bin/pip install \
-		--quiet --no-deps --no-compile --target $(@D) -r $<; cp $< $@; }
+		--quiet --no-deps --no-compile --target $(@D) -r $<; rm -f $(@D)/torchaudio/lib/*.so; cp $< $@; }
 
 # By content, not by date, since a fresh clone is always newer. The second install is for a machine whose build of
 # torch needs more than the CPU build that was locked.

@@ -84,6 +84,7 @@ class Job:
     why_flags_differ: str | None = None  # why a smaller batch with more accumulation would be another training
     set_in_code: bool = False  # the script builds its TrainingArguments itself: `settings` is only a guess
     adjusts_batch: bool = False  # it has flags, but assigns a batch size or an accumulation in its code too
+    overridable: tuple[str, ...] = ()  # the knobs that a side file can set where the Trainer ignores their flags
     may_not_train: bool = False  # it may only evaluate or predict
     started_outside: bool = False  # it is one of several ranks, and something else started them
     fixed: Mapping[str, str] = field(default_factory=dict)  # knobs that must not change, each with the reason
@@ -341,6 +342,7 @@ class Verdict:
     failure: Failure | None = None
     transient: int | None = None  # the part of the peak that each step allocates and frees again
     may_need_more: bool = False  # for NO_FIT: `peak` is only a lower bound
+    ignored: tuple[str, ...] = ()  # for NO_FIT: the knobs that were never tried, since the trainer did not take them
     check: Check | None = None
     budget: Budget | None = None  # under which the typed batches can be split, in place of the smaller batch
     tally: Tally | None = None

@@ -85,7 +85,7 @@ _SHARED_WITH_SWIFT = ("length", "image_caps", "video_caps", "vllm_length", "vllm
 DIALECTS = {
     None: Dialect(),
     "transformers": _TRANSFORMERS,
-    "trl": _TRL,
+    "trl": replace(_TRL, fused_loss="fuse the loss (use_liger_kernel; TRL 1.15 and later do so by themselves)"),
     "ms-swift": _MS_SWIFT,
     "megatron": _MEGATRON,
     "megatron-swift": replace(_MEGATRON, **{name: getattr(_MS_SWIFT, name) for name in _SHARED_WITH_SWIFT}),
@@ -113,9 +113,9 @@ DIALECTS = {
         sequence_parallel="spread each row over ranks (context_parallel_size)",
         length="sequence_len",
         image_caps="image_size",
-        vllm_share="vLLM's gpu_memory_utilization",
+        vllm_share="gpu_memory_utilization under `vllm`",
         vllm_length=Dialect.vllm_length,
-        vllm_sleep=Dialect.vllm_sleep,
+        vllm_sleep="set vllm_enable_sleep_mode under `trl`",
     ),
 }
 

@@ -197,6 +197,7 @@ class ScriptCommand(TrainingCommand):
             task="script",
             truncation="right",
             adjusts_batch="trainer" in source.lower() and bool(re.search(_ASSIGNS_BATCH, source)),
+            overridable=tuple(self._overridable),
             may_not_train=self._may_not_train,
             trains_all_weights=not (adapts or self._quantises()),
         )

@@ -96,7 +96,8 @@ class LlamaFactoryCommand(program.ProgramCommand):
         variables = self._variables
         selection = variables.get("CUDA_VISIBLE_DEVICES", variables.get("ASCEND_RT_VISIBLE_DEVICES"))
         visible = count_devices(selection, gpus)
-        has_several = "NPROC_PER_NODE" in variables if visible is None else visible > 1
+        is_for_another_machine = selection is None and not gpus  # as in count_devices
+        has_several = "NPROC_PER_NODE" in variables if is_for_another_machine else (visible or 0) > 1
         is_forced = self._is_enabled("FORCE_TORCHRUN") or self._is_enabled("USE_MCA")
         self._starts_torchrun = self._through_cli and (is_forced or has_several)
         if not self._starts_torchrun:
@@ -172,6 +173,10 @@ class LlamaFactoryCommand(program.ProgramCommand):
     def _describe(self, job: Job) -> Job:
         is_full = self._arguments.text("finetuning_type") == "full"
         return replace(super()._describe(job), packing=self._packs, trains_all_weights=is_full)
+
+    def _inputs(self) -> list[str]:
+        data = self._invocation.path(self._arguments.text("dataset_dir") or "data")
+        return [*super()._inputs(), *filter(os.path.isdir, [data])]
 
     def _why_unsearchable(self) -> str | None:
         engines = (reason for variable, reason in _OTHER_ENGINES.items() if self._is_enabled(variable))

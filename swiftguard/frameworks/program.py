@@ -116,5 +116,14 @@ class ProgramCommand(ScriptCommand):
         length = self._arguments.integer(*names) or (None if self._arguments.is_null(names[-1]) else default)
         return replace(flag(self._arguments, *names, value=length), why_fixed=why_fixed)
 
+    def _inputs(self) -> list[str]:
+        content = self._arguments.config.content if self._arguments.config else {}
+        listed = (content.get(key) for key in ("datasets", "test_datasets"))
+        entries = (entry for some in listed if isinstance(some, list) for entry in some if isinstance(entry, dict))
+        values = (entry.get(key) for entry in entries for key in ("path", "data_files"))
+        names = (name for value in values for name in (value if isinstance(value, list) else [value]))
+        paths = (self._invocation.path(name) for name in names if name and isinstance(name, str))
+        return [*super()._inputs(), *filter(os.path.exists, paths)]
+
     def _describe(self, job: Job) -> Job:
         return replace(super()._describe(job), task=self._objective, variant=self.NAME, output_dir=self._output_dir)

@@ -40,7 +40,8 @@ _NOT_IN_A_TRIAL = (
     *("resume_from_checkpoint", "resume_only_model", "ignore_data_skip", "load_best_model_at_end"),
     *("create_checkpoint_symlink", "enable_jit_checkpoint", "eval_on_start", "eval_delay", "do_predict"),
 )
-_NOT_INPUTS = frozenset({"output_dir", "cache_dir", "resume_from_checkpoint", "run_name", *_OUTPUT_FLAGS})
+_CACHES = ("cache_dir", "dataset_prepared_path", "tokenized_path")
+_NOT_INPUTS = frozenset({"output_dir", *_CACHES, "resume_from_checkpoint", "run_name", *_OUTPUT_FLAGS})
 _DATA_PARALLEL = "DataParallel spreads each batch over several GPUs"
 _FSDP_CHECKPOINTING = ("activation_checkpointing", "fsdp_activation_checkpointing")
 _INPUT_WORDS = ("data", "model", "file", "path", "config", "adapters", "plugins", "tokenizer", "folder", "system")
@@ -75,6 +76,7 @@ class TrainingCommand(ABC):
     _eval_strategy_flags: Sequence[str] = ("eval_strategy", "evaluation_strategy")
     _model_flags: Sequence[str] = ("model", "model_id_or_path", "model_name_or_path", "model_path", "model_name")
     _variables_read: Sequence[str] = ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF")
+    ignores_flags = False  # a launch has shown it, so from then on a side file sets them too
     resumes_by_itself = False  # from whatever its output folder holds
     _groups_per_step = False  # see objectives.constrain
     _reconnects_to_server = False  # at its start, it ends what an earlier launch left open on a rollout server
@@ -135,7 +137,7 @@ class TrainingCommand(ABC):
             return self._edited(asked, side_dir, trial, resume, savers)
         by_flags = self.splits_by_flags(settings, original)
         command = self._edited(self._by_arguments(settings, original), side_dir, trial, resume, savers)
-        if not self.framework.is_script or (by_flags and original.trains_like(parsed)):
+        if not self.framework.is_script or (by_flags and original.trains_like(parsed) and not self.ignores_flags):
             return command
         own = _with_split_of(settings, original) if by_flags else original
         changes = {name: (getattr(own, knob), getattr(settings, knob)) for knob, name in self._overridable.items()}
@@ -153,7 +155,8 @@ class TrainingCommand(ABC):
         if job.set_in_code or original.rows_per_step != job.settings.rows_per_step:
             return False
         # DeepSpeed's config is filled in from the flags, before any Trainer is built.
-        return bool(settings.zero_stage) or (not job.adjusts_batch and original.split == job.settings.split)
+        takes_flags = not (job.adjusts_batch or self.ignores_flags) and original.split == job.settings.split
+        return bool(settings.zero_stage) or takes_flags
 
     def retarget(self, *, gpus: int, port: int, effective_batch: int | None = None, side_dir: Path) -> Command:
         """The command for one node with a rank on each GPU. The caller sets CUDA_VISIBLE_DEVICES."""
@@ -182,7 +185,7 @@ class TrainingCommand(ABC):
         return job
 
     def as_config(self) -> TrainerConfig:
-        raise UserError("swiftguard knows no config format of this script. Export it as a shell script instead.")
+        raise UserError("a script has no config format that swiftguard knows. Export it as a shell script instead.")
 
     def edits_to_the_file(self, settings: Settings, side_dir: Path, original: Settings) -> FileEdits | None:
         """What `render` changes, for someone who would rather edit their own config. None if they have none."""
@@ -275,8 +278,8 @@ class TrainingCommand(ABC):
 
     @property
     def _groups_by_length(self) -> bool:
-        arguments = self._arguments
-        return arguments.boolean("group_by_length") or arguments.text("train_sampling_strategy") == "group_by_length"
+        by_strategy = self._arguments.text("train_sampling_strategy") in ("group_by_length", "batch_rebalance")
+        return self._arguments.boolean("group_by_length") or by_strategy
 
     @property
     def _transformers(self) -> Version | None:

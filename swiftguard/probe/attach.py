@@ -32,7 +32,7 @@ def attach(hooks: Hooks, folder: str) -> None:
         nonlocal has_resumed
         if not has_resumed and resume.owner in (None, os.path.abspath(trainer.args.output_dir)):
             has_resumed = True
-            return resume.path
+            return resume.path or None
         return resume.typed if str(asked) == resume.path else asked
 
     def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:

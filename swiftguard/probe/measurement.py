@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from typing import Any
+from typing import Any, Callable, ContextManager
 
 import torch
 
@@ -13,12 +14,15 @@ from .protocol import Measure
 _BYTES_PER_LOGIT = 24  # the most that a loss keeps: the logits, their float32 copy, the softmax and the gradients
 _LOSS, _REST = range(2)
 
+Watch = Callable[..., ContextManager[None]]  # see TrainerAdapter.watching_the_head
+
 
 class Measurement:
     """The loss lasts from the output layer's forward pass to the end of its backward pass."""
 
-    def __init__(self, meter: Meter, head: Any) -> None:
-        self._meter, self._head = meter, head
+    def __init__(self, meter: Meter, head: Any, watch: Watch) -> None:
+        self._meter, self._head, self._watch = meter, head, watch
+        self._hooks = contextlib.ExitStack()
         self._resident = self._before_logits = meter.now()
         self._peaks = [self._resident, self._resident]
         self._part = _REST
@@ -26,14 +30,14 @@ class Measurement:
         self._seconds = 0.0
 
     def __enter__(self) -> Measurement:
-        self._hook = self._head.register_forward_pre_hook(self._enter_head) if self._head is not None else None
+        if self._head is not None:
+            self._hooks.enter_context(self._watch(self._head, self._enter_head))
         self._began = time.monotonic()
         self._meter.start()
         return self
 
     def __exit__(self, error: Any, *_: Any) -> None:
-        if self._hook is not None:
-            self._hook.remove()
+        self._hooks.close()
         if error is None:
             self._end_part()
         self._seconds = time.monotonic() - self._began

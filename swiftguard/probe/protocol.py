@@ -105,7 +105,7 @@ class Takeover:
 
 @dataclass(frozen=True)
 class Resume:
-    path: str
+    path: str  # empty: start at step 1
     owner: Optional[str]  # the output folder of the Trainer that saved it, unless that is the script's first
     typed: Optional[str]  # the checkpoint that the command names
 

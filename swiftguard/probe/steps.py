@@ -95,7 +95,8 @@ class StepRunner:
             self._adapter.gather_state()
 
     def _measuring(self) -> Measurement:
-        self._measurement = Measurement(self._meter, None if self._adapter.chunks_the_loss else self._head)
+        head = None if self._adapter.chunks_the_loss else self._head
+        self._measurement = Measurement(self._meter, head, self._adapter.watching_the_head)
         return self._measurement
 
     def _result(self) -> Measure:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from swiftguard.core import Command, Job, Kind, Phase, Policy, Status, Verdict
+from swiftguard.frameworks.file_edits import FileEdits
 from swiftguard.knobs import Settings
 from swiftguard.report import wording
 from swiftguard.report.console import Console
@@ -34,6 +35,13 @@ def found(console: Console, job: Job, verdict: Verdict, original: Settings, chec
             "red",
         )
         _name(console, "the newest checkpoint is {}", checkpoint)
+
+
+def lines_to_edit(console: Console, typed: Command, changed: Command, edits: FileEdits | None) -> None:
+    if edits is not None:
+        variables = [f"and set {text}" for name, text in wording.edits(typed, changed).items() if name in changed.env]
+        heading = f"to keep it in your own {wording.short_path(edits.path)}:"
+        console.say("\n  ".join((heading, *edits.steps, *variables)))
 
 
 def how_to_repeat(console: Console, changed: Command | None, omitted: list[str], recipe: str | None) -> None:
@@ -74,7 +82,10 @@ def no_fit(console: Console, job: Job, policy: Policy, verdict: Verdict, origina
             say(f"the next would have been: {wording.changes(verdict.settings, original)}")
         return
     within = f" in {format_size(verdict.limit)}" if verdict.limit else ""
-    say(f"nothing fits{within}" + (f": {wording.failure(verdict.failure)}" if verdict.failure else ""), "red")
+    outcome = "it does not fit with the settings that the trainer took" if verdict.ignored else "nothing fits"
+    say(f"{outcome}{within}" + (f": {wording.failure(verdict.failure)}" if verdict.failure else ""), "red")
+    for knob in verdict.ignored:
+        say(f"{knob} may still help: the trainer ignored its flag. Set it by the name that this version reads")
     if verdict.peak and verdict.may_need_more:
         need = format_size(verdict.peak)
         say(f"it needs at least {need} for each device; eager attention on the longest row may take much more")
@@ -122,7 +133,7 @@ def _held_back(console: Console, job: Job, policy: Policy, verdict: Verdict) -> 
     for line in wording.savers_left_alone(job, policy):
         say(line)
     if "max_length" not in (*policy.keep, *job.fixed):
-        loss = f"at a loss of {wording.loss_budget(policy)}"
+        loss = f"and only if that lost at most {wording.loss_budget(policy)}"
         if not verdict.parts and policy.max_data_loss < 1:
             loss += "; without the probe the rows lost cannot be counted, which takes --max-data-loss 100"
-        say(f"max_length may go down to --min-length {policy.min_length}, {loss}")
+        say(f"max_length was allowed down to --min-length {policy.min_length}, {loss}")

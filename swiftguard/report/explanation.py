@@ -33,6 +33,11 @@ _SWITCHES = {
     "recompute": "recompute: full, each layer again in the backward pass",
     "vllm_sleep": "vllm_sleep: vLLM and the trainer leave the device to each other",
 }
+_MEANINGS = {
+    "rehearsed": ": its heaviest batches are tried before it trains",
+    "bisected": ": only an OOM shows what does not fit, and each setting takes a launch",
+    "run once": ", as typed",
+}
 _SET_IN_CODE = ("batch_size", "grad_accum", "effective_batch", "eval_batch_size", "checkpointing", "zero_stage")
 
 
@@ -58,6 +63,7 @@ def explain(job: Job | None, policy: Policy) -> dict[str, Any]:
         "task": job.task,
         "versions": dict(job.versions),
         "origins": {key: origin for key, origin in job.origins.items() if key not in KNOBS or job.settings.has(key)},
+        "search": _search(job, policy),
         "step_guard": _step_guard(job, policy),
         "rehearsal": _rehearsal(job, policy),
         "would_try": _would_try(job, policy),
@@ -67,6 +73,12 @@ def explain(job: Job | None, policy: Policy) -> dict[str, Any]:
             if knob in job.fixed or knob in policy.keep
         },
     }
+
+
+def _search(job: Job, policy: Policy) -> str:
+    if job.unsearchable:
+        return "run once"
+    return "rehearsed" if policy.rehearse and not job.unrehearsable else "bisected"
 
 
 def _step_guard(job: Job, policy: Policy) -> str:
@@ -144,7 +156,8 @@ def as_text(explanation: dict[str, Any]) -> str:
         origins = {"effective_batch": "batch × accumulation × data-parallel ranks", **explanation["origins"]}
         for key in (*_KEYS[1:], "eval_batch_size", *(name for name in _OPTIONAL if name in explanation)):
             lines.append(f"  {key:<17}{wording.value(explanation[key]):<10}{origins.get(key, '')}".rstrip())
-        lines += ["", f"Rehearsal: {explanation['rehearsal']}.", f"Guard in the step: {explanation['step_guard']}."]
+        lines += ["", f"It is {explanation['search']}{_MEANINGS[explanation['search']]}."]
+        lines += [f"Rehearsal: {explanation['rehearsal']}.", f"Guard in the step: {explanation['step_guard']}."]
         lines += ["", "If it does not fit, swiftguard tries, in this order:"]
         lines += [f"  {number}. {step}" for number, step in enumerate(explanation["would_try"], start=1)]
         if explanation["left_alone"]:

@@ -21,6 +21,7 @@ from swiftguard.run.resolved import ResolvedJob, resolve
 from swiftguard.run.resuming import RunCheckpoints
 from swiftguard.run.spec import Purpose, Specs
 from swiftguard.search import as_resolved, is_searchable, plan, why_throwaway, why_unguarded
+from swiftguard.search.history import History
 from swiftguard.search.planner import is_rejected
 from swiftguard.store.runs import RealLaunch
 
@@ -128,6 +129,7 @@ class Controller:
 
     def _launch(self, trial: Trial) -> LiveLaunch:
         self._end_launch()
+        self.training.ignores_flags = History(self.job, self.policy, self.journal.outcomes).needs_overrides
         journal, specs, original, number = self.journal, self._specs, self.resolved.original, self.journal.next_launch
         evaluated = any(outcome.failure.phase is Phase.EVAL for outcome in journal.outcomes if outcome.failure)
         in_place = self._rehearses_in_place(trial)

@@ -84,8 +84,10 @@ def _conclude(controller: Controller, verdict: Verdict) -> Result:
     command, omitted = journal.secrets.strip(recipes.command(verdict, resolved))
     path = str(recipes.path) if recipes.document else None
     closing.found(console, job, verdict, original, checkpoint)
+    typed = journal.secrets.strip(job.command)[0]
+    closing.lines_to_edit(console, typed, command, recipes.edits_to_the_file(verdict, resolved))
     closing.how_to_repeat(console, command if verdict.settings != original else None, omitted, path)
-    edits = wording.edits(journal.secrets.strip(job.command)[0], command)
+    edits = wording.edits(typed, command)
     code = EXIT_NO_FIT if verdict.status is Status.CANNOT_RESUME else 0
     return Result(code, verdict, str(folder), path, recipes.document, edits)
 

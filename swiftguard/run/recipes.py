@@ -12,6 +12,7 @@ from pathlib import Path
 from swiftguard.core import Command, Job, Status, Verdict
 from swiftguard.frameworks import TrainingCommand
 from swiftguard.frameworks.command.invocation import PLACING_VARIABLE
+from swiftguard.frameworks.file_edits import FileEdits
 from swiftguard.knobs import Settings
 from swiftguard.probe.protocol import Check
 from swiftguard.run.journal import RunJournal
@@ -85,10 +86,16 @@ class RecipeKeeper:
 
     def command(self, verdict: Verdict, resolved: ResolvedJob) -> Command:
         assert verdict.settings is not None
-        beside = self._own_path if is_stream(self.destination) else self.destination
-        return standing_alone(
-            self._training, resolved, verdict.settings, beside.with_suffix(".files"), verdict.saves_above
-        )
+        return standing_alone(self._training, resolved, verdict.settings, self._side_dir, verdict.saves_above)
+
+    def edits_to_the_file(self, verdict: Verdict, resolved: ResolvedJob) -> FileEdits | None:
+        assert verdict.settings is not None
+        settings = verdict.settings if resolved.by_flags else verdict.settings.with_batch(resolved.original.batch_size)
+        return self._training.edits_to_the_file(settings, self._side_dir, resolved.original)
+
+    @property
+    def _side_dir(self) -> Path:
+        return (self._own_path if is_stream(self.destination) else self.destination).with_suffix(".files")
 
     def store(self, verdict: Verdict, resolved: ResolvedJob) -> None:
         assert verdict.settings is not None

@@ -119,7 +119,11 @@ class History:
             for outcome in self.valid
             if outcome.failure and not is_searchable(job, outcome.failure) and not outcome.rejected
         }
-        ignored = [knob for outcome in self.outcomes for knob in self.ignored_knobs(outcome)]
+        ignoring = [(outcome, knobs) for outcome in self.outcomes if (knobs := self.ignored_knobs(outcome))]
+        # The first launch whose flags were ignored is repeated, with a side file that sets them in the Trainer itself.
+        repeated = [o for o, knobs in ignoring if not o.trial.work and {*knobs} <= {*job.overridable}][:1]
+        self.needs_overrides = bool(repeated)
+        self._ignored = ignored = [knob for outcome, knobs in ignoring if outcome not in repeated for knob in knobs]
         # A switch that breaks a trial would break all that is stacked on it. Checkpointing is the trainer's own.
         latest = {max(s.changes_from(self.original), key=[*KNOBS].index, default="") for s in self._failed_otherwise}
         breaking = latest.intersection(SWITCHES) - {"checkpointing"}
@@ -172,7 +176,8 @@ class History:
         return self.trials_left > 0 or (trial.work is not None and trial.work.launch == self.live)
 
     def giving_up(self, status: Status, settings: Settings | None = None) -> Verdict:
-        return Verdict(status, settings, limit=self.limit, failure=self.last_oom)
+        ignored = tuple(knob for knob in KNOBS if knob in self._ignored and KNOBS[knob].saves)
+        return Verdict(status, settings, limit=self.limit, failure=self.last_oom, ignored=ignored)
 
     @property
     def trials_are_useless(self) -> bool:

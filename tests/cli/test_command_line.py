@@ -96,10 +96,10 @@ def test_an_unknown_command_runs_once_and_is_diagnosed(machine):
 
 @pytest.mark.parametrize(
     ("line", "is_told"),
-    [("./trl sft", True), ("python trl", True), ("flock . python trl", True), ("echo began", False)],
+    [("./tune run", True), ("python tune", True), ("flock . python tune", True), ("echo began", False)],
 )
 def test_a_python_program_that_is_not_guarded_is_told_so_at_the_start(machine, line, is_told):
-    machine.write("trl", "#!/usr/bin/env python\nprint('began')\n").chmod(0o755)
+    machine.write("tune", "#!/usr/bin/env python\nprint('began')\n").chmod(0o755)
     result = machine.guard(line, capture_output=False, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     assert (result.returncode, result.stdout.endswith("began\n")) == (0, True)
     assert ("this command is not guarded" in result.stdout) == is_told

@@ -16,10 +16,14 @@ EXAMPLES = {
     "MegatronCommand": "NPROC_PER_NODE=4 megatron sft --micro_batch_size 4 --context_parallel_size 2",
     "ScriptCommand": f"torchrun --nproc_per_node 2 plain.py {FLAGS} --deepspeed zero2.json",
     "TrlCommand": f"torchrun --nproc_per_node 2 uses_trl.py {FLAGS} --deepspeed zero2.json",
+    "TrlProgram": f"trl sft {FLAGS} --accelerate_config zero2 --num_processes 2",
+    "LlamaFactoryCommand": "CUDA_VISIBLE_DEVICES=0,1 lmf train --do_train --deepspeed zero2.json",
+    "AxolotlCommand": "axolotl train axolotl.yml --num-processes 2",
 }
 FILES = {
     "plain.py": "HfArgumentParser(TrainingArguments)",
     "uses_trl.py": "TrlParser(SFTConfig)",
+    "axolotl.yml": {"micro_batch_size": 4, "deepspeed": "zero2.json"},
     "zero2.json": {"zero_optimization": {"stage": 2}},
 }
 

@@ -24,7 +24,7 @@ with open(os.environ["RECORD"], "w") as file:
 def test_the_command_that_a_real_script_builds(work, case):
     folder = shutil.copytree(CASES / case, work.root / "case")
     script = (folder / "train.sh").read_text(encoding="utf-8-sig")
-    for program in ("swift", "torchrun", "accelerate", "deepspeed", "python"):
+    for program in ("swift", "torchrun", "accelerate", "deepspeed", "python", "axolotl", "llamafactory-cli"):
         work.write(f"bin/{program}", RECORDER).chmod(0o755)
     record = work.root / "record.json"
     environ = {"PATH": f"{work.root}/bin:{os.defpath}", "RECORD": str(record)}
@@ -318,8 +318,8 @@ def test_ranks_that_were_started_outside(work, line, ranks, is_outside):
 @pytest.mark.parametrize(
     ("line", "config", "batch_size"),
     [
-        ("accelerate launch -m axolotl.cli.train c.yml", "micro_batch_size: 2", None),
-        ("python -m axolotl.cli.train c.yml", "sequence_len: 2048", None),
+        ("accelerate launch -m axolotl.cli.train c.yml", "micro_batch_size: 2", 2),
+        ("python -m axolotl.cli.train c.yml", "sequence_len: 2048", 1),
         ("python -m other.train --config c.yml", "train_batch_size: 2", None),
         ("python other.py c.yml", "data: {batch_size: 2}", None),
         ("python other.py c.yml trainer.micro_batch_size=2", "", None),
@@ -330,7 +330,7 @@ def test_ranks_that_were_started_outside(work, line, ranks, is_outside):
         ("python parses.py c.yml", "batch_size: 100", 8),
     ],
 )
-def test_a_program_with_its_own_name_for_the_batch_is_not_a_trainer_script(work, line, config, batch_size):
+def test_an_unknown_program_with_its_own_name_for_the_batch_is_not_a_trainer_script(work, line, config, batch_size):
     work.write("parses.py", "HfArgumentParser(TrainingArguments)\n")
     work.write("c.yml", f"save_strategy: epoch\ngradient_accumulation_steps: 4\n{config}\n")
     training = work.read(line)

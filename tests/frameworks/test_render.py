@@ -105,7 +105,7 @@ def test_a_target_owns_devices_and_ranks(work, training, gpus):
 
 def test_an_exported_config_means_the_same(work, training):
     if training.job.framework != "ms-swift":
-        with pytest.raises(UserError, match="only an ms-swift command"):
+        with pytest.raises(UserError, match="a script has no config format"):
             training.as_config()
         return
     config = training.as_config()

@@ -124,3 +124,24 @@ def test_changed_flags_reach_no_second_trainer_in_silence(machine, place):
     is_read = place == "train.py"
     assert trainings(machine) == ["a 12 1", "a 6 2", "b 5 1" if is_read else "b 5 2"]
     assert ("a further Trainer ran with batch 5 × accumulation 2" in result.stderr) != is_read
+
+
+def test_a_flag_that_the_script_ignores_is_set_in_its_trainer(machine):
+    machine.install(Card(5800))
+    machine.write("stages.py", f"{PARSES}Trainer(replace(args, per_device_train_batch_size=12)).train()")
+    machine.write("train.py", "import stages")
+    result = machine.guard(f"{GUARD} python train.py --output_dir a --per_device_train_batch_size 12")
+    assert (result.returncode, trainings(machine)[-1]) == (0, "a 6 2"), result.stderr
+    assert "ignored by the trainer: the new batch_size" in result.stderr
+    machine.forget_events()
+    assert (machine.guard("replay r.yaml").returncode, trainings(machine)) == (0, ["a 6 2"])
+
+
+def test_a_setting_that_cannot_be_imposed_is_not_called_nothing_fits(machine):
+    machine.install(Card(5800))
+    fixed = "TrainingArguments.per_device_train_batch_size = property(lambda _: 64, lambda *_: None)"
+    machine.write("stages.py", f"{PARSES}{fixed}\nTrainer(args).train()")
+    machine.write("train.py", "import stages")
+    result = machine.guard(f"{GUARD} python train.py --output_dir a --per_device_train_batch_size 64")
+    assert (result.returncode, "nothing fits" in result.stderr) == (123, False), result.stderr
+    assert "batch_size may still help: the trainer ignored its flag" in result.stderr

@@ -7,6 +7,7 @@ import inspect
 import os
 import re
 import sys
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping
 
 from ..patches import replaced
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from .hf_rows import Source
 
 _GENERATES = re.compile(r"GRPO|GKD|PPO|RLOO|Online|Nash|XPO|Rollout")  # in its step, and counts that step's calls
+_TRL_FUSED_HEAD = "_ChunkedLogProbFunction"
 _METRICS = ("custom_metrics", "_custom_metrics", "_stored_metrics", "_metrics")
 
 
@@ -97,7 +99,8 @@ class TrainerAdapter:
             return None
         if args.dataloader_drop_last:
             return "dataloader_drop_last would drop other rows"
-        if getattr(args, "group_by_length", False) or "length" in str(getattr(args, "train_sampling_strategy", "")):
+        by_strategy = re.search("length|rebalance", str(getattr(args, "train_sampling_strategy", "")))
+        if getattr(args, "group_by_length", False) or by_strategy:
             return "group_by_length would put the rows in another order"
         return None
 
@@ -251,6 +254,22 @@ class TrainerAdapter:
     def vocabulary(self) -> int:
         head = getattr(self.trainer.model, "get_output_embeddings", lambda: None)()
         return int(getattr(head, "out_features", 0))
+
+    @contextlib.contextmanager
+    def watching_the_head(self, head: Any, enter: Callable[[Any, tuple[Any, ...]], None]) -> Iterator[None]:
+        """`enter` is called before logits are made: by the output layer, or from its weights by TRL's fused head."""
+        utils = sys.modules.get("trl.trainer.utils")
+        fused: Any = getattr(utils, _TRL_FUSED_HEAD, None)
+
+        def apply(*inputs: Any) -> Any:
+            enter(head, inputs)
+            return fused.apply(*inputs)
+
+        watched = (
+            replaced(utils, **{_TRL_FUSED_HEAD: SimpleNamespace(apply=apply)}) if fused else contextlib.nullcontext()
+        )
+        with watched, head.register_forward_pre_hook(enter):
+            yield
 
     def frames_of_a_video(self) -> int:
         """Where the encoded row does not show them: the most that are sampled."""
