@@ -82,7 +82,10 @@ class LlamaFactoryCommand(program.ProgramCommand):
             arguments.edits_the_file = True
             if dashed := next((word for word in overrides if word.startswith("-")), None):
                 arguments.problems.append(f"after a config file, LLaMA-Factory takes key=value, and not {dashed}")
-        self.resumes_by_itself = not arguments.boolean("overwrite_output_dir")
+            arguments.remove(*(word.partition("=")[0] for word in overrides if word.endswith(("=null", "=~"))))
+        lacks_its_head = arguments.text("stage") == "rm" and arguments.text("finetuning_type") in ("full", "freeze")
+        is_told = arguments.boolean("overwrite_output_dir") or arguments.given("resume_from_checkpoint")
+        self.resumes_by_itself = not (is_told or lacks_its_head)
 
     def _in_a_file(self, item: Flag) -> Any:
         if not self._arguments.edits_the_file:
@@ -172,7 +175,10 @@ class LlamaFactoryCommand(program.ProgramCommand):
 
     def _describe(self, job: Job) -> Job:
         is_full = self._arguments.text("finetuning_type") == "full"
-        return replace(super()._describe(job), packing=self._packs, trains_all_weights=is_full)
+        why_not_resumed = "LLaMA-Factory cannot resume a reward model" if self._objective == "rm" else None
+        return replace(
+            super()._describe(job), packing=self._packs, trains_all_weights=is_full, why_not_resumed=why_not_resumed
+        )
 
     def _inputs(self) -> list[str]:
         data = self._invocation.path(self._arguments.text("dataset_dir") or "data")

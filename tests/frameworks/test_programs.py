@@ -97,6 +97,7 @@ def test_their_other_commands_do_not_train(read, line):
         (f"{TRL} --num_processes 2", "accelerate_config: zero1\nnum_processes: 3", 2, 2, 1),
         (TRL, "accelerate_config: single_gpu", 1, 1, 0),
         (FACTORY, "deepspeed: z2.json", 4, 4, 2),
+        (f"{FACTORY} deepspeed=null", "deepspeed: z2.json", 4, 4, 0),
         (f"NPROC_PER_NODE=2 NNODES=2 {FACTORY}", "", 4, 4, 0),
         (f"CUDA_VISIBLE_DEVICES=1 NPROC_PER_NODE=2 {FACTORY}", "", 1, 1, 0),
         (f"CUDA_VISIBLE_DEVICES=1 NNODES=2 FORCE_TORCHRUN=1 {FACTORY}", "", 2, 2, 0),
@@ -202,6 +203,7 @@ def test_a_broken_file_is_an_error_that_names_its_line(read, line):
     [
         (FACTORY, "", True),
         (FACTORY, "overwrite_output_dir: true", False),
+        (FACTORY, "resume_from_checkpoint: false", False),
         (AXOLOTL, "", False),
         (AXOLOTL, "auto_resume_from_checkpoints: true", True),
     ],
