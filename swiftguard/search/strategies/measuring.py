@@ -94,7 +94,8 @@ def _untried(side: PeakPredictor, batch: Batch) -> list[_Step]:
     tried = {outcome.trial.work for outcome in side.alike}
     # Up to the size of a slice, memory grows as it does without the saver, and says nothing of longer rows.
     settings, target = side.data.settings, cost_of(batch, side.data.survey)
-    least = min(TILE * (settings.chunked_loss or settings.tiled_mlp), target.tokens)
+    is_sliced = settings.chunked_loss or (settings.tiled_mlp and target.tokens > TILE)
+    least = min(TILE * is_sliced, target.tokens)
     return [(cost, work) for cost, work in _lighter_versions(side, batch) if work not in tried and cost.tokens >= least]
 
 
