@@ -1,7 +1,5 @@
 """The savers at 7B."""
 
-import json
-
 import pytest
 
 from examples.tiny import rig
@@ -9,18 +7,10 @@ from examples.tiny.rig import succeeded
 from tests.cuda.scenarios import MODEL, trains_once
 from tests.emulator import hollow
 from tests.emulator.workspace import command
+from tests.guard.checks import NOTE_THE_SAVERS, savers_used
 from tests.real.checks import changed
 
 pytestmark = [pytest.mark.trainer(env="vision"), pytest.mark.extended]
-NOTE_THE_SAVERS = """
-import json, transformers.trainer
-def step(self, model, inputs, *args, original=transformers.trainer.Trainer.training_step, **kwargs):
-    self.memory_savers.used.clear()
-    tokens, loss = inputs["input_ids"].numel(), original(self, model, inputs, *args, **kwargs)
-    print("used", json.dumps([tokens, sorted(self.memory_savers.used)]))
-    return loss
-transformers.trainer.Trainer.training_step = step
-"""
 
 
 def test_a_row_of_32000_tokens_is_kept_on_24_gib(cards):
@@ -29,9 +19,7 @@ def test_a_row_of_32000_tokens_is_kept_on_24_gib(cards):
     recipe, steps = trains_once(workspace, *command(MODEL, "rows.jsonl", 1, 2))
     savers = ["activation_offload", "chunked_loss", "tiled_mlp"]
     assert (changed(recipe), steps) == (dict.fromkeys([*savers, "expandable_segments"], True), 3)
-    (workspace.folder / "note.py").write_text(NOTE_THE_SAVERS)
-    alone = [*recipe["command"], "--output_dir", "alone", "--external_plugins", "note.py"]
-    lines = succeeded(workspace.plain(*alone, env=recipe["env"])).stdout.splitlines()
-    used = dict(json.loads(line.partition("used ")[2]) for line in lines if "used [" in line)
+    alone = [*recipe["command"], "--output_dir", "alone", *NOTE_THE_SAVERS]
+    used = savers_used(succeeded(workspace.plain(*alone, env=recipe["env"])))
     assert (used.pop(32_000), len(rig.logged_steps(workspace.folder / "alone"))) == (savers, 3)
     assert {name for own in used.values() for name in own} == {"chunked_loss"}, "short rows pay for no slow saver"

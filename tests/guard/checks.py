@@ -1,9 +1,12 @@
 import json
 import re
+from pathlib import Path
 
 import pytest
 
 from examples.tiny import rig
+
+NOTE_THE_SAVERS = ["--external_plugins", str(Path(__file__).with_name("plugins") / "note_savers.py")]
 
 
 def on(*names, always=()):
@@ -23,6 +26,11 @@ def starts(result):
 def result_of(stdout):
     """What plugins/own_losses.py printed."""
     return json.loads(re.search(r"result (\{.*\})", stdout)[1])
+
+
+def savers_used(result):
+    """By the tokens of the batch, in a recipe that ran with NOTE_THE_SAVERS."""
+    return dict(map(json.loads, re.findall(r"used (\[.*\])", result.stdout)))
 
 
 def logged(folder, *names):

@@ -84,10 +84,10 @@ class Device:
     def recipe(self):
         return yaml.safe_load((self.folder / "r.yaml").read_text())
 
-    def alone(self, env=None):
+    def alone(self, env=None, flags=()):
         """Runs the recipe without swiftguard, in a new output folder."""
         shutil.rmtree(self.folder / "out", ignore_errors=True)
-        return succeeded(self.run(self.recipe()["command"], self.recipe()["env"] | (env or {})))
+        return succeeded(self.run([*self.recipe()["command"], *flags], self.recipe()["env"] | (env or {})))
 
     def unlimited(self, argv, env=None, prepare=lambda folder: None):
         """The folder of a run with no limit and no swiftguard. Its output is in `stdout`."""

@@ -9,7 +9,17 @@ import pytest
 from examples.tiny import build, rig
 from examples.tiny.rig import succeeded
 from tests.emulator import Card
-from tests.guard.checks import assert_same_training, everywhere, everywhere_and_in_ci, logged, on, result_of, starts
+from tests.guard.checks import (
+    NOTE_THE_SAVERS,
+    assert_same_training,
+    everywhere,
+    everywhere_and_in_ci,
+    logged,
+    on,
+    result_of,
+    savers_used,
+    starts,
+)
 from tests.guard.test_rescues import FAST, rescues, zero_flags
 from tests.real.checks import changed, rows_lost, two_ranks
 
@@ -30,6 +40,12 @@ def assert_kept(device, command, *, metrics=("token_acc",), env=None, prepare=la
         for name in metrics:
             found, wanted = ([value for (value,) in logged(folder, name)] for folder in (device.folder, unlimited))
             assert found == pytest.approx(wanted, abs=1e-3) != []
+
+
+def add_saver(recipe, saver):
+    (hook,) = (Path(name) for name in recipe["files"] if name.endswith("sitecustomize.py"))
+    before, after = hook.read_text().split("'chunked_loss': 0")
+    hook.write_text(f"{before}'chunked_loss': 0, '{saver}': 0{after}")
 
 
 def write_rows(folder, length=2000):
@@ -117,8 +133,7 @@ def test_under_zero_the_long_row_is_on_one_rank(device, where, stage):
     assert savers(recipe) == CHUNKED
     assert_same_training(device.folder, device.unlimited(command, env | two_ranks(), prepare), 1e-3)
     if stage == 3:  # where ranks must run as many tiles as each other
-        (hook,) = (Path(name) for name in recipe["files"] if name.endswith("sitecustomize.py"))
-        hook.write_text(hook.read_text().replace("{'chunked_loss': 0}", "{'chunked_loss': 0, 'tiled_mlp': 0}"))
+        add_saver(recipe, "tiled_mlp")
     device.alone(two_ranks())
     assert_same_training(device.folder, device.unlimited(command, env | two_ranks(), prepare), 1e-3)
 
@@ -148,9 +163,14 @@ def test_tiles_and_checkpoints_in_host_memory_give_the_same_losses(device, where
     device.card = Card(1700, neighbour_mib=970)  # transformers cannot load onto a card of under 1.2 GiB
     result = succeeded(device.guarded("--no-rehearse", *command))
     recipe = device.recipe()
-    assert (starts(result), savers(recipe).keys() >= {"tiled_mlp", "activation_offload"}) == (1, True)
-    assert all(500 < tokens < 4000 for tokens in recipe["savers_above_tokens"].values())
-    assert_kept(device, command, prepare=prepare)
+    assert (starts(result), savers(recipe)) == (1, CHUNKED | {"tiled_mlp": True})
+    assert 500 < recipe["savers_above_tokens"]["tiled_mlp"] < 4000
+    unlimited = device.unlimited(command, None, prepare)
+    assert_same_training(device.folder, unlimited, 1e-3)
+    add_saver(recipe, "activation_offload")  # so small a model does not need it
+    used = savers_used(device.alone(flags=NOTE_THE_SAVERS))
+    assert used[max(used)] == ["activation_offload", "chunked_loss", "tiled_mlp"]
+    assert_same_training(device.folder, unlimited, 1e-3)
 
 
 @on("swift4", "swift3", always=["swift4"])

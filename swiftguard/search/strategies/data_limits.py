@@ -196,10 +196,12 @@ def with_longest_length(forecast: Forecast, capped: Settings) -> Settings:
 
     # No such row is run, and the host's readings are too rough to predict up to the limit.
     budget = forecast.budget(max(MARGIN, history.policy.headroom) if history.job.on_cpu else MARGIN)
+    # The leanest settings need no more than these, and it is they that were measured on long rows.
+    leanest = history.candidates.leanest(capped)
+    sides = [side for own in (capped, leanest) for side in forecast.sides(own) if side.batches]
 
     def is_too_long(candidate: int) -> bool:
         row = replace(dropped, length=candidate, prompt=0, supervised=candidate)
-        sides = (side for side in forecast.sides(capped) if side.batches)
         return any(s.peak_of(cost_of((row,) * s.data.size(s.evaluation), s.data.survey)) > budget for s in sides)
 
     return replace(capped, max_length=max(length, length + bisect_left(lengths, True, key=is_too_long) - 1))
