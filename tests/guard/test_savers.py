@@ -13,7 +13,6 @@ from tests.guard.checks import (
     NOTE_THE_SAVERS,
     assert_same_training,
     everywhere,
-    everywhere_and_in_ci,
     logged,
     on,
     result_of,
@@ -53,7 +52,7 @@ def write_rows(folder, length=2000):
     build.save_rows(folder / "long.jsonl", build.with_long_row(8, 5, length))
 
 
-@everywhere_and_in_ci
+@everywhere
 def test_a_row_of_6000_tokens(device, where):
     command = device.sft("outlier.jsonl", 1, 7, *FAST)
     result = succeeded(device.guarded(*command))
@@ -61,6 +60,14 @@ def test_a_row_of_6000_tokens(device, where):
     assert (starts(result), savers(recipe), rows_lost(recipe)) == (1, CHUNKED, (0, 49))
     assert (recipe["evidence"], recipe["checked"]["chunked_loss"] < 1e-4) == ("worst-case", True)
     assert_kept(device, command)
+
+
+@on("swift4", always=["swift4"])
+def test_a_shorter_row_that_is_still_too_long(device, where):
+    write_rows(device.folder)
+    command = device.sft("long.jsonl", 1, 2, *FAST)
+    assert (starts(succeeded(device.guarded(*command))), savers(device.recipe())) == (1, CHUNKED)
+    assert_kept(device, command, prepare=write_rows)
 
 
 @everywhere
