@@ -19,6 +19,7 @@ class Bisection(transformers.TrainerCallback):
             name: value[-length:] if isinstance(value, list) and len(value) > 2 else value
             for name, value in row.items()
         }
+        cut |= {name: [-100, *cut[name][1:]] for name in cut if name.endswith("labels")}  # nothing predicts the first
         try:
             for _ in range(2):  # the second meets the optimizer's state
                 batches, count = trainer.get_batch_samples(iter([trainer.data_collator([cut])]), 1, trainer.args.device)
