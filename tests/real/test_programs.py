@@ -157,7 +157,7 @@ def test_the_least_memory_that_is_named_for_trl_is_enough(tmp_path):
     search = ["search", "--keep", "max_length", "--headroom", "0", "--memory-limit"]
     refused = trainer.guarded(*search, "2000MiB", *COMMANDS["trl"].split())
     assert (refused.returncode, "dominated by" in refused.stderr) == (123, True), refused.stderr
-    assert re.search(r"logits 0\.[1-9]", refused.stderr), "they are made inside TRL's fused head"
+    assert re.search(r"logits \d{3} MiB", refused.stderr), "they are made inside TRL's fused head"
     least = re.search(r"the least memory that would fit, losing no data, is ([\d.]+) GiB", refused.stderr)[1]
     succeeded(trainer.guarded(*search, f"{least}GiB", *COMMANDS["trl"].split()))
 
