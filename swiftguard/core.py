@@ -105,6 +105,7 @@ class Job:
     order_follows_batch: bool = False  # group_by_length: another micro-batch means another order of rows
     output_dir: str | None = None  # absolute
     resume_from: str | None = None  # the checkpoint that the user typed; absolute
+    resumes_by_itself: bool = False  # from whatever its output folder holds
     inputs: tuple[str, ...] = ()  # local files and folders that the run reads: data, model, script, configs
     weights_size: int | None = None  # of a local model's weight files
     trains_all_weights: bool = False

@@ -74,7 +74,7 @@ class AxolotlCommand(program.ProgramCommand):
                     invocation.notes.append(f"{item.spelling} has no effect: with strict, its key must be in the file.")
                     arguments.flags.remove(item.name)
         is_told = arguments.given("resume_from_checkpoint")
-        self.resumes_by_itself = arguments.boolean("auto_resume_from_checkpoints") and not is_told
+        self._resumes_by_itself = arguments.boolean("auto_resume_from_checkpoints") and not is_told
 
     def _choose_launcher(self, invocation: Invocation) -> None:
         """It passes on what follows `--`, and any option that it does not know."""

@@ -54,6 +54,7 @@ class ProgramCommand(ScriptCommand):
     _config_flag: ClassVar[str] = ""  # before the path of its file
     _list_keys: ClassVar[Collection[str]] = ()  # that its file must hold as a list, even of one
     _default_output: ClassVar[str] = "trainer_output"
+    _resumes_by_itself = False
 
     def as_config(self) -> TrainerConfig:
         invocation = copy.deepcopy(self._invocation)
@@ -109,7 +110,7 @@ class ProgramCommand(ScriptCommand):
     def _resumes_from(self) -> str | None:
         found = (_CHECKPOINT.fullmatch(path.name) for path in Path(self._output_dir).glob("checkpoint-*"))
         newest = max(filter(None, found), key=lambda match: int(match[1]), default=None)
-        own = os.path.join(self._output_dir, newest[0]) if newest and self.resumes_by_itself else None
+        own = os.path.join(self._output_dir, newest[0]) if newest and self._resumes_by_itself else None
         return super()._resumes_from or own
 
     def _bind_length(self, *names: str, default: int | None, why_fixed: str | None) -> Binding:
@@ -126,4 +127,5 @@ class ProgramCommand(ScriptCommand):
         return [*super()._inputs(), *filter(os.path.exists, paths)]
 
     def _describe(self, job: Job) -> Job:
-        return replace(super()._describe(job), task=self._objective, variant=self.NAME, output_dir=self._output_dir)
+        job = replace(super()._describe(job), task=self._objective, variant=self.NAME)
+        return replace(job, output_dir=self._output_dir, resumes_by_itself=self._resumes_by_itself)

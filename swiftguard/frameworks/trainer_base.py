@@ -77,7 +77,6 @@ class TrainingCommand(ABC):
     _model_flags: Sequence[str] = ("model", "model_id_or_path", "model_name_or_path", "model_path", "model_name")
     _variables_read: Sequence[str] = ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF")
     ignores_flags = False  # a launch has shown it, so from then on a side file sets them too
-    resumes_by_itself = False  # from whatever its output folder holds
     _groups_per_step = False  # see objectives.constrain
     _reconnects_to_server = False  # at its start, it ends what an earlier launch left open on a rollout server
 

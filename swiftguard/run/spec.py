@@ -92,7 +92,7 @@ class Specs:
         guard = self._guard(number, trial.settings, budget if settings.split == self.resolved.original.split else None)
         guard = guard and replace(guard, saves_above=saves_above)
         hooks = Hooks(guard=guard, resume=Resume(str(resume.path), resume.owner, job.resume_from) if resume else None)
-        if self.training.resumes_by_itself and not (resume or job.resume_from):  # what it would find is of no use
+        if job.resumes_by_itself and not (resume or job.resume_from):  # what it would find is of no use
             hooks = replace(hooks, resume=Resume("", None, None))
         return self._spec(number, trial, Purpose.TRAIN, settings, command, hooks)
 
