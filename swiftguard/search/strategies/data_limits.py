@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate, chain
 from math import inf
 
-from swiftguard.core import DataLoss, Mode
+from swiftguard.core import DataLoss, Mode, Outcome
 from swiftguard.knobs import DATA_KNOBS, Settings
 from swiftguard.probe.cost import cost_of
 from swiftguard.search.candidates import Found
@@ -146,10 +146,15 @@ class DataLimits:
             return base.with_switch(knob, value)
 
         is_continuous = knob != "max_length" or self._history.job.truncation != "delete"
-        tried = [getattr(outcome.trial.settings, knob) for outcome in reversed(self._history.valid) if outcome.passed]
-        tried = [value for value in dict.fromkeys(tried) if is_continuous and value is not None and value in values]
+
+        def values_in(outcomes: Iterable[Outcome]) -> list[int]:
+            own = dict.fromkeys(getattr(outcome.trial.settings, knob) for outcome in outcomes)
+            return [value for value in own if is_continuous and value is not None and value in values]
+
+        tried = values_in(outcome for outcome in reversed(self._history.valid) if outcome.passed)
+        ran_out = values_in(outcome for outcome, _ in self._history.ooms)
         # Images are rounded to whole patches, so a cap just under one that was too large gives the same image.
-        too_large = min((value for value in tried if not fits(at(value))), default=inf) / _CLOSE_ENOUGH
+        too_large = min((value for value in (*tried, *ran_out) if not fits(at(value))), default=inf) / _CLOSE_ENOUGH
         count = bisect_left(values, True, key=lambda value: value > max(too_large, values[0]) or not fits(at(value)))
         if not count:
             return None
