@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 
 from swiftguard.knobs import Settings
 from swiftguard.probe.protocol import Resolved
@@ -27,7 +28,9 @@ class Trainers:
         if training is None and not self._resolved.original.trains_like(parsed):  # a remembered recipe
             reports = [report for report in reports if self.settings_of(report) == self._asked]
         elif training is not None and not self._spec.splits_by_flags:
-            reports = [report for report in reports if self._has_the_split(report)]
+            # One that took only half of the split from the side file counts too, so that it is seen and ended.
+            meant = set(product(*zip(self._asked.split, self._resolved.original.split, strict=True)))
+            reports = [report for report in reports if replace(self._asked, **report.settings).split in meant]
         return next(iter(reports), None)
 
     def last_is_another(self) -> bool:
