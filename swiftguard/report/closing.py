@@ -82,7 +82,7 @@ def no_fit(console: Console, job: Job, policy: Policy, verdict: Verdict, origina
             say(f"the next would have been: {wording.changes(verdict.settings, original)}")
         return
     within = f" in {format_size(verdict.limit)}" if verdict.limit else ""
-    outcome = "it does not fit with the settings that the trainer took" if verdict.ignored else "nothing fits"
+    outcome = "none of the settings that the trainer took fits" if verdict.ignored else "nothing fits"
     say(f"{outcome}{within}" + (f": {wording.failure(verdict.failure)}" if verdict.failure else ""), "red")
     for knob in verdict.ignored:
         say(f"{knob} may still help: the trainer ignored its flag. Set it by the name that this version reads")

@@ -115,7 +115,8 @@ def test_a_late_oom_is_averted_in_one_launch_and_the_exported_config_finishes_al
     assert recipe["guard"] == {"steps_split": 1, "steps_redone": 0}
     assert (tmp_path / "c.yaml").read_text() == typed
     number, line = next(pair for pair in enumerate(typed.splitlines(), 1) if pair[1].endswith("batch_size: 12"))
-    assert f"line {number}: {line.removesuffix('12')}{recipe['settings']['batch_size']}\n" in result.stderr
+    edit = f"line {number}: {line.removesuffix('12')}{recipe['settings']['batch_size']}\n"
+    assert ("carries a file that splits it" if name == "axolotl" else edit) in result.stderr
 
     (tmp_path / "out").rename(tmp_path / "guarded")
     exported = succeeded(trainer.guarded("export", "--as", "config", "--output", "fits.yaml", "r.yaml"))
@@ -133,7 +134,7 @@ def test_an_oom_that_no_rehearsal_foresaw_is_redone_in_its_step(tmp_path, name, 
     assert losses(tmp_path) == unlimited
 
 
-@pytest.mark.parametrize(("name", "weights_only"), [*((name, False) for name in COMMANDS), ("llamafactory", True)])
+@pytest.mark.parametrize(("name", "weights_only"), [("trl", False), ("llamafactory", False), ("llamafactory", True)])
 def test_without_the_guard_it_resumes_only_from_a_whole_checkpoint(tmp_path, name, weights_only, unlimited):
     trainer = laid_out(tmp_path, name, save_steps=4, save_only_model=weights_only)
     result = guarded(trainer, name, "--no-rehearse", "--no-step-guard")

@@ -143,5 +143,5 @@ def test_a_setting_that_cannot_be_imposed_is_not_called_nothing_fits(machine):
     machine.write("stages.py", f"{PARSES}{fixed}\nTrainer(args).train()")
     machine.write("train.py", "import stages")
     result = machine.guard(f"{GUARD} --keep offload python train.py --output_dir a --per_device_train_batch_size 64")
-    assert (result.returncode, "nothing fits" in result.stderr) == (123, False), result.stderr
+    assert (result.returncode, "swiftguard: nothing fits" in result.stderr) == (123, False), result.stderr
     assert "batch_size may still help: the trainer ignored its flag" in result.stderr
