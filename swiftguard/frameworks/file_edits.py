@@ -23,7 +23,8 @@ def between(before: Arguments, after: Arguments) -> FileEdits | None:
     if before.config is None:
         return None
     path = before.config.path
-    lines, is_json = head_of(path, _MOST_TEXT).decode(errors="replace").split("\n"), path.lower().endswith(".json")
+    lines = [line.decode(errors="replace") for line in head_of(path, _MOST_TEXT).splitlines()]
+    is_json = path.lower().endswith(".json")
     steps = []
     for name in dict.fromkeys((*before.names(), *after.names())):
         is_overridden = before.given(name) and not before.in_file(name)
