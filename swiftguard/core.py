@@ -62,6 +62,18 @@ class FrameControl:
 
 
 @dataclass(frozen=True)
+class Meeting:
+    """Where the parts of a job meet, if each has a supervisor of its own."""
+
+    host: str
+    port: int  # the job's own
+    count: int  # of supervisors: one for each node, or for each rank
+    place: int | None  # of this one. None: it is given out on arrival
+    ranks_on_the_node: int
+    device: int | None = None  # of the visible ones, where this supervisor has only one of the node's ranks
+
+
+@dataclass(frozen=True)
 class Job:
     """What a training command means, and what may be changed in it."""
 
@@ -113,6 +125,12 @@ class Job:
     tensor_parallel_sizes: tuple[int, ...] = ()  # the larger ones that can work here
     reordering_knobs: tuple[str, ...] = ()  # that shuffle the rows as another seed would
     why_not_resumed: str | None = None  # why going on from one of its checkpoints would be another training
+    meeting: Meeting | None = None
+
+    @property
+    def is_a_lone_part(self) -> bool:
+        """The rest of the job is out of reach, so it must not go on from anything that only this part has."""
+        return bool(self.unsearchable and (self.started_outside or self.meeting))
 
     @property
     def effective_batch(self) -> int:

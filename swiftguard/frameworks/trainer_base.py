@@ -14,7 +14,7 @@ from swiftguard.frameworks import allocator, objectives, overrides, pitfalls, vl
 from swiftguard.frameworks.bindings import Binding, Draft, by_side_file
 from swiftguard.frameworks.command.arguments import FALSE_WORDS, Arguments
 from swiftguard.frameworks.command.files import ConfigFile, SideFiles
-from swiftguard.frameworks.command.installation import Version, parse_version
+from swiftguard.frameworks.command.installation import Version, interpreter_of, parse_version
 from swiftguard.frameworks.command.invocation import DEVICE_VARIABLES, SHAPING_VARIABLE, Invocation, choosing_the_cpu
 from swiftguard.frameworks.command.launchers import Accelerate, Topology, count_devices, outside_topology
 from swiftguard.frameworks.framework import Framework
@@ -136,6 +136,14 @@ class TrainingCommand(ABC):
         own = _with_split_of(settings, original) if by_flags else original
         changes = {name: (getattr(own, knob), getattr(settings, knob)) for knob, name in self._overridable.items()}
         return overrides.added(command, self._invocation.environment.inherited, changes, side_dir)
+
+    @property
+    def interpreter(self) -> str | None:
+        return interpreter_of(self._invocation.launcher.program, self._invocation.environment)
+
+    @property
+    def saves_on_each_node(self) -> bool:
+        return self._arguments.boolean("save_on_each_node")
 
     def in_pieces(self, command: Command, side_dir: Path, **arguments: int | str) -> Command:
         """A rendered command with a side file that runs each of its batches in pieces."""
@@ -312,6 +320,7 @@ class TrainingCommand(ABC):
             why_throwaway=self._why_throwaway(),
             why_flags_differ=self._why_flags_differ(),
             started_outside=topology.started_outside,
+            meeting=topology.meeting,
             fixed={knob: binding.why_fixed for knob, binding in bindings.items() if binding.why_fixed},
             model_max_length=self._model.max_length,
             packing=arguments.boolean("packing"),
@@ -336,12 +345,9 @@ class TrainingCommand(ABC):
         return {"activation_offload": "the run is in host memory already"} if self._visible == 0 else {}
 
     def _why_unsearchable(self) -> str | None:
-        topology = self._topology
-        if topology.started_outside:
-            return f"it is one of {topology.ranks} ranks ({topology.origin}). Put swiftguard before what starts them"
         if self._vllm_mode == "server" and not self._reconnects_to_server:
             return "its rollout server may refuse a second launch of this trainer"
-        return "it runs on several nodes" if topology.nodes > 1 else None
+        return self._topology.why_unsearchable
 
     def _why_unrehearsable(self) -> str | None:
         if self._vllm_mode == "colocate":
@@ -463,7 +469,7 @@ class TrainingCommand(ABC):
                 draft.set_variable(name, value)
             if "TENSORBOARD_LOGGING_DIR" in self._variables:
                 draft.set_variable("TENSORBOARD_LOGGING_DIR", str(trial.output_dir / "runs"))
-        if in_trainer and settings.zero_stage and not self._zero.used:
+        if in_trainer and settings.zero_stage and not self._zero.used and not job.started_outside:
             self._set_ranks(draft, job.world_size, None)
         if in_trainer and trial:
             self._write_trial(draft, trial)

@@ -210,7 +210,7 @@ def test_grpo_divisibility(work):
 
 @pytest.mark.parametrize(
     "line",
-    ["NNODES=2 swift sft", "megatron sft --use_ray true", "swift sft --use_ray true", "swift rlhf --rlhf_type ppo",
+    ["NNODES=1:2 swift sft", "megatron sft --use_ray true", "swift sft --use_ray true", "swift rlhf --rlhf_type ppo",
      "python train.py --per_device_train_batch_size 2 --use_vllm --vllm_mode server", "NPROC_PER_NODE= swift sft",
      "swift sft --per_device_train_batch_size abc", "swift sft --gradient_accumulation_steps 0",
      "swift sft --gradient_checkpointing maybe", "swift sft --deepspeed absent.json", "swift sft absent.yaml"],

@@ -33,7 +33,7 @@ def installed_versions(program: str, environment: CommandEnvironment) -> dict[st
     executable = environment.which(program)
     if executable is None and not program.endswith(".py"):
         return {}
-    interpreter = _interpreter(executable, environment) if executable else environment.which("python")
+    interpreter = interpreter_of(program, environment)
     python, folders = _ask(interpreter, environment) if interpreter else (None, [])
     extra = environment.variables().get("PYTHONPATH", "").split(os.pathsep)
     versions = _list_packages([*(absolute(folder, environment.cwd) for folder in extra if folder), *folders])
@@ -42,6 +42,11 @@ def installed_versions(program: str, environment: CommandEnvironment) -> dict[st
             versions = _list_packages([str(site)]) | versions
             python = python or site.parent.name.removeprefix("python")
     return {"python": python, **versions} if python else versions
+
+
+def interpreter_of(program: str, environment: CommandEnvironment) -> str | None:
+    executable = environment.which(program)
+    return _interpreter(executable, environment) if executable else environment.which("python")
 
 
 def shebang(path: str) -> list[str]:

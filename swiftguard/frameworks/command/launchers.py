@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+from swiftguard.core import Meeting
+from swiftguard.frameworks.command import rendezvous
 from swiftguard.frameworks.command.arguments import whole_number
 from swiftguard.frameworks.command.files import ConfigFile, SideFiles, absolute, head_of
 from swiftguard.frameworks.command.flags import Flag, Flags
+from swiftguard.frameworks.command.rendezvous import LOOPBACK
 from swiftguard.frameworks.command.wrappers import CommandEnvironment
 
-LOOPBACK = "127.0.0.1"
 PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
 # What each starter of ranks tells them: their number, a rank's own place, and how many share its node.
 _RANK_VARIABLES = (
@@ -37,10 +39,32 @@ class Topology:
     started_outside: bool = False  # the command is one of the ranks
     ranks_per_row: int = 1  # that work on the same rows, by sequence or model parallelism
     replicas: int = 1  # the GPUs to each of which one process gives a micro-batch
+    rendezvous: Meeting | str = "it runs on several nodes"  # or why they cannot meet
 
     @property
     def ranks(self) -> int:
         return self.ranks_per_node * self.nodes
+
+    @property
+    def meeting(self) -> Meeting | None:
+        return self.rendezvous if isinstance(self.rendezvous, Meeting) else None
+
+    @property
+    def why_unsearchable(self) -> str | None:
+        if isinstance(self.rendezvous, Meeting):
+            return None
+        if self.started_outside:
+            return f"it is one of {self.ranks} ranks ({self.origin}). Put swiftguard before what starts them"
+        return self.rendezvous if self.nodes > 1 else None
+
+    def meeting_by(self, option: Callable[[str], str | None], variables: Mapping[str, str]) -> Topology:
+        """`option` gives the value that torchrun gets for one of its own."""
+
+        def setting(name: str) -> str | None:
+            return option(name) or variables.get(f"PET_{name.upper()}")
+
+        found = rendezvous.of_torchrun(setting, self.nodes, self.ranks_per_node)
+        return replace(self, rendezvous=found) if self.nodes > 1 else self
 
     @property
     def data_parallel(self) -> int:
@@ -84,7 +108,11 @@ def outside_topology(variables: Mapping[str, str], *, reads_slurm: bool) -> Topo
         if ranks > 1 and any(variables.get(place, "").isdecimal() for place in places):
             per_node = whole_number(variables.get(local)) or ranks
             per_node = per_node if per_node > 0 and ranks % per_node == 0 else ranks
-            return Topology(per_node, ranks // per_node, total, started_outside=True)
+            topology = Topology(per_node, ranks // per_node, total, started_outside=True)
+            # A rank of MPI cannot join its job a second time.
+            is_restartable = total in ("WORLD_SIZE", "SLURM_NTASKS")
+            meeting = rendezvous.of_ranks(variables, ranks, per_node, places[0]) if is_restartable else None
+            return replace(topology, rendezvous=meeting) if meeting else topology
     return None
 
 
@@ -136,7 +164,8 @@ class Torchrun(Launcher):
         per_node = self.options.text("nproc_per_node") or variables.get("PET_NPROC_PER_NODE", "1")
         nodes = self.options.text("nnodes", "nnode") or variables.get("PET_NNODES", "1")
         visible = count_devices(variables.get("CUDA_VISIBLE_DEVICES"), gpus)
-        return torchrun_topology(per_node, nodes, "torchrun --nproc_per_node", visible, problems)
+        topology = torchrun_topology(per_node, nodes, "torchrun --nproc_per_node", visible, problems)
+        return topology.meeting_by(lambda name: nodes if name == "nnodes" else self.options.text(name), variables)
 
     def with_ranks(self, ranks: int, port: int | None) -> Launcher:
         self.options.remove("standalone", "nnode", "node_rank", "local_addr")
@@ -184,7 +213,9 @@ class DeepSpeedRunner(Launcher):
         per_node = read_count(limit, "deepspeed --num_gpus", problems) if limit else len(nodes[0])
         devices = map(str, range(min(per_node, 1024))) if limit else nodes[0]
         option = "--include" if include else "--num_gpus" if limit else "--exclude" if exclude else "--hostfile"
-        return Topology(per_node, len(nodes), f"deepspeed {option}", ",".join(devices))
+        return Topology(
+            per_node, len(nodes), f"deepspeed {option}", ",".join(devices), rendezvous=rendezvous.BY_DEEPSPEED
+        )
 
     def with_ranks(self, ranks: int, port: int | None) -> Launcher:
         if port is not None:
@@ -272,7 +303,13 @@ class Accelerate(Launcher):
             ranks = 1
         nodes = read_count(self.setting("num_machines") or 1, "accelerate's num_machines", problems)
         origin = "accelerate's num_processes" if typed else "accelerate: one rank for each visible GPU"
-        return Topology(max(1, ranks // nodes), nodes, origin, devices, on_cpu)
+        topology = Topology(max(1, ranks // nodes), nodes, origin, devices, on_cpu)
+        if self.mode == "DEEPSPEED" and self.setting("deepspeed_multinode_launcher") != "standard":
+            return replace(topology, rendezvous=rendezvous.BY_ACCELERATE)
+        host, port = self.setting("main_process_ip"), self.setting("main_process_port") or "29500"
+        options = {"rdzv_endpoint": host and f"{host}:{port}", "master_port": port}
+        options |= {"rdzv_backend": self.setting("rdzv_backend"), "node_rank": self.setting("machine_rank")}
+        return topology.meeting_by(options.get, {})
 
     def with_ranks(self, ranks: int, port: int | None) -> Launcher:
         if port is None and self.distributes:

@@ -16,7 +16,8 @@ from swiftguard.frameworks.bindings import Binding, Draft, attention, count, fla
 from swiftguard.frameworks.command.flags import Flags
 from swiftguard.frameworks.command.installation import Version, parse_version
 from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES, Invocation
-from swiftguard.frameworks.command.launchers import LOOPBACK, Topology, count_devices, torchrun_topology
+from swiftguard.frameworks.command.launchers import Topology, count_devices, torchrun_topology
+from swiftguard.frameworks.command.rendezvous import LOOPBACK
 from swiftguard.frameworks.framework import CheckpointLayout, Framework
 from swiftguard.frameworks.models import family_of_template, find_family
 from swiftguard.frameworks.ms_swift import config
@@ -125,7 +126,11 @@ class SwiftCommand(TrainingCommand):
             return Topology(origin="NPROC_PER_NODE is not set")
         per_node, nodes = (variables.get(name, "1") for name in RANK_COUNT_VARIABLES)
         visible = count_devices(self._variables.get("CUDA_VISIBLE_DEVICES"), gpus)
-        return torchrun_topology(per_node, nodes, "NPROC_PER_NODE", visible, self._arguments.problems)
+        topology = torchrun_topology(per_node, nodes, "NPROC_PER_NODE", visible, self._arguments.problems)
+        passed_on = {
+            name: variables.get(name.upper()) for name in ("nnodes", "node_rank", "master_addr", "master_port")
+        }
+        return topology.meeting_by(passed_on.get, variables)
 
     def _launch_variables(self) -> Mapping[str, str]:
         # The versions whose ENV block wins apply it after choosing the launcher.
