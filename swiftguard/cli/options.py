@@ -14,7 +14,7 @@ import click
 from swiftguard.core import Command, Policy, UserError
 from swiftguard.knobs import KNOBS
 from swiftguard.run.request import Request
-from swiftguard.units import parse_percent, parse_size
+from swiftguard.units import parse_duration, parse_percent, parse_size
 
 F = TypeVar("F", bound=Callable[..., Any])
 _ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
@@ -86,6 +86,17 @@ _SEARCH_OPTIONS = (
     option(
         "--no-step-guard", is_flag=True, help="Put nothing into the training step; rehearse in a launch of its own."
     ),
+    option(
+        "--peer-port",
+        metavar="PORT",
+        type=click.IntRange(1, 65535),
+        help="Where the swiftguards of several nodes meet.  [default: the job's own, plus 1]",
+    ),
+    option(
+        "--peer-wait",
+        type=_Parsed("duration", parse_duration),
+        help="How long they wait for each other to start.  [default: 2m; 45s under c10d]",
+    ),
     option("--verbose", is_flag=True, help="Also show each launch's command, and each prediction with its reason."),
 )
 
@@ -111,7 +122,8 @@ def request_of(options: dict[str, Any], *, train: bool) -> Request:
     names = ("fastest", "headroom", "keep", *limits)
     rehearse, step_guard = not options["no_rehearse"], not options["no_step_guard"]
     policy = Policy(train, rehearse, step_guard=step_guard, **{name: options[name] for name in names})
-    return Request(policy, options["state_dir"], options["recipe"], verbose=options["verbose"])
+    others = {name: options[name] for name in ("verbose", "peer_port", "peer_wait")}
+    return Request(policy, options["state_dir"], options["recipe"], **others)
 
 
 def command_of(words: tuple[str, ...]) -> Command:

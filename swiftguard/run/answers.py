@@ -11,8 +11,12 @@ from swiftguard.core import Outcome
 from swiftguard.probe.protocol import Answer, Measure, Survey
 
 
-def merge(outcome: Outcome, answers: Sequence[Answer], given_limit: int | None) -> Outcome:
-    limits = [[min(filter(None, (limit, given_limit))) for limit in answer.limits] for answer in answers]
+def within(answer: Answer, given_limit: int | None) -> Answer:
+    return replace(answer, limits=tuple(min(filter(None, (limit, given_limit))) for limit in answer.limits))
+
+
+def merge(outcome: Outcome, answers: Sequence[Answer]) -> Outcome:
+    limits = [[limit or 0 for limit in answer.limits] for answer in answers]
     least = min(map(min, limits))
 
     def shifted(ranks: Iterable[Sequence[int]]) -> tuple[tuple[int, ...], tuple[int, ...]]:

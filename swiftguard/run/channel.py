@@ -53,4 +53,8 @@ class Channel:
         return [e.message for e in sorted(wanted, key=lambda found: found.rank) if isinstance(e.message, kind)]
 
     def first_ranks(self, kind: type[M]) -> list[M]:
-        return self.events(kind, rank=min((envelope.rank for envelope in self._received), default=0))
+        return self.events(kind, rank=self.first_rank)
+
+    @property
+    def first_rank(self) -> int:
+        return min((envelope.rank for envelope in self._received), default=0)

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,7 @@ class Checkpoint:
     path: Path
     step: int
     owner: str | None = None  # the output folder of the Trainer that saved it, unless that is the script's first
+    launch: int = 0  # that wrote it
 
 
 def existing(layout: CheckpointLayout, output_dir: str | None) -> tuple[str, ...]:
@@ -60,7 +62,9 @@ def written_by(layout: CheckpointLayout, job: Job, launch: RealLaunch, log: Path
                 in_time = folder in named or launch.started - _CLOCK_SLACK <= saved <= ended
                 is_new = in_time and _stamp(layout, path) not in launch.existing
                 if (match := _CHECKPOINT.fullmatch(path.name)) and is_new:
-                    found.append(Checkpoint(path, int(match[1]), output_dir if launch.training > 1 else None))
+                    found.append(
+                        Checkpoint(path, int(match[1]), output_dir if launch.training > 1 else None, launch.launch)
+                    )
     return sorted(found, key=lambda checkpoint: checkpoint.step)
 
 
@@ -86,8 +90,13 @@ def saved_in(folder: Path) -> list[Checkpoint]:
     return [Checkpoint(path, int(match[1])) for path, match in matches if match]
 
 
-def is_complete(layout: CheckpointLayout, checkpoint: Checkpoint, ranks: int) -> bool:
-    """Whether it holds weights, optimizer, schedule and position, with a file for each rank and none cut short."""
+def ranks_in(layout: CheckpointLayout, checkpoint: Checkpoint, ranks: int) -> list[int]:
+    """Those that have saved their own files to it. Under save_on_each_node, that is only this node's."""
+    return [r for r in range(ranks) if layout.is_complete or checkpoint.path.joinpath(f"rng_state_{r}.pth").exists()]
+
+
+def is_complete(layout: CheckpointLayout, checkpoint: Checkpoint, ranks: int, needed: Sequence[int]) -> bool:
+    """Whether it holds weights, optimizer, schedule and position, with a file for each needed rank, none cut short."""
     path = checkpoint.path
     if layout.is_complete:
         return layout.is_complete(path, checkpoint.step)
@@ -99,11 +108,13 @@ def is_complete(layout: CheckpointLayout, checkpoint: Checkpoint, ranks: int) ->
             return False
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return False
-    if ranks > 1 and not all(f"rng_state_{rank}.pth" in names for rank in range(ranks)):
+    if ranks > 1 and not (needed and all(f"rng_state_{rank}.pth" in names for rank in needed)):
         return False
     if any(name.startswith("global_step") for name in names):  # DeepSpeed
         has_model = any(path.glob("global_step*/*model_states.pt"))
-        return "latest" in names and has_model and len(list(path.glob("global_step*/*optim_states.pt"))) >= ranks
+        return "latest" in names and has_model and len(list(path.glob("global_step*/*optim_states.pt"))) >= len(needed)
+    if len(needed) < ranks and any("fsdp" in name for name in names):  # its shards are read by every rank
+        return False
     has_weights = any(path.rglob("*.safetensors")) or any(path.rglob("*model*.bin")) or any(path.glob("*model_fsdp*"))
     return has_weights and "scheduler.pt" in names and any(name.startswith("optimizer") for name in names)
 

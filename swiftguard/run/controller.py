@@ -20,6 +20,7 @@ from swiftguard.run.recipes import RecipeKeeper
 from swiftguard.run.resolved import ResolvedJob, resolve
 from swiftguard.run.resuming import RunCheckpoints
 from swiftguard.run.spec import Purpose, Specs
+from swiftguard.run.team import Disagreement, Team
 from swiftguard.search import as_resolved, is_searchable, plan, why_throwaway, why_unguarded
 from swiftguard.search.planner import is_rejected
 from swiftguard.store.runs import RealLaunch
@@ -36,6 +37,7 @@ class Controller:
     recipes: RecipeKeeper
     executor: Executor
     narrator: Narrator
+    team: Team = field(default_factory=Team)
     retry: int | None = field(default=None, init=False)  # a resumed launch that deserves a second chance
     _live: LiveLaunch | None = field(default=None, init=False)
 
@@ -53,11 +55,15 @@ class Controller:
 
     @property
     def checkpoints(self) -> RunCheckpoints:
-        return RunCheckpoints(self.training.framework.checkpoints, self.resolved.job, self.journal)
+        return RunCheckpoints(self.training.framework.checkpoints, self.resolved.job, self.journal, self.team)
 
     def run(self) -> Verdict:
         try:
             verdict = self._search()
+        except Disagreement as disagreement:
+            if self._has_trained:  # starting again as typed would throw its steps away
+                raise UserError(f"the run cannot go on: {disagreement}. Its checkpoints are kept.") from None
+            raise
         finally:
             self._end_launch()
         with self._keeping_the_exit_code():
@@ -72,10 +78,11 @@ class Controller:
     def _search(self) -> Verdict:
         step = self._first_step()
         while True:
+            if isinstance(step, Verdict) and step.status not in _WITH_A_RECIPE:
+                return step
+            self.team.agree(step, self.resolved, self.policy, self.journal.outcomes)
             if isinstance(step, Verdict):
-                if step.status not in _WITH_A_RECIPE:
-                    return step
-                step = replace(step, loss=with_places(step.loss, self.job))
+                step = replace(step, loss=with_places(self.team.with_the_rows_words(step.loss), self.job))
                 self.recipes.store(step, self.resolved)
                 self.narrator.fits(step, self.resolved.original)
                 self.narrator.checked(
@@ -97,6 +104,7 @@ class Controller:
 
     def _first_step(self) -> Trial | Verdict:
         remembered = self.recipes.recall(self.job)
+        self.checkpoints.compare()
         cut_short = self.journal.cut_short  # its checkpoints hold for its own settings, whatever else has changed
         if cut_short and (not cut_short.rehearses or self.checkpoints.newest_complete()):
             proof = self.journal.verdict
@@ -129,6 +137,7 @@ class Controller:
     def _launch(self, trial: Trial) -> LiveLaunch:
         self._end_launch()
         journal, specs, original, number = self.journal, self._specs, self.resolved.original, self.journal.next_launch
+        self.team.wait_for_all(number)
         evaluated = any(outcome.failure.phase is Phase.EVAL for outcome in journal.outcomes if outcome.failure)
         in_place = self._rehearses_in_place(trial)
         self.narrator.launching(number, trial, original, in_place=in_place)
@@ -146,9 +155,12 @@ class Controller:
         self._live = self.executor.start(spec)
         return self._live
 
+    @property
+    def _has_trained(self) -> bool:
+        return any(not launch.rehearses for launch in self.journal.real_launches)
+
     def _rehearses_in_place(self, trial: Trial) -> bool:
-        has_trained = any(not launch.rehearses for launch in self.journal.real_launches)
-        if trial.work is None or trial.mode is Mode.SIZING or trial.work.launch.zero_stage or has_trained:
+        if trial.work is None or trial.mode is Mode.SIZING or trial.work.launch.zero_stage or self._has_trained:
             return False
         return not why_throwaway(self.job, self.policy)
 
@@ -186,6 +198,8 @@ class Controller:
         if (launch := self.journal.real_launches[-1]).rehearses:  # the probe never attached
             with self._keeping_the_exit_code():
                 self.journal.add_real_launch(replace(launch, settings=outcome.trial.settings, rehearses=False))
+        if outcome.failure:
+            self.checkpoints.compare()
         if is_searchable(self.job, outcome.failure):
             newest = self.checkpoints.newest_complete()
             self.recipes.retract()

@@ -43,7 +43,11 @@ class ProcessExecutor:
 
     def monitor(self, job: Job, *, is_trial: bool = False) -> Monitor:
         devices, limit = job.env.get("CUDA_VISIBLE_DEVICES"), self._memory_limit
-        return self._machine.monitor(devices, limit, on_cpu=job.on_cpu, ranks=job.world_size, is_trial=is_trial)
+        ranks, own = (job.meeting.ranks_on_the_node, job.meeting.device) if job.meeting else (job.world_size, None)
+        if own is not None:  # the other devices are other supervisors' to watch
+            listed = (devices or "").split(",")
+            devices = str(own) if devices is None else listed[own % len(listed)]
+        return self._machine.monitor(devices, limit, on_cpu=job.on_cpu, ranks=ranks, is_trial=is_trial)
 
     def start(self, spec: LaunchSpec) -> LiveLaunch:
         signals = self._shared.signals

@@ -11,6 +11,7 @@ from swiftguard.core import Job, Mode, Outcome, Policy, UserError, Verdict
 from swiftguard.probe.codec import encode
 from swiftguard.report import wording
 from swiftguard.report.console import Console
+from swiftguard.run.team import Team
 from swiftguard.store.journal import Journal, Record
 from swiftguard.store.runs import End, RealLaunch, RunFolder, StateFolder, end_of, run_of
 from swiftguard.store.secrets import Secrets
@@ -43,13 +44,19 @@ class RunJournal:
         hardware: list[Record],
         secrets: Secrets,
         console: Console,
+        team: Team,
     ) -> RunJournal:
         """That of the same command if it was left unfinished, else a new one."""
         state.tidy()
         remove_abandoned_folders()
-        # One rank must not go on from a journal or a checkpoint that the others may not have.
-        key += "o" if job.started_outside else "r" if policy.train else "s"
-        if not job.started_outside and (journal := _unfinished(state, key, console)):
+        key += "o" if job.is_a_lone_part else "r" if policy.train else "s"
+        journal = None if job.is_a_lone_part else _unfinished(state, key, console)
+        if not team.all_have(_progress(journal)):
+            console.warn("this command starts anew, since the nodes' journals of its last run differ")
+            if journal:
+                journal.close()
+            journal = None
+        if journal:
             torn = " Its last line was torn, and is passed over." * journal.was_torn
             console.say(f"going on from the unfinished journal {wording.short_path(journal.path)}.{torn}")
         else:
@@ -94,6 +101,15 @@ class RunJournal:
                 self._journal.append("end", **encode(end))
         self.folder.tidy()
         self._journal.close()
+
+
+def _progress(journal: Journal | None) -> object:
+    """What every node's journal of a run has in common."""
+    if journal is None:
+        return None
+    run = run_of(journal.path.parent, journal.records)
+    outcomes = [(o.launch, o.trial.settings, o.passed) for o in run.outcomes if o.trial.mode is not Mode.RESCUE]
+    return outcomes, [(real.launch, real.settings, real.rehearses) for real in run.real_launches]
 
 
 def _unfinished(state: StateFolder, key: str, console: Console) -> Journal | None:

@@ -9,13 +9,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from swiftguard.core import SHORT_TRIAL_STEPS, Kind, Outcome, Trial
-from swiftguard.probe.protocol import Attached, Check, Fault, Reached, Resolved, Unguarded
+from swiftguard.probe.protocol import Answer, Attached, Check, Fault, Reached, Resolved, Unguarded
 from swiftguard.report.narration import Narrator
 from swiftguard.run.channel import Channel
 from swiftguard.run.guard_log import GuardLog
 from swiftguard.run.hooks import hooked_launch
 from swiftguard.run.request import TimedOut
 from swiftguard.run.spec import LaunchSpec, Purpose
+from swiftguard.run.team import Team
 from swiftguard.run.trainers import Trainers
 from swiftguard.search import is_searchable
 from swiftguard.store.files import write_side_files
@@ -39,6 +40,7 @@ class Supervision:
     folder: RunFolder
     deadline: float
     narrator: Narrator
+    team: Team
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,22 @@ class ProcessLaunch:
 
     def short_trial(self) -> Outcome:
         self._wait("running the first steps", lambda: False)
-        return self._outcome(self.spec.trial)
+        return self._pooled(self._outcome(self.spec.trial))
 
-    def finish(self, listener: Listener) -> Outcome | None:
+    def _to_its_end(self, listener: Listener) -> Outcome:
         self._watch(listener, lambda: False)
-        return None if self._has_reached("no way back") else self._ended(self.spec.trial)
+        if self._has_reached("no way back"):
+            return Outcome(self.spec.trial, self.spec.number, unprobed="the probe could not undo its own steps")
+        return self._ended(self.spec.trial)
+
+    def _pooled(self, outcome: Outcome, answers: Sequence[Answer] | None = None) -> Outcome:
+        """Every node calls this once for each answer, and once for the end of a launch."""
+
+        def wait() -> None:
+            time.sleep(0.005) if self.process.is_over else self._pump(0.005)
+            self._shared.signals.raise_if_stopped()
+
+        return self._shared.team.pooled(outcome, self.process, wait, answers, self._channel.first_rank)
 
     def _watch(self, listener: Listener, is_done: Callable[[], object]) -> None:
         """A launch whose output is the user's to see."""
@@ -150,6 +163,8 @@ class ProcessLaunch:
     def _pump(self, timeout: float) -> None:
         self.process.pump(timeout)
         self._log.touch()
+        if not self.process.is_over:
+            self._shared.team.watch(self.process)
         if self.spec.hooks.channel:
             self._channel.listen()
         if time.monotonic() > self._shared.deadline:

@@ -18,6 +18,7 @@ from swiftguard.run.journal import RunJournal
 from swiftguard.run.request import Request
 from swiftguard.run.resolved import ResolvedJob
 from swiftguard.run.spec import standing_alone
+from swiftguard.run.team import Team
 from swiftguard.search import may_fragment
 from swiftguard.store import recipe
 from swiftguard.store.files import is_stream, write_side_files
@@ -33,10 +34,12 @@ class RecipeKeeper:
         self,
         request: Request,
         training: TrainingCommand,
+        job: Job,
         journal: RunJournal,
         state: StateFolder,
         key: str,
         limit: Callable[[], int | None],
+        team: Team,
     ) -> None:
         """`limit` reads how much memory a launch would have now."""
         self._own_path = journal.folder.path / "recipe.yaml"
@@ -48,9 +51,9 @@ class RecipeKeeper:
         self.document: Record | None = None
         self.remembered_original: Settings | None = None
         self.remembered_check: Check | None = None
-        self._remembers = request.remembers and not training.job.started_outside
+        self._remembers = request.remembers and not job.is_a_lone_part
         self._policy, self._training, self._journal = request.policy, training, journal
-        self._state, self._key, self._limit = state, key, limit
+        self._state, self._key, self._limit, self._team = state, key, limit, team
         self._earlier_trials: list[Record] = []
 
     @property
@@ -58,18 +61,19 @@ class RecipeKeeper:
         return self._has_earlier and not is_stream(self.destination) and self.destination != self._own_path
 
     def recall(self, job: Job) -> Verdict | None:
-        """What an earlier run of the same command found, if it still holds."""
+        """What an earlier run of the same command found, if it still holds on every node."""
         recalled = self._state.recall(self._key) if self._remembers and not self._journal.outcomes else None
-        if recalled is None:
+        if not self._team.all_have(recalled and (recalled[0].settings, recalled[0].budget)) or recalled is None:
             return None
         verdict, original, trials = recalled
-        if not self._journal.cut_short and not self._still_holds(job, verdict, original):
+        holds = bool(self._journal.cut_short) or self._still_holds(job, verdict, original)
+        if not self._team.all_have(holds) or not holds:
             return None
         self.remembered_original, self.remembered_check, self._earlier_trials = original, verdict.check, trials
         return replace(verdict, status=Status.FITS)
 
     def _still_holds(self, job: Job, verdict: Verdict, original: Settings) -> bool:
-        policy, limit = self._policy, self._limit()
+        policy, limit = self._policy, self._team.least(self._limit())
         if verdict.evidence == "first-steps" and policy.rehearse and not job.unrehearsable:
             return False
         if job.why_flags_differ and not verdict.check and (verdict.settings or original).split != original.split:

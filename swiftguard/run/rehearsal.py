@@ -10,7 +10,7 @@ from swiftguard.core import Failure, Kind, MeasureRequest, Mode, Outcome, Phase,
 from swiftguard.diagnose import advise, diagnose_text
 from swiftguard.knobs import Settings
 from swiftguard.probe.protocol import Answer, Attached, Failed, Resolved, RunBatches, Train
-from swiftguard.run.answers import merge
+from swiftguard.run.answers import merge, within
 from swiftguard.run.launch import Listener, ProcessLaunch, last_line
 from swiftguard.run.spec import LaunchSpec, Purpose
 from swiftguard.search import is_searchable
@@ -24,6 +24,7 @@ class ProbedLaunch(ProcessLaunch):
     _slowest = _reported_until = 0.0
     _has_confirmed = can_train = _survives_oom = False
     _limit: int | None = None  # as the probe last read it
+    _answers: tuple[Answer, ...] = ()  # to the last request, if it passed on this node
 
     def survey(self, listener: Listener) -> list[Outcome]:
         """If the probe never takes over, the launch has been a short trial or the real run, and counts as that."""
@@ -36,13 +37,14 @@ class ProbedLaunch(ProcessLaunch):
         if channel.events(Attached):
             self._end_the_line()
             outcome = self._timed(self._answer(survey, STALL_SECONDS))
+            outcome = self._pooled(outcome, self._answers)
             is_undone = outcome.survived or (outcome.survey is not None and not outcome.survey.why_throwaway)
             self.can_train = is_undone and spec.purpose is Purpose.TRAIN
             return [outcome]
         if self._has_reached("evaluation only"):
-            return [Outcome(survey, spec.number, unprobed="its Trainer has nothing to train on")]
+            return [self._pooled(Outcome(survey, spec.number, unprobed="its Trainer has nothing to train on"))]
         if self._has_reached("no way back"):
-            return [Outcome(survey, spec.number, unprobed="the probe could not undo its check")]
+            return [self._pooled(Outcome(survey, spec.number, unprobed="the probe could not undo its check"))]
         return self._without_the_probe(survey)
 
     def _without_the_probe(self, survey: Trial) -> list[Outcome]:
@@ -53,19 +55,21 @@ class ProbedLaunch(ProcessLaunch):
             settings = spec.settings.with_allocator_of(self._job.settings) if config.turns_allocator else spec.settings
             ran = Trial(Mode.REAL, settings, survey.reason)
             self.spec = replace(spec, trial=ran, settings=settings)
-            outcome = self._ended(ran)
+            outcome = self._pooled(self._ended(ran))
             is_its_own = settings == self._job.settings and not is_searchable(self._job, outcome.failure)
             if outcome.passed or is_its_own or config.only_in_place:
                 return [outcome]
             survey = replace(survey, settings=settings, work=MeasureRequest(settings))
         else:
-            outcome = self._outcome(ran)
+            outcome = self._pooled(self._outcome(ran))
+        if outcome.unprobed:  # on another node
+            return [replace(outcome, trial=survey)]
         failure = outcome.failure
         if failure and outcome.step is None:
             if failure.phase is None and self._has_reached("transformers") and is_searchable(self._job, failure):
                 failure = replace(failure, phase=Phase.LOAD)
             if not is_searchable(self._job, failure) or failure.phase is Phase.LOAD or channel.events(Resolved):
-                return [replace(outcome, trial=survey, failure=self.process.explained(failure))]
+                return [replace(outcome, trial=survey, failure=replace(failure, advice=advise(failure)))]
         unprobed = Outcome(survey, spec.number, unprobed="the probe did not attach to a transformers.Trainer")
         return [unprobed, outcome]
 
@@ -78,7 +82,8 @@ class ProbedLaunch(ProcessLaunch):
             RunBatches(trial.mode.value, knobs, *batches, *shape, limit, work.budget, work.warms_up, work.frames)
         )
         patience = _FIRST_STEP_SECONDS if channel.requests == 1 else max(STALL_SECONDS, 20 * self._slowest)
-        return self._timed(replace(self._answer(trial, patience), resolved=None))
+        outcome = self._timed(replace(self._answer(trial, patience), resolved=None))
+        return self._pooled(outcome, self._answers)
 
     def train(self, spec: LaunchSpec) -> None:
         assert spec.hooks.guard is not None
@@ -91,15 +96,18 @@ class ProbedLaunch(ProcessLaunch):
         return asdict(settings) | {"attention": settings.attention if is_turned else None}
 
     def finish(self, listener: Listener) -> Outcome | None:
-        outcome = super().finish(listener)
-        return outcome and self._timed(outcome)
+        outcome = self._pooled(self._timed(self._to_its_end(listener)))
+        return None if outcome.unprobed else outcome
 
     def _answer(self, trial: Trial, patience: float) -> Outcome:
-        channel = self._channel
+        channel, self._answers = self._channel, ()
 
         def is_answered() -> bool:
             survivors = [failed for failed in channel.events(Failed) if failed.survived]
-            return len(channel.events(Answer)) + len(survivors) >= channel.events(Attached)[0].ranks
+            return (
+                len(channel.events(Answer)) + len(survivors)
+                >= channel.events(Attached)[0].ranks // self._shared.team.size
+            )
 
         def is_stuck() -> bool:
             has_failed = any(not failed.survived for failed in channel.events(Failed))
@@ -132,7 +140,8 @@ class ProbedLaunch(ProcessLaunch):
     def _passed(self, trial: Trial, answers: list[Answer]) -> Outcome:
         cap = self.spec.hooks.gpu_limit
         given = cap.size if cap else self.process.monitor.limit if self._job.on_cpu else None
-        outcome = merge(Outcome(trial, self.spec.number), answers, given)
+        self._answers = tuple(within(answer, given) for answer in answers)
+        outcome = merge(Outcome(trial, self.spec.number), self._answers)
         self._limit = outcome.limit
         self._has_confirmed |= trial.mode is Mode.CONFIRM
         self._slowest = max([self._slowest, *(measure.seconds for measure in outcome.measures)])

@@ -29,6 +29,8 @@ class Request:
     keeps_output: bool = False  # the output of a trial that fails by itself stays in its log, and is not shown
     verbose: bool = False
     placement: Placement | None = None
+    peer_port: int | None = None  # on which the supervisors of several nodes meet
+    peer_wait: float | None = None  # seconds
 
 
 @dataclass(frozen=True)

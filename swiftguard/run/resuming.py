@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from swiftguard.report.narration import Narrator
 from swiftguard.run import checkpoints
 from swiftguard.run.checkpoints import Checkpoint
 from swiftguard.run.journal import RunJournal
+from swiftguard.run.team import Team
 from swiftguard.store.runs import RealLaunch
 
 
@@ -23,6 +25,7 @@ class RunCheckpoints:
     layout: CheckpointLayout
     job: Job
     journal: RunJournal
+    team: Team
 
     def existing(self) -> tuple[str, ...]:
         known = (real.output_dir for real in reversed(self.journal.real_launches) if real.output_dir)
@@ -37,8 +40,25 @@ class RunCheckpoints:
         newest_first = reversed(self._written_by(self.journal.real_launches))
         return next(filter(self._is_complete, newest_first), None)
 
+    def compare(self) -> None:
+        """With the other nodes: the run can resume only from one that each of them has."""
+
+        def own() -> dict[Checkpoint, Sequence[int]]:
+            written = self._written_by(self.journal.real_launches)
+            return {found: self._ranks_needed(found) for found in written if self._is_complete_here(found)}
+
+        self.team.compare_checkpoints(own, self.job.world_size)
+
     def _is_complete(self, checkpoint: Checkpoint) -> bool:
-        return not self.job.why_not_resumed and checkpoints.is_complete(self.layout, checkpoint, self.job.world_size)
+        return self.team.all_hold(checkpoint) and self._is_complete_here(checkpoint)
+
+    def _is_complete_here(self, checkpoint: Checkpoint) -> bool:
+        ranks, needed = self.job.world_size, self._ranks_needed(checkpoint)
+        return not self.job.why_not_resumed and checkpoints.is_complete(self.layout, checkpoint, ranks, needed)
+
+    def _ranks_needed(self, checkpoint: Checkpoint) -> Sequence[int]:
+        ranks = self.job.world_size
+        return range(ranks) if self.team.size == 1 else checkpoints.ranks_in(self.layout, checkpoint, ranks)
 
     def furthest(self, settings: Settings | None = None) -> Checkpoint | None:
         """The guard's own count too, but hold no setting back: they are passed over if `settings` cannot use them."""

@@ -120,6 +120,15 @@ class Launch:
             self.tree.order("kill")
             self.wait()
 
+    def end_soon(self, *, gently: bool) -> None:
+        """It may first finish a checkpoint. `gently`: it is asked to stop, and gets the time to save a new one."""
+        if self._signals.stop is not None:  # it has been asked already
+            self._kill_after(_GRACE_SECONDS)
+        elif gently:
+            self._terminate(_GRACE_SECONDS)
+        else:
+            self._kill_after(_WINDING_UP_SECONDS)
+
     def failure(self) -> Failure | None:
         """Once the launch is over. None if it succeeded."""
         if self.tree.exit_code == 0 and not self._hung and self._excess is None:

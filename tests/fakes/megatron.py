@@ -81,7 +81,7 @@ class Run(simulated.Run):
 
     def train(self):
         flags, load = self.flags, self.load
-        if self.rank == 0:
+        if self.is_first_on_its_node:
             simulated.note("launch", flags=flags, trial=self.is_trial)
         self.meet()
         self.check()
@@ -95,7 +95,8 @@ class Run(simulated.Run):
         row = load["row"] / self.split / (4 if flags.get("recompute_granularity") == "full" else 1)
         self.hold("load", weights)
         for step in range(self.step + 1, self.steps + 1):
-            self.hold("forward", weights + self.batch * row * (3 if step == load["heavy_step"] else 1))
+            self.hold("forward", weights + self.batch * row * self.weight_of(step))
+            self.reduce(step)
             self.hold("optimizer", weights + optimizer)
             self.step = step
             if self.rank == 0:
@@ -134,5 +135,5 @@ def megatron():
     if "RANK" in os.environ:
         Run(sys.argv[2:]).train()
     else:
-        output = simulated.new_version(flags.get("output_dir") or flags["save"])
-        simulated.start_ranks(int(os.environ["NPROC_PER_NODE"]), sys.argv, {"SIMULATED_OUTPUT": output})
+        variables = simulated.variables_of_a_launch(flags.get("output_dir") or flags["save"])
+        simulated.start_ranks(int(os.environ["NPROC_PER_NODE"]), sys.argv, variables)

@@ -27,6 +27,7 @@ WORKLOAD = {
     "steps": 6,
     "step_seconds": 0,
     "heavy_step": None,  # its rows and images take three times the memory
+    "heavy_rank": None,  # the only one that meets them
     "fault": None,  # error, sigkill, shm, caught_oom or pause, before the step `fault_step`
     "fault_step": 2,
     "hangs_after_oom": False,
@@ -117,6 +118,7 @@ class Run:
         self.flags = flags = parse(words)
         self.load = WORKLOAD | workload | json.loads(os.environ.get("SIMULATED_WORKLOAD", "{}"))
         self.rank, self.ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+        self.is_first_on_its_node = os.environ.get("LOCAL_RANK", "0") == "0"
         self.batch = int(flags.get("per_device_train_batch_size", 1))
         self.steps = int(flags.get("max_steps", self.load["steps"]))
         self.is_trial = flags.get("save_strategy") == "no"
@@ -157,14 +159,24 @@ class Run:
     def meet(self):
         """As real ranks do. Or one of them could fail, and end the launch, before rank 0 has noted it."""
         if meeting := os.environ.get("SIMULATED_MEETING"):
-            if self.rank == 0:
+            if self.is_first_on_its_node:
                 open(meeting, "w").close()
-            while not os.path.exists(meeting):
-                time.sleep(0.005)
+            wait_for(meeting)
+        self.reduce("start")
+
+    def reduce(self, name):
+        """Ranks on several nodes wait for each other with no limit, as they do under ms-swift."""
+        if launch := os.environ.get("SIMULATED_LAUNCH"):
+            open(f"{launch}-{name}-{self.rank}", "w").close()
+            for rank in range(self.ranks):
+                wait_for(f"{launch}-{name}-{rank}")
+
+    def weight_of(self, step):
+        return 3 if step == self.load["heavy_step"] and self.load["heavy_rank"] in (None, self.rank) else 1
 
     def train(self):
         flags, load = self.flags, self.load
-        if self.rank == 0:
+        if self.is_first_on_its_node:
             note("launch", flags=flags, trial=self.is_trial, pixels=os.environ.get("MAX_PIXELS"))
         self.meet()
         self.open_output()
@@ -183,9 +195,10 @@ class Run:
         for step in range(self.step + 1, self.steps + 1):
             if step == load["fault_step"] and load["fault"]:
                 self.go_wrong(load["fault"])
-            activations = self.batch * row * (3 if step == load["heavy_step"] else 1)
+            activations = self.batch * row * self.weight_of(step)
             self.hold("forward", weights + activations)
             self.hold("backward", weights + activations + gradients)
+            self.reduce(step)
             self.hold("optimizer", weights + gradients + optimizer)
             time.sleep(load["step_seconds"])
             self.step = step
@@ -235,7 +248,7 @@ class Run:
         folder = f"{self.output}/checkpoint-{self.step}"
         os.makedirs(folder, exist_ok=True)
         files = {f"rng_state_{self.rank}.pth" if self.ranks > 1 else "rng_state.pth": "state"}
-        if self.rank == 0:
+        if self.rank == 0 or (self.is_first_on_its_node and self.flags.get("save_on_each_node") == "true"):
             files["adapter_model.bin"] = "weights"
             if self.flags.get("save_only_model") != "true":
                 files |= {"optimizer.pt": "moments" * (self.step != self.load["torn_checkpoint"]), "scheduler.pt": "lr"}
@@ -261,6 +274,33 @@ class Run:
                 time.sleep(0.01)
 
 
+def wait_for(path):
+    while not os.path.exists(path):
+        time.sleep(0.005)
+
+
+def join_the_nodes():
+    """Returns the stem of the files through which this launch's ranks talk, if they are on several nodes."""
+    if network := os.environ.get("SIMULATED_NETWORK"):
+        with open(f"{STATE}/launches", "a") as file:
+            file.write("x")
+            return f"{network}/{file.tell()}"
+    return None
+
+
+def variables_of_a_launch(root):
+    """The first node names the output folder."""
+    launch = join_the_nodes()
+    if launch is None:
+        return {"SIMULATED_OUTPUT": new_version(root)}
+    if os.environ["NODE_RANK"] == "0":
+        os.symlink(os.path.basename(new_version(root)), f"{launch}-output")
+    while not os.path.islink(f"{launch}-output"):
+        time.sleep(0.005)
+    os.makedirs(output := f"{root}/{os.readlink(f'{launch}-output')}", exist_ok=True)
+    return {"SIMULATED_OUTPUT": output, "SIMULATED_LAUNCH": launch}
+
+
 def new_version(root):
     os.makedirs(root, exist_ok=True)
     for number in range(len(os.listdir(root)), 1000):
@@ -275,8 +315,10 @@ def new_version(root):
 def start_ranks(count, argv, env):
     """As torchrun does: each rank in a session of its own, signals passed on, and one failure ends them all."""
     alive = set()
+    nodes, node = (int(os.environ["NNODES"]), int(os.environ["NODE_RANK"])) if "SIMULATED_LAUNCH" in env else (1, 0)
     for rank in range(count):
-        ranked = {**os.environ, **env, "RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
+        ranked = {**os.environ, **env, "RANK": str(node * count + rank), "LOCAL_RANK": str(rank)}
+        ranked["WORLD_SIZE"] = str(nodes * count)
         ranked["SIMULATED_MEETING"] = f"{STATE}/meeting-{os.getpid()}"
         alive.add(os.posix_spawn(sys.executable, [sys.executable, *argv], ranked, setsid=True))
 
@@ -301,8 +343,8 @@ def swift():
     if sys.argv[1] not in ("sft", "pt", "rlhf"):
         print("swift", *sys.argv[1:])
     elif "NPROC_PER_NODE" in os.environ and "RANK" not in os.environ:
-        output = new_version(parse(sys.argv).get("output_dir", "output"))
-        start_ranks(int(os.environ["NPROC_PER_NODE"]), sys.argv, {"SIMULATED_OUTPUT": output})
+        variables = variables_of_a_launch(parse(sys.argv).get("output_dir", "output"))
+        start_ranks(int(os.environ["NPROC_PER_NODE"]), sys.argv, variables)
     else:
         Run(sys.argv[2:], True, {}).train()
 
@@ -313,4 +355,6 @@ def torchrun():
 
 
 def script(**workload):
+    if launch := join_the_nodes():
+        os.environ["SIMULATED_LAUNCH"] = launch
     Run(sys.argv[1:], False, workload).train()

@@ -8,10 +8,11 @@ from dataclasses import replace
 from itertools import accumulate, chain
 from math import inf
 
-from swiftguard.core import DataLoss, Mode
+from swiftguard.core import DataLoss, Job, Mode, Outcome, Policy
 from swiftguard.knobs import DATA_KNOBS, Settings
 from swiftguard.probe.cost import cost_of
 from swiftguard.search.candidates import Found
+from swiftguard.search.history import History
 from swiftguard.search.memory.batches import DataView, startup_of
 from swiftguard.search.memory.forecast import MARGIN, Forecast
 from swiftguard.search.strategies.measuring import next_measurement, whole_measurement
@@ -94,15 +95,15 @@ class DataLimits:
         if capped is None:
             return None
         loss = loss_of(self._forecast, capped)
-        if _share(loss.rows, loss.of) > self._history.policy.max_data_loss or not self._loses_only(capped, loss.rows):
+        if not _is_allowed(loss, self._history.policy):
             return None
         capped = self._raised(capped, "max_frames", self._frame_caps, budget)
         return self._with_pixels_back(capped, budget, loss.rows) if self._pixel_caps else capped
 
     def _loses_only(self, settings: Settings, rows: int | None) -> bool:
         """That many rows, and no more tokens than the user allows."""
-        loss, most = loss_of(self._forecast, settings), self._history.policy.max_token_loss
-        return loss.rows == rows and (most is None or _share(loss.tokens, loss.of_tokens) <= most)
+        loss = loss_of(self._forecast, settings)
+        return loss.rows == rows and _loses_few_tokens(loss, self._history.policy)
 
     def _raised(self, floored: Settings, knob: str, caps: Sequence[int], budget: float) -> Settings:
         """Its floor was only there to spare a later knob: the largest cap that fits and loses no more rows."""
@@ -207,6 +208,24 @@ def with_longest_length(forecast: Forecast, capped: Settings) -> Settings:
 
 def loss_of(forecast: Forecast, settings: Settings) -> DataLoss:
     return _as_typed(forecast, settings).loss()
+
+
+def is_within_the_budgets(job: Job, policy: Policy, outcomes: Sequence[Outcome], settings: Settings) -> bool:
+    """As far as a survey shows. Without one, the planner lowers the length only under a budget of everything."""
+    forecast = Forecast(History(job, policy, outcomes))
+    original = forecast.history.original
+    if settings.max_length == original.max_length:
+        return True
+    is_counted = forecast.is_surveyed(settings.with_values_of(original, DATA_KNOBS))
+    return not is_counted or _is_allowed(loss_of(forecast, settings), policy)
+
+
+def _is_allowed(loss: DataLoss, policy: Policy) -> bool:
+    return _share(loss.rows, loss.of) <= policy.max_data_loss and _loses_few_tokens(loss, policy)
+
+
+def _loses_few_tokens(loss: DataLoss, policy: Policy) -> bool:
+    return policy.max_token_loss is None or _share(loss.tokens, loss.of_tokens) <= policy.max_token_loss
 
 
 def _share(lost: int | None, of: int | None) -> float:

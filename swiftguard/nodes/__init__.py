@@ -1,0 +1,1 @@
+"""How the supervisors of one job on several nodes hear of each other."""

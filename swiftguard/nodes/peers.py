@@ -1,0 +1,185 @@
+"""Rounds in which every node says one thing and hears all the others, and the signs of life between them.
+
+A node writes only its own keys, and writes them again and again. So whatever else is put there, or a store that has
+been started anew, costs no more than a moment.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from math import inf
+from typing import Any
+
+from swiftguard.core import EXIT_OWN_ERROR, UserError
+from swiftguard.nodes import messages
+from swiftguard.nodes.messages import Beat, Said
+from swiftguard.nodes.store import NoStore, Store
+
+SILENCE_SECONDS = 45  # long enough for a store to be started again
+_PARTING_SECONDS = 10
+_EAGER_SECONDS, _IDLE_SECONDS = 0.03, 0.5  # between exchanges, when a round has just begun and otherwise
+_KILLED = 128 + signal.SIGKILL
+
+
+class Lost(UserError):
+    """A node is gone, or cannot be heard."""
+
+    def __init__(self, message: str, stopped_with: int | None = None) -> None:
+        super().__init__(message)
+        self.stopped_with = stopped_with  # its exit code, if a signal told it to stop
+
+
+@dataclass
+class _Peer:
+    beat: Beat | None = None
+    token: str | None = None  # once its beat has been seen to change
+    heard: float = inf  # when it was last alive, and understood
+    said: dict[int, Said] = field(default_factory=dict)  # by round
+
+
+class Peers:
+    def __init__(self, store: Store, prefix: str, count: int, place: int | None) -> None:
+        self.count, self.place = count, place
+        self._store, self._prefix = store, prefix
+        self._beat = Beat(os.urandom(8).hex(), 0, 0)
+        self._spoken: dict[int, str] = {}  # the last two rounds, since no node is further behind
+        self._spoken_at = -inf
+        self._others: dict[int, _Peer] = {}
+        self._error: str | None = None
+        self._lock, self._wake = threading.Lock(), threading.Event()
+        self._has_left, self._is_closed = threading.Event(), False
+        threading.Thread(target=self._keep_in_touch, daemon=True).start()
+
+    def gather(self, wait: Callable[[], object], seconds: float = inf, **word: Any) -> list[Said]:
+        """Every node's word, in their order and as it arrives. `word` is one field of `Said`."""
+        number, deadline = self._beat.round + 1, time.monotonic() + seconds
+        text = messages.write(Said(self._beat.token, number, **word))
+        own = messages.read(Said, text)
+        if own is None:
+            raise Lost("what this node has measured cannot be sent to the others")
+        with self._lock:
+            self._spoken = {n: spoken for n, spoken in self._spoken.items() if n == number - 1} | {number: text}
+            self._beat, self._spoken_at = replace(self._beat, round=number), time.monotonic()
+        self._wake.set()
+        while True:
+            loss, heard = self.loss(), self._heard(number)  # in this order: a node speaks before it leaves
+            heard = {place: said for place, said in heard.items() if all(getattr(said, n) is not None for n in word)}
+            if self.place is not None and len(heard) == self.count - 1:
+                return [heard.get(place, own) for place in range(self.count)]
+            if loss:
+                raise loss
+            if time.monotonic() > deadline:
+                missing = [place for place in range(self.count) if place != self.place and place not in heard]
+                has_store = self.place is not None and any(peer.beat for peer in self._others.values())
+                names = _named(missing if has_store or self.place == 0 else [0])
+                raise Lost(f"no swiftguard answered on {names} within {seconds:g} s")
+            wait()
+
+    def ahead(self) -> list[Said]:
+        """What other nodes have said in the round that this one has yet to join."""
+        return list(self._heard(self._beat.round + 1).values())
+
+    def loss(self) -> Lost | None:
+        if self._error:
+            return Lost(self._error)
+        with self._lock:
+            known = [(place, peer, peer.beat) for place, peer in self._others.items() if peer.token and peer.beat]
+        for place, _, beat in sorted(known, key=lambda entry: (entry[2].exit_code == EXIT_OWN_ERROR, entry[0])):
+            if beat.was_stopped:
+                return Lost(f"node {place} was told to stop", beat.exit_code)
+            if beat.exit_code is not None:
+                how = "was killed" if beat.exit_code == _KILLED else f"has ended with exit code {beat.exit_code}"
+                return Lost(f"swiftguard on node {place} {how}")
+        silent = [place for place, peer, _ in known if time.monotonic() - peer.heard > SILENCE_SECONDS]
+        if silent:  # without node 0 there is no store, and all seem silent
+            return Lost(f"{_named([0] if 0 in silent else silent)} gave no sign of life for {SILENCE_SECONDS} s")
+        return None
+
+    def leave(self, exit_code: int, *, was_stopped: bool = False) -> None:
+        """Node 0 keeps the store until the others have read its last word."""
+        with self._lock:
+            self._beat = replace(self._beat, exit_code=exit_code, was_stopped=was_stopped)
+        self._wake.set()
+        deadline = time.monotonic() + _PARTING_SECONDS
+        while self._living() and not self._has_left.is_set() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        while self._living() and self.place == 0 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self._is_closed = True
+        self._store.close()
+
+    def _living(self) -> list[int]:
+        with self._lock:
+            known = [(place, peer) for place, peer in self._others.items() if peer.token]
+        recent = time.monotonic() - SILENCE_SECONDS
+        return [place for place, peer in known if peer.beat and peer.beat.exit_code is None and peer.heard > recent]
+
+    def _heard(self, number: int) -> dict[int, Said]:
+        with self._lock:
+            return {place: peer.said[number] for place, peer in self._others.items() if number in peer.said}
+
+    def _keep_in_touch(self) -> None:
+        """In a thread, since the supervisor may be held up for long by a reader of its output."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are to wake the main thread
+        try:
+            while self.place is None and not self._is_closed:
+                self.place = self._store.place(f"{self._prefix}/places")
+                time.sleep(_IDLE_SECONDS if self.place is None else 0)
+            if self.place not in range(self.count):
+                raise NoStore(f"more than {self.count} nodes have come")
+            self._others = {place: _Peer() for place in range(self.count) if place != self.place}
+            for count in itertools.takewhile(lambda _: not self._is_closed, itertools.count(1)):
+                self._wake.clear()
+                self._exchange(count)
+                self._spoken_at = time.monotonic() if count == 1 else self._spoken_at  # the store took long to start
+                is_eager = time.monotonic() - self._spoken_at < 2
+                self._wake.wait(_EAGER_SECONDS if is_eager else _IDLE_SECONDS)
+        except NoStore as error:
+            self._error = str(error)
+
+    def _exchange(self, count: int) -> None:
+        with self._lock:
+            beat, spoken = replace(self._beat, count=count), self._spoken
+        beats = {place: peer.beat for place, peer in self._others.items()}
+        # What a node has answered in a later round, it has heard.
+        oldest = min(other.round if other else 0 for other in beats.values())
+        values = {self._key(self.place, number): text for number, text in spoken.items() if number >= oldest}
+        values[self._key(self.place)] = messages.write(beat)
+        rounds = [number for number in (beat.round, beat.round + 1) if number]
+        wanted = [(p, n) for p, peer in self._others.items() for n in rounds if n not in peer.said]
+        keys = [*map(self._key, self._others), *itertools.starmap(self._key, wanted)]
+        will = beat if beat.exit_code is not None else replace(beat, count=count + 1, exit_code=_KILLED)
+        found = self._store.exchange(values, keys, {self._key(self.place): messages.write(will)})
+        said = {pair: messages.read(Said, found.get(self._key(*pair))) for pair in wanted}
+        with self._lock:
+            for place, peer in self._others.items():
+                new = messages.read(Beat, found.get(self._key(place)))
+                self._note(peer, new, {number: said.get((place, number)) for number in rounds})
+        if beat.exit_code is not None:
+            self._has_left.set()
+
+    @staticmethod
+    def _note(peer: _Peer, beat: Beat | None, said: dict[int, Said | None]) -> None:
+        is_new = bool(beat and peer.beat and beat.token == peer.beat.token and beat.count > peer.beat.count)
+        if beat and (is_new or peer.token is None):
+            peer.beat = beat
+            if is_new and peer.token is None and beat.exit_code is None:
+                peer.token, peer.heard = beat.token, time.monotonic()
+        valid = {n: word for n, word in said.items() if word and (word.token, word.round) == (peer.token, n)}
+        peer.said = {number: word for number, word in peer.said.items() if number in said} | valid
+        # A node whose words never arrive whole is as good as gone.
+        if beat and is_new and peer.token and all(number in peer.said for number in said if number <= beat.round):
+            peer.heard = time.monotonic()
+
+    def _key(self, place: int | None, number: int | None = None) -> str:
+        return f"{self._prefix}/{place}/{'beat' if number is None else number % 2}"
+
+
+def _named(places: list[int]) -> str:
+    return f"node{'s' * (len(places) > 1)} {', '.join(map(str, places))}"

@@ -1,0 +1,57 @@
+"""The supervisors that run one job. On one node that is this one alone, and there is nothing to agree on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from swiftguard.core import DataLoss, Outcome, Policy, Trial, Verdict
+from swiftguard.probe.protocol import Answer
+from swiftguard.run.checkpoints import Checkpoint
+from swiftguard.run.resolved import ResolvedJob
+from swiftguard.supervise import Launch
+
+
+class Disagreement(Exception):
+    """The nodes cannot be searched together. All of them find that out in the same round."""
+
+
+class Team:
+    size = 1
+    name = ""  # of this member, in the key of its journal
+
+    def all_have(self, *values: object) -> bool:
+        return True
+
+    def least(self, limit: int | None) -> int | None:
+        return limit
+
+    def agree(self, step: Trial | Verdict, resolved: ResolvedJob, policy: Policy, outcomes: Sequence[Outcome]) -> None:
+        """Raises Disagreement unless every node has planned the same."""
+
+    def wait_for_all(self, launch: int) -> None:
+        """Until no process of the launch before is left on any node."""
+
+    def watch(self, process: Launch) -> None:
+        """Ends it if it would wait for a node that has given up."""
+
+    def pooled(
+        self,
+        outcome: Outcome,
+        process: Launch,
+        wait: Callable[[], object],
+        answers: Sequence[Answer] | None = None,
+        first_rank: int = 0,
+    ) -> Outcome:
+        """That of the whole job, from this node's. `answers` is None unless the probe has taken over."""
+        return outcome
+
+    def compare_checkpoints(self, own: Callable[[], Mapping[Checkpoint, Sequence[int]]], ranks: int) -> None:
+        """`own` gives those that this node could resume from, each with the ranks whose files it has."""
+
+    def all_hold(self, checkpoint: Checkpoint) -> bool:
+        """As of the last comparison."""
+        return True
+
+    def with_the_rows_words(self, loss: DataLoss) -> DataLoss:
+        """No text of the data travels between nodes."""
+        return loss
