@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from swiftguard.cluster.plan import Pair
+from swiftguard.core import Meeting
 from swiftguard.probe.codec import encode
 from swiftguard.store.files import write_atomically
 
@@ -36,6 +37,14 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Part:
+    """One node's, of a search on several."""
+
+    meeting: Meeting
+    peer_port: int
+
+
+@dataclass(frozen=True)
 class Search:
     pair: Pair
     timeout: float
@@ -58,4 +67,7 @@ class Search:
         return None
 
     def _digest(self) -> str:
-        return hashlib.sha256(json.dumps(encode(self), sort_keys=True).encode()).hexdigest()[:16]
+        described = encode(self)
+        if self.pair.target.nodes == 1:  # as earlier releases had it
+            del described["pair"]["target"]["nodes"]
+        return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from swiftguard.cluster.findings import DOES_NOT_FIT, ERROR, FITS, TIMED_OUT, Finding, Search
+from swiftguard.cluster.findings import DOES_NOT_FIT, ERROR, FITS, TIMED_OUT, Finding, Part, Search
 from swiftguard.core import Policy, Status, UserError
 from swiftguard.report import wording
 from swiftguard.report.console import Console
@@ -25,14 +25,18 @@ from swiftguard.store.runs import StateFolder, read_run
 from swiftguard.store.secrets import Secrets
 
 _COPY_SECONDS = 10  # a process outside the search may hold the pipe open
+_MEETING_SECONDS = 80  # within the runner's overtime
+_OF_A_MEETING = ("NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
 
 
 class Stopped(Exception):
     """A signal ended the search, so it found nothing."""
 
 
-def measure(search: Search, environ: Mapping[str, str]) -> Finding:
+def measure(search: Search, environ: Mapping[str, str], part: Part | None = None) -> Finding:
     """`environ` selects the devices that were reserved."""
+    if part and part.meeting.place:
+        search = replace(search, folder=os.path.join(search.folder, f"node-{part.meeting.place}"))
     started, secrets = time.monotonic(), Secrets(search.pair.job.command, environ)
     folder = Path(search.folder)
     with writing(folder):
@@ -40,7 +44,7 @@ def measure(search: Search, environ: Mapping[str, str]) -> Finding:
     log = LaunchLog(folder / "search.log", secrets)
     try:
         with _output_into(log):
-            finding = _conclude(search, _search(search, environ))
+            finding = _conclude(search, _search(search, environ, part))
     except TimedOut:
         finding = Finding(TIMED_OUT, f"it was stopped after {search.timeout:g} s, the plan's timeout")
     except UserError as error:
@@ -88,7 +92,7 @@ def _output_into(log: LaunchLog) -> Iterator[None]:
         copying.join(_COPY_SECONDS)
 
 
-def _search(search: Search, environ: Mapping[str, str]) -> Result:
+def _search(search: Search, environ: Mapping[str, str], part: Part | None) -> Result:
     job, target = search.pair.job, search.pair.target
     request = Request(
         Policy(train=False, memory_limit=target.memory_limit),
@@ -97,7 +101,11 @@ def _search(search: Search, environ: Mapping[str, str]) -> Result:
         remembers=False,
         timeout=search.timeout,
         keeps_output=True,
-        placement=Placement(environ[DEVICES], target.gpus, job.effective_batch, str(search.side_folder)),
+        placement=Placement(
+            environ[DEVICES], target.gpus, job.effective_batch, str(search.side_folder), part.meeting if part else None
+        ),
+        peer_port=part.peer_port if part else None,
+        peer_wait=_MEETING_SECONDS,
     )
     return guard(job.command, request, Console(), environ)
 
@@ -113,7 +121,8 @@ def _conclude(search: Search, result: Result) -> Finding:
         recipe = dict(result.recipe)
         _check_ranks_and_batch(search, recipe["world_size"], recipe["effective_batch"])
         # Ray's device numbers mean nothing elsewhere; that a CPU target sees none does.
-        recipe["env"] = {name: text for name, text in recipe["env"].items() if name not in OWNED or not text}
+        tonights = (*OWNED, *_OF_A_MEETING * (search.pair.target.nodes > 1))
+        recipe["env"] = {name: text for name, text in recipe["env"].items() if name not in tonights or not text}
         return Finding(FITS, "", recipe, verdict.peak, verdict.limit, recipe["versions"])
     cause = wording.failure(verdict.failure) if verdict.failure else "no trial passed"
     if verdict.status is Status.NO_FIT:
@@ -124,7 +133,7 @@ def _conclude(search: Search, result: Result) -> Finding:
 
 
 def _check_ranks_and_batch(search: Search, ranks: int, effective_batch: int) -> None:
-    job, wanted = search.pair.job, max(search.pair.target.gpus, 1)
+    job, wanted = search.pair.job, max(search.pair.target.gpus, 1) * search.pair.target.nodes
     if ranks != wanted or job.effective_batch not in (None, effective_batch):
         raise UserError(
             f"it ran {ranks} rank(s) with an effective batch of {effective_batch}, but the plan asks for {wanted}"

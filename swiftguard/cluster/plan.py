@@ -31,6 +31,7 @@ class Target:
     gpus: int
     accelerator: str | None = None
     memory_limit: int | None = None
+    nodes: int = 1  # each with that many GPUs
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ def _name(value: Value) -> str:
 
 
 def _target(value: Value) -> Target:
-    fields = value.fields(required=("name", "gpus"), optional=("accelerator", "memory_limit"))
+    fields = value.fields(required=("name", "gpus"), optional=("accelerator", "memory_limit", "nodes"))
     gpus = fields["gpus"].whole_number(0)
     if "accelerator" in fields and not gpus:
         raise fields["accelerator"].error("a target with `gpus: 0` has none. Remove it, or ask for GPUs.")
@@ -118,6 +119,7 @@ def _target(value: Value) -> Target:
         gpus,
         fields["accelerator"].parsed(_accelerator) if "accelerator" in fields else None,
         fields["memory_limit"].parsed(parse_size) if "memory_limit" in fields else None,
+        fields["nodes"].whole_number(1) if "nodes" in fields else 1,
     )
 
 

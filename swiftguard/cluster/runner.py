@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 import swiftguard
-from swiftguard.cluster.findings import ERROR, TIMED_OUT, Finding, Search
+from swiftguard.cluster.findings import ERROR, TIMED_OUT, Finding, Part, Search
 from swiftguard.store.secrets import Secrets
 
 _PR_SET_PDEATHSIG = 1
@@ -30,10 +30,10 @@ class Lost(Exception):
     """The runner died in mid-search."""
 
 
-def run(search: Search, environ: Mapping[str, str]) -> Finding:
+def run(search: Search, environ: Mapping[str, str], part: Part | None) -> Finding:
     process, link = _runner()
     try:
-        link.send((search, environ))
+        link.send((search, environ, part))
         if link.poll(min(search.timeout, 20 * 86_400) + _OVERTIME_SECONDS):  # poll takes under 2**31 ms
             finding: Finding = link.recv()
             return finding
@@ -76,9 +76,9 @@ def _serve(link: Connection, worker: int) -> None:
     os.set_inheritable(link.fileno(), False)
     with contextlib.suppress(EOFError):
         while os.getppid() == worker:
-            search, environ = link.recv()
+            search, environ, part = link.recv()
             try:
-                finding = measure(search, environ)
+                finding = measure(search, environ, part)
             except Stopped:
                 return
             except Exception as error:

@@ -12,7 +12,8 @@ from typing import Any
 import ray
 
 from swiftguard.cluster import runner
-from swiftguard.cluster.findings import ERROR, UNSCHEDULABLE, Finding, Search
+from swiftguard.cluster.findings import CONCLUSIVE, ERROR, UNSCHEDULABLE, Finding, Part, Search
+from swiftguard.cluster.gang import Gang
 from swiftguard.cluster.plan import Target
 from swiftguard.store.secrets import Secrets
 
@@ -21,13 +22,14 @@ _NODE_POLL_SECONDS = 2
 Resources = Mapping[str, float]
 
 
-def search_task(search: Search, environ: Mapping[str, str] | None) -> Finding:
-    finding = search.stored()  # an attempt may have been lost after it was done
+def search_task(search: Search, environ: Mapping[str, str] | None, part: Part | None = None) -> Finding:
+    finding = None if part else search.stored()  # an attempt may have been lost after it was done
     if finding is None:
         devices = ",".join(map(str, ray.get_gpu_ids()))
-        finding = runner.run(search, {**(environ or os.environ), "CUDA_VISIBLE_DEVICES": devices})
+        finding = runner.run(search, {**(environ or os.environ), "CUDA_VISIBLE_DEVICES": devices}, part)
         finding = replace(finding, node=ray.get_runtime_context().get_node_id())
-        search.store(finding)
+        if part is None or (part.meeting.place == 0 and finding.status in CONCLUSIVE):  # else another was lost, maybe
+            search.store(finding)
     return finding
 
 
@@ -41,6 +43,7 @@ class Scheduler:
         # Ray's own retries have no bound when its memory monitor kills. A worker never opens a GPU, so it is reused.
         self._task = ray.remote(max_retries=0, max_calls=0)(search_task)
         self._pending: dict[Any, Search] = {}
+        self._gangs: dict[str, Gang] = {}
         self._unserved_since: dict[Target, float] = {}
         self._nodes: list[Resources] = []
 
@@ -48,7 +51,7 @@ class Scheduler:
         """One finding for each search, as they come."""
         self._nodes, polled = _living_nodes(), time.monotonic()
         # The widest first: single GPUs fill the gaps that they leave, but would never leave room for them.
-        for search in sorted(searches, key=lambda search: -search.pair.target.gpus):
+        for search in sorted(searches, key=lambda search: (-search.pair.target.nodes, -search.pair.target.gpus)):
             if self._node_wait or self._is_served(search.pair.target):
                 self._submit(search)  # what cannot be placed yet is what makes an autoscaler add a node
             else:
@@ -72,13 +75,31 @@ class Scheduler:
             most = max((node.get("memory", 0) for node in self._nodes if node.get("CPU")), default=0)
             needs = {"num_cpus": 1, "memory": int(min(target.memory_limit or 0, most)) or None}
         self.attempts[search.pair.name] += 1
-        self._pending[self._task.options(name=search.pair.name, **needs).remote(search, self._environ)] = search
+
+        def start(part: Part | None = None, **options: Any) -> Any:
+            return self._task.options(name=search.pair.name, **options).remote(search, self._environ, part)
+
+        if target.nodes == 1:
+            self._pending[start(**needs)] = search
+        else:
+            gang = self._gangs[search.pair.name] = Gang(search, _as_a_bundle(needs), start)
+            self._pending[gang.awaited] = search
+
+    def _release(self, search: Search) -> None:
+        if gang := self._gangs.pop(search.pair.name, None):
+            gang.release()
 
     def _collect(self, search: Search, reference: Any) -> Finding | None:
+        gang = self._gangs.get(search.pair.name)
         try:
-            finding: Finding = ray.get(reference)
+            finding: Finding | None = gang.advance() if gang else ray.get(reference)
+            if gang and finding is None:
+                self._pending[gang.awaited] = search
+            else:
+                self._release(search)
             return finding
         except ray.exceptions.RayError as error:
+            self._release(search)
             cause = getattr(error, "cause", error)
             reason = Secrets(search.pair.job.command, os.environ).hide(str(cause).strip().partition("\n")[0][:300])
             if isinstance(error, ray.exceptions.RayTaskError) and not isinstance(cause, runner.Lost):
@@ -98,18 +119,28 @@ class Scheduler:
         for reference, search in list(self._pending.items()):
             if now - self._unserved_since.get(search.pair.target, now) > self._node_wait:
                 ray.cancel(reference)
+                self._release(search)
                 del self._pending[reference]
                 yield search, search.stored() or self._unschedulable(search.pair.target)
 
     def _is_served(self, target: Target) -> bool:
         resource, amount = ("GPU", target.gpus) if target.gpus else ("CPU", 1)
         kind = f"accelerator_type:{target.accelerator}"
-        return any(node.get(resource, 0) >= amount and (not target.accelerator or kind in node) for node in self._nodes)
+        serving = (node.get(resource, 0) >= amount and (not target.accelerator or kind in node) for node in self._nodes)
+        return sum(serving) >= target.nodes
 
     def _unschedulable(self, target: Target) -> Finding:
         wanted = f"{target.gpus} × {target.accelerator or 'GPU'}" if target.gpus else "a CPU for tasks"
         offers = sorted({_describe_gpus(node) for node in self._nodes if node.get("GPU")})
-        return Finding(UNSCHEDULABLE, f"no node has {wanted}; the nodes have {', '.join(offers) or 'no GPU'}")
+        lack = "no node has" if target.nodes == 1 else f"fewer than {target.nodes} nodes have"
+        return Finding(UNSCHEDULABLE, f"{lack} {wanted}; the nodes have {', '.join(offers) or 'no GPU'}")
+
+
+def _as_a_bundle(needs: Mapping[str, Any]) -> Resources:
+    amounts = {"GPU": needs.get("num_gpus"), "CPU": needs["num_cpus"], "memory": needs.get("memory")}
+    if kind := needs.get("accelerator_type"):
+        amounts[f"accelerator_type:{kind}"] = 0.001  # as much as Ray asks for a task
+    return {name: amount for name, amount in amounts.items() if amount}
 
 
 def _living_nodes() -> list[Resources]:

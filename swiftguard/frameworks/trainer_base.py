@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from swiftguard.core import Command, Job, UserError
+from swiftguard.core import Command, Job, Meeting, UserError
 from swiftguard.frameworks import allocator, objectives, overrides, pitfalls, vllm, zero
 from swiftguard.frameworks.bindings import Binding, Draft, by_side_file
 from swiftguard.frameworks.command.arguments import FALSE_WORDS, Arguments
@@ -159,9 +159,17 @@ class TrainingCommand(ABC):
         # DeepSpeed's config is filled in from the flags, before any Trainer is built.
         return bool(settings.zero_stage) or (not job.adjusts_batch and original.split == job.settings.split)
 
-    def retarget(self, *, gpus: int, port: int, effective_batch: int | None = None, side_dir: Path) -> Command:
-        """The command for one node with a rank on each GPU. The caller sets CUDA_VISIBLE_DEVICES."""
-        ranks = max(gpus, 1)
+    def retarget(
+        self,
+        *,
+        gpus: int,
+        port: int,
+        effective_batch: int | None = None,
+        side_dir: Path,
+        meeting: Meeting | None = None,
+    ) -> Command:
+        """The command for a node with a rank on each GPU, alone or in `meeting`. The caller sets the devices."""
+        ranks = max(gpus, 1) * (meeting.count if meeting else 1)
         draft = self._draft(self._spread(effective_batch, ranks), ranks, side_dir)
         for name in DEVICE_VARIABLES:
             draft.remove_variable(name)
@@ -178,7 +186,9 @@ class TrainingCommand(ABC):
             self._move_to_cpu(draft)
             sharded = False
         if ranks > 1 or sharded or self._has_launcher:
-            self._set_ranks(draft, ranks, port)
+            self._set_ranks(draft, max(gpus, 1), port)
+        if meeting:
+            self._set_nodes(draft, meeting)
         return draft.join(draft.side)
 
     def learn_the_model(self, job: Job, vision_names: tuple[str, ...]) -> Job:
@@ -557,6 +567,9 @@ class TrainingCommand(ABC):
         """With no port, only makes sure of a process group, which DeepSpeed needs even for one rank."""
         if port is not None or not self._has_launcher:
             draft.launcher = draft.launcher.with_ranks(ranks, port)
+
+    def _set_nodes(self, draft: Invocation, meeting: Meeting) -> None:
+        draft.launcher.join(meeting)
 
 
 def redirect_outputs(arguments: Arguments, trial: TrialRun) -> None:

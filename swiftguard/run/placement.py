@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from swiftguard import frameworks
-from swiftguard.core import Command
+from swiftguard.core import Command, UserError
 from swiftguard.frameworks.command.invocation import DEVICE_VARIABLES, choosing_the_cpu
 from swiftguard.run.request import Placement
 from swiftguard.store.files import write_side_files
@@ -31,15 +32,18 @@ def placed(command: Command, environ: Mapping[str, str], placement: Placement) -
     else:
         command = training.retarget(
             gpus=placement.gpus,
-            port=_free_port(),
+            port=free_ports(1)[0],
+            meeting=placement.meeting,
             effective_batch=placement.effective_batch,
             side_dir=Path(placement.side_dir),
         )
         write_side_files(command.files, 0o600)
+        moved = placement.meeting and frameworks.read(command, inherited, None, training.job.versions)
+        if moved and moved.job.meeting != placement.meeting:
+            raise UserError("its launcher cannot be moved onto several nodes. Start it with torchrun or accelerate.")
     return command, {**inherited, DEVICES: placement.devices, _DEVICE_ORDER: "PCI_BUS_ID"}  # Ray counts as NVML does
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as held:
+        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]

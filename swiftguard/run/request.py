@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from swiftguard.core import Policy, Verdict
+from swiftguard.core import Meeting, Policy, Verdict
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Placement:
     gpus: int
     effective_batch: int | None  # None: the command's own
     side_dir: str  # for the copies of its config files
+    meeting: Meeting | None = None  # if these are the devices of one node among several
 
 
 @dataclass(frozen=True)

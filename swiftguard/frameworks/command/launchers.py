@@ -149,6 +149,9 @@ class Launcher:
         options = Flags([Flag("-m")] if self.is_module else [])
         return Torchrun(head, self.target[-1:], options, self.is_module).with_ranks(ranks, port)
 
+    def join(self, meeting: Meeting) -> None:
+        """After `with_ranks`: makes this node one of several, if the launcher can."""
+
     def without_deepspeed(self) -> Launcher:
         """Nor FSDP: neither runs on the CPU."""
         return self
@@ -178,6 +181,10 @@ class Torchrun(Launcher):
             self.options.set("master_addr", LOOPBACK)
             self.options.set("master_port", port)
         return self
+
+    def join(self, meeting: Meeting) -> None:
+        for name, value in rendezvous.torchrun_options(meeting).items():
+            self.options.set(name, value)
 
 
 class DeepSpeedRunner(Launcher):
@@ -326,6 +333,17 @@ class Accelerate(Launcher):
         if port is not None:
             self.set("main_process_port", port)
         return self
+
+    def join(self, meeting: Meeting) -> None:
+        if self.mode == "DEEPSPEED":
+            self.set("deepspeed_multinode_launcher", "standard")
+        elif self.mode != "FSDP":
+            self._set_mode("MULTI_GPU")
+        self.set("num_processes", meeting.count * meeting.ranks_on_the_node)
+        self.set("num_machines", meeting.count)
+        self.set("machine_rank", meeting.place or 0)
+        self.set("main_process_ip", meeting.host)
+        self.set("main_process_port", meeting.port)
 
     def without_deepspeed(self) -> Launcher:
         self._set_mode("NO")

@@ -8,6 +8,7 @@ from swiftguard.core import Meeting
 from swiftguard.frameworks.command.arguments import whole_number
 
 LOOPBACK = "127.0.0.1"
+STATIC_OPTIONS = ("nnodes", "node_rank", "master_addr", "master_port")
 _STATIC_PORT, _C10D_PORT = "29500", "29400"
 BY_DEEPSPEED = (
     "the deepspeed launcher starts its several nodes. To guard it, type this in its place on each of them: "
@@ -31,6 +32,10 @@ def of_torchrun(option: Callable[[str], str | None], nodes: int, ranks: int) -> 
         return _meeting(*_split(endpoint or "localhost", _C10D_PORT), nodes, None, ranks)
     address = option("master_addr") or LOOPBACK, option("master_port") or _STATIC_PORT
     return _meeting(*(_split(endpoint, "") if endpoint else address), nodes, option("node_rank") or "0", ranks)
+
+
+def torchrun_options(meeting: Meeting) -> dict[str, str]:
+    return dict(zip(STATIC_OPTIONS, map(str, (meeting.count, meeting.place, meeting.host, meeting.port)), strict=True))
 
 
 def of_ranks(variables: Mapping[str, str], ranks: int, on_this_node: int, place: str) -> Meeting | None:

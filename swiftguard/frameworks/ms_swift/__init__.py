@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from swiftguard.core import Job
+from swiftguard.core import Job, Meeting
 from swiftguard.families import Family, find_frame_control
 from swiftguard.frameworks import vllm
 from swiftguard.frameworks.bindings import Binding, Draft, attention, count, flag, switch
@@ -17,7 +17,7 @@ from swiftguard.frameworks.command.flags import Flags
 from swiftguard.frameworks.command.installation import Version, parse_version
 from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES, Invocation
 from swiftguard.frameworks.command.launchers import Topology, count_devices, torchrun_topology
-from swiftguard.frameworks.command.rendezvous import LOOPBACK
+from swiftguard.frameworks.command.rendezvous import LOOPBACK, STATIC_OPTIONS, torchrun_options
 from swiftguard.frameworks.framework import CheckpointLayout, Framework
 from swiftguard.frameworks.models import family_of_template, find_family
 from swiftguard.frameworks.ms_swift import config
@@ -127,9 +127,7 @@ class SwiftCommand(TrainingCommand):
         per_node, nodes = (variables.get(name, "1") for name in RANK_COUNT_VARIABLES)
         visible = count_devices(self._variables.get("CUDA_VISIBLE_DEVICES"), gpus)
         topology = torchrun_topology(per_node, nodes, "NPROC_PER_NODE", visible, self._arguments.problems)
-        passed_on = {
-            name: variables.get(name.upper()) for name in ("nnodes", "node_rank", "master_addr", "master_port")
-        }
+        passed_on = {name: variables.get(name.upper()) for name in STATIC_OPTIONS}
         return topology.meeting_by(passed_on.get, variables)
 
     def _launch_variables(self) -> Mapping[str, str]:
@@ -368,10 +366,20 @@ class SwiftCommand(TrainingCommand):
         if port is not None:
             values |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
             values |= {name: value for name, value in (("NNODES", "1"), ("NODE_RANK", "0")) if name in self._variables}
-        for name, value in values.items():
-            if draft.env_block_wins:
-                draft.remove_variable(name)
-            draft.environment.set(name, value)
+        _set_for_the_launcher(draft, values)
+
+    def _set_nodes(self, draft: Invocation, meeting: Meeting) -> None:
+        if self._starts_torchrun:
+            _set_for_the_launcher(draft, {name.upper(): value for name, value in torchrun_options(meeting).items()})
+        else:
+            super()._set_nodes(draft, meeting)
+
+
+def _set_for_the_launcher(draft: Invocation, values: Mapping[str, str]) -> None:
+    for name, value in values.items():
+        if draft.env_block_wins:
+            draft.remove_variable(name)
+        draft.environment.set(name, value)
 
 
 MS_SWIFT = Framework(

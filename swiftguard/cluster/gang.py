@@ -1,0 +1,61 @@
+"""A search on several nodes: a placement group holds a share of each, and a task on each runs that node's part."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from swiftguard.cluster.findings import ERROR, TIMED_OUT, Finding, Part, Search
+from swiftguard.core import Meeting
+from swiftguard.run.placement import free_ports
+
+_PARTING_SECONDS = 20  # the parts end together, so one that takes longer is stuck
+
+
+def _address(search: Search) -> Finding | tuple[str, list[int]]:
+    """Runs on the first node, once the group is placed. An attempt may have been lost after it was done."""
+    return search.stored() or (ray.util.get_node_ip_address(), free_ports(2))
+
+
+class Gang:
+    def __init__(self, search: Search, bundle: Mapping[str, float], start: Callable[..., Any]) -> None:
+        """`start` submits a part's task, with the given options."""
+        self._search, self._bundle, self._start = search, bundle, start
+        self._group = ray.util.placement_group([dict(bundle)] * search.pair.target.nodes, "STRICT_SPREAD")
+        self._parts: list[Any] = []
+        task = ray.remote(max_retries=0, num_cpus=0)(_address)
+        self.awaited = task.options(scheduling_strategy=self._on(0)).remote(search)
+
+    def advance(self) -> Finding | None:
+        """Once `awaited` is ready. None: there is a new one. Raises Ray's error if any part was lost."""
+        first = ray.get(self.awaited)
+        if isinstance(first, Finding):
+            ended = (
+                ray.wait(self._parts, num_returns=len(self._parts), timeout=_PARTING_SECONDS)[0] if self._parts else []
+            )
+            return _of_all(first, ray.get(ended))
+        (host, (port, peer_port)), target = first, self._search.pair.target
+        needs = {"num_gpus": self._bundle.get("GPU", 0), "num_cpus": self._bundle.get("CPU", 0)}
+        for place in range(target.nodes):
+            part = Part(Meeting(host, port, target.nodes, place, max(target.gpus, 1)), peer_port)
+            self._parts.append(self._start(part, scheduling_strategy=self._on(place), **needs))
+        self.awaited = self._parts[0]
+        return None
+
+    def release(self) -> None:
+        """That also ends its tasks."""
+        ray.util.remove_placement_group(self._group)
+
+    def _on(self, place: int) -> Any:
+        return PlacementGroupSchedulingStrategy(self._group, placement_group_bundle_index=place)
+
+
+def _of_all(first: Finding, all_parts: list[Finding]) -> Finding:
+    """The first node's, unless it only saw another go: then the one that ran out of time, or that ended first."""
+    if first.status != ERROR:
+        return first
+    failed = (found for found in (first, *all_parts) if found.status in (ERROR, TIMED_OUT))
+    return min(failed, key=lambda found: (found.status != TIMED_OUT, found.seconds))
