@@ -92,6 +92,10 @@ class Settings:
     vllm_memory: float | None = _optional(place=90, saves=Saves.VLLM, lower_is_leaner=True, survives_resume=True)
     # off, vllm-only, or on: the trainer also waits in host memory while vLLM is awake, if it can.
     vllm_sleep: str | None = _optional(place=92, on="on", saves=Saves.VLLM, survives_resume=True)
+    # When FSDP shards the gradients: each-step, and so keeps them whole while they accumulate, or each-batch.
+    gradient_sync: str | None = _optional(
+        place=35, on="each-batch", saves=Saves.TRAINING, needs_restart=False, survives_resume=True
+    )
 
     @property
     def rows_per_step(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 from swiftguard.frameworks.command.arguments import Arguments
 from swiftguard.frameworks.command.files import SideFiles
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.frameworks.overrides import savers_in
+from swiftguard.frameworks.overrides import savers_in, syncs_each_batch
 from swiftguard.knobs import Settings
 
 
@@ -62,6 +62,13 @@ def by_side_file(name: str, files: Mapping[str, str], on: Any = True, off: Any =
     if name in savers_in(files):
         return Binding(on, "a side file", why_fixed="it is already on", in_trainer=False)
     return Binding(off, write=write, in_trainer=False)
+
+
+def gradient_sync(files: Mapping[str, str]) -> Binding:
+    """FSDP's. A side file turns it."""
+    if syncs_each_batch(files):
+        return Binding("each-batch", "a side file", why_fixed="it is already on", in_trainer=False)
+    return Binding("each-step", in_trainer=False)
 
 
 def attention(arguments: Arguments, name: str) -> Binding:

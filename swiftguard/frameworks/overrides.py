@@ -47,6 +47,14 @@ def with_savers(
     return _with_hook(command, environ, text, side_dir / "savers", {"recipe_savers.py": _source(*_SAVER_SOURCES)})
 
 
+def with_sync_each_batch(command: Command, environ: Mapping[str, str], side_dir: Path) -> Command:
+    return _with_hook(command, environ, f"{_source()}\n\nsync_each_batch()\n", side_dir / "sync")
+
+
+def syncs_each_batch(files: Mapping[str, str]) -> bool:
+    return any(re.search(r"(?m)^sync_each_batch\(", text) for text in files.values())
+
+
 def savers_in(files: Mapping[str, str]) -> list[str]:
     calls = (call for text in files.values() for call in re.findall(r"(?m)^take_savers\(\{(.*?)\}", text))
     return re.findall(r"'(\w+)'", " ".join(calls))

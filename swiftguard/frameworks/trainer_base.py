@@ -11,7 +11,7 @@ from pathlib import Path
 
 from swiftguard.core import Command, Job, Meeting, UserError
 from swiftguard.frameworks import allocator, objectives, overrides, pitfalls, vllm, zero
-from swiftguard.frameworks.bindings import Binding, Draft, by_side_file
+from swiftguard.frameworks.bindings import Binding, Draft, by_side_file, gradient_sync
 from swiftguard.frameworks.command.arguments import FALSE_WORDS, Arguments
 from swiftguard.frameworks.command.files import ConfigFile, SideFiles
 from swiftguard.frameworks.command.installation import Version, interpreter_of, parse_version
@@ -104,6 +104,7 @@ class TrainingCommand(ABC):
         self.bindings = {
             "expandable_segments": allocator.bind(self._variables),
             **{name: by_side_file(name, invocation.command.files) for name in IN_STEP_SAVERS},
+            **({"gradient_sync": gradient_sync(invocation.command.files)} if self._uses_fsdp else {}),
             **self._zero.bind(),
             **self._bind(),
         }
@@ -486,6 +487,8 @@ class TrainingCommand(ABC):
         if in_trainer and resume:
             self._write_resume(draft, resume)
         command, inherited = draft.join(draft.side), self._invocation.environment.inherited
+        if KNOBS["gradient_sync"].is_leaner(settings.gradient_sync, job.settings.gradient_sync):
+            command = overrides.with_sync_each_batch(command, inherited, side_dir)
         if not draft.savers:
             return command
         return overrides.with_savers(command, inherited, side_dir, draft.savers, savers or overrides.SaverUse())

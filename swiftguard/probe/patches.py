@@ -149,6 +149,16 @@ def take_savers(above: dict[str, int], *, chunk: int, tile: int, training: int) 
     after_import("transformers.trainer", patch)
 
 
+def sync_each_batch() -> None:
+    """FSDP then shards the gradients after every micro-batch. Older Trainers ignore accelerate's option for that."""
+
+    def no_sync(original: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        is_fsdp = accelerator.distributed_type == "FSDP"
+        return contextlib.nullcontext() if is_fsdp else original(accelerator, *args, **kwargs)
+
+    after_import("accelerate.accelerator", lambda module: wrap(module.Accelerator, "no_sync", no_sync))
+
+
 def run_hidden_sitecustomize() -> None:
     """As a recipe's `sitecustomize`, this file hides the next one on the path."""
     import importlib.machinery

@@ -25,6 +25,7 @@ _KEYS = (
 )
 _OPTIONAL = tuple(name for name, knob in KNOBS.items() if knob.is_optional)
 _SWITCHES = {
+    "gradient_sync": "gradient_sync: each-batch, so that FSDP keeps no whole gradients while they accumulate",
     "chunked_loss": "chunked_loss: the logits a slice of positions at a time",
     "attention": "attention: sdpa, if it is eager",
     "detached_tower": "detached_tower: no graph through a frozen vision tower, if there is one",

@@ -52,8 +52,13 @@ class Candidates:
     def chains(self, base: Settings) -> list[list[Settings]]:
         """The micro-batches, with one more switch on each time, until one needs a restart. Memory falls along each."""
         if base not in self._chains:
-            self._chains[base] = [[v.with_batch(size) for size in self.batch_sizes(base)] for v in self._variants(base)]
+            self._chains[base] = [[v.with_batch(size) for size in self._sizes(v)] for v in self._variants(base)]
         return list(self._chains[base])
+
+    def _sizes(self, variant: Settings) -> list[int]:
+        """FSDP that begins to accumulate would begin to keep whole gradients, and memory would rise."""
+        would_rise = variant.grad_accum == 1 and self._switched_on(variant, "gradient_sync") != variant
+        return [variant.batch_size] if would_rise else self.batch_sizes(variant)
 
     def _variants(self, base: Settings) -> list[Settings]:
         variants = [base]

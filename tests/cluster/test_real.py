@@ -68,3 +68,28 @@ def test_a_longer_row_is_a_regression(trainer, team):
     assert (exit_code, results["job", "small"]["status"]) == (1, "fits")
     assert "needs smaller settings: batch_size 12 →" in results["job", "small"]["change"]
     assert "1 regression" in (team.output / "report.html").read_text()
+
+
+@pytest.mark.extended
+@pytest.mark.trainer(env="swift4")
+def test_a_target_of_two_nodes(trainer, team, network):
+    for name in ("head", "second"):
+        network.add_node(name, num_cpus=1)
+    write_rows(trainer.folder, 480)
+    programs = {name: trainer.env[name] for name in ("PATH", "HF_HUB_OFFLINE", "OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME")}
+    job = {"name": "job", "command": sft("rows.jsonl"), "env": programs}
+    team.plan([job], [{**CPUS[0], "name": "two", "nodes": 2}, {**CPUS[0], "name": "three", "nodes": 3}])
+
+    exit_code, results = team.night("--wait-for-nodes", "1s")
+
+    assert (exit_code, results["job", "two"]["status"], results["job", "three"]["status"]) == (
+        1,
+        "fits",
+        "unschedulable",
+    )
+    recipe = yaml.safe_load(Path(results["job", "two"]["recipe"]).read_text())
+    assert (recipe["world_size"], recipe["effective_batch"], recipe["env"]["NNODES"]) == (2, 12, "2")
+    assert recipe["settings"]["batch_size"] < 6
+    assert not recipe["env"].keys() & {"NODE_RANK", "MASTER_ADDR", "MASTER_PORT"}
+    (second,) = team.output.glob("nights/*/job--two/node-1/recipe.yaml")
+    assert yaml.safe_load(second.read_text())["settings"] == recipe["settings"]

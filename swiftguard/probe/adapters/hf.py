@@ -27,6 +27,7 @@ class TrainerAdapter:
         self.trainer = trainer
         self._checkpointing = [checkpointing or bool(getattr(trainer.model, "is_gradient_checkpointing", False)), None]
         self._put_attention_back: Callable[[], None] | None = None
+        self._syncs_each_batch = False
 
     @property
     def savers(self) -> Savers:
@@ -216,7 +217,7 @@ class TrainerAdapter:
         trainer.accelerator.gradient_state._set_sync_gradients(is_last)
         if trainer.is_deepspeed_enabled:
             model.set_gradient_accumulation_boundary(is_last)
-        syncs = is_last or trainer.is_deepspeed_enabled
+        syncs = is_last or trainer.is_deepspeed_enabled or self._syncs_each_batch
         with contextlib.nullcontext() if syncs else trainer.accelerator.no_sync(model):
             return trainer.training_step(model, batch, *counts)
 
@@ -262,6 +263,8 @@ class TrainerAdapter:
 
     def apply(self, knobs: Mapping[str, Any]) -> None:
         """Turns the knobs that need no restart, but not the training batch. No `attention` is the typed one."""
+        if "gradient_sync" in knobs:
+            self._syncs_each_batch = knobs["gradient_sync"] == "each-batch" or self._is_told_to_sync()
         if "eval_batch_size" in knobs:
             self.trainer.args.per_device_eval_batch_size = knobs["eval_batch_size"]
         enabled, vision = knobs.get("checkpointing", self._checkpointing[0]), knobs.get("vision_checkpointing")
@@ -281,6 +284,11 @@ class TrainerAdapter:
         elif not knobs.get("attention", True) and self._put_attention_back:
             self._put_attention_back()
             self._put_attention_back = None
+
+    def _is_told_to_sync(self) -> bool:
+        """By accelerate's own option, which only newer Trainers obey."""
+        is_set = self.trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+        return bool(is_set) and '"sync_each_batch"' in inspect.getsource(sys.modules["transformers.trainer"])
 
     def _switch_checkpointing(self, enabled: bool, vision: bool | None) -> None:
         model = self.trainer.model
