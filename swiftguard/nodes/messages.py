@@ -117,6 +117,10 @@ def read(kind: type[T], text: str | None) -> T | None:
         return None
 
 
+def can_be_sent(report: Report) -> bool:
+    return read(Said, write(Said("", 0, report=report))) is not None
+
+
 def _printable(text: str) -> str:
     """It may reach another node's terminal."""
     return "".join(character if character.isprintable() else " " for character in text[:MOST_CHARACTERS])

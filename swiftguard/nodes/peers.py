@@ -90,7 +90,9 @@ class Peers:
             return Lost(self._error)
         with self._lock:
             known = [(place, peer, peer.beat) for place, peer in self._others.items() if peer.token and peer.beat]
-        for place, _, beat in sorted(known, key=lambda entry: (entry[2].exit_code == EXIT_OWN_ERROR, entry[0])):
+        # A node that has only followed another out is named last.
+        known.sort(key=lambda entry: (not entry[2].was_stopped, entry[2].exit_code == EXIT_OWN_ERROR))
+        for place, _, beat in known:
             if beat.was_stopped:
                 return Lost(f"node {place} was told to stop", beat.exit_code)
             if beat.exit_code is not None:

@@ -10,7 +10,7 @@ from typing import Any
 from swiftguard.core import Kind, Outcome, Setup
 from swiftguard.diagnose import advise
 from swiftguard.knobs import KNOBS, SAVERS, Settings
-from swiftguard.nodes.messages import Report
+from swiftguard.nodes.messages import Report, can_be_sent
 from swiftguard.probe.codec import decode, encode
 from swiftguard.probe.protocol import Answer, Split, Tally
 from swiftguard.run.answers import merge
@@ -38,7 +38,9 @@ def report_of(outcome: Outcome, answers: Sequence[Answer] | None, hide: Callable
     sent = (
         _for_others(answer, has_rows=not (report.first_rank or place)) for place, answer in enumerate(answers or ())
     )
-    return replace(report, answers=tuple(sent), is_a_consequence=report.is_a_consequence or has_lost_a_peer)
+    report = replace(report, is_a_consequence=report.is_a_consequence or has_lost_a_peer)
+    whole = replace(report, answers=tuple(sent))
+    return whole if can_be_sent(whole) else replace(report, unprobed="what it found is too large for the nodes' store")
 
 
 def _for_others(answer: Answer, *, has_rows: bool) -> Answer:

@@ -49,7 +49,7 @@ class SeveralNodes(Team):
         own = terms.terms_of(job, policy)
         everyones = [said.terms for said in self._peers.gather(self._pause, seconds, terms=own) if said.terms]
         self._peers.gather(self._pause, _ROUND_SECONDS, digest="")  # none has given up in the meantime
-        self.name, self.has_met = f"n{self._peers.place}", True
+        self.name, self.has_met = "n" if job.meeting.place is None else f"n{job.meeting.place}", True
         if difference := terms.difference(everyones, own):
             raise Disagreement(difference)
         job, policy = terms.strictest(job, policy, everyones)

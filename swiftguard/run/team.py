@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from swiftguard.core import DataLoss, Outcome, Policy, Trial, Verdict
+from swiftguard.core import DataLoss, Outcome, Policy, Trial, UserError, Verdict
 from swiftguard.probe.protocol import Answer
 from swiftguard.run.checkpoints import Checkpoint
 from swiftguard.run.resolved import ResolvedJob
 from swiftguard.supervise import Launch
 
 
-class Disagreement(Exception):
+class Disagreement(UserError):
     """The nodes cannot be searched together. All of them find that out in the same round."""
 
 

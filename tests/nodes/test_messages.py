@@ -67,6 +67,15 @@ def test_no_text_of_the_data_or_secret_is_sent():
     assert messages.read(Said, text).report.answers[0].survey.train.rows == (Row(0, 9),)
 
 
+def test_a_survey_that_is_too_large_to_send_costs_only_the_rehearsal(monkeypatch):
+    monkeypatch.setattr(messages, "MOST_BYTES", 2000)
+    rows = tuple(Row(index, 9) for index in range(50))
+    answer = Answer((GIB,), Parts(), (1,), survey=Survey(Split(50, {}, rows, ()), None, Parts()))
+    report = pooling.report_of(RAN, [answer], str)
+    assert messages.can_be_sent(report)
+    assert "too large" in pooling.pooled(RAN, 1, [report, Report(True)], bool).unprobed
+
+
 @pytest.mark.parametrize(
     ("first", "second", "cause"),
     [
