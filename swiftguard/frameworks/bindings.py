@@ -21,6 +21,7 @@ class Draft(Invocation):
     ranks: int
     side: SideFiles
     savers: list[str] = field(default_factory=list)  # that a side file is to turn on
+    syncs_each_batch: bool = False  # likewise
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,13 @@ def by_side_file(name: str, files: Mapping[str, str], on: Any = True, off: Any =
 
 def gradient_sync(files: Mapping[str, str]) -> Binding:
     """FSDP's. A side file turns it."""
+
+    def write(draft: Draft, wanted: str | None) -> None:
+        draft.syncs_each_batch = wanted == "each-batch"
+
     if syncs_each_batch(files):
         return Binding("each-batch", "a side file", why_fixed="it is already on", in_trainer=False)
-    return Binding("each-step", in_trainer=False)
+    return Binding("each-step", write=write, in_trainer=False)
 
 
 def attention(arguments: Arguments, name: str) -> Binding:

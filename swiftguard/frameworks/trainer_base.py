@@ -487,7 +487,7 @@ class TrainingCommand(ABC):
         if in_trainer and resume:
             self._write_resume(draft, resume)
         command, inherited = draft.join(draft.side), self._invocation.environment.inherited
-        if KNOBS["gradient_sync"].is_leaner(settings.gradient_sync, job.settings.gradient_sync):
+        if draft.syncs_each_batch:
             command = overrides.with_sync_each_batch(command, inherited, side_dir)
         if not draft.savers:
             return command

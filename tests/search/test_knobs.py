@@ -47,11 +47,27 @@ BISECTED = {
 }
 
 
+class FsdpWorld(World):
+    def measure(self, settings, batch, evaluation=False):
+        found = super().measure(settings, batch, evaluation)
+        whole_gradients = 12 * GIB * (settings.grad_accum > 1 and settings.gradient_sync == "each-step")
+        return replace(
+            found, peaks=(found.peaks[0] + whole_gradients,), resident=(found.resident[0] + whole_gradients,)
+        )
+
+
+def under_fsdp(batch_size, grad_accum):
+    return FsdpWorld(job_of(Settings(batch_size, grad_accum, gradient_sync="each-step")), rows(3000), savers=())
+
+
 def worlds():
     """For each knob, devices on which it alone helps, although the others are on offer."""
     for name, knob in KNOBS.items():
         if name in BISECTED:
             yield name, BISECTED[name]
+            continue
+        if name == "gradient_sync":
+            yield name, under_fsdp(1, 2)
             continue
         if name in OWN:
             typed, facts, device = OWN[name]
@@ -90,6 +106,17 @@ def test_where_only_it_helps_it_is_changed_and_no_more_data_is_lost(name, world,
     assert {other for other in changed(world, verdict.settings) if KNOBS[other].tier is Tier.CHANGES_DATA} <= {name}
     if name in ("max_pixels", "max_frames"):
         assert not world.fits(replace(verdict.settings, **{name: round(getattr(verdict.settings, name) * 1.25)}))
+
+
+@BOTH
+def test_under_fsdp_no_launch_is_spent_on_accumulating_whole_gradients(rehearse):
+    world = under_fsdp(4, 1)
+    result = search(world, Policy(rehearse=rehearse))
+    assert changed(world, result.verdict.settings).keys() >= {"batch_size", "gradient_sync"}
+    assert not any(
+        o.trial.settings.grad_accum > 1 and o.trial.settings.gradient_sync == "each-step" for o in result.ooms
+    )
+    assert result.verdict.loss.rows == 0
 
 
 @pytest.mark.slow
