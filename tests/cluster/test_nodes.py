@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from pathlib import Path
 
 import psutil
@@ -9,6 +10,7 @@ import pytest
 import yaml
 
 from tests.cluster.team import is_alive, wait_until
+from tests.fakes import tcp_store
 
 pytestmark = pytest.mark.slow
 A100 = {"name": "a100", "gpus": 1, "accelerator": "A100"}
@@ -114,3 +116,27 @@ def test_the_same_command_finishes_the_night_of_a_killed_driver(team, network):
         ("one", "two", "slow"), ("fits", "new")
     )
     assert sorted(start["job"] for start in team.events("start")) == ["one", "slow", "slow", "two"]
+
+
+@pytest.mark.extended
+def test_a_search_on_two_nodes_is_run_again_when_one_is_lost(team, network):
+    for name in ("first", "second"):
+        add_gpus(network, name, 2, "A100")
+    (team.folder / "torch").mkdir()
+    shutil.copy(tcp_store.__file__, team.folder / "torch/distributed.py")
+    job = team.job("job", waits_for="go") | {"env": {"PYTHONPATH": str(team.folder), "GLOO_SOCKET_IFNAME": "lo"}}
+    team.plan([job], [{**A100, "gpus": 2, "nodes": 2}])
+    driver = team.start()
+    wait_until(lambda: len(team.events("start")) == 2)
+    network.kill_node(next(e["env"]["STAND_IN_NODE"] for e in team.events("start") if e["env"]["NODE_RANK"] == "1"))
+    add_gpus(network, "third", 2, "A100")
+    wait_until(lambda: len(team.events("start")) == 4)
+    (team.folder / "go").touch()
+
+    exit_code, results = team.finish(driver)
+
+    assert (exit_code, results["job", "a100"]["attempts"]) == (0, 2)
+    recipe = yaml.safe_load(Path(results["job", "a100"]["recipe"]).read_text())
+    assert (recipe["world_size"], recipe["effective_batch"]) == (4, 8)
+    assert len({start["env"]["STAND_IN_NODE"] for start in team.events("start")[2:4]}) == 2
+    assert not any(is_alive(start[key]) for start in team.events("start") for key in ("pid", "rank"))

@@ -6,6 +6,9 @@ import pytest
 
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
+from swiftguard.core import Command
+from swiftguard.frameworks.overrides import with_sync_each_batch
+from swiftguard.store.files import write_side_files
 from tests.real.checks import LIMIT, assert_same_losses, changed, launches, sft, two_ranks
 
 pytestmark = [pytest.mark.trainer(env="swift4"), pytest.mark.extended]
@@ -58,3 +61,20 @@ def test_a_long_row_is_rescued_with_the_same_losses(trainer, version):
     assert launches(recipe) == [("rehearsal", "host_oom")]
     assert set(changed(recipe)) == {"batch_size", "grad_accum", "gradient_sync"}
     assert_same_losses(trainer, rig.logged_steps(trainer.folder / "unlimited"))
+
+
+ASKS_FOR_NO_SYNC = """
+from unittest.mock import MagicMock
+from accelerate import Accelerator, DistributedType
+
+for kind in (DistributedType.FSDP, DistributedType.MULTI_GPU):
+    accelerator, model = MagicMock(distributed_type=kind, is_fsdp2=False), MagicMock()
+    with Accelerator.no_sync(accelerator, model):
+        print(model.no_sync.called)
+"""
+
+
+def test_the_side_file_keeps_fsdp_alone_from_holding_its_gradients_back(trainer):
+    command = with_sync_each_batch(Command(("python", "-c", ASKS_FOR_NO_SYNC)), {}, trainer.folder)
+    write_side_files(command.files)
+    assert succeeded(trainer.plain(*command.argv, env=command.env)).stdout.split() == ["False", "True"]
