@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from swiftguard.core import Command, Job, UserError
+from swiftguard.core import Command, Job, Meeting, UserError
 from swiftguard.frameworks import allocator, file_edits, objectives, overrides, pitfalls, vllm, zero
-from swiftguard.frameworks.bindings import Binding, Draft, by_side_file
+from swiftguard.frameworks.bindings import Binding, Draft, by_side_file, gradient_sync
 from swiftguard.frameworks.command.arguments import FALSE_WORDS, Arguments
 from swiftguard.frameworks.command.files import ConfigFile, SideFiles
-from swiftguard.frameworks.command.installation import Version, parse_version
+from swiftguard.frameworks.command.installation import Version, interpreter_of, parse_version
 from swiftguard.frameworks.command.invocation import DEVICE_VARIABLES, SHAPING_VARIABLE, Invocation, choosing_the_cpu
 from swiftguard.frameworks.command.launchers import Accelerate, Topology, count_devices, outside_topology
 from swiftguard.frameworks.file_edits import FileEdits
@@ -110,6 +110,7 @@ class TrainingCommand(ABC):
         self.bindings = {
             "expandable_segments": allocator.bind(self._variables),
             **{name: by_side_file(name, invocation.command.files) for name in IN_STEP_SAVERS},
+            **({"gradient_sync": gradient_sync(invocation.command.files)} if self._uses_fsdp else {}),
             **self._zero.bind(),
             **self._bind(),
         }
@@ -142,6 +143,14 @@ class TrainingCommand(ABC):
         changes = {name: (getattr(own, knob), getattr(settings, knob)) for knob, name in self._overridable.items()}
         return overrides.added(command, self._invocation.environment.inherited, changes, side_dir)
 
+    @property
+    def interpreter(self) -> str | None:
+        return interpreter_of(self._invocation.launcher.program, self._invocation.environment)
+
+    @property
+    def saves_on_each_node(self) -> bool:
+        return self._arguments.boolean("save_on_each_node")
+
     def in_pieces(self, command: Command, side_dir: Path, **arguments: int | str) -> Command:
         """A rendered command with a side file that runs each of its batches in pieces."""
         return overrides.with_splitter(command, self._invocation.environment.inherited, side_dir, **arguments)
@@ -157,9 +166,17 @@ class TrainingCommand(ABC):
         takes_flags = not (job.adjusts_batch or self.ignores_flags) and original.split == job.settings.split
         return bool(settings.zero_stage) or takes_flags
 
-    def retarget(self, *, gpus: int, port: int, effective_batch: int | None = None, side_dir: Path) -> Command:
-        """The command for one node with a rank on each GPU. The caller sets CUDA_VISIBLE_DEVICES."""
-        ranks = max(gpus, 1)
+    def retarget(
+        self,
+        *,
+        gpus: int,
+        port: int,
+        effective_batch: int | None = None,
+        side_dir: Path,
+        meeting: Meeting | None = None,
+    ) -> Command:
+        """The command for a node with a rank on each GPU, alone or in `meeting`. The caller sets the devices."""
+        ranks = max(gpus, 1) * (meeting.count if meeting else 1)
         draft = self._draft(self._spread(effective_batch, ranks), ranks, side_dir)
         for name in DEVICE_VARIABLES:
             draft.remove_variable(name)
@@ -176,7 +193,9 @@ class TrainingCommand(ABC):
             self._move_to_cpu(draft)
             sharded = False
         if ranks > 1 or sharded or self._has_launcher:
-            self._set_ranks(draft, ranks, port)
+            self._set_ranks(draft, max(gpus, 1), port)
+        if meeting:
+            self._set_nodes(draft, meeting)
         return draft.join(draft.side)
 
     def learn_the_model(self, job: Job, vision_names: tuple[str, ...]) -> Job:
@@ -341,6 +360,7 @@ class TrainingCommand(ABC):
             why_throwaway=self._why_throwaway(),
             why_flags_differ=self._why_flags_differ(),
             started_outside=topology.started_outside,
+            meeting=topology.meeting,
             fixed={knob: binding.why_fixed for knob, binding in bindings.items() if binding.why_fixed},
             model_max_length=self._model.max_length,
             packing=arguments.boolean("packing"),
@@ -365,12 +385,9 @@ class TrainingCommand(ABC):
         return {"activation_offload": "the run is in host memory already"} if self._visible == 0 else {}
 
     def _why_unsearchable(self) -> str | None:
-        topology = self._topology
-        if topology.started_outside:
-            return f"it is one of {topology.ranks} ranks ({topology.origin}). Put swiftguard before what starts them"
         if self._vllm_mode == "server" and not self._reconnects_to_server:
             return "its rollout server may refuse a second launch of this trainer"
-        return "it runs on several nodes" if topology.nodes > 1 else None
+        return self._topology.why_unsearchable
 
     def _why_unrehearsable(self) -> str | None:
         if self._vllm_mode == "colocate":
@@ -492,13 +509,15 @@ class TrainingCommand(ABC):
                 draft.set_variable(name, value)
             if "TENSORBOARD_LOGGING_DIR" in self._variables:
                 draft.set_variable("TENSORBOARD_LOGGING_DIR", str(trial.output_dir / "runs"))
-        if in_trainer and settings.zero_stage and not self._zero.used:
+        if in_trainer and settings.zero_stage and not self._zero.used and not job.started_outside:
             self._set_ranks(draft, job.world_size, None)
         if in_trainer and trial:
             self._write_trial(draft, trial)
         if in_trainer and resume:
             self._write_resume(draft, resume)
         command, inherited = draft.join(draft.side), self._invocation.environment.inherited
+        if draft.syncs_each_batch:
+            command = overrides.with_sync_each_batch(command, inherited, side_dir)
         if not draft.savers:
             return command
         return overrides.with_savers(command, inherited, side_dir, draft.savers, savers or overrides.SaverUse())
@@ -580,6 +599,9 @@ class TrainingCommand(ABC):
         """With no port, only makes sure of a process group, which DeepSpeed needs even for one rank."""
         if port is not None or not self._has_launcher:
             draft.launcher = draft.launcher.with_ranks(ranks, port)
+
+    def _set_nodes(self, draft: Invocation, meeting: Meeting) -> None:
+        draft.launcher.join(meeting)
 
 
 def redirect_outputs(arguments: Arguments, trial: TrialRun) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from swiftguard.core import Policy, Verdict
+from swiftguard.core import Meeting, Policy, Verdict
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Placement:
     gpus: int
     effective_batch: int | None  # None: the command's own
     side_dir: str  # for the copies of its config files
+    meeting: Meeting | None = None  # if these are the devices of one node among several
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Request:
     keeps_output: bool = False  # the output of a trial that fails by itself stays in its log, and is not shown
     verbose: bool = False
     placement: Placement | None = None
+    peer_port: int | None = None  # on which the supervisors of several nodes meet
+    peer_wait: float | None = None  # seconds
 
 
 @dataclass(frozen=True)
