@@ -10,13 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from swiftguard.core import Command, Job, UserError
+from swiftguard.core import Command, Job, Meeting, UserError
 from swiftguard.documents import parse_document
 from swiftguard.frameworks import allocator, program
 from swiftguard.frameworks.bindings import Binding, Draft, attention
 from swiftguard.frameworks.command.flags import Flag
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.frameworks.command.launchers import LOOPBACK, Topology, count_devices, torchrun_topology
+from swiftguard.frameworks.command.launchers import Topology, count_devices, torchrun_topology
+from swiftguard.frameworks.command.rendezvous import LOOPBACK, STATIC_OPTIONS, torchrun_options
 from swiftguard.frameworks.hf_trainer import HF_TRAINER, attach_config
 from swiftguard.frameworks.trainer_base import TrialRun
 from swiftguard.knobs import Settings
@@ -107,7 +108,12 @@ class LlamaFactoryCommand(program.ProgramCommand):
             return super()._read_topology(gpus)
         origin = "NPROC_PER_NODE" if "NPROC_PER_NODE" in variables else "LLaMA-Factory: one rank for each visible GPU"
         per_node, nodes = variables.get("NPROC_PER_NODE", "gpu"), variables.get("NNODES", "1")
-        return torchrun_topology(per_node, nodes, origin, visible, self._arguments.problems)
+        topology = torchrun_topology(per_node, nodes, origin, visible, self._arguments.problems)
+        if "RDZV_ID" in variables:
+            return replace(topology, rendezvous="RDZV_ID lets its number of nodes change")
+        passed_on = {name: variables.get(name.upper()) for name in STATIC_OPTIONS}
+        passed_on["master_port"] = variables.get("MASTER_PORT", "0")  # each node would pick a free one
+        return topology.meeting_by(passed_on.get, variables)
 
     @property
     def _has_launcher(self) -> bool:
@@ -124,6 +130,13 @@ class LlamaFactoryCommand(program.ProgramCommand):
                     draft.remove_variable(name)
             for name, value in values.items():
                 draft.environment.set(name, value)
+
+    def _set_nodes(self, draft: Invocation, meeting: Meeting) -> None:
+        if not self._through_cli:
+            super()._set_nodes(draft, meeting)
+            return
+        for name, value in torchrun_options(meeting).items():
+            draft.environment.set(name.upper(), value)
 
     @property
     def _objective(self) -> str:
