@@ -68,8 +68,8 @@ bench-overhead: .venv/installed
 	$(BIN)/python benchmarks/diagnose_speed.py
 	$(BIN)/python -m benchmarks.nightly
 
-recipes: .venv/installed $(call trainers,swift4)
-	$(BIN)/python recipes/regenerate.py
+recipes: .venv/installed $(call trainers,swift4 vision)
+	$(BIN)/python -m recipes.regenerate $(ARGS)
 
 dist: .venv/installed
 	$(BIN)/python -m build

@@ -1,4 +1,4 @@
-"""`make demo`: real ms-swift runs out of memory at step 10, and the same command finishes under swiftguard."""
+"""`make demo`: real ms-swift dies on one long row at batch 1, and the same command keeps it under swiftguard."""
 
 import re
 import shlex
@@ -31,9 +31,9 @@ def tell(typed, folder, env, *, place, limit_mib=None):
 def main():
     folder = Path(__file__).resolve().parents[1] / "build/demo"
     folder.mkdir(parents=True, exist_ok=True)
-    print(f"Building a tiny model and 144 rows, one of them long, in {folder}", flush=True)
+    print(f"Building a tiny model and 49 rows, one of 6,000 tokens, in {folder}", flush=True)
     rig.lay_out(folder)
-    tell(rig.LATE_OOM, folder, rig.environment("swift4"), place=f"in {LIMIT_MIB} MiB", limit_mib=LIMIT_MIB)
+    tell(rig.LONG_ROW, folder, rig.environment("swift4"), place=f"in {LIMIT_MIB} MiB", limit_mib=LIMIT_MIB)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ def batch(size, accumulation):
 
 
 LATE_OOM = ["swift", "sft", *TEXT, *IN_ORDER, "--dataset", "late.jsonl", *batch(12, 1), "--output_dir", "out"]
+LONG_ROW = ["swift", "sft", *TEXT, *IN_ORDER, "--dataset", "outlier.jsonl", *batch(1, 7), "--output_dir", "out"]
 
 
 def environment(name):

@@ -11,7 +11,7 @@ import pytest
 
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
-from tests.real.checks import LIMIT, launches
+from tests.real.checks import LIMIT, changed, launches, rows_lost
 
 ROOT = Path(__file__).parents[2]
 
@@ -52,7 +52,7 @@ def frozen(folder):
 @pytest.mark.trainer(env="swift4")
 @pytest.mark.parametrize("beside_the_trainer", [True, False])
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_rescues_the_late_oom(trainer, dist, source, beside_the_trainer):
+def test_an_installed_copy_keeps_the_long_row_in_one_launch(trainer, dist, source, beside_the_trainer):
     folder = trainer.folder / "environment"
     if beside_the_trainer:
         environment_beside(trainer, folder)
@@ -62,6 +62,7 @@ def test_an_installed_copy_rescues_the_late_oom(trainer, dist, source, beside_th
     package = next(dist.glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
     subprocess.run([folder / "bin/pip", "install", "--quiet", package], check=True, capture_output=True)
     assert before <= frozen(folder), "no package that was there has moved"
-    succeeded(trainer.plain(folder / "bin/swiftguard", *LIMIT, *rig.LATE_OOM))
+    succeeded(trainer.plain(folder / "bin/swiftguard", *LIMIT, *rig.LONG_ROW))
     assert launches(trainer.recipe()) == [("rehearsal", "host_oom")]
-    assert len(rig.logged_steps(trainer.folder / "out")) == 12
+    assert (changed(trainer.recipe()), rows_lost(trainer.recipe())) == ({"chunked_loss": True}, (0, 49))
+    assert [step for step, _ in rig.logged_steps(trainer.folder / "out")] == [1, 2, 3, 4, 5, 6, 7]
