@@ -127,12 +127,13 @@ class Job:
     tensor_parallel_sizes: tuple[int, ...] = ()  # the larger ones that can work here
     reordering_knobs: tuple[str, ...] = ()  # that shuffle the rows as another seed would
     why_not_resumed: str | None = None  # why going on from one of its checkpoints would be another training
+    nodes: int = 1
     meeting: Meeting | None = None
 
     @property
     def is_a_lone_part(self) -> bool:
         """The rest of the job is out of reach, so it must not go on from anything that only this part has."""
-        return bool(self.unsearchable and (self.started_outside or self.meeting))
+        return bool(self.unsearchable and (self.started_outside or self.nodes > 1))
 
     @property
     def effective_batch(self) -> int:

@@ -360,6 +360,7 @@ class TrainingCommand(ABC):
             why_throwaway=self._why_throwaway(),
             why_flags_differ=self._why_flags_differ(),
             started_outside=topology.started_outside,
+            nodes=topology.nodes,
             meeting=topology.meeting,
             fixed={knob: binding.why_fixed for knob, binding in bindings.items() if binding.why_fixed},
             model_max_length=self._model.max_length,

@@ -103,10 +103,28 @@ def test_after_a_supervisor_is_killed_the_same_commands_go_on(nodes, victim):
     running[victim].kill()
     assert nodes.finish()[1 - victim] == 125
     assert f"swiftguard on node {victim} was killed" in nodes.said[1 - victim]
-    wait_until(lambda: not nodes.processes(), 10)
+    wait_until(lambda: not nodes.processes())
     nodes.workload(steps=12)
     assert nodes.guard(line) == [0, 0]
     assert nodes[0].trained_steps() == steps((1, 6), (5, 12))
+
+
+@extended
+def test_a_node_that_cannot_meet_the_others_does_not_resume_on_its_own(nodes):
+    node = nodes[0]
+    node.env = {name: value for name, value in node.env.items() if name != "SIMULATED_NETWORK"}
+    node.write("train.py", "import simulated_trainer\nsimulated_trainer.script()\n")
+    node.write("out/checkpoint-4/rng_state_1.pth", "the other node's")
+    line = f"torchrun --nnodes 2 --rdzv_backend etcd train.py {FLAGS} --save_steps 4 --output_dir out"
+    node.workload(steps=8, fault="pause", fault_step=7)
+    with node.start(line) as killed:
+        node.wait_for_pause()
+        killed.kill()
+    wait_until(lambda: not node.processes())
+    node.write("out/checkpoint-4/rng_state_0.pth", "state")
+    node.workload(steps=8)
+    assert node.guard(line).returncode == 0
+    assert node.trained_steps() == steps((1, 6), (1, 8))
 
 
 @extended
