@@ -195,6 +195,7 @@ class Run:
         for step in range(self.step + 1, self.steps + 1):
             if step == load["fault_step"] and load["fault"]:
                 self.go_wrong(load["fault"])
+            self.reduce(f"before-{step}")  # or one node could fail before the other has noted the last step
             activations = self.batch * row * self.weight_of(step)
             self.hold("forward", weights + activations)
             self.hold("backward", weights + activations + gradients)
