@@ -53,6 +53,11 @@ class Scanner:
         for stream in [stream for stream, partial in self._partial.items() if partial]:
             self.feed(b"\r", stream)
 
+    def note_progress(self) -> None:
+        """Training has advanced, though this output does not show it."""
+        self.finish()
+        self._progress.advances, self._failure = (self._transcript.end,) * 3, None
+
     @property
     def step(self) -> int | None:
         """The last completed training step."""

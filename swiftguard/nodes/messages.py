@@ -33,6 +33,7 @@ class Beat:
     round: int  # the last in which it has spoken
     exit_code: int | None = None  # it has left
     was_stopped: bool = False  # by a signal
+    step: int | None = None  # the last that its trainer has shown
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,10 @@ class Report:
     saves_above: Mapping[str, int] = field(default_factory=dict)
     first_rank: int = 0
     answers: tuple[Answer, ...] = ()
+
+    @property
+    def has_finished(self) -> bool:
+        return self.exit_code == 0 and not self.ends_the_launch
 
 
 @dataclass(frozen=True)

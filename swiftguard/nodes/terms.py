@@ -10,6 +10,7 @@ from swiftguard.core import Job, Policy
 from swiftguard.knobs import KNOBS
 from swiftguard.nodes.messages import Terms, digest
 
+_VERSION = "the version of swiftguard"
 _OF_THE_JOB = (
     *("framework", "task", "world_size", "data_parallel", "on_cpu", "on_cuda", "truncation", "packing", "streams"),
     *("evaluates", "max_steps", "set_in_code", "may_not_train", "unrehearsable", "why_unguarded", "why_throwaway"),
@@ -18,7 +19,7 @@ _OF_THE_JOB = (
 
 def terms_of(job: Job, policy: Policy) -> Terms:
     facts = {
-        "the version of swiftguard": __version__,
+        _VERSION: __version__,
         **vars(job.settings),
         **{name: getattr(job, name) for name in _OF_THE_JOB},
         "the subcommand": policy.train,
@@ -37,6 +38,10 @@ def terms_of(job: Job, policy: Policy) -> Terms:
         policy.min_pixels,
         policy.max_trials,
     )
+
+
+def have_one_version(everyones: Sequence[Terms]) -> bool:
+    return len({terms.facts.get(_VERSION) for terms in everyones}) == 1
 
 
 def difference(everyones: Sequence[Terms], own: Terms) -> str | None:

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import TypeVar
 
-from swiftguard.probe.protocol import Envelope, Message, Progress, read, write
+from swiftguard.probe.protocol import Envelope, Message, Progress, Resolved, read, write
 from swiftguard.store.files import write_atomically, writing
 
 M = TypeVar("M", bound=Message)
@@ -57,4 +57,5 @@ class Channel:
 
     @property
     def first_rank(self) -> int:
-        return min((envelope.rank for envelope in self._received), default=0)
+        """Known once there is a Trainer. Under Slurm, a script sets RANK itself, after its imports."""
+        return min((found.rank for found in self._received if isinstance(found.message, Resolved)), default=0)

@@ -88,6 +88,7 @@ class RunCheckpoints:
         job, copies = self.job, self.journal.folder.path / f"resume-{number}"
         reached = max((o.step or 0 for o in self.journal.outcomes if o.trial.mode is Mode.REAL), default=0)
         batch = settings.batch_size * (job.data_parallel if job.world_size == 1 else 1)
+        self.compare()  # one node may have lost a checkpoint during the search
         if newest := self.furthest(settings):
             narrator.resuming(newest.path, newest.step, reached)
             if self.layout.marker != TRAINER_STATE:  # no other checkpoint dictates a batch size

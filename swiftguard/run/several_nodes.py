@@ -1,6 +1,6 @@
 """One job on several nodes. Each plans for itself from the pooled outcomes, and goes on only if all plan the same.
 
-So no setting is ever taken from the store: what a node launches, its own planner has chosen under its own limits.
+So what a node launches, its own planner has chosen under its own limits.
 """
 
 from __future__ import annotations
@@ -40,15 +40,19 @@ class SeveralNodes(Team):
         self._surveys: dict[int, Survey] = {}  # this node's own, by launch
         self._held: set[tuple[int, int]] = set()
         self._ended: Launch | None = None
+        self._step_elsewhere: int | None = None
+        self._step_began = 0.0
 
     def meet(self, job: Job, policy: Policy, seconds: float | None) -> tuple[Job, Policy]:
-        """What holds for all. Raises Lost if one does not come, and Disagreement if they differ."""
+        """What holds for all. Raises Lost if they cannot keep in touch, and Disagreement if they differ."""
         assert job.meeting is not None
         seconds = seconds or (_C10D_MEETING_SECONDS if job.meeting.place is None else _MEETING_SECONDS)
         self._console.say(f"waiting up to {seconds:g} s for swiftguard on all {self.size} nodes")
         own = terms.terms_of(job, policy)
         everyones = [said.terms for said in self._peers.gather(self._pause, seconds, terms=own) if said.terms]
         self._peers.gather(self._pause, _ROUND_SECONDS, digest="")  # none has given up in the meantime
+        if not terms.have_one_version(everyones):  # their later rounds and messages need not go together
+            raise Lost("the nodes have different versions of swiftguard")
         self.name, self.has_met = "n" if job.meeting.place is None else f"n{job.meeting.place}", True
         if difference := terms.difference(everyones, own):
             raise Disagreement(difference)
@@ -87,13 +91,21 @@ class SeveralNodes(Team):
     def watch(self, process: Launch) -> None:
         if self._ended is process:
             return
-        loss = self._peers.loss()
-        if loss or self._has_ended_elsewhere():
+        self._follow_the_steps(process)
+        loss, reports = self._peers.loss(), [said.report for said in self._peers.ahead() if said.report]
+        if sum(report.has_finished for report in reports) == self.size - 1:  # it waits for none, and may be saving
+            return
+        if loss or any(report.ends_the_launch for report in reports):
             self._ended = process
             process.end_soon(gently=bool(loss and loss.stopped_with is not None))
 
-    def _has_ended_elsewhere(self) -> bool:
-        return any(said.report and said.report.ends_the_launch for said in self._peers.ahead())
+    def _follow_the_steps(self, process: Launch) -> None:
+        """Only one node shows them. Another that has caught an OOM is then silent, and would seem to hang."""
+        step, now = self._peers.share_step(process.scanner.step), time.monotonic()
+        if step != self._step_elsewhere:
+            if step and self._step_elsewhere:
+                process.note_step_elsewhere(now - self._step_began)
+            self._step_elsewhere, self._step_began = step, now
 
     def pooled(
         self,

@@ -25,6 +25,7 @@ HANG_SECONDS = 25  # of silence after an OOM message, or three steps' time if th
 _GRACE_SECONDS = 35  # after a signal to stop: torchrun gives its ranks 30
 _LEFTOVER_SECONDS = 3  # for what is still there when the command has ended
 _WINDING_UP_SECONDS = 0.5  # before that: a `tee` or a tracker that is only flushing ends by itself
+_NEWS_SECONDS = 5  # that a step may take to become known on another node
 _DRAIN_SECONDS = 2
 _DRAIN_READS = 64  # after that time: enough for what a slow reader has left in the pipe
 
@@ -128,6 +129,12 @@ class Launch:
             self._terminate(_GRACE_SECONDS)
         else:
             self._kill_after(_WINDING_UP_SECONDS)
+
+    def note_step_elsewhere(self, seconds: float) -> None:
+        """Another node has shown one. If it began after the last output here, whatever that reported was survived."""
+        self._step_seconds = max(seconds, self._step_seconds * 0.9)
+        if time.monotonic() - seconds > self._last_output + _NEWS_SECONDS:
+            self.scanner.note_progress()
 
     def failure(self) -> Failure | None:
         """Once the launch is over. None if it succeeded."""

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -46,7 +47,7 @@ def test_anything_else_is_refused(text):
 
 
 def test_only_a_living_node_is_heard_and_only_in_the_right_round():
-    peer, note = _Peer(), Peers._note
+    peer, note = _Peer(), partial(Peers._note, now=0)
     for _ in range(2):
         note(peer, Beat("earlier", 7, 1), {1: replace(WORD, token="earlier")})
     assert (peer.token, peer.said) == (None, {})
