@@ -78,7 +78,9 @@ def no_fit(console: Console, job: Job, policy: Policy, verdict: Verdict, origina
     say = console.say
     if verdict.status is Status.OUT_OF_TRIALS:
         say(f"--max-trials {policy.max_trials} was reached, with settings left to try. Raise it to go on.", "red")
-        if verdict.settings:
+        if verdict.settings and verdict.settings.trains_like(original):
+            say("the next launch would have started as typed again, to measure more")
+        elif verdict.settings:
             say(f"the next would have been: {wording.changes(verdict.settings, original)}")
         return
     within = f" in {format_size(verdict.limit)}" if verdict.limit else ""

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from swiftguard.core import Command, Job, Mode, Outcome, Phase, Policy, Trial, Verdict
+from swiftguard.core import Command, Job, MeasureRequest, Mode, Outcome, Phase, Policy, Trial, Verdict
 from swiftguard.knobs import SAVERS, Settings
-from swiftguard.probe.protocol import Budget, Check
+from swiftguard.probe.protocol import Batch, Budget, Check
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.report.data_loss import tell_data_loss
@@ -21,15 +21,24 @@ _STEPS = {Mode.MEASUREMENT: "measurement", Mode.CONFIRM: "confirmation", Mode.TI
 _DRIFT = 0.04  # real runs have needed up to 3% more than their rehearsal
 
 
+def _shape(work: MeasureRequest, batch: Batch) -> str:
+    longest = max((row.length for row in batch), default=0)
+    return f"{'batch' if work.batches else 'eval batch'} {len(batch)} × {longest:,} tokens"
+
+
 class Narrator:
     def __init__(self, console: Console, job: Job, policy: Policy, verbose: bool = False) -> None:
         self.console, self._job, self._policy, self._verbose = console, job, policy, verbose
         self._topics: set[str] = set()
+        self._trying = ""  # the measurement that is under way
 
     def remembered(self) -> None:
         self.console.say("using the recipe remembered from an earlier run of this command")
 
     def predicted(self, trial: Trial, original: Settings) -> None:
+        self._trying = ""
+        if trial.mode in _STEPS and trial.work and (batches := trial.work.batches or trial.work.eval_batches):
+            self._trying = f"{_STEPS[trial.mode]} of {_shape(trial.work, batches[0])}: "
         if self._verbose and trial.predicted:
             what = f"{_STEPS[trial.mode]} of {wording.changes(trial.settings, original)}"
             self.console.say(f"  next, a {what} ({trial.reason}): predicted peak {format_size(trial.predicted)}")
@@ -39,7 +48,7 @@ class Narrator:
             self.console.say(f"  {wording.shell_line(replace(command, env={**self._job.env, **command.env}))}")
 
     def progress(self, activity: str, seconds: float) -> None:
-        self.console.progress(f"  {activity} ({seconds:.0f} s)")
+        self.console.progress(f"  {self._trying}{activity} ({seconds:.0f} s)")
 
     def resuming(self, checkpoint: Path, step: int, reached: int) -> None:
         again = f"; {wording.steps(reached - step)} will be run again" * (reached > step)
@@ -132,10 +141,12 @@ class Narrator:
             self.console.warn("with a smaller batch, the rows of an epoch's short last step weigh a little otherwise")
 
     def launching(self, number: int, trial: Trial, original: Settings, *, in_place: bool = False) -> None:
-        settings = trial.work.launch if trial.work else trial.settings
+        settings, self._trying = trial.work.launch if trial.work else trial.settings, ""
         if trial.mode is not Mode.REAL and number == 1:  # the verdict says whether the run needs the allocator too
             settings = settings.with_allocator_of(original)
         reason = f" ({trial.reason})" * (trial.reason not in ("", "as typed") and settings != original)
+        if trial.work and number > 1 and not reason:
+            reason = " (there is more to measure, and the last launch has ended)"
         what = trial.reason if trial.mode is Mode.SIZING else f"{wording.changes(settings, original)}{reason}"
         kind = "rehearsal and training" if in_place else _LAUNCHES.get(trial.mode, "rehearsal")
         self.console.say(f"launch {number}, {kind}: {what}")
@@ -173,9 +184,7 @@ class Narrator:
         trial, work = outcome.trial, outcome.trial.work
         assert work is not None
         batch = outcome.measures[0].batch if outcome.measures else (*work.batches, *work.eval_batches)[0]
-        setting = (
-            f"{'batch' if work.batches else 'eval batch'} {len(batch)} × {max(row.length for row in batch):,} tokens"
-        )
+        setting = _shape(work, batch)
         if work.budget:
             setting = "each step regrouped by length"
         if trial.mode is not Mode.MEASUREMENT and work.eval_batches:

@@ -26,6 +26,7 @@ class Channel:
 
     def send(self, request: Message) -> None:
         self.requests += 1
+        self.progress = ""  # that was of the last request
         self.last_heard = time.monotonic()
         write_atomically(self.folder / f"request-{self.requests}.json", write(Envelope(request)))
 
