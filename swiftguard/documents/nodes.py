@@ -44,6 +44,14 @@ def _compose(data: bytes, place: str, loader: Any) -> object:
     return yaml.compose(data, loader)
 
 
+def _fix(error: yaml.MarkedYAMLError) -> str:
+    if error.problem_mark and "\xa0" in (error.problem_mark.buffer or ""):
+        return "Replace the file's no-break spaces (U+00A0) with plain ones"
+    if "expected ':'" in (error.problem or "") and error.context_mark:  # it is noticed only at the next key
+        return f"Write line {error.context_mark.line + 1} as `key: value`, with a space after the colon"
+    return "Use spaces in place of tabs" if r"'\t'" in (error.problem or "") else "Correct that line"
+
+
 @contextlib.contextmanager
 def _yaml_errors(place: str) -> Iterator[None]:
     try:
@@ -51,10 +59,8 @@ def _yaml_errors(place: str) -> Iterator[None]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         line = f", line {mark.line + 1}" if mark else ""
-        has_odd_space = mark is not None and "\xa0" in (mark.buffer or "")
-        fix = "Replace the file's no-break spaces (U+00A0) with plain ones" if has_odd_space else "Correct that line"
-        raise UserError(f"{place}{line}: not valid YAML: {error.problem}. {fix}.") from None
+        raise UserError(f"{place}{line}: not valid YAML: {error.problem}. {_fix(error)}.") from None
     except yaml.YAMLError:
-        raise UserError(f"{place} is not text. Save it as UTF-8.") from None
+        raise UserError(f"{place} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, LookupError, AttributeError, OverflowError) as error:  # a value that does not suit its tag
         raise limits.unreadable(place, error) from None

@@ -111,8 +111,9 @@ class LlamaFactoryCommand(program.ProgramCommand):
         topology = torchrun_topology(per_node, nodes, origin, visible, self._arguments.problems)
         if "RDZV_ID" in variables:
             return replace(topology, rendezvous="RDZV_ID lets its number of nodes change")
+        if "MASTER_PORT" not in variables:
+            return replace(topology, rendezvous="each of its nodes would pick a port of its own. Set MASTER_PORT")
         passed_on = {name: variables.get(name.upper()) for name in STATIC_OPTIONS}
-        passed_on["master_port"] = variables.get("MASTER_PORT", "0")  # each node would pick a free one
         return topology.meeting_by(passed_on.get, variables)
 
     @property

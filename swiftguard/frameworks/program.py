@@ -76,6 +76,11 @@ class ProgramCommand(ScriptCommand):
 
     def _take_apart(self, invocation: Invocation, versions: Mapping[str, str]) -> str:
         self._read_command(invocation, versions)
+        arguments = invocation.arguments
+        first = next(iter(arguments.flags.items), None)
+        if first and first.values and not first.spelling and arguments.config_flag is None:
+            rule = f"Put {self._config_flag} before it" if self._config_flag else "Give it a name that ends in .yaml"
+            arguments.problems.append(f"{self.NAME} does not take {first.values[0]} as its config. {rule}")
         return ""
 
     def _attach(self, invocation: Invocation, item: Flag) -> None:

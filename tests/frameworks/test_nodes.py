@@ -19,7 +19,10 @@ SECOND = Meeting("head", 29500, 2, 1, 4)
     ("line", "meeting"),
     [
         (f"NNODES=2 NODE_RANK=1 NPROC_PER_NODE=4 MASTER_ADDR=head {SWIFT}", SECOND),
-        (f"FORCE_TORCHRUN=1 NNODES=2 NODE_RANK=1 NPROC_PER_NODE=4 MASTER_ADDR=head MASTER_PORT=29500 {FACTORY}", SECOND),
+        (
+            f"FORCE_TORCHRUN=1 NNODES=2 NODE_RANK=1 NPROC_PER_NODE=4 MASTER_ADDR=head MASTER_PORT=29500 {FACTORY}",
+            SECOND,
+        ),
         (f"NNODES=2 {SWIFT}", Meeting("127.0.0.1", 29500, 2, 0, 1)),
         (f"torchrun --nnodes 2 --node-rank 1 --nproc-per-node 4 --master-addr head {SCRIPT}", SECOND),
         (f"PET_NODE_RANK=1 torchrun --nnodes 2:2 --nproc_per_node 4 --rdzv_endpoint head:29500 {SCRIPT}", SECOND),
@@ -43,7 +46,7 @@ def test_where_they_meet(work, line, meeting):
         (f"torchrun --nnodes 1:4 --rdzv_backend c10d {SCRIPT}", "may change"),
         (f"torchrun --nnodes 2 --rdzv_backend etcd {SCRIPT}", "etcd"),
         (f"NNODES=2 NODE_RANK=2 {SWIFT}", "not the rank of one"),
-        (f"FORCE_TORCHRUN=1 NNODES=2 NODE_RANK=0 {FACTORY}", "no fixed port"),
+        (f"FORCE_TORCHRUN=1 NNODES=2 NODE_RANK=0 {FACTORY}", "Set MASTER_PORT"),
         (f"NNODES=2 MASTER_PORT=0 {SWIFT}", "no fixed port"),
         (f"{RANK} TORCHELASTIC_RUN_ID=a python {SCRIPT}", "one of 8 ranks"),
         (f"OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3 MASTER_ADDR=head python {SCRIPT}", "one of 4 ranks"),
@@ -57,7 +60,8 @@ def test_why_they_cannot(work, line, reason):
 
 
 @pytest.mark.parametrize(
-    "line", [SWIFT, FACTORY, "trl sft", f"python {SCRIPT}", f"torchrun --standalone {SCRIPT}", f"accelerate launch {SCRIPT}"]
+    "line",
+    [SWIFT, FACTORY, "trl sft", f"python {SCRIPT}", f"torchrun --standalone {SCRIPT}", f"accelerate launch {SCRIPT}"],
 )
 def test_a_command_is_moved_onto_two_nodes_with_its_effective_batch(work, line):
     job = work.reread(work.read(line).retarget(gpus=4, port=1234, side_dir=work.side, meeting=SECOND))

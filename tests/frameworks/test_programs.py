@@ -185,6 +185,8 @@ def test_grpo_follows_its_versions_defaults(read):
         (AXOLOTL, "per_device_train_batch_size: 2", "rehearsed", "Its key is micro_batch_size"),
         (f"{AXOLOTL} --sweep trl.yaml", "", "run once", "sweep"),
         ("axolotl train", "", "run once", "no config file"),
+        ("trl sft trl.yaml", "", "run once", "Put --config before it"),
+        ("lmf train C.YAML", "", "run once", "ends in .yaml"),
     ],
 )
 def test_explain_says_which_way_it_goes(read, line, more, search, said):
@@ -196,6 +198,21 @@ def test_explain_says_which_way_it_goes(read, line, more, search, said):
 def test_a_broken_file_is_an_error_that_names_its_line(read, line):
     with pytest.raises(UserError, match=r"config .*, line \d: not valid YAML"):
         read(line, "a: b: c")
+
+
+@pytest.mark.parametrize(
+    ("more", "fix"), [("a:\n\tb: 1", "in place of tabs"), ("a:1\nb: 2", "a space after the colon")]
+)
+def test_a_common_slip_in_a_file_gets_its_own_fix(read, more, fix):
+    with pytest.raises(UserError, match=fix):
+        read(AXOLOTL, more)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line", ["trl sft --config saved.yaml", "lmf train saved.yaml", "axolotl train saved.yaml"])
+def test_a_file_saved_on_windows_reads_like_a_clean_one(read, tmp_path, line, encoding):
+    (tmp_path / "saved.yaml").write_text("gradient_accumulation_steps: 3\nseed: 1\n", encoding, newline="\r\n")
+    assert read(line).job.settings.grad_accum == 3
 
 
 @pytest.mark.parametrize(
