@@ -150,9 +150,9 @@ class Arguments:
         return next((key for key in keys if canonical(str(key)) == name), None)
 
     def _reject(self, name: str, expected: str) -> None:
-        problem = f"{self.origin(name)} is {self.text(name) or ''!r}, which is not {expected}"
-        if problem not in self.problems:
-            self.problems.append(problem)
+        given = f"{self.origin(name)} is {self.text(name) or ''!r}, which is not "
+        if not any(problem.startswith(given) for problem in self.problems):
+            self.problems.append(given + expected)
 
 
 def whole_number(value: object) -> int | None:
