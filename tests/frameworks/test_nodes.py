@@ -46,7 +46,7 @@ def test_where_they_meet(work, line, meeting):
         (f"torchrun --nnodes 1:4 --rdzv_backend c10d {SCRIPT}", "may change"),
         (f"torchrun --nnodes 2 --rdzv_backend etcd {SCRIPT}", "etcd"),
         (f"NNODES=2 NODE_RANK=2 {SWIFT}", "not the rank of one"),
-        (f"FORCE_TORCHRUN=1 NNODES=2 NODE_RANK=0 {FACTORY}", "no fixed port"),
+        (f"FORCE_TORCHRUN=1 NNODES=2 NODE_RANK=0 {FACTORY}", "Set MASTER_PORT"),
         (f"NNODES=2 MASTER_PORT=0 {SWIFT}", "no fixed port"),
         (f"{RANK} TORCHELASTIC_RUN_ID=a python {SCRIPT}", "one of 8 ranks"),
         (f"OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3 MASTER_ADDR=head python {SCRIPT}", "one of 4 ranks"),
