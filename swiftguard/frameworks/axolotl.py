@@ -11,7 +11,8 @@ from swiftguard.frameworks import allocator, program
 from swiftguard.frameworks.bindings import Binding, count
 from swiftguard.frameworks.command.flags import Flag, Flags
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.frameworks.command.launchers import Accelerate, Topology, Torchrun
+from swiftguard.frameworks.command.launchers import Accelerate, Torchrun
+from swiftguard.frameworks.command.topology import Topology
 from swiftguard.frameworks.hf_trainer import HF_TRAINER
 from swiftguard.frameworks.trainer_base import TrialRun
 

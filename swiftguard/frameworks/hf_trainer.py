@@ -12,7 +12,7 @@ from swiftguard.frameworks.bindings import Binding, Draft, attention, by_side_fi
 from swiftguard.frameworks.command.arguments import Precedence, whole_number
 from swiftguard.frameworks.command.files import ConfigFile
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.frameworks.command.launchers import Topology
+from swiftguard.frameworks.command.topology import Topology
 from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import find_family
 from swiftguard.frameworks.trainer_base import NO_VISION_TOWER, TrainingCommand

@@ -16,8 +16,14 @@ from swiftguard.frameworks import allocator, program
 from swiftguard.frameworks.bindings import Binding, Draft, attention
 from swiftguard.frameworks.command.flags import Flag
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.frameworks.command.launchers import Topology, count_devices, torchrun_topology
-from swiftguard.frameworks.command.rendezvous import LOOPBACK, STATIC_OPTIONS, torchrun_options
+from swiftguard.frameworks.command.topology import (
+    LOOPBACK,
+    Topology,
+    count_devices,
+    options_in,
+    torchrun_options,
+    torchrun_topology,
+)
 from swiftguard.frameworks.hf_trainer import HF_TRAINER, attach_config
 from swiftguard.frameworks.trainer_base import TrialRun
 from swiftguard.knobs import Settings
@@ -107,13 +113,11 @@ class LlamaFactoryCommand(program.ProgramCommand):
         if not self._starts_torchrun:
             return super()._read_topology(gpus)
         origin = "NPROC_PER_NODE" if "NPROC_PER_NODE" in variables else "LLaMA-Factory: one rank for each visible GPU"
-        per_node, nodes = variables.get("NPROC_PER_NODE", "gpu"), variables.get("NNODES", "1")
-        topology = torchrun_topology(per_node, nodes, origin, visible, self._arguments.problems)
+        options = {"nproc_per_node": "gpu", "master_port": "0", **options_in(variables)}  # 0: each node picks its own
+        topology = torchrun_topology(options, variables, origin, visible, self._arguments.problems)
         if "RDZV_ID" in variables:
             return replace(topology, rendezvous="RDZV_ID lets its number of nodes change")
-        passed_on = {name: variables.get(name.upper()) for name in STATIC_OPTIONS}
-        passed_on["master_port"] = variables.get("MASTER_PORT", "0")  # each node would pick a free one
-        return topology.meeting_by(passed_on.get, variables)
+        return topology
 
     @property
     def _has_launcher(self) -> bool:

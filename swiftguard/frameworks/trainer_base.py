@@ -16,7 +16,8 @@ from swiftguard.frameworks.command.arguments import FALSE_WORDS, Arguments
 from swiftguard.frameworks.command.files import ConfigFile, SideFiles
 from swiftguard.frameworks.command.installation import Version, interpreter_of, parse_version
 from swiftguard.frameworks.command.invocation import DEVICE_VARIABLES, SHAPING_VARIABLE, Invocation, choosing_the_cpu
-from swiftguard.frameworks.command.launchers import Accelerate, Topology, count_devices, outside_topology
+from swiftguard.frameworks.command.launchers import Accelerate
+from swiftguard.frameworks.command.topology import Topology, count_devices, outside_topology
 from swiftguard.frameworks.file_edits import FileEdits
 from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import Model

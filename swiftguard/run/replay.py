@@ -13,7 +13,7 @@ from swiftguard import frameworks
 from swiftguard.core import Command, Job, UserError
 from swiftguard.frameworks import overrides
 from swiftguard.frameworks.command.invocation import PLACING_VARIABLE, SHAPING_VARIABLE
-from swiftguard.frameworks.command.launchers import Topology
+from swiftguard.frameworks.command.topology import Topology
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.run import hooks

@@ -4,116 +4,33 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from swiftguard.core import Meeting
-from swiftguard.frameworks.command import rendezvous
 from swiftguard.frameworks.command.arguments import whole_number
 from swiftguard.frameworks.command.files import ConfigFile, SideFiles, absolute, head_of
 from swiftguard.frameworks.command.flags import Flag, Flags
-from swiftguard.frameworks.command.rendezvous import LOOPBACK
+from swiftguard.frameworks.command.topology import (
+    LOOPBACK,
+    Topology,
+    count_devices,
+    read_count,
+    torchrun_options,
+    torchrun_topology,
+)
 from swiftguard.frameworks.command.wrappers import CommandEnvironment
 
 PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
-# What each starter of ranks tells them: their number, a rank's own place, and how many share its node.
-_RANK_VARIABLES = (
-    ("WORLD_SIZE", ("RANK", "LOCAL_RANK"), "LOCAL_WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_SIZE", ("OMPI_COMM_WORLD_RANK",), "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("MV2_COMM_WORLD_SIZE", ("MV2_COMM_WORLD_RANK",), "MV2_COMM_WORLD_LOCAL_SIZE"),
-    ("PMI_SIZE", ("PMI_RANK",), "MPI_LOCALNRANKS"),
+_NODES_BY_DEEPSPEED = (
+    "the deepspeed launcher starts its several nodes. To guard it, type this in its place on each of them: "
+    "swiftguard torchrun --nnodes N --node_rank I --master_addr HOST --nproc_per_node GPUS"
 )
-_SLURM_VARIABLES = ("SLURM_NTASKS", ("SLURM_PROCID",), "SLURM_NTASKS_PER_NODE")
-
-
-@dataclass(frozen=True)
-class Topology:
-    """The ranks, and how they share the rows."""
-
-    ranks_per_node: int = 1
-    nodes: int = 1
-    origin: str = "no launcher"
-    devices: str | None = None  # those that the launcher selects in place of CUDA_VISIBLE_DEVICES
-    on_cpu: bool = False
-    started_outside: bool = False  # the command is one of the ranks
-    ranks_per_row: int = 1  # that work on the same rows, by sequence or model parallelism
-    replicas: int = 1  # the GPUs to each of which one process gives a micro-batch
-    rendezvous: Meeting | str = "it runs on several nodes"  # or why they cannot meet
-
-    @property
-    def ranks(self) -> int:
-        return self.ranks_per_node * self.nodes
-
-    @property
-    def meeting(self) -> Meeting | None:
-        return self.rendezvous if isinstance(self.rendezvous, Meeting) else None
-
-    @property
-    def why_unsearchable(self) -> str | None:
-        if isinstance(self.rendezvous, Meeting):
-            return None
-        if self.started_outside:
-            return f"it is one of {self.ranks} ranks ({self.origin}). Put swiftguard before what starts them"
-        return self.rendezvous if self.nodes > 1 else None
-
-    def meeting_by(self, option: Callable[[str], str | None], variables: Mapping[str, str]) -> Topology:
-        """`option` gives the value that torchrun gets for one of its own."""
-
-        def setting(name: str) -> str | None:
-            return option(name) or variables.get(f"PET_{name.upper()}")
-
-        found = rendezvous.of_torchrun(setting, self.nodes, self.ranks_per_node)
-        return replace(self, rendezvous=found) if self.nodes > 1 else self
-
-    @property
-    def data_parallel(self) -> int:
-        return max(1, self.ranks // self.ranks_per_row) * self.replicas
-
-
-def count_devices(selection: str | None, gpus: int | None) -> int | None:
-    if selection is None:
-        return gpus
-    count = 0
-    for entry in map(str.strip, selection.split(",")):
-        if not (entry.isdecimal() or entry.startswith(("GPU-", "MIG-"))):
-            break
-        count += 1
-    # On a machine with no GPU the command is taken at its word, since it is being explained for another.
-    by_index = "-" not in selection
-    return min(count, gpus) if gpus and by_index else count
-
-
-def read_count(value: object, origin: str, problems: list[str]) -> int:
-    count = whole_number(value)
-    if count is None or count < 1:
-        problems.append(f"{origin} is {value!r}, which is not a whole number of at least 1")
-        return 1
-    return count
-
-
-def torchrun_topology(per_node: str, nodes: str, origin: str, visible: int | None, problems: list[str]) -> Topology:
-    if per_node in ("gpu", "auto", "cpu"):
-        cores = os.cpu_count() or 1
-        on_cores = per_node == "cpu" or (per_node == "auto" and visible == 0)
-        per_node = str(cores if on_cores else visible or 1)
-    most_nodes = nodes.rpartition(":")[2]
-    return Topology(read_count(per_node, origin, problems), read_count(most_nodes, "the node count", problems), origin)
-
-
-def outside_topology(variables: Mapping[str, str], *, reads_slurm: bool) -> Topology | None:
-    """Where the command is itself one of several ranks. Slurm's tasks are ranks only to a script that makes them so."""
-    for total, places, local in (*_RANK_VARIABLES, *[_SLURM_VARIABLES] * reads_slurm):
-        ranks = whole_number(variables.get(total)) or 1
-        if ranks > 1 and any(variables.get(place, "").isdecimal() for place in places):
-            per_node = whole_number(variables.get(local)) or ranks
-            per_node = per_node if per_node > 0 and ranks % per_node == 0 else ranks
-            topology = Topology(per_node, ranks // per_node, total, started_outside=True)
-            # A rank of MPI cannot join its job a second time.
-            is_restartable = total in ("WORLD_SIZE", "SLURM_NTASKS")
-            meeting = rendezvous.of_ranks(variables, ranks, per_node, places[0]) if is_restartable else None
-            return replace(topology, rendezvous=meeting) if meeting else topology
-    return None
+_NODES_BY_ACCELERATE = (
+    "DeepSpeed's launcher starts its several nodes. To guard it, add --deepspeed_multinode_launcher standard, "
+    "and type it on each of them with its own --machine_rank"
+)
 
 
 @dataclass
@@ -164,11 +81,11 @@ class Torchrun(Launcher):
     SWITCHES = frozenset({"standalone", "m", "module", "no_python", "run_path", "use_env", "virtual_local_rank"})
 
     def topology(self, variables: Mapping[str, str], gpus: int | None, problems: list[str]) -> Topology:
-        per_node = self.options.text("nproc_per_node") or variables.get("PET_NPROC_PER_NODE", "1")
-        nodes = self.options.text("nnodes", "nnode") or variables.get("PET_NNODES", "1")
+        options = {item.name: self.options.text(item.name) for item in self.options.items}
+        options["nproc_per_node"] = options.get("nproc_per_node") or variables.get("PET_NPROC_PER_NODE", "1")
+        options["nnodes"] = self.options.text("nnodes", "nnode") or variables.get("PET_NNODES", "1")
         visible = count_devices(variables.get("CUDA_VISIBLE_DEVICES"), gpus)
-        topology = torchrun_topology(per_node, nodes, "torchrun --nproc_per_node", visible, problems)
-        return topology.meeting_by(lambda name: nodes if name == "nnodes" else self.options.text(name), variables)
+        return torchrun_topology(options, variables, "torchrun --nproc_per_node", visible, problems)
 
     def with_ranks(self, ranks: int, port: int | None) -> Launcher:
         self.options.remove("standalone", "nnode", "node_rank", "local_addr")
@@ -183,7 +100,7 @@ class Torchrun(Launcher):
         return self
 
     def join(self, meeting: Meeting) -> None:
-        for name, value in rendezvous.torchrun_options(meeting).items():
+        for name, value in torchrun_options(meeting).items():
             self.options.set(name, value)
 
 
@@ -220,9 +137,7 @@ class DeepSpeedRunner(Launcher):
         per_node = read_count(limit, "deepspeed --num_gpus", problems) if limit else len(nodes[0])
         devices = map(str, range(min(per_node, 1024))) if limit else nodes[0]
         option = "--include" if include else "--num_gpus" if limit else "--exclude" if exclude else "--hostfile"
-        return Topology(
-            per_node, len(nodes), f"deepspeed {option}", ",".join(devices), rendezvous=rendezvous.BY_DEEPSPEED
-        )
+        return Topology(per_node, len(nodes), f"deepspeed {option}", ",".join(devices), rendezvous=_NODES_BY_DEEPSPEED)
 
     def with_ranks(self, ranks: int, port: int | None) -> Launcher:
         if port is not None:
@@ -312,11 +227,11 @@ class Accelerate(Launcher):
         origin = "accelerate's num_processes" if typed else "accelerate: one rank for each visible GPU"
         topology = Topology(max(1, ranks // nodes), nodes, origin, devices, on_cpu)
         if self.mode == "DEEPSPEED" and self.setting("deepspeed_multinode_launcher") != "standard":
-            return replace(topology, rendezvous=rendezvous.BY_ACCELERATE)
+            return replace(topology, rendezvous=_NODES_BY_ACCELERATE)
         host, port = self.setting("main_process_ip"), self.setting("main_process_port") or "29500"
         options = {"rdzv_endpoint": host and f"{host}:{port}", "master_port": port}
         options |= {"rdzv_backend": self.setting("rdzv_backend"), "node_rank": self.setting("machine_rank")}
-        return topology.meeting_by(options.get, {})
+        return topology.meeting_by(options, {})
 
     def with_ranks(self, ranks: int, port: int | None) -> Launcher:
         if port is None and self.distributes:

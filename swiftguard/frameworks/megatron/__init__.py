@@ -13,7 +13,7 @@ from swiftguard.frameworks import vllm
 from swiftguard.frameworks.bindings import Binding, Draft, count
 from swiftguard.frameworks.command.installation import Version
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.frameworks.command.launchers import Topology
+from swiftguard.frameworks.command.topology import Topology
 from swiftguard.frameworks.megatron import checkpoints, losses, versions
 from swiftguard.frameworks.ms_swift import MS_SWIFT, SwiftCommand, find_entry
 from swiftguard.frameworks.ms_swift.versions import label, tuner_flags

@@ -15,8 +15,14 @@ from swiftguard.frameworks import vllm
 from swiftguard.frameworks.bindings import Binding, Draft, attention, count, flag, switch
 from swiftguard.frameworks.command.installation import Version, parse_version
 from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES, Invocation
-from swiftguard.frameworks.command.launchers import Topology, count_devices, torchrun_topology
-from swiftguard.frameworks.command.rendezvous import LOOPBACK, STATIC_OPTIONS, torchrun_options
+from swiftguard.frameworks.command.topology import (
+    LOOPBACK,
+    Topology,
+    count_devices,
+    options_in,
+    torchrun_options,
+    torchrun_topology,
+)
 from swiftguard.frameworks.framework import CheckpointLayout, Framework
 from swiftguard.frameworks.models import family_of_template, find_family
 from swiftguard.frameworks.ms_swift import config
@@ -122,11 +128,8 @@ class SwiftCommand(TrainingCommand):
             return super()._read_topology(gpus)
         if not any(name in variables for name in RANK_COUNT_VARIABLES):
             return Topology(origin="NPROC_PER_NODE is not set")
-        per_node, nodes = (variables.get(name, "1") for name in RANK_COUNT_VARIABLES)
         visible = count_devices(self._variables.get("CUDA_VISIBLE_DEVICES"), gpus)
-        topology = torchrun_topology(per_node, nodes, "NPROC_PER_NODE", visible, self._arguments.problems)
-        passed_on = {name: variables.get(name.upper()) for name in STATIC_OPTIONS}
-        return topology.meeting_by(passed_on.get, variables)
+        return torchrun_topology(options_in(variables), variables, "NPROC_PER_NODE", visible, self._arguments.problems)
 
     def _launch_variables(self) -> Mapping[str, str]:
         # The versions whose ENV block wins apply it after choosing the launcher.

@@ -13,7 +13,8 @@ from swiftguard.frameworks.bindings import Binding
 from swiftguard.frameworks.command.flags import Flag
 from swiftguard.frameworks.command.installation import Version, parse_version
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.frameworks.command.launchers import Topology, Torchrun, count_devices
+from swiftguard.frameworks.command.launchers import Torchrun
+from swiftguard.frameworks.command.topology import Topology, count_devices
 from swiftguard.frameworks.hf_trainer import HF_TRAINER, TRL_CONFIG, ScriptCommand
 from swiftguard.frameworks.trl import launching
 
