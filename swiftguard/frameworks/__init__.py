@@ -15,7 +15,7 @@ from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.launchers import LAUNCHERS
 from swiftguard.frameworks.framework import CheckpointLayout, Framework
 from swiftguard.frameworks.overrides import SaverUse
-from swiftguard.frameworks.trainer_base import TrainingCommand, TrialRun
+from swiftguard.frameworks.writing import TrainingCommand, TrialRun
 
 __all__ = ["CheckpointLayout", "Framework", "SaverUse", "TrainingCommand", "TrialRun"]
 

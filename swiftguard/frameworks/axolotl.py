@@ -14,7 +14,7 @@ from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.launchers import Accelerate, Torchrun
 from swiftguard.frameworks.command.topology import Topology
 from swiftguard.frameworks.hf_trainer import HF_TRAINER
-from swiftguard.frameworks.trainer_base import TrialRun
+from swiftguard.frameworks.writing import TrialRun
 
 _DEFAULT_LENGTH = 512
 _LAUNCHERS = {"accelerate": (Accelerate, program.ACCELERATE_OPTIONS), "torchrun": (Torchrun, program.TORCHRUN_OPTIONS)}

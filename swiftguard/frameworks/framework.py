@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from swiftguard.frameworks.command.invocation import Invocation
 
 if TYPE_CHECKING:
-    from swiftguard.frameworks.trainer_base import TrainingCommand
+    from swiftguard.frameworks.writing import TrainingCommand
 
 TRAINER_STATE = "trainer_state.json"
 

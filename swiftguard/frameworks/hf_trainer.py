@@ -15,7 +15,8 @@ from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.topology import Topology
 from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import find_family
-from swiftguard.frameworks.trainer_base import NO_VISION_TOWER, TrainingCommand
+from swiftguard.frameworks.reading import NO_VISION_TOWER
+from swiftguard.frameworks.writing import TrainingCommand
 from swiftguard.knobs import KNOBS
 from swiftguard.probe.patches import AS_REHEARSED, RENAMED
 

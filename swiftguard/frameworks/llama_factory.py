@@ -25,7 +25,7 @@ from swiftguard.frameworks.command.topology import (
     torchrun_topology,
 )
 from swiftguard.frameworks.hf_trainer import HF_TRAINER, attach_config
-from swiftguard.frameworks.trainer_base import TrialRun
+from swiftguard.frameworks.writing import TrialRun
 from swiftguard.knobs import Settings
 
 _DEFAULT_LENGTH = 2048

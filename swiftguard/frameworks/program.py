@@ -19,7 +19,7 @@ from swiftguard.frameworks.command.files import ConfigFile, SideFiles
 from swiftguard.frameworks.command.flags import Flag
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.hf_trainer import ScriptCommand
-from swiftguard.frameworks.trainer_base import TrainerConfig
+from swiftguard.frameworks.writing import TrainerConfig
 
 # The options that say where ranks run and how they share, among those that a program passes on to its launcher.
 ACCELERATE_OPTIONS = re.compile(

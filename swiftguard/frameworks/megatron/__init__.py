@@ -17,7 +17,7 @@ from swiftguard.frameworks.command.topology import Topology
 from swiftguard.frameworks.megatron import checkpoints, losses, versions
 from swiftguard.frameworks.ms_swift import MS_SWIFT, SwiftCommand, find_entry
 from swiftguard.frameworks.ms_swift.versions import label, tuner_flags
-from swiftguard.frameworks.trainer_base import TrialRun, redirect_outputs
+from swiftguard.frameworks.writing import TrialRun, redirect_outputs
 from swiftguard.knobs import Settings
 from swiftguard.probe.cost import divisors
 

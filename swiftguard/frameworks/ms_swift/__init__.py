@@ -29,14 +29,8 @@ from swiftguard.frameworks.ms_swift import config
 from swiftguard.frameworks.ms_swift import versions as history
 from swiftguard.frameworks.ms_swift.frames import Frames
 from swiftguard.frameworks.ms_swift.pixels import CAP_VARIABLES, Pixels
-from swiftguard.frameworks.trainer_base import (
-    FLOAT32,
-    HALF_PRECISION_FLAGS,
-    NO_VISION_TOWER,
-    TrainerConfig,
-    TrainingCommand,
-    TrialRun,
-)
+from swiftguard.frameworks.reading import FLOAT32, HALF_PRECISION_FLAGS, NO_VISION_TOWER
+from swiftguard.frameworks.writing import TrainerConfig, TrainingCommand, TrialRun
 from swiftguard.frameworks.zero import Zero
 
 SUBCOMMANDS = ("sft", "pt", "rlhf", *history.RLHF_SHORTCUTS)

@@ -13,7 +13,7 @@ from swiftguard.frameworks.command.files import ConfigFile
 from swiftguard.frameworks.command.installation import Version
 from swiftguard.frameworks.command.invocation import SHAPING_VARIABLE, Invocation
 from swiftguard.frameworks.ms_swift import versions as history
-from swiftguard.frameworks.trainer_base import TrainerConfig
+from swiftguard.frameworks.writing import TrainerConfig
 
 ENV_BLOCK = "ENV"
 

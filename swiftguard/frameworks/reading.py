@@ -1,24 +1,21 @@
-"""What every framework built on transformers' Trainer shares: from a command to a Job, and back."""
+"""From a command to a Job, for every framework built on transformers' Trainer."""
 
 from __future__ import annotations
 
-import copy
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
-from swiftguard.core import Command, Job, Meeting, UserError
-from swiftguard.frameworks import allocator, file_edits, objectives, overrides, pitfalls, vllm, zero
-from swiftguard.frameworks.bindings import Binding, Draft, by_side_file, gradient_sync
-from swiftguard.frameworks.command.arguments import FALSE_WORDS, Arguments
-from swiftguard.frameworks.command.files import ConfigFile, SideFiles
+from swiftguard.core import Job
+from swiftguard.frameworks import allocator, objectives, pitfalls, vllm, zero
+from swiftguard.frameworks.bindings import Binding, by_side_file, gradient_sync
+from swiftguard.frameworks.command.arguments import FALSE_WORDS
+from swiftguard.frameworks.command.files import ConfigFile
 from swiftguard.frameworks.command.installation import Version, interpreter_of, parse_version
-from swiftguard.frameworks.command.invocation import DEVICE_VARIABLES, SHAPING_VARIABLE, Invocation, choosing_the_cpu
+from swiftguard.frameworks.command.invocation import SHAPING_VARIABLE, Invocation, choosing_the_cpu
 from swiftguard.frameworks.command.launchers import Accelerate
 from swiftguard.frameworks.command.topology import Topology, count_devices, outside_topology
-from swiftguard.frameworks.file_edits import FileEdits
 from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import Model
 from swiftguard.frameworks.optimizers import Optimizer
@@ -28,56 +25,28 @@ from swiftguard.probe.protocol import IN_STEP_SAVERS
 NO_VISION_TOWER = Binding(None, why_fixed="no vision tower is known to be trained")
 FLOAT32 = ("float32", "fp32")
 HALF_PRECISION_FLAGS = ("fp16", "bf16", "fp16_full_eval", "bf16_full_eval")  # each turns on DeepSpeed's own
+OUTPUT_FLAGS = (
+    *("logging_dir", "log_dir", "log_file", "log_path", "tensorboard_dir", "save_dir", "save_path"),
+    *("output_path", "output_file", "out_dir", "final_model_dir", "merged_output_dir", "wandb_save_dir"),
+)
 
 # Versions of transformers.
 _FETCHES_WHOLE_STEPS_SINCE = (4, 46)
 _SMOOTHS_OVER_THE_STEP_SINCE = (5, 15)
-_TRACKERS_OFF = {"WANDB_MODE": "disabled", "SWANLAB_MODE": "disabled", "COMET_MODE": "disabled"}
-_OUTPUT_FLAGS = (
-    *("logging_dir", "log_dir", "log_file", "log_path", "tensorboard_dir", "save_dir", "save_path"),
-    *("output_path", "output_file", "out_dir", "final_model_dir", "merged_output_dir", "wandb_save_dir"),
-)
-_NOT_IN_A_TRIAL = (
-    *("resume_from_checkpoint", "resume_only_model", "ignore_data_skip", "load_best_model_at_end"),
-    *("create_checkpoint_symlink", "enable_jit_checkpoint", "eval_on_start", "eval_delay", "do_predict"),
-)
+
 _CACHES = ("cache_dir", "dataset_prepared_path", "tokenized_path")
-_NOT_INPUTS = frozenset({"output_dir", *_CACHES, "resume_from_checkpoint", "run_name", *_OUTPUT_FLAGS})
+_NOT_INPUTS = frozenset({"output_dir", *_CACHES, "resume_from_checkpoint", "run_name", *OUTPUT_FLAGS})
 _DATA_PARALLEL = "DataParallel spreads each batch over several GPUs"
 _FSDP_CHECKPOINTING = ("activation_checkpointing", "fsdp_activation_checkpointing")
 _INPUT_WORDS = ("data", "model", "file", "path", "config", "adapters", "plugins", "tokenizer", "folder", "system")
 
 
-@dataclass(frozen=True)
-class TrialRun:
-    """A throw-away run of `steps` optimizer steps that writes only to `output_dir`."""
-
-    output_dir: Path
-    steps: int
-    evaluate: bool
-
-
-@dataclass(frozen=True)
-class TrainerConfig:
-    """A command as a config file of its trainer."""
-
-    text: str
-    suffix: str
-    env: Mapping[str, str]  # must still be set outside the file
-    words_before_path: tuple[str, ...]
-    words_after_path: tuple[str, ...] = ()
-
-    def argv(self, path: str | os.PathLike[str]) -> tuple[str, ...]:
-        return (*self.words_before_path, os.fspath(path), *self.words_after_path)
-
-
-class TrainingCommand(ABC):
-    """A training command, understood. A subclass binds the knobs, and supplies what its framework does differently."""
+class CommandReader(ABC):
+    """A subclass binds the knobs, and supplies what its framework does differently."""
 
     _eval_strategy_flags: Sequence[str] = ("eval_strategy", "evaluation_strategy")
     _model_flags: Sequence[str] = ("model", "model_id_or_path", "model_name_or_path", "model_path", "model_name")
     _variables_read: Sequence[str] = ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF")
-    ignores_flags = False  # a launch has shown it, so from then on a side file sets them too
     _groups_per_step = False  # see objectives.constrain
     _reconnects_to_server = False  # at its start, it ends what an earlier launch left open on a rollout server
 
@@ -117,33 +86,6 @@ class TrainingCommand(ABC):
         }
         self.job = self._read_job()
 
-    def render(
-        self,
-        settings: Settings,
-        side_dir: Path,
-        *,
-        original: Settings | None = None,
-        trial: TrialRun | None = None,
-        resume: Path | None = None,
-        savers: overrides.SaverUse | None = None,
-    ) -> Command:
-        """The command with the fewest changes. The files that it needs are returned in it, not written.
-
-        `original` is what the trainer made of the typed command, where that is not `job.settings`.
-        """
-        parsed = self.job.settings
-        original = original or parsed
-        if settings.trains_like(original):  # the arguments stay as they were typed
-            asked = parsed if settings == original else parsed.with_allocator_of(settings)
-            return self._edited(asked, side_dir, trial, resume, savers)
-        by_flags = self.splits_by_flags(settings, original)
-        command = self._edited(self._by_arguments(settings, original), side_dir, trial, resume, savers)
-        if not self.framework.is_script or (by_flags and original.trains_like(parsed) and not self.ignores_flags):
-            return command
-        own = _with_split_of(settings, original) if by_flags else original
-        changes = {name: (getattr(own, knob), getattr(settings, knob)) for knob, name in self._overridable.items()}
-        return overrides.added(command, self._invocation.environment.inherited, changes, side_dir)
-
     @property
     def interpreter(self) -> str | None:
         return interpreter_of(self._invocation.launcher.program, self._invocation.environment)
@@ -152,65 +94,9 @@ class TrainingCommand(ABC):
     def saves_on_each_node(self) -> bool:
         return self._arguments.boolean("save_on_each_node")
 
-    def in_pieces(self, command: Command, side_dir: Path, **arguments: int | str) -> Command:
-        """A rendered command with a side file that runs each of its batches in pieces."""
-        return overrides.with_splitter(command, self._invocation.environment.inherited, side_dir, **arguments)
-
-    def splits_by_flags(self, settings: Settings, original: Settings) -> bool:
-        """A flag reaches every Trainer of a script, and is wrong for one that takes only half of the split from it."""
-        job = self.job
-        if not self.framework.is_script:
-            return True
-        if job.set_in_code or original.rows_per_step != job.settings.rows_per_step:
-            return False
-        # DeepSpeed's config is filled in from the flags, before any Trainer is built.
-        takes_flags = not (job.adjusts_batch or self.ignores_flags) and original.split == job.settings.split
-        return bool(settings.zero_stage) or takes_flags
-
-    def retarget(
-        self,
-        *,
-        gpus: int,
-        port: int,
-        effective_batch: int | None = None,
-        side_dir: Path,
-        meeting: Meeting | None = None,
-    ) -> Command:
-        """The command for a node with a rank on each GPU, alone or in `meeting`. The caller sets the devices."""
-        ranks = max(gpus, 1) * (meeting.count if meeting else 1)
-        draft = self._draft(self._spread(effective_batch, ranks), ranks, side_dir)
-        for name in DEVICE_VARIABLES:
-            draft.remove_variable(name)
-        sharded = self._zero.used or self._uses_fsdp
-        if gpus:
-            draft.arguments.remove("use_cpu", "no_cuda")
-            for name in choosing_the_cpu(self._variables):
-                draft.remove_variable(name)
-        if ranks > 1 or not gpus:
-            draft.arguments.remove("device_map", "device_map_config", "max_memory", "device_max_memory")
-        self._write_knobs(draft, in_trainer=not self.job.set_in_code)
-        if not gpus and self._variables.get("DS_ACCELERATOR") != "cpu":
-            draft.side.texts.clear()
-            self._move_to_cpu(draft)
-            sharded = False
-        if ranks > 1 or sharded or self._has_launcher:
-            self._set_ranks(draft, max(gpus, 1), port)
-        if meeting:
-            self._set_nodes(draft, meeting)
-        return draft.join(draft.side)
-
     def learn_the_model(self, job: Job, vision_names: tuple[str, ...]) -> Job:
         """From now on commands are written for the model that the trainer has named. Returns `job` with its caps."""
         return job
-
-    def as_config(self) -> TrainerConfig:
-        raise UserError("a script has no config format that swiftguard knows. Export it as a shell script instead.")
-
-    def edits_to_the_file(self, settings: Settings, side_dir: Path, original: Settings) -> FileEdits | None:
-        """What `render` changes, for someone who would rather edit their own config. None if they have none."""
-        draft = self._draft(self._by_arguments(settings, original), self.job.world_size, side_dir)
-        self._write_knobs(draft, in_trainer=not (self.job.set_in_code or settings.trains_like(original)))
-        return file_edits.between(self._arguments, draft.arguments)
 
     @abstractmethod
     def _bind(self) -> dict[str, Binding]:
@@ -237,9 +123,6 @@ class TrainingCommand(ABC):
 
     @abstractmethod
     def _evaluates_during_training(self) -> bool: ...
-
-    def _by_arguments(self, settings: Settings, original: Settings) -> Settings:
-        return settings if self.splits_by_flags(settings, original) else _with_split_of(self.job.settings, settings)
 
     def _read_topology(self, gpus: int | None) -> Topology:
         return self._invocation.launcher.topology(self._variables, gpus, self._arguments.problems)
@@ -487,128 +370,3 @@ class TrainingCommand(ABC):
                     found = filter(os.path.exists, map(self._invocation.path, filter(None, spellings)))
                     paths.append(next(found, None))
         return [path for path in paths if path]
-
-    def _draft(self, settings: Settings, ranks: int, side_dir: Path) -> Draft:
-        return Draft(**vars(copy.deepcopy(self._invocation)), settings=settings, ranks=ranks, side=SideFiles(side_dir))
-
-    def _edited(
-        self,
-        settings: Settings,
-        side_dir: Path,
-        trial: TrialRun | None,
-        resume: Path | None,
-        savers: overrides.SaverUse | None,
-    ) -> Command:
-        job = self.job
-        if settings == job.settings and not (trial or resume):
-            return job.command
-        draft = self._draft(settings, job.world_size, side_dir)
-        in_trainer = not job.set_in_code and bool(trial or resume or not settings.trains_like(job.settings))
-        self._write_knobs(draft, in_trainer=in_trainer)
-        if trial:
-            for name, value in _TRACKERS_OFF.items():
-                draft.set_variable(name, value)
-            if "TENSORBOARD_LOGGING_DIR" in self._variables:
-                draft.set_variable("TENSORBOARD_LOGGING_DIR", str(trial.output_dir / "runs"))
-        if in_trainer and settings.zero_stage and not self._zero.used and not job.started_outside:
-            self._set_ranks(draft, job.world_size, None)
-        if in_trainer and trial:
-            self._write_trial(draft, trial)
-        if in_trainer and resume:
-            self._write_resume(draft, resume)
-        command, inherited = draft.join(draft.side), self._invocation.environment.inherited
-        if draft.syncs_each_batch:
-            command = overrides.with_sync_each_batch(command, inherited, side_dir)
-        if not draft.savers:
-            return command
-        return overrides.with_savers(command, inherited, side_dir, draft.savers, savers or overrides.SaverUse())
-
-    def _write_knobs(self, draft: Draft, *, in_trainer: bool) -> None:
-        """`in_trainer`: the trainer's arguments may be edited too."""
-        settings, parsed = draft.settings, self.job.settings
-        for knob, wanted in vars(settings).items():
-            binding = self.bindings.get(knob)
-            if binding and binding.write and (in_trainer or not binding.in_trainer):
-                is_due = binding.always or (knob == "grad_accum" and settings.split != parsed.split)
-                if is_due or wanted != binding.value_with(settings):
-                    binding.write(draft, wanted)
-        if in_trainer:
-            self._keep_generation_batch(draft)
-
-    def _keep_generation_batch(self, draft: Draft) -> None:
-        rows_before = self.job.settings.batch_size * self.job.world_size
-        objectives.keep_generation_batch(draft.arguments, rows_before, draft.settings.batch_size * draft.ranks)
-
-    def _write_resume(self, draft: Invocation, checkpoint: Path) -> None:
-        draft.arguments.remove("resume_only_model", "ignore_data_skip")
-        draft.arguments.set("resume_from_checkpoint", str(checkpoint))
-
-    def _write_trial(self, draft: Invocation, trial: TrialRun) -> None:
-        arguments = draft.arguments
-        steps = min(trial.steps, self.job.max_steps or trial.steps)
-        if arguments.boolean("load_best_model_at_end") and not arguments.given("metric_for_best_model"):
-            arguments.set("metric_for_best_model", "loss")  # the flag implied it, and early stopping insists on it
-        arguments.remove(*_NOT_IN_A_TRIAL)
-        arguments.set("output_dir", str(trial.output_dir))
-        redirect_outputs(arguments, trial)
-        arguments.set("max_steps", steps)
-        arguments.set("save_strategy", "no")
-        arguments.set("report_to", ["none"])
-        arguments.replace("push_to_hub", False)
-        if self._evaluates_during_training():
-            # Always stated: ms-swift would follow save_strategy, and then keep no validation split.
-            arguments.set(arguments.given(*self._eval_strategy_flags) or self._eval_strategy_flags[0], "steps")
-            arguments.set("eval_steps", steps if trial.evaluate else steps + 1)
-
-    def _spread(self, effective_batch: int | None, ranks: int) -> Settings:
-        parsed = self.job.settings
-        rows = self.job.effective_batch if effective_batch is None else effective_batch
-        target = Topology(ranks, ranks_per_row=self._topology.ranks_per_row)
-        data_parallel = target.data_parallel
-        if ranks % target.ranks_per_row:
-            raise UserError(f"a parallel size of {target.ranks_per_row} does not divide the target's {ranks} rank(s).")
-        if self.job.set_in_code:
-            if effective_batch is not None or data_parallel != self.job.data_parallel:
-                raise UserError(
-                    "the script sets its batch size in code, so its effective batch cannot be held on this target. "
-                    "Give it a target with its own number of ranks and no effective_batch."
-                )
-            return parsed
-        rows_per_step, spare_rows = divmod(rows, data_parallel)
-        if spare_rows or rows_per_step < 1:
-            raise UserError(
-                f"an effective batch of {rows} cannot be divided among {data_parallel} ranks. "
-                f"Set effective_batch to a multiple of {data_parallel}."
-            )
-        batch_size = next(
-            size for size in range(min(parsed.batch_size, rows_per_step), 0, -1) if rows_per_step % size == 0
-        )
-        return replace(parsed, batch_size=batch_size, grad_accum=rows_per_step // batch_size)
-
-    def _move_to_cpu(self, draft: Invocation) -> None:
-        draft.launcher = draft.launcher.without_deepspeed()
-        if not self.job.set_in_code:
-            draft.arguments.remove(*zero.FLAG_NAMES, "fsdp", "fsdp_config")
-            draft.arguments.replace("ddp_backend", "gloo")
-            self._write_cpu_flag(draft)
-
-    def _write_cpu_flag(self, draft: Invocation) -> None:
-        if not draft.arguments.boolean("no_cuda"):
-            draft.arguments.set("use_cpu", True)
-
-    def _set_ranks(self, draft: Invocation, ranks: int, port: int | None) -> None:
-        """With no port, only makes sure of a process group, which DeepSpeed needs even for one rank."""
-        if port is not None or not self._has_launcher:
-            draft.launcher = draft.launcher.with_ranks(ranks, port)
-
-    def _set_nodes(self, draft: Invocation, meeting: Meeting) -> None:
-        draft.launcher.join(meeting)
-
-
-def redirect_outputs(arguments: Arguments, trial: TrialRun) -> None:
-    for name in _OUTPUT_FLAGS:
-        arguments.replace(name, str(trial.output_dir / name))
-
-
-def _with_split_of(source: Settings, settings: Settings) -> Settings:
-    return replace(settings, batch_size=source.batch_size, grad_accum=source.grad_accum)
