@@ -10,18 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from swiftguard.core import Command, Job, Meeting, UserError
+from swiftguard.core import Command, Job, UserError
 from swiftguard.documents import parse_document
 from swiftguard.frameworks import allocator, program
 from swiftguard.frameworks.bindings import Binding, Draft, attention
 from swiftguard.frameworks.command.flags import Flag
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.topology import (
-    LOOPBACK,
     Topology,
     count_devices,
     options_in,
-    torchrun_options,
     torchrun_topology,
 )
 from swiftguard.frameworks.hf_trainer import HF_TRAINER, attach_config
@@ -63,7 +61,7 @@ class LlamaFactoryCommand(program.ProgramCommand):
     def render(self, settings: Settings, side_dir: Path, **options: Any) -> Command:
         """Its launcher splits the arguments at every space, so a path of ours that holds one is made relative."""
         command, typed = super().render(settings, side_dir, **options), self.job.command.argv
-        if not (self._through_cli and (self._starts_torchrun or settings.zero_stage)):
+        if not (self._takes_rank_variables and (self._starts_torchrun or settings.zero_stage)):
             return command
         spaced = {word for word in command.argv if word not in typed and os.path.isabs(word) and re.search(r"\s", word)}
         shorter = {path: os.path.relpath(path, self._invocation.environment.cwd) for path in spaced}
@@ -76,7 +74,7 @@ class LlamaFactoryCommand(program.ProgramCommand):
         return replace(command, argv=tuple(shorter.get(word, word) for word in command.argv))
 
     def _read_command(self, invocation: Invocation, versions: Mapping[str, str]) -> None:
-        self._through_cli = _subcommand(invocation) is not None and not invocation.launcher.distributes
+        self._takes_rank_variables = _subcommand(invocation) is not None and not invocation.launcher.distributes
         if _subcommand(invocation):
             invocation.take_subcommand()
         arguments = invocation.arguments
@@ -109,7 +107,7 @@ class LlamaFactoryCommand(program.ProgramCommand):
         is_for_another_machine = selection is None and not gpus  # as in count_devices
         has_several = "NPROC_PER_NODE" in variables if is_for_another_machine else (visible or 0) > 1
         is_forced = self._is_enabled("FORCE_TORCHRUN") or self._is_enabled("USE_MCA")
-        self._starts_torchrun = self._through_cli and (is_forced or has_several)
+        self._starts_torchrun = self._takes_rank_variables and (is_forced or has_several)
         if not self._starts_torchrun:
             return super()._read_topology(gpus)
         origin = "NPROC_PER_NODE" if "NPROC_PER_NODE" in variables else "LLaMA-Factory: one rank for each visible GPU"
@@ -124,23 +122,11 @@ class LlamaFactoryCommand(program.ProgramCommand):
         return self._starts_torchrun or super()._has_launcher
 
     def _set_ranks(self, draft: Invocation, ranks: int, port: int | None) -> None:
-        if not self._through_cli:
-            super()._set_ranks(draft, ranks, port)
-        elif port is not None or not self._starts_torchrun:
-            values = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": str(ranks)}
-            if port is not None:
-                values |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
-                for name in ("NNODES", "NODE_RANK", "RDZV_ID"):
-                    draft.remove_variable(name)
-            for name, value in values.items():
-                draft.environment.set(name, value)
-
-    def _set_nodes(self, draft: Invocation, meeting: Meeting) -> None:
-        if not self._through_cli:
-            super()._set_nodes(draft, meeting)
-            return
-        for name, value in torchrun_options(meeting).items():
-            draft.environment.set(name.upper(), value)
+        if self._takes_rank_variables and (port is not None or not self._has_launcher):
+            draft.environment.set("FORCE_TORCHRUN", "1")
+        if self._takes_rank_variables and port is not None:
+            draft.remove_variable("RDZV_ID")
+        super()._set_ranks(draft, ranks, port)
 
     @property
     def _objective(self) -> str:
@@ -212,7 +198,7 @@ class LlamaFactoryCommand(program.ProgramCommand):
 
     def _warnings(self) -> list[str]:
         arguments, warnings = self._arguments, super()._warnings()
-        if self._through_cli and not self._starts_torchrun:
+        if self._takes_rank_variables and not self._starts_torchrun:
             if self._zero.used:
                 warnings.append("On one GPU, LLaMA-Factory refuses DeepSpeed unless FORCE_TORCHRUN=1 is set.")
             if self._variables.get("NPROC_PER_NODE", "1") != "1" or self._variables.get("NNODES", "1") != "1":

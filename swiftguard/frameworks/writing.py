@@ -14,7 +14,7 @@ from swiftguard.frameworks.bindings import Draft
 from swiftguard.frameworks.command.arguments import Arguments
 from swiftguard.frameworks.command.files import SideFiles
 from swiftguard.frameworks.command.invocation import DEVICE_VARIABLES, Invocation, choosing_the_cpu
-from swiftguard.frameworks.command.topology import Topology
+from swiftguard.frameworks.command.topology import LOOPBACK, Topology, torchrun_options
 from swiftguard.frameworks.file_edits import FileEdits
 from swiftguard.frameworks.reading import OUTPUT_FLAGS, CommandReader
 from swiftguard.knobs import Settings
@@ -53,6 +53,7 @@ class TrainingCommand(CommandReader):
     """A training command that has been read, and can be written anew. Each framework has a subclass."""
 
     ignores_flags = False  # a launch has shown it, so from then on a side file sets them too
+    _takes_rank_variables = False  # its program can start torchrun, as NPROC_PER_NODE, NNODES and the like say
 
     def render(
         self,
@@ -250,11 +251,21 @@ class TrainingCommand(CommandReader):
 
     def _set_ranks(self, draft: Invocation, ranks: int, port: int | None) -> None:
         """With no port, only makes sure of a process group, which DeepSpeed needs even for one rank."""
-        if port is not None or not self._has_launcher:
+        if port is None and self._has_launcher:
+            return
+        if not self._takes_rank_variables:
             draft.launcher = draft.launcher.with_ranks(ranks, port)
+            return
+        draft.set_launch_variables({"NPROC_PER_NODE": str(ranks)})
+        if port is not None:
+            alone = {name: value for name, value in (("NNODES", "1"), ("NODE_RANK", "0")) if name in self._variables}
+            draft.set_launch_variables({"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port), **alone})
 
     def _set_nodes(self, draft: Invocation, meeting: Meeting) -> None:
-        draft.launcher.join(meeting)
+        if self._takes_rank_variables:
+            draft.set_launch_variables({name.upper(): value for name, value in torchrun_options(meeting).items()})
+        else:
+            draft.launcher.join(meeting)
 
 
 def redirect_outputs(arguments: Arguments, trial: TrialRun) -> None:

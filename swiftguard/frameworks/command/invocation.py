@@ -106,6 +106,13 @@ class Invocation:
         else:
             self.environment.set(name, value)
 
+    def set_launch_variables(self, values: Mapping[str, str]) -> None:
+        """A block that wins is applied only once the launcher has been chosen."""
+        for name, value in values.items():
+            if self.env_block_wins:
+                self.remove_variable(name)
+            self.environment.set(name, value)
+
     def remove_variable(self, name: str) -> None:
         self.environment.remove(name)
         if self.arguments.config and name in self.block():

@@ -79,7 +79,7 @@ class SwiftCommand(TrainingCommand):
         if entry.through_cli:
             invocation.take_subcommand()
         self._entry = entry
-        self._starts_torchrun = entry.through_cli and not invocation.launcher.distributes
+        self._takes_rank_variables = entry.through_cli and not invocation.launcher.distributes
         config.attach(invocation)
         names = [*arguments.names(), *(["config"] if arguments.flags.find("config") else [])]
         self._version = parse_version(versions.get("ms-swift")) or self._infer_version(
@@ -99,7 +99,7 @@ class SwiftCommand(TrainingCommand):
     def as_config(self) -> TrainerConfig:
         invocation = copy.deepcopy(self._invocation)
         launcher, subcommand = invocation.launcher, self._entry.subcommand
-        if self._starts_torchrun:
+        if self._takes_rank_variables:
             words = [*launcher.head, *launcher.target[:-1]]
             extra = {name: self._variables[name] for name in RANK_COUNT_VARIABLES if name in self._variables}
         else:
@@ -118,7 +118,7 @@ class SwiftCommand(TrainingCommand):
 
     def _read_topology(self, gpus: int | None) -> Topology:
         variables = self._launch_variables()
-        if not self._starts_torchrun:
+        if not self._takes_rank_variables:
             return super()._read_topology(gpus)
         if not any(name in variables for name in RANK_COUNT_VARIABLES):
             return Topology(origin="NPROC_PER_NODE is not set")
@@ -142,7 +142,9 @@ class SwiftCommand(TrainingCommand):
 
     @property
     def _has_launcher(self) -> bool:
-        by_variables = self._starts_torchrun and any(name in self._launch_variables() for name in RANK_COUNT_VARIABLES)
+        by_variables = self._takes_rank_variables and any(
+            name in self._launch_variables() for name in RANK_COUNT_VARIABLES
+        )
         return by_variables or super()._has_launcher
 
     @property
@@ -352,29 +354,6 @@ class SwiftCommand(TrainingCommand):
             super()._write_cpu_flag(draft)
         if self._has_launcher:
             draft.arguments.set("ddp_backend", "gloo")
-
-    def _set_ranks(self, draft: Invocation, ranks: int, port: int | None) -> None:
-        if not self._starts_torchrun:
-            super()._set_ranks(draft, ranks, port)
-            return
-        values = {} if port is None and self._has_launcher else {"NPROC_PER_NODE": str(ranks)}
-        if port is not None:
-            values |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
-            values |= {name: value for name, value in (("NNODES", "1"), ("NODE_RANK", "0")) if name in self._variables}
-        _set_for_the_launcher(draft, values)
-
-    def _set_nodes(self, draft: Invocation, meeting: Meeting) -> None:
-        if self._starts_torchrun:
-            _set_for_the_launcher(draft, {name.upper(): value for name, value in torchrun_options(meeting).items()})
-        else:
-            super()._set_nodes(draft, meeting)
-
-
-def _set_for_the_launcher(draft: Invocation, values: Mapping[str, str]) -> None:
-    for name, value in values.items():
-        if draft.env_block_wins:
-            draft.remove_variable(name)
-        draft.environment.set(name, value)
 
 
 MS_SWIFT = Framework(
