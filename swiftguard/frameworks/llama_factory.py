@@ -17,6 +17,7 @@ from swiftguard.frameworks.bindings import Binding, Draft, attention
 from swiftguard.frameworks.command.flags import Flag
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.topology import (
+    LOOPBACK,
     Topology,
     count_devices,
     options_in,
@@ -112,10 +113,12 @@ class LlamaFactoryCommand(program.ProgramCommand):
             return super()._read_topology(gpus)
         origin = "NPROC_PER_NODE" if "NPROC_PER_NODE" in variables else "LLaMA-Factory: one rank for each visible GPU"
         options = {"nproc_per_node": "gpu", "master_port": "0", **options_in(variables)}  # 0: each node picks its own
-        topology = torchrun_topology(options, variables, origin, visible, self._arguments.problems)
         if "RDZV_ID" in variables:
-            return replace(topology, rendezvous="RDZV_ID lets its number of nodes change")
-        return topology
+            options["rdzv_backend"] = "c10d"
+            options["rdzv_endpoint"] = f"{options.get('master_addr', LOOPBACK)}:{options['master_port']}"
+            if "MIN_NNODES" in variables and "MAX_NNODES" in variables:
+                options["nnodes"] = f"{variables['MIN_NNODES']}:{variables['MAX_NNODES']}"
+        return torchrun_topology(options, variables, origin, visible, self._arguments.problems)
 
     @property
     def _has_launcher(self) -> bool:

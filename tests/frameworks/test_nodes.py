@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from swiftguard.core import Meeting, Policy
+from swiftguard import frameworks
+from swiftguard.core import Command, Meeting, Policy
 from swiftguard.search.candidates import Candidates
 
 SCRIPT = "train.py --per_device_train_batch_size 8 --gradient_accumulation_steps 1"
@@ -12,6 +13,7 @@ SWIFT = "swift sft --per_device_train_batch_size 8 --gradient_accumulation_steps
 FACTORY = "llamafactory-cli train --per_device_train_batch_size 8"
 ACCELERATE = "accelerate launch --num_machines 2 --num_processes 8 --machine_rank 1 --main_process_ip head"
 RANK = "WORLD_SIZE=8 RANK=5 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4 MASTER_ADDR=head"
+FACTORY_NODE = "FORCE_TORCHRUN=1 NPROC_PER_NODE=4 MASTER_ADDR=head MASTER_PORT=29500"
 SECOND = Meeting("head", 29500, 2, 1, 4)
 
 
@@ -19,7 +21,9 @@ SECOND = Meeting("head", 29500, 2, 1, 4)
     ("line", "meeting"),
     [
         (f"NNODES=2 NODE_RANK=1 NPROC_PER_NODE=4 MASTER_ADDR=head {SWIFT}", SECOND),
-        (f"FORCE_TORCHRUN=1 NNODES=2 NODE_RANK=1 NPROC_PER_NODE=4 MASTER_ADDR=head MASTER_PORT=29500 {FACTORY}", SECOND),
+        (f"{FACTORY_NODE} NNODES=2 NODE_RANK=1 {FACTORY}", SECOND),
+        (f"{FACTORY_NODE} NNODES=2 NODE_RANK=1 RDZV_ID=a {FACTORY}", replace(SECOND, place=None)),
+        (f"{FACTORY_NODE} MIN_NNODES=1 MAX_NNODES=2 {FACTORY}", None),
         (f"NNODES=2 {SWIFT}", Meeting("127.0.0.1", 29500, 2, 0, 1)),
         (f"torchrun --nnodes 2 --node-rank 1 --nproc-per-node 4 --master-addr head {SCRIPT}", SECOND),
         (f"PET_NODE_RANK=1 torchrun --nnodes 2:2 --nproc_per_node 4 --rdzv_endpoint head:29500 {SCRIPT}", SECOND),
@@ -44,6 +48,8 @@ def test_where_they_meet(work, line, meeting):
         (f"torchrun --nnodes 2 --rdzv_backend etcd {SCRIPT}", "etcd"),
         (f"NNODES=2 NODE_RANK=2 {SWIFT}", "not the rank of one"),
         (f"FORCE_TORCHRUN=1 NNODES=2 NODE_RANK=0 {FACTORY}", "no fixed port"),
+        (f"FORCE_TORCHRUN=1 NNODES=2 RDZV_ID=a {FACTORY}", "no fixed port"),
+        (f"{FACTORY_NODE} RDZV_ID=a MIN_NNODES=1 MAX_NNODES=2 {FACTORY}", "may change"),
         (f"NNODES=2 MASTER_PORT=0 {SWIFT}", "no fixed port"),
         (f"{RANK} TORCHELASTIC_RUN_ID=a python {SCRIPT}", "one of 8 ranks"),
         (f"OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3 MASTER_ADDR=head python {SCRIPT}", "one of 4 ranks"),
@@ -57,11 +63,20 @@ def test_why_they_cannot(work, line, reason):
 
 
 @pytest.mark.parametrize(
-    "line", [SWIFT, FACTORY, "trl sft", f"python {SCRIPT}", f"torchrun --standalone {SCRIPT}", f"accelerate launch {SCRIPT}"]
+    "line",
+    [SWIFT, FACTORY, "trl sft", f"python {SCRIPT}", f"torchrun --standalone {SCRIPT}", f"accelerate launch {SCRIPT}"],
 )
 def test_a_command_is_moved_onto_two_nodes_with_its_effective_batch(work, line):
     job = work.reread(work.read(line).retarget(gpus=4, port=1234, side_dir=work.side, meeting=SECOND))
     assert (job.meeting, job.world_size, job.effective_batch) == (SECOND, 8, 8)
+
+
+@pytest.mark.parametrize("line", [SWIFT, FACTORY])
+def test_exported_nodes_do_not_outlive_a_move_onto_one(work, line):
+    exported = {"NNODES": "2", "NODE_RANK": "1"}
+    training = frameworks.read(Command(tuple(line.split())), exported, 4, {})
+    moved = training.retarget(gpus=4, port=1234, side_dir=work.side)
+    assert frameworks.read(moved, exported, 4, {}).job.world_size == 4
 
 
 def test_fsdp_begins_to_accumulate_only_with_its_gradients_sharded(work):
