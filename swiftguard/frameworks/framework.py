@@ -16,6 +16,12 @@ if TYPE_CHECKING:
 TRAINER_STATE = "trainer_state.json"
 
 
+def checkpoints_in(folder: Path) -> dict[Path, int]:
+    """Each with its step."""
+    matches = ((path, re.fullmatch(r"checkpoint-(\d+)", path.name)) for path in folder.glob("checkpoint-*"))
+    return {path: int(match[1]) for path, match in matches if match}
+
+
 @dataclass(frozen=True)
 class CheckpointLayout:
     """Checkpoints lie in the output folder, or in a folder that the framework makes below it for each launch."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from swiftguard.core import Job, PixelControl, UserError
+from swiftguard.documents import DOCUMENT_SUFFIXES
 from swiftguard.frameworks.bindings import Binding, Draft, attention, by_side_file, count, flag, switch
 from swiftguard.frameworks.command.arguments import Precedence, whole_number
 from swiftguard.frameworks.command.files import ConfigFile
@@ -96,7 +97,7 @@ def attach_config(invocation: Invocation, *, strict: bool) -> None:
     items = arguments.flags.items
     first = items[0] if items and not items[0].spelling else None
     item = first or arguments.flags.find("config")
-    if item is None or not item.values or not item.values[0].endswith((".json", ".yaml", ".yml")):
+    if item is None or not item.values or not item.values[0].endswith(DOCUMENT_SUFFIXES):
         return
     try:
         config = ConfigFile.load(invocation.path(item.values[0]), "the config", arguments.problems if strict else [])
@@ -113,6 +114,8 @@ def attach_config(invocation: Invocation, *, strict: bool) -> None:
 
 
 class ScriptCommand(TrainingCommand):
+    _default_output = "trainer_output"
+
     def __init__(
         self, framework: Framework, invocation: Invocation, versions: Mapping[str, str], gpus: int | None
     ) -> None:
@@ -139,6 +142,10 @@ class ScriptCommand(TrainingCommand):
     def _reads_max_pixels(self) -> bool:
         """The variable."""
         return not self._source or "MAX_PIXELS" in self._source
+
+    @property
+    def _output_dir(self) -> str:
+        return self._invocation.path(self._arguments.text("output_dir") or self._default_output)
 
     def _names_of(self, old: str) -> tuple[str, ...]:
         """Of an argument that transformers has renamed: those that the installed version reads, the usual one last."""
@@ -208,7 +215,7 @@ class ScriptCommand(TrainingCommand):
             job,
             pixel_control=self._pixel_control(),
             evaluates=job.evaluates or arguments.boolean("do_eval"),
-            output_dir=self._invocation.path(arguments.text("output_dir") or "trainer_output"),
+            output_dir=self._output_dir,
         )
 
     def _as_set_in_code(self, job: Job) -> Job:

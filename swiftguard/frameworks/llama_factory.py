@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from swiftguard.core import Command, Job, UserError
-from swiftguard.documents import parse_document
+from swiftguard.documents import DOCUMENT_SUFFIXES, parse_document
 from swiftguard.frameworks import allocator, program
 from swiftguard.frameworks.bindings import Binding, Draft, attention
 from swiftguard.frameworks.command.flags import Flag
@@ -80,7 +80,7 @@ class LlamaFactoryCommand(program.ProgramCommand):
             invocation.take_subcommand()
         arguments = invocation.arguments
         path, *overrides = arguments.flags.words() or [""]
-        if path.endswith((".yaml", ".yml", ".json")) and not path.startswith("-"):
+        if path.endswith(DOCUMENT_SUFFIXES) and not path.startswith("-"):
             parts = (word.partition("=") for word in overrides)
             items = (Flag(key, [value], joined=True) if equals else Flag("", [key]) for key, equals, value in parts)
             arguments.flags.items = [Flag("", [path]), *items]

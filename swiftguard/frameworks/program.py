@@ -18,6 +18,7 @@ from swiftguard.frameworks.command.arguments import as_scalar
 from swiftguard.frameworks.command.files import ConfigFile, SideFiles
 from swiftguard.frameworks.command.flags import Flag
 from swiftguard.frameworks.command.invocation import Invocation
+from swiftguard.frameworks.framework import checkpoints_in
 from swiftguard.frameworks.hf_trainer import ScriptCommand
 from swiftguard.frameworks.writing import TrainerConfig
 
@@ -31,7 +32,6 @@ ACCELERATE_OPTIONS = re.compile(
 TORCHRUN_OPTIONS = re.compile(r"nproc_per_node|nnodes|node_rank|master_(addr|port)|standalone|rdzv_\w+")
 PACKING_SETS_THE_STEP = "with packing, it sets how many tokens a step holds"
 
-_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _TEXT_KEYS = re.compile(r".*_(dir|path|name|revision|token|id|project)|(eval_)?dataset|base_model|template")
 _PATH = "\0"  # stands for the exported file's, and can be in no command
 
@@ -53,7 +53,6 @@ class ProgramCommand(ScriptCommand):
     NAME: ClassVar[str]
     _config_flag: ClassVar[str] = ""  # before the path of its file
     _list_keys: ClassVar[Collection[str]] = ()  # that its file must hold as a list, even of one
-    _default_output: ClassVar[str] = "trainer_output"
     _resumes_by_itself = False
 
     def as_config(self) -> TrainerConfig:
@@ -103,15 +102,9 @@ class ProgramCommand(ScriptCommand):
         return False
 
     @property
-    def _output_dir(self) -> str:
-        return self._invocation.path(self._arguments.text("output_dir") or self._default_output)
-
-    @property
     def _resumes_from(self) -> str | None:
-        found = (_CHECKPOINT.fullmatch(path.name) for path in Path(self._output_dir).glob("checkpoint-*"))
-        newest = max(filter(None, found), key=lambda match: int(match[1]), default=None)
-        own = os.path.join(self._output_dir, newest[0]) if newest and self._resumes_by_itself else None
-        return super()._resumes_from or own
+        steps = checkpoints_in(Path(self._output_dir)) if self._resumes_by_itself else {}
+        return super()._resumes_from or (str(max(steps, key=steps.__getitem__)) if steps else None)
 
     def _bind_length(self, *names: str, default: int | None, why_fixed: str | None) -> Binding:
         length = self._arguments.integer(*names) or (None if self._arguments.is_null(names[-1]) else default)
@@ -127,5 +120,5 @@ class ProgramCommand(ScriptCommand):
         return [*super()._inputs(), *filter(os.path.exists, paths)]
 
     def _describe(self, job: Job) -> Job:
-        job = replace(super()._describe(job), task=self._objective, variant=self.NAME)
-        return replace(job, output_dir=self._output_dir, resumes_by_itself=self._resumes_by_itself)
+        job = super()._describe(job)
+        return replace(job, task=self._objective, variant=self.NAME, resumes_by_itself=self._resumes_by_itself)

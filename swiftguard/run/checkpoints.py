@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 import shutil
 import zipfile
 from collections.abc import Sequence
@@ -14,12 +13,11 @@ from pathlib import Path
 
 from swiftguard.core import Job
 from swiftguard.frameworks import CheckpointLayout
-from swiftguard.frameworks.framework import TRAINER_STATE
+from swiftguard.frameworks.framework import TRAINER_STATE, checkpoints_in
 from swiftguard.store.files import write_atomically, writing
 from swiftguard.store.logs import HEARTBEAT_SECONDS
 from swiftguard.store.runs import RealLaunch
 
-_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _TENSOR_FILES = (".pt", ".pth", ".bin", ".safetensors")
 _CLOCK_SLACK = 2  # a file's time is coarser than the clock
 
@@ -56,15 +54,12 @@ def written_by(layout: CheckpointLayout, job: Job, launch: RealLaunch, log: Path
     unnamed = fresh if len(fresh) == 1 and not layout.is_named_in(text) else []
     found = []
     for folder in (*(named[:1] or unnamed), root):
-        for path in folder.glob("checkpoint-*"):
+        for path, step in checkpoints_in(folder).items():
             with contextlib.suppress(OSError):
                 saved = path.joinpath(layout.marker).stat().st_mtime
                 in_time = folder in named or launch.started - _CLOCK_SLACK <= saved <= ended
-                is_new = in_time and _stamp(layout, path) not in launch.existing
-                if (match := _CHECKPOINT.fullmatch(path.name)) and is_new:
-                    found.append(
-                        Checkpoint(path, int(match[1]), output_dir if launch.training > 1 else None, launch.launch)
-                    )
+                if in_time and _stamp(layout, path) not in launch.existing:
+                    found.append(Checkpoint(path, step, output_dir if launch.training > 1 else None, launch.launch))
     return sorted(found, key=lambda checkpoint: checkpoint.step)
 
 
@@ -86,8 +81,7 @@ def _new_folders(layout: CheckpointLayout, root: Path, launch: RealLaunch, log: 
 
 
 def saved_in(folder: Path) -> list[Checkpoint]:
-    matches = ((path, _CHECKPOINT.fullmatch(path.name)) for path in folder.glob("checkpoint-*"))
-    return [Checkpoint(path, int(match[1])) for path, match in matches if match]
+    return [Checkpoint(path, step) for path, step in checkpoints_in(folder).items()]
 
 
 def ranks_in(layout: CheckpointLayout, checkpoint: Checkpoint, ranks: int) -> list[int]:

@@ -9,20 +9,13 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from swiftguard.core import Job, Meeting
+from swiftguard.core import Job
 from swiftguard.families import Family, find_frame_control
 from swiftguard.frameworks import vllm
 from swiftguard.frameworks.bindings import Binding, Draft, attention, count, flag, switch
 from swiftguard.frameworks.command.installation import Version, parse_version
 from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES, Invocation
-from swiftguard.frameworks.command.topology import (
-    LOOPBACK,
-    Topology,
-    count_devices,
-    options_in,
-    torchrun_options,
-    torchrun_topology,
-)
+from swiftguard.frameworks.command.topology import Topology, count_devices, options_in, torchrun_topology
 from swiftguard.frameworks.framework import CheckpointLayout, Framework
 from swiftguard.frameworks.models import family_of_template, find_family
 from swiftguard.frameworks.ms_swift import config

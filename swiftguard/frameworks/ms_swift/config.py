@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from swiftguard.documents import to_text
+from swiftguard.documents import DOCUMENT_SUFFIXES, to_text
 from swiftguard.frameworks.command.arguments import Arguments, Precedence, as_scalar
 from swiftguard.frameworks.command.files import ConfigFile
 from swiftguard.frameworks.command.installation import Version
@@ -33,7 +33,7 @@ def attach(invocation: Invocation) -> None:
     """Loads the file first, since its keys may be all that tells the version."""
     arguments = invocation.arguments
     first = arguments.flags.items[0] if arguments.flags.items else None
-    if first and not first.spelling and first.values[0].endswith((".json", ".yaml", ".yml")):
+    if first and not first.spelling and first.values[0].endswith(DOCUMENT_SUFFIXES):
         arguments.config_flag = first
     elif (flag := arguments.flags.find("config")) and flag.values:
         arguments.config_flag = flag
