@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -17,6 +18,8 @@ EXIT_OWN_ERROR = 125
 EXIT_NOT_EXECUTABLE = 126
 EXIT_NOT_FOUND = 127
 EXIT_HUNG = 143  # ended by SIGTERM after an OOM, whatever code it then chose
+
+VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 class UserError(Exception):
@@ -33,6 +36,14 @@ class Command:
     env: Mapping[str, str] = field(default_factory=dict)  # set on top of the inherited environment
     cwd: str = "."
     files: Mapping[str, str] = field(default_factory=dict)  # side files that must exist first: absolute path to text
+
+    @classmethod
+    def of_words(cls, words: Sequence[str], env: Mapping[str, str], cwd: str) -> Command:
+        """Leading NAME=value words add to `env`."""
+        argv, typed = list(words), dict(env)
+        while argv and "=" in argv[0] and VARIABLE_NAME.fullmatch(argv[0].partition("=")[0]):
+            name, _, typed[name] = argv.pop(0).partition("=")
+        return cls(tuple(argv), typed, cwd)
 
     @property
     def extends_python_path(self) -> bool:

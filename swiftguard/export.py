@@ -146,9 +146,7 @@ def _secrets_note(names: list[str]) -> tuple[str, ...]:
 
 def _data_loss(recipe: Recipe) -> list[str]:
     document = recipe.document
-    loss, kinds = (
-        part if isinstance(part := document.get(key), dict) else {} for key in ("data_loss", "data_loss_kinds")
-    )
+    loss, kinds = recipe.section("data_loss"), recipe.section("data_loss_kinds")
     estimated = " (estimated)" * bool(kinds.get("tokens_are_estimated"))
     counts = {
         "rows are over max_length": (loss.get("rows", 0), loss.get("of")),

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +15,6 @@ from swiftguard.run.request import Request
 from swiftguard.units import parse_duration, parse_percent, parse_size
 
 F = TypeVar("F", bound=Callable[..., Any])
-_ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
 _DEFAULTS = Policy()
 
 
@@ -127,9 +124,7 @@ def request_of(options: dict[str, Any], *, train: bool) -> Request:
 
 
 def command_of(words: tuple[str, ...]) -> Command:
-    """Leading NAME=value words set the environment."""
-    env = dict(word.split("=", 1) for word in itertools.takewhile(_ASSIGNMENT.match, words))
-    argv = tuple(itertools.dropwhile(_ASSIGNMENT.match, words))
-    if not argv or not argv[0]:
+    command = Command.of_words(words, {}, os.getcwd())
+    if not command.argv or not command.argv[0]:
         raise UserError("no command was given. Type it after the options, as in: swiftguard swift sft --model ...")
-    return Command(argv, env, os.getcwd())
+    return command

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from swiftguard.cluster.findings import CONCLUSIVE, DOES_NOT_FIT, FITS
 from swiftguard.core import MIB
 from swiftguard.knobs import KNOBS
 from swiftguard.report import wording
+from swiftguard.report.results import CONCLUSIVE, DOES_NOT_FIT, FITS
 from swiftguard.units import format_size
 
 Entry = Mapping[str, Any]

@@ -17,8 +17,6 @@ from swiftguard.store.files import write_atomically
 
 FORMAT = 1
 FINDING, SIDE_FOLDER = "finding.json", "recipe.files"  # in a search's folder
-FITS, DOES_NOT_FIT, ERROR, UNSCHEDULABLE, TIMED_OUT = "fits", "does_not_fit", "error", "unschedulable", "timed_out"
-CONCLUSIVE = (FITS, DOES_NOT_FIT)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from swiftguard.cluster.findings import ERROR, TIMED_OUT, Finding, Part, Search
+from swiftguard.cluster.findings import Finding, Part, Search
 from swiftguard.core import Meeting
+from swiftguard.report.results import ERROR, TIMED_OUT
 from swiftguard.run.placement import free_ports
 
 _PARTING_SECONDS = 20  # the parts end together, so one that takes longer is stuck

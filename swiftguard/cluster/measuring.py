@@ -11,11 +11,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from swiftguard.cluster.findings import DOES_NOT_FIT, ERROR, FITS, TIMED_OUT, Finding, Part, Search
+from swiftguard.cluster.findings import Finding, Part, Search
 from swiftguard.core import Policy, Status, UserError
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.report.excerpts import last_launch_log, log_tail
+from swiftguard.report.results import DOES_NOT_FIT, ERROR, FITS, TIMED_OUT
 from swiftguard.run.placement import DEVICES, OWNED
 from swiftguard.run.request import Placement, Request, Result, TimedOut
 from swiftguard.shell.entry import guard

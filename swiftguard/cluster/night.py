@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from swiftguard.cluster.connection import connected, require_ray
-from swiftguard.cluster.findings import FITS, UNSCHEDULABLE, Finding, Search
+from swiftguard.cluster.findings import Finding, Search
 from swiftguard.cluster.output import Output
 from swiftguard.cluster.plan import Plan, read_plan
 from swiftguard.report import results, wording
 from swiftguard.report.console import Console
 from swiftguard.report.pages import write_report
+from swiftguard.report.results import FITS, UNSCHEDULABLE
 from swiftguard.run.hooks import own_environment
 
 

@@ -13,11 +13,12 @@ from typing import Any
 
 from swiftguard import __version__
 from swiftguard.cluster import changes
-from swiftguard.cluster.findings import CONCLUSIVE, FINDING, SIDE_FOLDER, Finding, Search
+from swiftguard.cluster.findings import FINDING, SIDE_FOLDER, Finding, Search
 from swiftguard.cluster.plan import Pair
 from swiftguard.core import Command, UserError
 from swiftguard.export import move_side_files
 from swiftguard.report import results
+from swiftguard.report.results import CONCLUSIVE
 from swiftguard.store.files import write_atomically, write_side_files
 from swiftguard.store.journal import Busy, Journal
 from swiftguard.store.recipe import write_recipe

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from swiftguard.core import Command, UserError
+from swiftguard.core import VARIABLE_NAME, Command, UserError
 from swiftguard.documents.values import Value, read_values
 from swiftguard.store.files import is_stream
 from swiftguard.units import parse_duration, parse_size
@@ -20,7 +20,6 @@ MAX_SEARCHES = 20_000
 T = TypeVar("T")
 
 _NAME_BYTES = 100  # two names make one file name
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", re.DOTALL)
 _OPERATOR = re.compile(r"(?:^|\s)(\|\|?|&&?|;|<|\d?>>?(?:&\d)?|#)(?=\s|$)")
 
@@ -133,20 +132,16 @@ def _job(value: Value, folder: str) -> PlannedJob:
     fields = value.fields(required=("name", "command"), optional=("env", "workdir", "effective_batch"))
     env = {}
     for name, setting in fields["env"].entries().items() if "env" in fields else ():
-        if not _VARIABLE.fullmatch(name):
+        if not VARIABLE_NAME.fullmatch(name):
             raise setting.error("that is not the name of a variable. Use letters, digits and underscores.")
         env[name] = setting.text()
-    command = fields["command"]
-    words = [word.text() for word in command.items()] if command.is_list else command.parsed(_split)
-    while words and "=" in words[0] and _VARIABLE.fullmatch(words[0].partition("=")[0]):
-        name, _, env[name] = words.pop(0).partition("=")
-    if not words or not words[0]:
-        raise command.error("it names no program. Write one, as in: swift sft --model ...")
-    return PlannedJob(
-        _name(fields["name"]),
-        Command(tuple(words), env, _beside(folder, fields["workdir"].text() if "workdir" in fields else ".")),
-        fields["effective_batch"].whole_number(1) if "effective_batch" in fields else None,
-    )
+    line = fields["command"]
+    words = [word.text() for word in line.items()] if line.is_list else line.parsed(_split)
+    command = Command.of_words(words, env, _beside(folder, fields["workdir"].text() if "workdir" in fields else "."))
+    if not command.argv or not command.argv[0]:
+        raise line.error("it names no program. Write one, as in: swift sft --model ...")
+    name = _name(fields["name"])
+    return PlannedJob(name, command, fields["effective_batch"].whole_number(1) if "effective_batch" in fields else None)
 
 
 def _split(line: str) -> list[str]:

@@ -19,7 +19,8 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 import swiftguard
-from swiftguard.cluster.findings import ERROR, TIMED_OUT, Finding, Part, Search
+from swiftguard.cluster.findings import Finding, Part, Search
+from swiftguard.report.results import ERROR, TIMED_OUT
 from swiftguard.store.secrets import Secrets
 
 _PR_SET_PDEATHSIG = 1

@@ -12,9 +12,10 @@ from typing import Any
 import ray
 
 from swiftguard.cluster import runner
-from swiftguard.cluster.findings import CONCLUSIVE, ERROR, UNSCHEDULABLE, Finding, Part, Search
+from swiftguard.cluster.findings import Finding, Part, Search
 from swiftguard.cluster.gang import Gang
 from swiftguard.cluster.plan import Target
+from swiftguard.report.results import CONCLUSIVE, ERROR, UNSCHEDULABLE
 from swiftguard.store.secrets import Secrets
 
 MAX_ATTEMPTS = 3

@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import asdict
 from pathlib import Path
 
-from swiftguard.core import Command, Job, Kind, Phase, Policy, Status, Verdict
+from swiftguard.core import Command, Job, Kind, Policy, Status, Verdict
 from swiftguard.frameworks.file_edits import FileEdits
 from swiftguard.knobs import Settings
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.report.data_loss import tell_data_loss
 from swiftguard.search import is_searchable
+from swiftguard.search.history import STATIC_PHASES
 from swiftguard.units import format_size
 
 
@@ -116,7 +117,7 @@ def no_fit(console: Console, job: Job, policy: Policy, verdict: Verdict, origina
 
 def _held_back(console: Console, job: Job, policy: Policy, verdict: Verdict) -> None:
     say = console.say
-    at_rest = verdict.failure is not None and verdict.failure.phase in (Phase.LOAD, Phase.OPTIMIZER, Phase.SAVE)
+    at_rest = verdict.failure is not None and verdict.failure.phase in STATIC_PHASES
     knobs = (
         ("zero_stage", "offload")
         if at_rest

@@ -16,8 +16,6 @@ from swiftguard.report.data_loss import tell_data_loss
 from swiftguard.search import may_fragment, rejects_expandable
 from swiftguard.units import format_size
 
-_LAUNCHES = {Mode.REAL: "training", Mode.SHORT: "short trial"}
-_STEPS = {Mode.MEASUREMENT: "measurement", Mode.CONFIRM: "confirmation", Mode.TIMING: "timing", Mode.SIZING: "sizing"}
 _DRIFT = 0.04  # real runs have needed up to 3% more than their rehearsal
 
 
@@ -31,7 +29,7 @@ class Narrator:
 
     def predicted(self, trial: Trial, original: Settings) -> None:
         if self._verbose and trial.predicted:
-            what = f"{_STEPS[trial.mode]} of {wording.changes(trial.settings, original)}"
+            what = f"{wording.mode(trial.mode)} of {wording.changes(trial.settings, original)}"
             self.console.say(f"  next, a {what} ({trial.reason}): predicted peak {format_size(trial.predicted)}")
 
     def command(self, command: Command) -> None:
@@ -137,7 +135,7 @@ class Narrator:
             settings = settings.with_allocator_of(original)
         reason = f" ({trial.reason})" * (trial.reason not in ("", "as typed") and settings != original)
         what = trial.reason if trial.mode is Mode.SIZING else f"{wording.changes(settings, original)}{reason}"
-        kind = "rehearsal and training" if in_place else _LAUNCHES.get(trial.mode, "rehearsal")
+        kind = "rehearsal and training" if in_place else "rehearsal" if trial.work else wording.mode(trial.mode)
         self.console.say(f"launch {number}, {kind}: {what}")
         if trial.mode is Mode.REAL and (order := wording.other_order(self._job, settings)):
             self.console.warn(order)
@@ -186,7 +184,7 @@ class Narrator:
         result = format_size(outcome.peak) if outcome.peak and outcome.passed else "OOM"
         if outcome.timings:
             result = f"{trial.settings.rows_per_step / median(outcome.timings):.1f} rows/s"
-        line = f"  {_STEPS[trial.mode]:<13}{setting:<46}{result:>10}{outcome.seconds:>6.1f} s"
+        line = f"  {wording.mode(trial.mode):<13}{setting:<46}{result:>10}{outcome.seconds:>6.1f} s"
         line += f"  with {', '.join(savers)}" * bool(savers)
         self.console.say(line, "red" if outcome.failure else "green" if trial.mode is Mode.CONFIRM else None)
 

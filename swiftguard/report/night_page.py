@@ -9,6 +9,7 @@ from typing import Any
 from swiftguard.core import Command
 from swiftguard.report import results, wording
 
+_TONES = {results.FITS: "good", results.DOES_NOT_FIT: "warn", results.UNSCHEDULABLE: "idle"}
 _OPTIONAL = (
     *("recipe", "change", "regressed", "message", "last_good_recipe", "settings", "evidence", "rows_lost"),
     *("peak_bytes", "limit_bytes", "versions", "seconds", "run", "log_tail", "attempts"),
@@ -28,7 +29,7 @@ def night_page(document: Mapping[str, Any]) -> dict[str, Any]:
         "cells": sorted(cells, key=_urgency),
         "regressions": [cell for cell in cells if cell["regressed"]],
         "failures": [cell for cell in cells if results.needs_attention(cell) and not cell["regressed"]],
-        "counts": [(label, counts[status]) for status, label in results.STATUSES.items()],
+        "counts": [(status.replace("_", " "), counts[status]) for status in results.STATUSES],
     }
 
 
@@ -42,8 +43,8 @@ def _cell(number: int, entry: Mapping[str, Any]) -> dict[str, Any]:
         **dict.fromkeys(_OPTIONAL),
         **entry,
         "anchor": f"search-{number}",
-        "label": results.STATUSES[entry["status"]],
-        "tone": {"fits": "good", "does_not_fit": "warn", "unschedulable": "idle"}.get(entry["status"], "bad"),
+        "label": entry["status"].replace("_", " "),
+        "tone": _TONES.get(entry["status"], "bad"),
         "changes": entry.get("settings") and results.settings_of(entry),
         "line": command and wording.shell_line(command),
     }

@@ -14,13 +14,9 @@ from swiftguard.report import wording
 
 FORMAT = 1
 FILE_NAME = "results.json"
-STATUSES = {
-    "fits": "fits",
-    "does_not_fit": "does not fit",
-    "error": "error",
-    "unschedulable": "unschedulable",
-    "timed_out": "timed out",
-}
+FITS, DOES_NOT_FIT, ERROR, UNSCHEDULABLE, TIMED_OUT = "fits", "does_not_fit", "error", "unschedulable", "timed_out"
+CONCLUSIVE = (FITS, DOES_NOT_FIT)
+STATUSES = (*CONCLUSIVE, ERROR, UNSCHEDULABLE, TIMED_OUT)
 
 
 def read_results(path: Path) -> dict[str, Any]:
@@ -41,7 +37,7 @@ def read_results(path: Path) -> dict[str, Any]:
 
 
 def needs_attention(entry: Mapping[str, Any]) -> bool:
-    return bool(entry.get("regressed")) or entry["status"] not in ("fits", "does_not_fit")
+    return bool(entry.get("regressed")) or entry["status"] not in CONCLUSIVE
 
 
 def settings_of(entry: Mapping[str, Any]) -> str:

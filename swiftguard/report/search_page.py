@@ -14,12 +14,6 @@ from swiftguard.search import original_settings
 from swiftguard.store.runs import Run
 from swiftguard.units import format_size
 
-_MODES = {
-    Mode.REAL: "training",
-    Mode.SHORT: "short trial",
-    Mode.MEASUREMENT: "measurement",
-    Mode.CONFIRM: "confirmation",
-}
 _VERDICTS = {
     Status.FITS: ("good", "It fits"),
     Status.FINISHED: ("good", "The training finished"),
@@ -167,7 +161,7 @@ def _trial(outcome: Outcome, original: Settings) -> dict[str, Any]:
     is_as_typed_measurement = outcome.trial.mode is Mode.MEASUREMENT and outcome.trial.settings.trains_like(original)
     return {
         "launch": outcome.launch,
-        "mode": _MODES.get(outcome.trial.mode, outcome.trial.mode.value),
+        "mode": wording.mode(outcome.trial.mode),
         "changes": "" if is_as_typed_measurement else wording.changes(outcome.trial.settings, original),
         "shape": f"{shape[0]} × {shape[1]:,}" if shape else "",
         "tone": tone,

@@ -7,7 +7,7 @@ import shlex
 from dataclasses import asdict
 from math import isqrt
 
-from swiftguard.core import Command, DataLoss, Failure, Job, Kind, Policy
+from swiftguard.core import Command, DataLoss, Failure, Job, Kind, Mode, Policy
 from swiftguard.knobs import SAVERS, Settings
 from swiftguard.probe.protocol import Parts, Tally
 from swiftguard.units import format_size
@@ -20,6 +20,12 @@ _KINDS = {
     Kind.KILLED: "killed (SIGKILL)",
     Kind.OTHER_ERROR: "failed, not for lack of memory",
     Kind.NONE: "no failure found",
+}
+_MODES = {
+    Mode.REAL: "training",
+    Mode.SHORT: "short trial",
+    Mode.MEASUREMENT: "measurement",
+    Mode.CONFIRM: "confirmation",
 }
 REMEDIES = {
     "weights": "quantisation (QLoRA), a smaller model, more cards with ZeRO-3",
@@ -34,6 +40,10 @@ def value(setting: object) -> str:
     if isinstance(setting, bool):
         return "on" if setting else "off"
     return "unset" if setting is None else str(setting)
+
+
+def mode(kind: Mode) -> str:
+    return _MODES.get(kind, kind.value)
 
 
 def steps(count: int) -> str:

@@ -122,9 +122,10 @@ class Controller:
             self._record(self._live.measure(trial))
         elif trial.work is not None:  # the planner asks for its measurement again once it has seen this launch's survey
             for outcome in self._launch(trial).survey(self._listener):
-                self._record_real(outcome, is_resumed=False) if outcome.trial.mode is Mode.REAL else self._record(
-                    outcome
-                )
+                if outcome.trial.mode is Mode.REAL:
+                    self._record_real(outcome, is_resumed=False)
+                else:
+                    self._record(outcome)
         elif trial.mode is Mode.SHORT:
             self._record(self._launch(trial).short_trial())
         else:

@@ -110,7 +110,7 @@ def _conclude(controller: Controller, verdict: Verdict) -> Result:
     closing.how_to_repeat(console, command if verdict.settings != original else None, omitted, path)
     edits = wording.edits(typed, command)
     code = EXIT_NO_FIT if verdict.status is Status.CANNOT_RESUME else 0
-    return Result(code, verdict, str(folder), path, recipes.document, edits)
+    return Result(code, verdict, str(folder), recipes.document, edits)
 
 
 def _end(controller: Controller, result: Result) -> End:

@@ -11,6 +11,7 @@ from pathlib import Path
 from swiftguard import probe
 from swiftguard.core import Command
 from swiftguard.probe.protocol import Envelope, GpuLimit, Hooks, write
+from swiftguard.probe.takeover import DECLINED_VARIABLE
 from swiftguard.supervise import Launch, Output, Signals
 from swiftguard.supervise.devices import Monitor
 
@@ -55,7 +56,7 @@ def own_environment() -> dict[str, str]:
     if environ.pop(probe.HOOKS_VARIABLE, None) is None:
         return environ
     for name, value in list(environ.items()):
-        if name in (_BOOT_VARIABLE, "SWIFTGUARD_DECLINED") or (name == "BASH_ENV" and SHIM_MARK in value):
+        if name in (_BOOT_VARIABLE, DECLINED_VARIABLE) or (name == "BASH_ENV" and SHIM_MARK in value):
             del environ[name]
         elif name in ("PATH", "PYTHONPATH"):
             kept = [folder for folder in value.split(os.pathsep) if folder != BOOT_FOLDER and SHIM_MARK not in folder]

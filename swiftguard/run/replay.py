@@ -7,7 +7,6 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from swiftguard import frameworks
 from swiftguard.core import Command, Job, UserError
@@ -74,7 +73,7 @@ def _job_of(
 
 
 def _check_ranks(recipe: Recipe, job: Job) -> None:
-    measured, settings = recipe.document.get("effective_batch"), _mapping(recipe, "settings")
+    measured, settings = recipe.document.get("effective_batch"), recipe.section("settings")
     batch, accumulation = settings.get("batch_size"), settings.get("grad_accum")
     if not (isinstance(measured, int) and isinstance(batch, int) and isinstance(accumulation, int)):
         return
@@ -97,7 +96,7 @@ def _edits_without_effect(recipe: Recipe, job: Job | None) -> list[str]:
     ]
     if job is None:
         return warnings
-    settings, original = _mapping(recipe, "settings"), _mapping(recipe, "original")
+    settings, original = recipe.section("settings"), recipe.section("original")
     for knob, runs in asdict(job.settings).items():
         stated = settings.get(knob, runs)
         # Where the command is silent, the trainer may have chosen another value than its documented default.
@@ -118,8 +117,3 @@ def _missing_secrets(recipe: Recipe, environ: Mapping[str, str]) -> list[str]:
     if any(MASK in word for word in (*command.argv, *command.env.values())):
         warnings.append("a word of the recipe's command was masked when it was stored. Type it in again.")
     return warnings
-
-
-def _mapping(recipe: Recipe, key: str) -> Mapping[str, Any]:
-    value = recipe.document.get(key)
-    return value if isinstance(value, dict) else {}

@@ -39,7 +39,6 @@ class Result:
     exit_code: int
     verdict: Verdict | None = None  # None for a command that was not searched, or was interrupted
     folder: str | None = None  # of the run: its journal and logs
-    recipe_path: str | None = None
     recipe: Mapping[str, Any] | None = None
     edits: Mapping[str, str] = field(default_factory=dict)  # for each flag and variable that changed, its new text
     error: str | None = None  # why the training command of a shell script was refused

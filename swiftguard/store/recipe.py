@@ -35,6 +35,11 @@ class Recipe:
     command: Command  # its cwd is the recipe's workdir, or "." if it names none
     document: Mapping[str, Any]
 
+    def section(self, key: str) -> Mapping[str, Any]:
+        """Empty if an edit has left no mapping there."""
+        value = self.document.get(key)
+        return value if isinstance(value, dict) else {}
+
     @property
     def omitted_secrets(self) -> list[str]:
         listed = self.document.get("omitted_secrets")

@@ -9,11 +9,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from swiftguard.cluster.findings import CONCLUSIVE
 from swiftguard.cluster.output import Output
 from swiftguard.cluster.plan import Target, read_plan
 from swiftguard.probe.codec import encode
-from swiftguard.report.results import read_results
+from swiftguard.report.results import CONCLUSIVE, read_results
 from swiftguard.store.recipe import read_recipe
 from swiftguard.store.runs import StateFolder, read_run
 
