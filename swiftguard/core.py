@@ -294,6 +294,11 @@ class Trial:
     evaluate: bool = False  # a short trial runs the evaluation too
     predicted: int | None = field(default=None, compare=False)  # the predicted peak that led to it
 
+    @property
+    def launch(self) -> Settings:
+        """What its launch starts with."""
+        return self.work.launch if self.work else self.settings
+
 
 @dataclass(frozen=True)
 class Outcome:

@@ -137,6 +137,9 @@ class Settings:
         others = [row.name for row in _ROWS if row.goes_with == name and getattr(self, row.name) is not None]
         return replace(self, **dict.fromkeys([name, *others], on))
 
+    def switched_on(self, name: str) -> Settings:
+        return self.with_switch(name, KNOBS[name].on or True)
+
     def with_values_of(self, other: Settings, names: Iterable[str]) -> Settings:
         return replace(self, **{name: getattr(other, name) for name in names})
 

@@ -130,7 +130,7 @@ class Narrator:
             self.console.warn("with a smaller batch, the rows of an epoch's short last step weigh a little otherwise")
 
     def launching(self, number: int, trial: Trial, original: Settings, *, in_place: bool = False) -> None:
-        settings = trial.work.launch if trial.work else trial.settings
+        settings = trial.launch
         if trial.mode is not Mode.REAL and number == 1:  # the verdict says whether the run needs the allocator too
             settings = settings.with_allocator_of(original)
         reason = f" ({trial.reason})" * (trial.reason not in ("", "as typed") and settings != original)

@@ -52,7 +52,7 @@ class Specs:
 
     def trial(self, number: int, trial: Trial, has_evaluated: bool) -> LaunchSpec:
         """A launch that is thrown away."""
-        settings, scratch = trial.work.launch if trial.work else trial.settings, self.folder.scratch(number)
+        settings, scratch = trial.launch, self.folder.scratch(number)
         purpose = Purpose.REHEARSE if trial.work else Purpose.SHORT_TRIAL
         trial = replace(trial, evaluate=not self.policy.train) if trial.work else trial
         run = TrialRun(scratch / "output", SHORT_TRIAL_STEPS, trial.evaluate)
@@ -110,7 +110,7 @@ class Specs:
             return None
         allows = Candidates(self.training.job, self.policy).allows  # the check has the last word in the probe
         names = (name for name in KNOBS if name in SAVERS or name == "checkpointing")
-        changes = (settings.with_switch(name, KNOBS[name].on or True).changes_from(settings) for name in names)
+        changes = (settings.switched_on(name).changes_from(settings) for name in names)
         switches = [{name: new for name, (_, new) in change.items()} for change in changes]
         allocator = {"expandable_segments": True} if resolved.job.on_cuda and not settings.expandable_segments else {}
         savers = tuple(knobs for knobs in (allocator, *switches) if knobs and allows(*knobs))

@@ -94,7 +94,7 @@ class Candidates:
         return self._switched_on(others, name) if others.checkpointing and self.allows(name) else base
 
     def _switched_on(self, base: Settings, name: str) -> Settings:
-        switched = base.with_switch(name, KNOBS[name].on or True)
+        switched = base.switched_on(name)
         return switched if base.has(name) and self.allows(*switched.changes_from(base)) else base
 
     def _sharded(self, base: Settings) -> list[Settings]:

@@ -19,14 +19,10 @@ STATIC_PHASES = (Phase.LOAD, Phase.OPTIMIZER, Phase.SAVE)
 _REJECTS_EXPANDABLE = re.compile(r"CUDA (?:driver )?error(?!: device-side)|NVML|NCCL|[Ee]xpandable.segments|pidfd")
 
 
-def launched_with(outcome: Outcome) -> Settings:
-    return outcome.trial.work.launch if outcome.trial.work else outcome.trial.settings
-
-
 def original_settings(job: Job, outcomes: Sequence[Outcome]) -> Settings:
     """What the typed command means: the trainer's own word where there is one, else what parsing found."""
     for outcome in outcomes:
-        launch = launched_with(outcome)
+        launch = outcome.trial.launch
         if outcome.resolved and launch.trains_like(job.settings):
             return outcome.resolved if launch == job.settings else outcome.resolved.with_allocator_of(job.settings)
     return job.settings
@@ -39,7 +35,7 @@ def as_resolved(launch: Settings, job: Job, original: Settings) -> Settings:
 
 def rejects_expandable(job: Job, outcome: Outcome) -> bool:
     """Whether swiftguard turned expandable segments on, and they had no effect or broke the launch before step 1."""
-    if launched_with(outcome).expandable_segments <= job.settings.expandable_segments:
+    if outcome.trial.launch.expandable_segments <= job.settings.expandable_segments:
         return False
     failure = outcome.failure
     error = failure.message if failure and failure.kind is Kind.OTHER_ERROR else outcome.unprobed
@@ -94,14 +90,14 @@ class History:
         self.recorded = outcomes
         resolved = list(outcomes)  # with the typed settings as the trainer resolved them
         for position, outcome in enumerate(outcomes):
-            if launched_with(outcome).trains_like(job.settings) and job.settings != self.original:
-                launch = as_resolved(launched_with(outcome), job, self.original)
+            if outcome.trial.launch.trains_like(job.settings) and job.settings != self.original:
+                launch = as_resolved(outcome.trial.launch, job, self.original)
                 work = outcome.trial.work and replace(outcome.trial.work, launch=launch)
                 resolved[position] = replace(outcome, trial=replace(outcome.trial, settings=launch, work=work))
                 if outcome.resolved:
                     break
         goes_on = resolved and (resolved[-1].passed or resolved[-1].survived)
-        self.live = launched_with(resolved[-1]) if goes_on else None
+        self.live = resolved[-1].trial.launch if goes_on else None
         self.outcomes = [o for o in resolved if o.trial.mode is not Mode.SIZING]  # sizing shows nothing of what fits
         self.valid = [outcome for outcome in self.outcomes if not self.ignored_knobs(outcome)]
         self.ooms = [(o, o.failure) for o in self.valid if o.failure and is_searchable(job, o.failure)]
@@ -142,7 +138,7 @@ class History:
 
     def ignored_knobs(self, outcome: Outcome) -> list[str]:
         """The knobs that the trainer did not take. A trial with any proves nothing."""
-        asked = launched_with(outcome)
+        asked = outcome.trial.launch
         ignored = list((outcome.resolved or asked).with_allocator_of(asked).changes_from(asked))
         ours = asked.expandable_segments > self.original.expandable_segments
         return ignored + ["expandable_segments"] * (ours and rejects_expandable(self.job, outcome))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from swiftguard.core import DataLoss, Job, Kind, Mode, Outcome, Policy, Status, Trial, Verdict
 from swiftguard.knobs import Settings
 from swiftguard.search.guarding import why_throwaway
-from swiftguard.search.history import History, is_searchable, launched_with, original_settings, rejects_expandable
+from swiftguard.search.history import History, is_searchable, original_settings, rejects_expandable
 from swiftguard.search.strategies.allocator import with_allocator_settled
 from swiftguard.search.strategies.bisection import bisect, uncounted_loss
 from swiftguard.search.strategies.rehearsal import Rehearsal
@@ -33,7 +33,7 @@ def is_rejected(job: Job, earlier: Sequence[Outcome], outcome: Outcome) -> bool:
         return False
     trials = (o for o in earlier if o.trial.mode not in (Mode.REAL, Mode.RESCUE) and o.launch < outcome.launch)
     trials_work = any(trial.passed or is_searchable(job, trial.failure) for trial in trials)
-    return not trials_work or launched_with(outcome).trains_like(original_settings(job, earlier))
+    return not trials_work or outcome.trial.launch.trains_like(original_settings(job, earlier))
 
 
 def _ending(history: History) -> Verdict | None:
@@ -52,7 +52,7 @@ def _ending(history: History) -> Verdict | None:
     # Settings that swiftguard chose are to blame only if nothing has shown that they work.
     resumed_at = next((outcome.checkpoint for outcome in reversed(history.outcomes[:-1]) if outcome.checkpoint), 0)
     trained = is_real and (history.passes(settings).keys() - {Mode.SURVEY} or (last.step or 0) > resumed_at)
-    as_typed = history.job.unsearchable or launched_with(last) == history.original or history.launches == 1
+    as_typed = history.job.unsearchable or last.trial.launch == history.original or history.launches == 1
     from_outside = failure.held_by_others or (failure.killed and not settings.offload)
     return Verdict(Status.FAILED, settings, failure=failure) if trained or as_typed or from_outside else None
 

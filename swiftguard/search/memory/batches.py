@@ -10,9 +10,10 @@ from swiftguard.core import DataLoss, MeasureRequest, Mode
 from swiftguard.knobs import DATA_KNOBS, KNOBS, Settings
 from swiftguard.probe.cost import cost_of, cut, scaled, thinned
 from swiftguard.probe.protocol import Batch, Row, Split, Survey
-from swiftguard.search.history import History, launched_with
+from swiftguard.search.history import History
 
 _EXAMPLES = 10
+_ORDINARY_STEPS = 4
 _END_OF_A_ROW = 2  # tokens that a template may add after the last label
 _AT_STARTUP = [name for name, knob in KNOBS.items() if knob.needs_restart]
 
@@ -25,7 +26,7 @@ def startup_of(settings: Settings, history: History) -> Settings:
 
 def surveyed_data(settings: Settings, history: History) -> DataView | None:
     """Through the survey whose data limits are closest above these. None if no launch like theirs has surveyed."""
-    surveys = {launched_with(o): o.survey for o in history.valid if o.trial.mode is Mode.SURVEY and o.survey}
+    surveys = {o.trial.launch: o.survey for o in history.valid if o.trial.mode is Mode.SURVEY and o.survey}
     usable = [
         launch
         for launch in surveys
@@ -80,6 +81,11 @@ class DataView:
     def ordinary_rows(self, count: int) -> list[Row]:
         rows = self._staying(self.survey.train.sample) or self.rows(False)[-1:]
         return [rows[position % len(rows)] for position in range(count)]
+
+    def ordinary_batches(self) -> tuple[Batch, ...]:
+        """Of a few steps, which hold the same rows at every batch size."""
+        rows, size = self.ordinary_rows(self.settings.rows_per_step * _ORDINARY_STEPS), self.settings.batch_size
+        return tuple(tuple(rows[start : start + size]) for start in range(0, len(rows), size))
 
     def work(self, batches: tuple[Batch, ...] = (), eval_batches: tuple[Batch, ...] = ()) -> MeasureRequest:
         size = self.settings.batch_size

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from functools import partial
 
 from swiftguard.knobs import Settings
 from swiftguard.probe.cost import BatchCost
 from swiftguard.probe.protocol import Budget
-from swiftguard.search.memory.forecast import MARGIN, Forecast
-from swiftguard.search.memory.predictor import allowance
+from swiftguard.search.memory.forecast import Forecast
 
 _FACTORS = [1 + step / 20 for step in range(21)]
 
 
 def budget_for(forecast: Forecast, settings: Settings) -> Budget:
     """The confirmed batches, and larger ones that are predicted to keep the headroom if an OOM can be redone."""
-    predictor, history = forecast.predictor(settings), forecast.history
-    room = forecast.budget(max(history.policy.headroom, MARGIN))
-
-    def is_too_heavy(cost: BatchCost) -> bool:
-        peak = predictor.predict(cost)
-        return peak + allowance(history.job, settings, peak - predictor.resident) > room
+    predictor, is_too_heavy = forecast.predictor(settings), partial(forecast.is_too_heavy, settings)
 
     def largest(cost: BatchCost) -> tuple[int, ...]:
         if not (predictor.data.survey.survives_oom and predictor.models):

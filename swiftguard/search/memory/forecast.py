@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from swiftguard.knobs import Settings
+from swiftguard.probe.cost import BatchCost
 from swiftguard.probe.protocol import Parts
 from swiftguard.search.history import STATIC_PHASES, History
 from swiftguard.search.memory.batches import DataView, startup_of, surveyed_data
-from swiftguard.search.memory.predictor import PeakPredictor
+from swiftguard.search.memory.predictor import PeakPredictor, allowance
 
 MARGIN = 0.02  # of the limit: a prediction closer to it than this is not relied on
 
@@ -15,6 +16,7 @@ class Forecast:
     def __init__(self, history: History) -> None:
         self.history = history
         self.limit = history.limit or 0
+        self.room = self.budget(max(history.policy.headroom, MARGIN))  # for a peak that is only predicted
         self._predictors: dict[tuple[Settings, bool], PeakPredictor] = {}
 
     def is_surveyed(self, settings: Settings) -> bool:
@@ -57,6 +59,12 @@ class Forecast:
 
     def budget(self, headroom: float) -> float:
         return self.limit * (1 - headroom)
+
+    def is_too_heavy(self, settings: Settings, cost: BatchCost) -> bool:
+        """Whether such a training batch is predicted to take the headroom."""
+        side = self.predictor(settings)
+        peak = side.predict(cost)
+        return peak + allowance(self.history.job, settings, peak - side.resident) > self.room
 
     def sharding_gain(self, settings: Settings, sharding: Settings) -> int:
         """The most that going from the sharding of `settings` to another can save. Negative when going down."""

@@ -229,7 +229,7 @@ class Bisection:
 
 def _uncalled_for(history: History, base: Settings) -> set[str]:
     """The switches that cost a launch and can cure no OOM so far. Later setups would stack on them for nothing."""
-    on = {name: base.with_switch(name, KNOBS[name].on or True) for name in SWITCHES if KNOBS[name].needs_restart}
+    on = {name: base.switched_on(name) for name in SWITCHES if KNOBS[name].needs_restart}
     return {name for name in on if not any(may_cure(on[name], base, failure) for _, failure in history.ooms)}
 
 

@@ -26,7 +26,7 @@ class DataLimits:
         self._history = forecast.history
         self._sharding = sharding
         self._lean = self._history.candidates.leanest(sharding)
-        self._budgets = [forecast.budget(max(self._history.policy.headroom, MARGIN)), forecast.budget(MARGIN)]
+        self._budgets = [forecast.room, forecast.budget(MARGIN)]
         self._pixel_caps = self._history.candidates.pixel_caps(self._largest_image(self._lean))
         if self._pixel_cap_is_ignored():
             self._pixel_caps = range(0)
@@ -201,7 +201,7 @@ def with_longest_length(forecast: Forecast, capped: Settings) -> Settings:
             return tried
 
     # No such row is run, and the host's readings are too rough to predict up to the limit.
-    budget = forecast.budget(max(MARGIN, history.policy.headroom) if history.job.on_cpu else MARGIN)
+    budget = forecast.room if history.job.on_cpu else forecast.budget(MARGIN)
     # The leanest settings need no more than these, and it is they that were measured on long rows.
     leanest = history.candidates.leanest(capped)
     sides = [side for own in (capped, leanest) for side in forecast.sides(own) if side.batches]

@@ -13,7 +13,6 @@ from swiftguard.search.memory.forecast import Forecast
 from swiftguard.search.strategies.measuring import confirm, next_measurement, survey
 
 _LEAST_GAIN = 0.03
-_TIMED_STEPS = 4
 _CLOSE = 1.3  # settings that take no more than this many times the best are timed again
 _CLOSE_WHILE_ROUGH = 2  # one busy moment must not put the best out of the running
 _ROUGH_ROUNDS = 3
@@ -111,10 +110,7 @@ def _shardings(forecast: Forecast, fitting: Settings) -> Iterator[Settings]:
 def timing(forecast: Forecast, settings: Settings) -> Trial:
     """Every candidate is timed on the same rows, so that padding costs what it will in the run."""
     data = forecast.data(settings)
-    rows = data.ordinary_rows(settings.rows_per_step * _TIMED_STEPS)
-    size = settings.batch_size
-    batches = tuple(tuple(rows[start : start + size]) for start in range(0, len(rows), size))
-    return Trial(Mode.TIMING, settings, "timing", data.work(batches))
+    return Trial(Mode.TIMING, settings, "timing", data.work(data.ordinary_batches()))
 
 
 def is_clearly_faster(seconds: tuple[float, ...], baseline: tuple[float, ...]) -> bool:

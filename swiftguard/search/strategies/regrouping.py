@@ -19,7 +19,6 @@ from swiftguard.search.strategies.fastest import fastest, is_clearly_faster, tim
 from swiftguard.search.strategies.measuring import confirm, next_measurement
 
 _SHORT_RUN = 1000  # steps. Timing must stay a small part of such a run, so it gets two steps and no warm-up
-_SAMPLE_STEPS = 4
 
 
 def can_regroup(forecast: Forecast, fitting: Settings) -> bool:
@@ -82,10 +81,8 @@ def _with_room(forecast: Forecast, fitting: Settings) -> Trial | list[Settings]:
 
 
 def _tokens(forecast: Forecast, settings: Settings, overhead: int) -> int:
-    data, size = forecast.data(settings), settings.batch_size
-    rows = data.ordinary_rows(settings.rows_per_step * _SAMPLE_STEPS)
-    batches = (tuple(rows[start : start + size]) for start in range(0, len(rows), size))
-    return sum(cost_of(batch, data.survey).tokens + overhead for batch in batches)
+    data = forecast.data(settings)
+    return sum(cost_of(batch, data.survey).tokens + overhead for batch in data.ordinary_batches())
 
 
 def _timed(history: History, settings: Settings, *, regroups: bool = False) -> Outcome | None:

@@ -8,8 +8,7 @@ from dataclasses import replace
 from swiftguard.knobs import Settings
 from swiftguard.probe.cost import BatchCost
 from swiftguard.probe.protocol import SLOW_SAVERS
-from swiftguard.search.memory.forecast import MARGIN, Forecast
-from swiftguard.search.memory.predictor import allowance
+from swiftguard.search.memory.forecast import Forecast
 
 _BYTES_PER_LOGIT = 16  # the logits, their float32 copy, the softmax and a gradient
 
@@ -19,10 +18,9 @@ def without_a_needless_chunked_loss(forecast: Forecast, fitting: Settings) -> Se
     history, plain = forecast.history, replace(fitting, chunked_loss=forecast.history.original.chunked_loss)
     if plain == fitting or forecast.is_ruled_out(plain):
         return fitting
-    room = forecast.budget(max(history.policy.headroom, MARGIN))
     for side in forecast.sides(fitting):
         logits = max((cost.logits for cost in side.costs), default=0) * side.data.survey.vocabulary * _BYTES_PER_LOGIT
-        if not side.data.survey.vocabulary or side.peak() + logits > room:
+        if not side.data.survey.vocabulary or side.peak() + logits > forecast.room:
             return fitting
     confirmed = forecast.predictor(plain)
     return fitting if confirmed.is_measured() and not confirmed.has_room(history.policy.headroom) else plain
@@ -45,10 +43,8 @@ def _most_tokens(forecast: Forecast, settings: Settings) -> int:
         return 0
     pixels, pairs = (max(getattr(cost, name) for cost in side.costs) for name in ("pixels", "vision_attention"))
     sizes = range(side.reach.tokens + 1 if pixels <= side.reach.pixels else 1)
-    room = forecast.budget(max(forecast.history.policy.headroom, MARGIN))
 
     def is_too_heavy(tokens: int) -> bool:
-        peak = side.predict(BatchCost(tokens, tokens * tokens, tokens, pixels, pairs))
-        return peak + allowance(forecast.history.job, settings, peak - side.resident) > room
+        return forecast.is_too_heavy(settings, BatchCost(tokens, tokens * tokens, tokens, pixels, pairs))
 
     return max(0, bisect_left(sizes, True, key=is_too_heavy) - 1)
