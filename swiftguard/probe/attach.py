@@ -60,8 +60,7 @@ def attach(hooks: Hooks, folder: str) -> None:
         return original(trainer, *args, **kwargs)
 
     def patch(module: Any) -> None:
-        with contextlib.suppress(OSError):
-            channel.send(Reached("transformers"))
+        channel.try_to_send(Reached("transformers"))
         wrap(module.Trainer, "__init__", construct)
         wrap(module.Trainer, "train", train)
         if hooks.stop_if_only_evaluating:
@@ -77,8 +76,7 @@ def _own_work(channel: Channel) -> Iterator[None]:
     try:
         yield
     except Exception:
-        with contextlib.suppress(OSError):
-            channel.send(Fault("probe", traceback.format_exc()))
+        channel.try_to_send(Fault("probe", traceback.format_exc()))
 
 
 def _start_before_step_one(

@@ -5,6 +5,7 @@ Requests are the files `request-N.json`, which every rank reads. Each process ap
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 
@@ -24,6 +25,10 @@ class Channel:
         with open(os.path.join(self._folder, f"events-{self._born}-{os.getpid()}.jsonl"), "a") as file:
             file.write(write(Envelope(message, node, rank, self._received)) + "\n")
         self._last_sent = time.monotonic()
+
+    def try_to_send(self, message: Message) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not end the training
+            self.send(message)
 
     def progress(self, text: str) -> None:
         """Also the sign of life that keeps the supervisor from calling a stall."""

@@ -12,6 +12,7 @@ import torch
 from . import oom, ranks, shapes
 from .adapters.hf import TrainerAdapter
 from .adapters.hf_rows import Source
+from .meters import trained_weights
 from .patches import replaced
 from .pieces import IGNORED, WEIGHTINGS, Piece, is_same, run_pieces, weights
 from .protocol import Check
@@ -31,7 +32,7 @@ _FLOAT16_SCALE = 2**-6  # the loss scale starts so high that a first step overfl
 class Checker:
     def __init__(self, adapter: TrainerAdapter, progress: Callable[[str], None]) -> None:
         self._adapter, self._trainer, self._progress = adapter, adapter.trainer, progress
-        self._trained = [weight for weight in self._trainer.model.parameters() if weight.requires_grad]
+        self._trained = trained_weights(self._trainer)
         self._scale = _FLOAT16_SCALE if self._trainer.args.fp16 else 1.0
         self.has_collectives = adapter.is_sharded  # ones that cannot be left out
         self._has_gathers = False

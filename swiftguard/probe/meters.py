@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import resource
 import threading
 import time
-from typing import Any, Union
+from typing import Any, Iterable, Union
 
 import torch
 
@@ -21,6 +22,10 @@ def _address_space() -> tuple[int, int]:
     return sizes.get(b"Peak", 0), sizes.get(b"Size", 0) - sizes.get(b"Data", 0)
 
 
+def _data_segment(statm: int) -> int:
+    return int(os.pread(statm, 128, 0).split()[5]) * resource.getpagesize()
+
+
 class HostMeter:
     """The data segment, which is what RLIMIT_DATA limits. The kernel keeps no peak of it, so a thread samples it.
 
@@ -30,7 +35,6 @@ class HostMeter:
     def __init__(self) -> None:
         self.devices = [torch.device("cpu")]
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
-        self._page = os.sysconf("SC_PAGE_SIZE")
         self._peak = 0
         self._at_start = _address_space()
         self._measuring = threading.Event()
@@ -55,7 +59,7 @@ class HostMeter:
             time.sleep(0.001)
 
     def now(self) -> list[int]:
-        return [int(os.pread(self._statm, 128, 0).split()[5]) * self._page]
+        return [_data_segment(self._statm)]
 
     def start(self) -> None:
         self._peak = 0
@@ -122,6 +126,25 @@ def meter_for(trainer: Any, gpus_file: str | None) -> Meter:
     raise NotImplementedError(f"memory cannot be measured on a {device.type} device")
 
 
+def room(device: Any) -> int:
+    """What this process could still allocate. On the host, only a limit of its own counts."""
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return int(torch.cuda.mem_get_info(device)[0] + unused)
+    with open("/proc/self/statm") as file:
+        used = _data_segment(file.fileno())
+    limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
+    return 1 << 60 if limit == resource.RLIM_INFINITY else limit - used
+
+
+def size_of(tensors: Iterable[Any]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def trained_weights(trainer: Any) -> list[Any]:
+    return [weight for weight in trainer.model.parameters() if weight.requires_grad]
+
+
 def plain_optimizer(trainer: Any) -> Any:
     optimizer = trainer.optimizer
     for _ in range(3):  # accelerate and DeepSpeed each wrap it
@@ -146,7 +169,7 @@ def static_parts(trainer: Any, meter: Meter) -> Parts:
     models = [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]
     parameters = [parameter for model in models for parameter in model.parameters()]
     weights = sum(map(size, parameters))
-    trained = sum(size(parameter) for parameter in trainer.model.parameters() if parameter.requires_grad)
+    trained = sum(map(size, trained_weights(trainer)))
     stage = trainer.model_wrapped.zero_optimization_stage() if trainer.is_deepspeed_enabled else 0
     ranks = trainer.args.world_size
 

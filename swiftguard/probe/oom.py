@@ -51,14 +51,3 @@ def on_the_host_too(device: Any, limit: int | None) -> Iterator[None]:
     finally:
         if is_needed:
             resource.setrlimit(resource.RLIMIT_DATA, usual)
-
-
-def room(device: Any) -> int:
-    """What this process could still allocate. On the host, only a limit of its own counts."""
-    if device.type == "cuda":
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return int(torch.cuda.mem_get_info(device)[0] + unused)
-    with open("/proc/self/statm") as file:
-        used = int(file.read().split()[5]) * resource.getpagesize()
-    limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
-    return 1 << 60 if limit == resource.RLIM_INFINITY else limit - used

@@ -8,6 +8,7 @@ from typing import Any, Iterator
 
 import torch
 
+from .meters import size_of, trained_weights
 from .patches import replaced
 
 _BUCKET_BYTES = 16 << 20
@@ -71,10 +72,10 @@ class Reduction:
 
     def __init__(self, trainer: Any, *, may_wait: bool) -> None:
         self._ddp = ddp = ddp_of(trainer)
-        weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
-        trained, everything = _bytes(weights), _bytes(trainer.model.parameters())
+        weights = trained_weights(trainer)
+        trained, everything = size_of(weights), size_of(trainer.model.parameters())
         buckets: dict[Any, list[Any]] = {}
-        for weight, end in zip(weights, itertools.accumulate(_bytes([weight]) for weight in weights)):
+        for weight, end in zip(weights, itertools.accumulate(size_of([weight]) for weight in weights)):
             buckets.setdefault((weight.dtype, weight.device, end // _BUCKET_BYTES), []).append(weight)
         self._buckets = list(buckets.values())
         has_own_rules = ddp is None or getattr(ddp, "_comm_hooks", None) or getattr(ddp, "parameters_to_ignore", None)
@@ -116,7 +117,3 @@ class Reduction:
                 weight.grad.copy_(total.view_as(weight))
             elif used:
                 weight.grad = total.view_as(weight).clone()
-
-
-def _bytes(tensors: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

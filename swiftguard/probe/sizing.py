@@ -10,7 +10,7 @@ from typing import Any, Callable
 import torch
 
 from .adapters.hf import TrainerAdapter
-from .meters import Meter, plain_optimizer, state_of
+from .meters import Meter, plain_optimizer, size_of, state_of, trained_weights
 from .protocol import Measure
 from .steps import StepRunner, zero_the_learning_rate
 
@@ -23,17 +23,17 @@ class Sizer(StepRunner):
         if adapter.is_sharded:
             raise NotImplementedError("a sharded optimizer cannot be sized")
         super().__init__(adapter, meter, progress, may_step=True)
-        self._trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
+        self._trained = trained_weights(trainer)
         self._accumulates = False
         self.stage = "optimizer"
         plain_optimizer(trainer).state.clear()
         state_share, copies = self._step_a_sample((limit - max(meter.now())) // _SAMPLE_SHARE)
-        self._gradients = [_size(p for p in self._trained if p.device == device) for device in meter.devices]
+        self._gradients = [size_of(p for p in self._trained if p.device == device) for device in meter.devices]
         self.state = [round(size * state_share) for size in self._gradients]
         if type(plain_optimizer(trainer)).__module__.startswith("bitsandbytes"):  # its embeddings keep 32-bit state
             for module in trainer.model.modules():
                 if isinstance(module, torch.nn.Embedding) and module.weight.requires_grad:
-                    more = 8 * module.weight.numel() - round(_size([module.weight]) * state_share)
+                    more = 8 * module.weight.numel() - round(size_of([module.weight]) * state_share)
                     self.state[meter.devices.index(module.weight.device)] += max(0, more)
         self.step_peaks = [
             now + gradients + state + copies(gradients)
@@ -64,7 +64,7 @@ class Sizer(StepRunner):
         """The real optimizer steps a few matrices. That gives its state for each byte, and its temporary copies."""
         sample: list[Any] = []
         for parameter in self._trained:
-            if parameter.ndim > 1 and _size([parameter]) <= min(budget // _SAMPLE_SHARE, budget - _size(sample)):
+            if parameter.ndim > 1 and size_of([parameter]) <= min(budget // _SAMPLE_SHARE, budget - size_of(sample)):
                 sample.append(parameter)
                 parameter.grad = torch.zeros_like(parameter)
         if not sample:
@@ -74,17 +74,13 @@ class Sizer(StepRunner):
         self._meter.start()
         optimizer.step()
         copies = sum(self._meter.stop()) - sum(self._meter.now())
-        state_share = _size(state_of(optimizer)) / _size(sample)
+        state_share = size_of(state_of(optimizer)) / size_of(sample)
         optimizer.state.clear()
         self._model.zero_grad()
-        if copies > _size(sample) * 0.75:  # of all weights at once
-            return state_share, lambda trained: copies * trained // _size(sample)
-        largest, largest_sampled = (max(_size([weight]) for weight in weights) for weights in (self._trained, sample))
+        if copies > size_of(sample) * 0.75:  # of all weights at once
+            return state_share, lambda trained: copies * trained // size_of(sample)
+        largest, largest_sampled = (max(size_of([weight]) for weight in weights) for weights in (self._trained, sample))
         return state_share, lambda _: copies * largest // largest_sampled
-
-
-def _size(tensors: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
 def _drop_gradient(parameter: Any) -> None:

@@ -21,7 +21,7 @@ from .guard.evaluation import EvaluationGuard
 from .guard.reporter import Reporter
 from .guard.switches import Switches
 from .guard.training import TrainingGuard
-from .meters import plain_optimizer
+from .meters import plain_optimizer, trained_weights
 from .patches import replaced
 from .pieces import Origins
 from .protocol import Attached, Check, Failed, Fault, Guard, Hooks, Reached, Rehearse, RunBatches, Train, Unguarded
@@ -128,9 +128,8 @@ class Start:
         args, dataset, config = self._trainer.args, self._trainer.train_dataset, self._hooks.rehearse
         if not (self._hooks.is_trial and config and hasattr(dataset, "__len__")) or args.dataloader_drop_last:
             return False
-        rows_a_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
         steps = config.max_steps if args.max_steps in (-1, config.trial_steps) else args.max_steps
-        return bool(steps * rows_a_step >= len(dataset) if steps else args.num_train_epochs >= 1)
+        return bool(steps * self._adapter.effective_batch >= len(dataset) if steps else args.num_train_epochs >= 1)
 
     def _make_check(self, source: Source | None = None) -> None:
         adapter = self._adapter
@@ -162,9 +161,8 @@ class Start:
         trainer = self._trainer
         script = vars(sys.modules["__main__"])  # its globals may hold a counter, or a generator of random numbers
         roots = [trainer, self._adapter, plain_optimizer(trainer), *trainer.model.modules()]
-        trained = [weight for weight in trainer.model.parameters() if weight.requires_grad]
         with replaced(trainer.callback_handler, callbacks=[]):
-            snapshot = Snapshot([*roots, script], _DEPTH, trained)
+            snapshot = Snapshot([*roots, script], _DEPTH, trained_weights(trainer))
             try:
                 yield snapshot
             finally:

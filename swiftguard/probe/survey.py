@@ -12,6 +12,7 @@ import numpy as np
 from .adapters.hf import TrainerAdapter
 from .adapters.hf_rows import Source
 from .cost import divisors, eval_sizes, positions
+from .meters import size_of, trained_weights
 from .protocol import Batch, Parts, Rehearse, Split, Survey
 from .row_shapes import RowShapes
 
@@ -31,7 +32,7 @@ class Surveyor:
         self._padded, self._logits = adapter.is_padded(), adapter.logits()
         self._rows_per_step = trainer.args.per_device_train_batch_size * trainer.args.gradient_accumulation_steps
         self._steps = 0
-        self._frees_gradients = _frees_gradients(trainer)
+        self._frees_gradients = _frees_gradients(adapter)
         self.train = adapter.rows(trainer.get_train_dataloader())
         self.eval: Source | None = None
         datasets, args = trainer.eval_dataset, trainer.args
@@ -150,12 +151,11 @@ class Surveyor:
         return epochs
 
 
-def _frees_gradients(trainer: Any) -> bool:
+def _frees_gradients(adapter: TrainerAdapter) -> bool:
     """Whether much memory is free at the start of each step. Older versions do not begin a step with each epoch."""
-    if trainer.is_deepspeed_enabled or getattr(trainer, "is_fsdp_enabled", False):
+    if adapter.is_sharded or not hasattr(adapter.trainer, "get_batch_samples"):
         return False
-    trained = (weight.numel() * weight.element_size() for weight in trainer.model.parameters() if weight.requires_grad)
-    return hasattr(trainer, "get_batch_samples") and sum(trained) > _LARGE_GRADIENTS
+    return size_of(trained_weights(adapter.trainer)) > _LARGE_GRADIENTS
 
 
 def _typical_steps(order: Any, lengths: Any, rows_per_step: int) -> Any:

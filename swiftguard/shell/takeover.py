@@ -21,7 +21,7 @@ from swiftguard.frameworks.command.installation import shebang
 from swiftguard.frameworks.command.invocation import PLACING_VARIABLE
 from swiftguard.probe.channel import Channel
 from swiftguard.probe.codec import decode, encode
-from swiftguard.probe.protocol import Ended, Line, Message, TookOver
+from swiftguard.probe.protocol import Ended, Line, TookOver
 from swiftguard.probe.takeover import DECLINED_VARIABLE
 from swiftguard.report import wording
 from swiftguard.report.console import Console, drop_unwritten
@@ -37,15 +37,11 @@ class _Relay(Console):
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self._channel = Channel(str(folder / "channel"))
+        self.send = Channel(str(folder / "channel")).try_to_send
         self._is_terminal = self._has_colour = False
         self._has_log = False
         with contextlib.suppress(OSError):
             self._has_log = stat.S_ISREG(os.fstat(2).st_mode)
-
-    def send(self, message: Message) -> None:
-        with contextlib.suppress(OSError):
-            self._channel.send(message)
 
     def end_line(self) -> None:
         if self._has_log:

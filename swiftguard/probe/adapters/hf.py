@@ -60,6 +60,11 @@ class TrainerAdapter:
     def is_checkpointing(self) -> bool:
         return bool(self._checkpointing[0])
 
+    @property
+    def effective_batch(self) -> int:
+        args = self.trainer.args
+        return int(args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size)
+
     def why_unguarded(self) -> str | None:
         trainer, args = self.trainer, self.trainer.args
         steps_in_backward = "lomo" in str(args.optim).lower() or any(
@@ -106,8 +111,7 @@ class TrainerAdapter:
         return None
 
     def has_a_short_step(self) -> bool:
-        args, dataset = self.trainer.args, self.trainer.train_dataset
-        rows_a_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+        dataset, rows_a_step = self.trainer.train_dataset, self.effective_batch
         size = len(dataset) if hasattr(dataset, "__len__") else 0
         return bool(size % rows_a_step and self.trainer.state.max_steps > size // rows_a_step)
 
@@ -237,7 +241,7 @@ class TrainerAdapter:
         if gathers and model.zero_gather_16bit_weights_on_model_save():
             getattr(trainer, "_fix_zero3_gather_all_parameters", lambda: None)()  # ms-swift skips frozen weights
             trainer.accelerator.get_state_dict(model)
-        elif not gathers and not getattr(trainer, "is_fsdp_enabled", False):
+        elif not gathers and not self.is_fsdp:
             trainer.model.state_dict()
 
     def _image_processor(self) -> Any:

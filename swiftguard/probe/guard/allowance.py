@@ -7,8 +7,8 @@ from typing import Any, Sequence
 
 import torch
 
-from .. import oom
 from ..cost import BatchCost, Collation, cost_of
+from ..meters import room
 from ..protocol import Budget, Row
 
 _RECOVERY, _LEAST_RECOVERY = 1.1, 64 << 20  # with this much more room than at the OOM, its limit no longer holds
@@ -23,10 +23,10 @@ class Allowance:
         self._room = 0
 
     def lower(self, failed: Sequence[Row]) -> None:
-        self.tokens, self._room = cost_of(tuple(failed), self._collation).tokens // 2, oom.room(self._device)
+        self.tokens, self._room = cost_of(tuple(failed), self._collation).tokens // 2, room(self._device)
 
     def recover(self) -> None:
-        if self.tokens is not None and oom.room(self._device) > self._room * _RECOVERY + _LEAST_RECOVERY:
+        if self.tokens is not None and room(self._device) > self._room * _RECOVERY + _LEAST_RECOVERY:
             self.tokens = None
 
     def surely_fits(self, inputs: Any, rows: int) -> bool:

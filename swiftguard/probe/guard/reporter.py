@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Iterator, Mapping
 
 from ..channel import Channel
-from ..protocol import Fault, Message, Rescued, Tally
+from ..protocol import Fault, Rescued, Tally
 
 
 class Reporter:
@@ -26,18 +26,14 @@ class Reporter:
 
     def fault(self, text: str) -> None:
         if self.is_sound:
-            self._send(Fault("guard", text))
+            self._channel.try_to_send(Fault("guard", text))
         self.is_sound = False
 
     def rescued(
         self, text: str, rows: int, remedy: str | None, knobs: Mapping[str, Any] | None = None, evaluation: bool = False
     ) -> None:
         step, above = self._trainer.state.global_step, getattr(vars(self._trainer).get("memory_savers"), "above", {})
-        self._send(Rescued(step, evaluation, text, remedy, knobs or {}, rows, self._training, above))
+        self._channel.try_to_send(Rescued(step, evaluation, text, remedy, knobs or {}, rows, self._training, above))
 
     def count(self, tally: Tally) -> None:
-        self._send(replace(tally, step=self._trainer.state.global_step, training=self._training))
-
-    def _send(self, message: Message) -> None:
-        with contextlib.suppress(OSError):  # a full disk must not end the training
-            self._channel.send(message)
+        self._channel.try_to_send(replace(tally, step=self._trainer.state.global_step, training=self._training))
