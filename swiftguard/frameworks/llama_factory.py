@@ -112,13 +112,16 @@ class LlamaFactoryCommand(program.ProgramCommand):
         if not self._starts_torchrun:
             return super()._read_topology(gpus)
         origin = "NPROC_PER_NODE" if "NPROC_PER_NODE" in variables else "LLaMA-Factory: one rank for each visible GPU"
-        options = {"nproc_per_node": "gpu", "master_port": "0", **options_in(variables)}  # 0: each node picks its own
+        options = {"nproc_per_node": "gpu", **options_in(variables)}
         if "RDZV_ID" in variables:
             options["rdzv_backend"] = "c10d"
-            options["rdzv_endpoint"] = f"{options.get('master_addr', LOOPBACK)}:{options['master_port']}"
+            options["rdzv_endpoint"] = f"{options.get('master_addr', LOOPBACK)}:{options.get('master_port')}"
             if "MIN_NNODES" in variables and "MAX_NNODES" in variables:
                 options["nnodes"] = f"{variables['MIN_NNODES']}:{variables['MAX_NNODES']}"
-        return torchrun_topology(options, variables, origin, visible, self._arguments.problems)
+        topology = torchrun_topology(options, variables, origin, visible, self._arguments.problems)
+        if "MASTER_PORT" not in variables:
+            return replace(topology, rendezvous="each of its nodes would pick a port of its own. Set MASTER_PORT")
+        return topology
 
     @property
     def _has_launcher(self) -> bool:
