@@ -37,16 +37,17 @@ def _match(invocation: Invocation) -> int:
     return 3 if _subcommand(invocation) == "train" or program.names_its_code(invocation, r"axolotl\.cli\.train") else 0
 
 
-def _take_the_path(flags: Flags) -> str | None:
-    """Of the config, which may stand anywhere among the flags."""
+def _put_the_path_first(flags: Flags) -> bool:
+    """Of the config, which may stand anywhere among the flags. False if there is none."""
     places = [(item, index) for item in flags.items for index in range(len(item.values))]
     free = [(item, index) for item, index in places if index or item.name not in _TAKE_A_FILE]
     named = [(item, index) for item, index in free if item.values[index].endswith((".yml", ".yaml"))]
     for item, index in (*named, *(place for place in free if not place[0].spelling)):
         path = item.values.pop(index)
         flags.items = [other for other in flags.items if other.values or other.name not in ("", "config")]
-        return path
-    return None
+        flags.items.insert(0, Flag("", [path]))
+        return True
+    return False
 
 
 class AxolotlCommand(program.ProgramCommand):
@@ -60,8 +61,7 @@ class AxolotlCommand(program.ProgramCommand):
         if self._through_cli:
             invocation.take_subcommand()
             self._choose_launcher(invocation)
-        if path := _take_the_path(arguments.flags):
-            arguments.flags.items.insert(0, Flag("", [path]))
+        if _put_the_path_first(arguments.flags):
             self._attach(invocation, arguments.flags.items[0])
         else:
             arguments.problems.append("Axolotl is given no config file")
@@ -85,8 +85,7 @@ class AxolotlCommand(program.ProgramCommand):
         name = "python" if flags.find("no_accelerate") else flags.text("launcher") or "accelerate"
         if name in _LAUNCHERS and not invocation.launcher.distributes:
             kind, known = _LAUNCHERS[name]
-            if path := _take_the_path(flags):
-                flags.items.insert(0, Flag("", [path]))
+            _put_the_path_first(flags)
             options = Flags([*flags.take(known).items, *Flags.parse(words[end + 1 :]).items])
             invocation.start_through(kind, options, words[end : end + 1])
 

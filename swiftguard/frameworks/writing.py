@@ -19,6 +19,7 @@ from swiftguard.frameworks.file_edits import FileEdits
 from swiftguard.frameworks.reading import OUTPUT_FLAGS, CommandReader
 from swiftguard.knobs import Settings
 
+_SPLIT = ("batch_size", "grad_accum")
 _TRACKERS_OFF = {"WANDB_MODE": "disabled", "SWANLAB_MODE": "disabled", "COMET_MODE": "disabled"}
 _NOT_IN_A_TRIAL = (
     *("resume_from_checkpoint", "resume_only_model", "ignore_data_skip", "load_best_model_at_end"),
@@ -78,7 +79,7 @@ class TrainingCommand(CommandReader):
         command = self._edited(self._by_arguments(settings, original), side_dir, trial, resume, savers)
         if not self.framework.is_script or (by_flags and original.trains_like(parsed) and not self.ignores_flags):
             return command
-        own = _with_split_of(settings, original) if by_flags else original
+        own = original.with_values_of(settings, _SPLIT) if by_flags else original
         changes = {name: (getattr(own, knob), getattr(settings, knob)) for knob, name in self._overridable.items()}
         return overrides.added(command, self._invocation.environment.inherited, changes, side_dir)
 
@@ -139,7 +140,9 @@ class TrainingCommand(CommandReader):
         return file_edits.between(self._arguments, draft.arguments)
 
     def _by_arguments(self, settings: Settings, original: Settings) -> Settings:
-        return settings if self.splits_by_flags(settings, original) else _with_split_of(self.job.settings, settings)
+        return (
+            settings if self.splits_by_flags(settings, original) else settings.with_values_of(self.job.settings, _SPLIT)
+        )
 
     def _draft(self, settings: Settings, ranks: int, side_dir: Path) -> Draft:
         return Draft(**vars(copy.deepcopy(self._invocation)), settings=settings, ranks=ranks, side=SideFiles(side_dir))
@@ -271,7 +274,3 @@ class TrainingCommand(CommandReader):
 def redirect_outputs(arguments: Arguments, trial: TrialRun) -> None:
     for name in OUTPUT_FLAGS:
         arguments.replace(name, str(trial.output_dir / name))
-
-
-def _with_split_of(source: Settings, settings: Settings) -> Settings:
-    return replace(settings, batch_size=source.batch_size, grad_accum=source.grad_accum)

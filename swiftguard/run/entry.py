@@ -35,54 +35,42 @@ def run_training(
     console: Console,
 ) -> Result:
     def run(job: Job, request: Request, team: Team) -> Result:
-        return _run(training, job, request, environ, machine, signals, console, team)
+        policy, secrets = request.policy, Secrets(job.command, environ)
+        hardware = machine.describe(job.env.get("CUDA_VISIBLE_DEVICES"), on_cpu=job.on_cpu)
+        state = StateFolder(Path(request.state_dir).absolute())
+        key = fingerprint(job, policy, hardware, state.path) + team.name
+        journal = RunJournal.open(state, key, job, policy, hardware, secrets, console, team)
+        narrator = Narrator(console, job, policy, request.verbose)
+        deadline = time.monotonic() + (request.timeout or inf)
+        shared = Supervision(environ, signals, secrets, journal.folder, deadline, narrator, team)
+        executor = ProcessExecutor(machine, policy.memory_limit, shared)
+        recipes = RecipeKeeper(request, training, job, journal, state, key, lambda: executor.monitor(job).limit, team)
+        controller = Controller(training, job, policy, journal, recipes, executor, narrator, team)
+        result: Result | None = None
+        try:
+            verdict = controller.run()
+            output = executor.last and executor.last.process.output
+            if verdict.status is Status.FAILED and isinstance(output, Capture) and not request.keeps_output:
+                output.replay()
+                narrator.ended(output.ends_a_line, ())
+            result = _conclude(controller, verdict)
+        except Interrupted as interrupted:
+            result = Result(interrupted.exit_code, folder=str(journal.folder.path))
+        except (TimedOut, Disagreement):
+            result = Result(EXIT_OWN_ERROR)
+            raise
+        except UserError as error:  # after a full disk it can go on, but not with a command that cannot be run
+            result = None if error.exit_code == EXIT_OWN_ERROR else Result(error.exit_code)
+            raise
+        finally:
+            journal.close(_end(controller, result) if result else None)
+        return result
 
     if job.meeting is None or job.unsearchable:
         return run(job, request, Team())
     from swiftguard.run.meeting import run_together
 
     return run_together(training, job, request, environ, signals, console, run)
-
-
-def _run(
-    training: TrainingCommand,
-    job: Job,
-    request: Request,
-    environ: Mapping[str, str],
-    machine: Machine,
-    signals: Signals,
-    console: Console,
-    team: Team,
-) -> Result:
-    policy, secrets = request.policy, Secrets(job.command, environ)
-    hardware = machine.describe(job.env.get("CUDA_VISIBLE_DEVICES"), on_cpu=job.on_cpu)
-    state = StateFolder(Path(request.state_dir).absolute())
-    key = fingerprint(job, policy, hardware, state.path) + team.name
-    journal = RunJournal.open(state, key, job, policy, hardware, secrets, console, team)
-    narrator, deadline = Narrator(console, job, policy, request.verbose), time.monotonic() + (request.timeout or inf)
-    shared = Supervision(environ, signals, secrets, journal.folder, deadline, narrator, team)
-    executor = ProcessExecutor(machine, policy.memory_limit, shared)
-    recipes = RecipeKeeper(request, training, job, journal, state, key, lambda: executor.monitor(job).limit, team)
-    controller = Controller(training, job, policy, journal, recipes, executor, narrator, team)
-    result: Result | None = None
-    try:
-        verdict = controller.run()
-        output = executor.last and executor.last.process.output
-        if verdict.status is Status.FAILED and isinstance(output, Capture) and not request.keeps_output:
-            output.replay()
-            narrator.ended(output.ends_a_line, ())
-        result = _conclude(controller, verdict)
-    except Interrupted as interrupted:
-        result = Result(interrupted.exit_code, folder=str(journal.folder.path))
-    except (TimedOut, Disagreement):
-        result = Result(EXIT_OWN_ERROR)
-        raise
-    except UserError as error:  # after a full disk it can go on, but not with a command that cannot be run
-        result = None if error.exit_code == EXIT_OWN_ERROR else Result(error.exit_code)
-        raise
-    finally:
-        journal.close(_end(controller, result) if result else None)
-    return result
 
 
 def _conclude(controller: Controller, verdict: Verdict) -> Result:
