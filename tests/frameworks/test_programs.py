@@ -361,3 +361,8 @@ def test_a_recipe_is_exported_in_its_trainers_own_format(work, read, line, held,
     config = yaml.safe_load(exported.text)
     assert {key: config.get(key) for key in held} == held
     assert exported.notes[0].endswith("&& " + run.format(work.root / "fits.yaml"))
+
+
+def test_a_bad_value_is_named_once(read):
+    warnings = read(FACTORY, "cutoff_len: abc").job.warnings
+    assert sum("'abc'" in warning for warning in warnings) == 1
