@@ -301,7 +301,7 @@ class ScriptCommand(TrainingCommand):
 
 
 def _not_set(what: str) -> Binding:
-    return Binding(None, why_fixed=f"the command sets no {what}, and scripts have no common flag for it")
+    return Binding(None, why_fixed=f"the command sets no {what}, and swiftguard knows no flag that would add one")
 
 
 def _write_pixels(draft: Draft, cap: int | None) -> None:

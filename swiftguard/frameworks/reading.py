@@ -217,7 +217,7 @@ class CommandReader(ABC):
         arguments, topology, settings = self._arguments, self._topology, Settings()
         bindings = dict(self.bindings)
         for knob, default in vars(Settings()).items():  # in this order, since a default may follow an earlier knob
-            unbound = Binding(default, why_fixed=f"swiftguard knows no setting for it in {self.framework.name}")
+            unbound = Binding(default, why_fixed="swiftguard knows no setting for it in this trainer")
             settings = replace(settings, **{knob: bindings.setdefault(knob, unbound).value_with(settings)})
         if self._uses_fsdp and self._fsdp_checkpoints():
             settings, reason = replace(settings, checkpointing=True), "FSDP's activation checkpointing is on"
