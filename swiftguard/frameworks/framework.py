@@ -11,9 +11,15 @@ from typing import TYPE_CHECKING
 from swiftguard.frameworks.command.invocation import Invocation
 
 if TYPE_CHECKING:
-    from swiftguard.frameworks.trainer_base import TrainingCommand
+    from swiftguard.frameworks.writing import TrainingCommand
 
 TRAINER_STATE = "trainer_state.json"
+
+
+def checkpoints_in(folder: Path) -> dict[Path, int]:
+    """Each with its step."""
+    matches = ((path, re.fullmatch(r"checkpoint-(\d+)", path.name)) for path in folder.glob("checkpoint-*"))
+    return {path: int(match[1]) for path, match in matches if match}
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from swiftguard.core import Command, Job, Meeting, UserError
-from swiftguard.documents import parse_document
+from swiftguard.core import Command, Job, UserError
+from swiftguard.documents import DOCUMENT_SUFFIXES, parse_document
 from swiftguard.frameworks import allocator, program
 from swiftguard.frameworks.bindings import Binding, Draft, attention
 from swiftguard.frameworks.command.flags import Flag
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.frameworks.command.launchers import Topology, count_devices, torchrun_topology
-from swiftguard.frameworks.command.rendezvous import LOOPBACK, STATIC_OPTIONS, torchrun_options
+from swiftguard.frameworks.command.topology import (
+    LOOPBACK,
+    Topology,
+    count_devices,
+    options_in,
+    torchrun_topology,
+)
 from swiftguard.frameworks.hf_trainer import HF_TRAINER, attach_config
-from swiftguard.frameworks.trainer_base import TrialRun
+from swiftguard.frameworks.writing import TrialRun
 from swiftguard.knobs import Settings
 
 _DEFAULT_LENGTH = 2048
@@ -57,7 +62,7 @@ class LlamaFactoryCommand(program.ProgramCommand):
     def render(self, settings: Settings, side_dir: Path, **options: Any) -> Command:
         """Its launcher splits the arguments at every space, so a path of ours that holds one is made relative."""
         command, typed = super().render(settings, side_dir, **options), self.job.command.argv
-        if not (self._through_cli and (self._starts_torchrun or settings.zero_stage)):
+        if not (self._takes_rank_variables and (self._starts_torchrun or settings.zero_stage)):
             return command
         spaced = {word for word in command.argv if word not in typed and os.path.isabs(word) and re.search(r"\s", word)}
         shorter = {path: os.path.relpath(path, self._invocation.environment.cwd) for path in spaced}
@@ -70,12 +75,12 @@ class LlamaFactoryCommand(program.ProgramCommand):
         return replace(command, argv=tuple(shorter.get(word, word) for word in command.argv))
 
     def _read_command(self, invocation: Invocation, versions: Mapping[str, str]) -> None:
-        self._through_cli = _subcommand(invocation) is not None and not invocation.launcher.distributes
+        self._takes_rank_variables = _subcommand(invocation) is not None and not invocation.launcher.distributes
         if _subcommand(invocation):
             invocation.take_subcommand()
         arguments = invocation.arguments
         path, *overrides = arguments.flags.words() or [""]
-        if path.endswith((".yaml", ".yml", ".json")) and not path.startswith("-"):
+        if path.endswith(DOCUMENT_SUFFIXES) and not path.startswith("-"):
             parts = (word.partition("=") for word in overrides)
             items = (Flag(key, [value], joined=True) if equals else Flag("", [key]) for key, equals, value in parts)
             arguments.flags.items = [Flag("", [path]), *items]
@@ -103,41 +108,31 @@ class LlamaFactoryCommand(program.ProgramCommand):
         is_for_another_machine = selection is None and not gpus  # as in count_devices
         has_several = "NPROC_PER_NODE" in variables if is_for_another_machine else (visible or 0) > 1
         is_forced = self._is_enabled("FORCE_TORCHRUN") or self._is_enabled("USE_MCA")
-        self._starts_torchrun = self._through_cli and (is_forced or has_several)
+        self._starts_torchrun = self._takes_rank_variables and (is_forced or has_several)
         if not self._starts_torchrun:
             return super()._read_topology(gpus)
         origin = "NPROC_PER_NODE" if "NPROC_PER_NODE" in variables else "LLaMA-Factory: one rank for each visible GPU"
-        per_node, nodes = variables.get("NPROC_PER_NODE", "gpu"), variables.get("NNODES", "1")
-        topology = torchrun_topology(per_node, nodes, origin, visible, self._arguments.problems)
+        options = {"nproc_per_node": "gpu", **options_in(variables)}
         if "RDZV_ID" in variables:
-            return replace(topology, rendezvous="RDZV_ID lets its number of nodes change")
+            options["rdzv_backend"] = "c10d"
+            options["rdzv_endpoint"] = f"{options.get('master_addr', LOOPBACK)}:{options.get('master_port')}"
+            if "MIN_NNODES" in variables and "MAX_NNODES" in variables:
+                options["nnodes"] = f"{variables['MIN_NNODES']}:{variables['MAX_NNODES']}"
+        topology = torchrun_topology(options, variables, origin, visible, self._arguments.problems)
         if "MASTER_PORT" not in variables:
             return replace(topology, rendezvous="each of its nodes would pick a port of its own. Set MASTER_PORT")
-        passed_on = {name: variables.get(name.upper()) for name in STATIC_OPTIONS}
-        return topology.meeting_by(passed_on.get, variables)
+        return topology
 
     @property
     def _has_launcher(self) -> bool:
         return self._starts_torchrun or super()._has_launcher
 
     def _set_ranks(self, draft: Invocation, ranks: int, port: int | None) -> None:
-        if not self._through_cli:
-            super()._set_ranks(draft, ranks, port)
-        elif port is not None or not self._starts_torchrun:
-            values = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": str(ranks)}
-            if port is not None:
-                values |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
-                for name in ("NNODES", "NODE_RANK", "RDZV_ID"):
-                    draft.remove_variable(name)
-            for name, value in values.items():
-                draft.environment.set(name, value)
-
-    def _set_nodes(self, draft: Invocation, meeting: Meeting) -> None:
-        if not self._through_cli:
-            super()._set_nodes(draft, meeting)
-            return
-        for name, value in torchrun_options(meeting).items():
-            draft.environment.set(name.upper(), value)
+        if self._takes_rank_variables and (port is not None or not self._has_launcher):
+            draft.environment.set("FORCE_TORCHRUN", "1")
+        if self._takes_rank_variables and port is not None:
+            draft.remove_variable("RDZV_ID")
+        super()._set_ranks(draft, ranks, port)
 
     @property
     def _objective(self) -> str:
@@ -209,7 +204,7 @@ class LlamaFactoryCommand(program.ProgramCommand):
 
     def _warnings(self) -> list[str]:
         arguments, warnings = self._arguments, super()._warnings()
-        if self._through_cli and not self._starts_torchrun:
+        if self._takes_rank_variables and not self._starts_torchrun:
             if self._zero.used:
                 warnings.append("On one GPU, LLaMA-Factory refuses DeepSpeed unless FORCE_TORCHRUN=1 is set.")
             if self._variables.get("NPROC_PER_NODE", "1") != "1" or self._variables.get("NNODES", "1") != "1":

@@ -9,28 +9,21 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from swiftguard.core import Job, Meeting
+from swiftguard.core import Job
 from swiftguard.families import Family, find_frame_control
 from swiftguard.frameworks import vllm
 from swiftguard.frameworks.bindings import Binding, Draft, attention, count, flag, switch
 from swiftguard.frameworks.command.installation import Version, parse_version
 from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES, Invocation
-from swiftguard.frameworks.command.launchers import Topology, count_devices, torchrun_topology
-from swiftguard.frameworks.command.rendezvous import LOOPBACK, STATIC_OPTIONS, torchrun_options
+from swiftguard.frameworks.command.topology import Topology, count_devices, options_in, torchrun_topology
 from swiftguard.frameworks.framework import CheckpointLayout, Framework
 from swiftguard.frameworks.models import family_of_template, find_family
 from swiftguard.frameworks.ms_swift import config
 from swiftguard.frameworks.ms_swift import versions as history
 from swiftguard.frameworks.ms_swift.frames import Frames
 from swiftguard.frameworks.ms_swift.pixels import CAP_VARIABLES, Pixels
-from swiftguard.frameworks.trainer_base import (
-    FLOAT32,
-    HALF_PRECISION_FLAGS,
-    NO_VISION_TOWER,
-    TrainerConfig,
-    TrainingCommand,
-    TrialRun,
-)
+from swiftguard.frameworks.reading import FLOAT32, HALF_PRECISION_FLAGS, NO_VISION_TOWER
+from swiftguard.frameworks.writing import TrainerConfig, TrainingCommand, TrialRun
 from swiftguard.frameworks.zero import Zero
 
 SUBCOMMANDS = ("sft", "pt", "rlhf", *history.RLHF_SHORTCUTS)
@@ -79,7 +72,7 @@ class SwiftCommand(TrainingCommand):
         if entry.through_cli:
             invocation.take_subcommand()
         self._entry = entry
-        self._starts_torchrun = entry.through_cli and not invocation.launcher.distributes
+        self._takes_rank_variables = entry.through_cli and not invocation.launcher.distributes
         config.attach(invocation)
         names = [*arguments.names(), *(["config"] if arguments.flags.find("config") else [])]
         self._version = parse_version(versions.get("ms-swift")) or self._infer_version(
@@ -99,7 +92,7 @@ class SwiftCommand(TrainingCommand):
     def as_config(self) -> TrainerConfig:
         invocation = copy.deepcopy(self._invocation)
         launcher, subcommand = invocation.launcher, self._entry.subcommand
-        if self._starts_torchrun:
+        if self._takes_rank_variables:
             words = [*launcher.head, *launcher.target[:-1]]
             extra = {name: self._variables[name] for name in RANK_COUNT_VARIABLES if name in self._variables}
         else:
@@ -118,15 +111,12 @@ class SwiftCommand(TrainingCommand):
 
     def _read_topology(self, gpus: int | None) -> Topology:
         variables = self._launch_variables()
-        if not self._starts_torchrun:
+        if not self._takes_rank_variables:
             return super()._read_topology(gpus)
         if not any(name in variables for name in RANK_COUNT_VARIABLES):
             return Topology(origin="NPROC_PER_NODE is not set")
-        per_node, nodes = (variables.get(name, "1") for name in RANK_COUNT_VARIABLES)
         visible = count_devices(self._variables.get("CUDA_VISIBLE_DEVICES"), gpus)
-        topology = torchrun_topology(per_node, nodes, "NPROC_PER_NODE", visible, self._arguments.problems)
-        passed_on = {name: variables.get(name.upper()) for name in STATIC_OPTIONS}
-        return topology.meeting_by(passed_on.get, variables)
+        return torchrun_topology(options_in(variables), variables, "NPROC_PER_NODE", visible, self._arguments.problems)
 
     def _launch_variables(self) -> Mapping[str, str]:
         # The versions whose ENV block wins apply it after choosing the launcher.
@@ -145,7 +135,9 @@ class SwiftCommand(TrainingCommand):
 
     @property
     def _has_launcher(self) -> bool:
-        by_variables = self._starts_torchrun and any(name in self._launch_variables() for name in RANK_COUNT_VARIABLES)
+        by_variables = self._takes_rank_variables and any(
+            name in self._launch_variables() for name in RANK_COUNT_VARIABLES
+        )
         return by_variables or super()._has_launcher
 
     @property
@@ -355,29 +347,6 @@ class SwiftCommand(TrainingCommand):
             super()._write_cpu_flag(draft)
         if self._has_launcher:
             draft.arguments.set("ddp_backend", "gloo")
-
-    def _set_ranks(self, draft: Invocation, ranks: int, port: int | None) -> None:
-        if not self._starts_torchrun:
-            super()._set_ranks(draft, ranks, port)
-            return
-        values = {} if port is None and self._has_launcher else {"NPROC_PER_NODE": str(ranks)}
-        if port is not None:
-            values |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
-            values |= {name: value for name, value in (("NNODES", "1"), ("NODE_RANK", "0")) if name in self._variables}
-        _set_for_the_launcher(draft, values)
-
-    def _set_nodes(self, draft: Invocation, meeting: Meeting) -> None:
-        if self._starts_torchrun:
-            _set_for_the_launcher(draft, {name.upper(): value for name, value in torchrun_options(meeting).items()})
-        else:
-            super()._set_nodes(draft, meeting)
-
-
-def _set_for_the_launcher(draft: Invocation, values: Mapping[str, str]) -> None:
-    for name, value in values.items():
-        if draft.env_block_wins:
-            draft.remove_variable(name)
-        draft.environment.set(name, value)
 
 
 MS_SWIFT = Framework(

@@ -7,13 +7,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from swiftguard.documents import to_text
+from swiftguard.documents import DOCUMENT_SUFFIXES, to_text
 from swiftguard.frameworks.command.arguments import Arguments, Precedence, as_scalar
 from swiftguard.frameworks.command.files import ConfigFile
 from swiftguard.frameworks.command.installation import Version
 from swiftguard.frameworks.command.invocation import SHAPING_VARIABLE, Invocation
 from swiftguard.frameworks.ms_swift import versions as history
-from swiftguard.frameworks.trainer_base import TrainerConfig
+from swiftguard.frameworks.writing import TrainerConfig
 
 ENV_BLOCK = "ENV"
 
@@ -33,7 +33,7 @@ def attach(invocation: Invocation) -> None:
     """Loads the file first, since its keys may be all that tells the version."""
     arguments = invocation.arguments
     first = arguments.flags.items[0] if arguments.flags.items else None
-    if first and not first.spelling and first.values[0].endswith((".json", ".yaml", ".yml")):
+    if first and not first.spelling and first.values[0].endswith(DOCUMENT_SUFFIXES):
         arguments.config_flag = first
     elif (flag := arguments.flags.find("config")) and flag.values:
         arguments.config_flag = flag
