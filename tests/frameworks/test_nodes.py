@@ -44,6 +44,7 @@ def test_where_they_meet(work, line, meeting):
     [
         (f"deepspeed --hostfile hosts {SCRIPT}", "swiftguard torchrun --nnodes"),
         (f"{ACCELERATE} --use_deepspeed {SCRIPT}", "--deepspeed_multinode_launcher standard"),
+        (f"{ACCELERATE} --config_file cpu.yaml {SCRIPT}", "MPI starts"),
         (f"torchrun --nnodes 1:4 --rdzv_backend c10d {SCRIPT}", "may change"),
         (f"torchrun --nnodes 2 --rdzv_backend etcd {SCRIPT}", "etcd"),
         (f"NNODES=2 NODE_RANK=2 {SWIFT}", "not the rank of one"),
@@ -56,6 +57,7 @@ def test_where_they_meet(work, line, meeting):
     ],
 )
 def test_why_they_cannot(work, line, reason):
+    work.write("cpu.yaml", "distributed_type: MULTI_CPU\n")
     work.write("hosts", "a slots=2\nb slots=2\n")
     job = work.job(line)
     assert job.meeting is None

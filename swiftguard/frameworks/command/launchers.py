@@ -216,16 +216,18 @@ class Accelerate(Launcher):
         devices = self.setting("gpu_ids")
         devices = None if devices is None or devices == "all" else devices.strip("[]").replace(" ", "")
         on_cpu = bool(self.options.find("cpu")) or self.setting("use_cpu") == "True"
-        if self.mode in ("NO", "MULTI_CPU"):
+        nodes = read_count(self.setting("num_machines") or 1, "accelerate's num_machines", problems)
+        if self.mode == "NO" or (self.mode == "MULTI_CPU" and nodes == 1):
             return Topology(origin="accelerate, not distributed", devices=devices, on_cpu=on_cpu)
         typed = self.setting("num_processes")
         visible = count_devices(variables.get("CUDA_VISIBLE_DEVICES"), gpus)
         ranks = read_count(typed, "accelerate's num_processes", problems) if typed else visible or 1
         if self.mode is None and visible == 1:
             ranks = 1
-        nodes = read_count(self.setting("num_machines") or 1, "accelerate's num_machines", problems)
         origin = "accelerate's num_processes" if typed else "accelerate: one rank for each visible GPU"
         topology = Topology(max(1, ranks // nodes), nodes, origin, devices, on_cpu)
+        if self.mode == "MULTI_CPU":
+            return replace(topology, rendezvous="MPI starts the ranks of its several nodes")
         if self.mode == "DEEPSPEED" and self.setting("deepspeed_multinode_launcher") != "standard":
             return replace(topology, rendezvous=_NODES_BY_ACCELERATE)
         host, port = self.setting("main_process_ip"), self.setting("main_process_port") or "29500"
