@@ -94,7 +94,7 @@ def test_a_knob_without_a_binding_is_fixed_and_left_alone(work, monkeypatch):
     bind = SwiftCommand._bind
     monkeypatch.setattr(SwiftCommand, "_bind", lambda self: {k: v for k, v in bind(self).items() if k != "max_length"})
     training = work.read("swift sft --gradient_accumulation_steps 2")
-    assert "ms-swift" in training.job.fixed["max_length"]
+    assert "knows no setting for it" in training.job.fixed["max_length"]
     assert training.job.settings.max_length == Settings().max_length
     assert training.render(replace(training.job.settings, max_length=512), work.side) == training.job.command
 

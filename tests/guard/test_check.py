@@ -5,7 +5,7 @@ import pytest
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
 from tests.guard.checks import assert_same_training, everywhere, everywhere_and_in_ci, on, result_of, starts
-from tests.real.checks import changed, two_ranks
+from tests.real.checks import NO_CHUNKS, changed, two_ranks
 
 FAST = ["--learning_rate", "1e-3"]  # so that a wrong gradient shows in the next loss; more would amplify rounding
 
@@ -61,10 +61,18 @@ def test_a_recipe_that_splits_is_replayed_and_exported(device, where):
 @everywhere_and_in_ci
 @pytest.mark.parametrize("options", [[], pytest.param(["--no-rehearse"], marks=pytest.mark.extended)], ids=str)
 def test_a_loss_that_ties_the_rows_of_a_batch_is_not_split(device, where, options):
-    result = device.guarded(*options, *device.script("late.jsonl", 12, 1), env={"LOSS": "in_batch"})
+    result = device.guarded(*NO_CHUNKS, *options, *device.script("late.jsonl", 12, 1), env={"LOSS": "in_batch"})
     assert result.returncode == 123
     assert "batch_size was left alone: the check found that its loss depends on which rows share" in result.stderr
     assert "is done again in" not in result.stderr
+
+
+@on("swift4")
+def test_such_a_loss_gets_a_saver_that_keeps_its_batch_whole(device, where):
+    command, env = device.script("late.jsonl", 12, 1, *FAST), {"LOSS": "in_batch"}
+    losses = result_of((device.unlimited(command, env) / "stdout").read_text())["losses"]
+    assert result_of(succeeded(device.guarded(*command, env=env)).stdout)["losses"] == pytest.approx(losses, abs=1e-4)
+    assert changed(device.recipe()) == {"chunked_loss": True}
 
 
 @on("swift4")

@@ -30,7 +30,7 @@ def fetch(source, index):
 found = {}
 for row in ("huge", "broken"):
     lazy = LazyLLMDataset([row, "fine"], encode)
-    found[row] = fetch(SwiftSource(torch.utils.data.DataLoader(lazy), 1), 0)
+    found[row] = fetch(SwiftSource(torch.utils.data.DataLoader(lazy), 1, lambda: 0), 0)
     assert lazy.encode_func is encode and lazy[0] == {"text": "fine"}
 print(json.dumps(found))
 """
