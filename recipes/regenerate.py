@@ -1,6 +1,7 @@
 """Measure the recipes in this folder again, with real ms-swift. `make recipes` runs it."""
 
 import argparse
+import json
 import shutil
 import subprocess
 import sys
@@ -33,6 +34,11 @@ def on_the_cpu(folder):
         yield path.name, read_recipe(path).document
 
 
+def with_relative_paths(recipe):
+    """So that its side files are written wherever it is used."""
+    return json.loads(json.dumps(recipe).replace(f"{recipe['workdir']}/r.files/", "recipe.files/"))
+
+
 def on_emulated_cards(folder):
     for model, gib in CARDS_GIB:
         short_name = Path(model).name.lower()
@@ -43,8 +49,10 @@ def on_emulated_cards(folder):
         workspace.write_rows("train.jsonl", [*hollow.uneven(63, 600, 4096), LONGEST - 8])
         typed = ["swift", "sft", "--model", model, *LORA.split(), *rig.batch(4, 4)]
         rig.succeeded(workspace.guarded("search", "--recipe", "r.yaml", *typed))
-        recipe = workspace.recipe()
-        rig.succeeded(workspace.plain(*recipe["command"], "--save_strategy", "no", env=recipe["env"]))
+        recipe = with_relative_paths(workspace.recipe())
+        write_recipe(workspace.folder / "recipe.yaml", recipe)
+        rig.succeeded(workspace.guarded("export", "recipe.yaml", "--output", "train.sh"))
+        rig.succeeded(workspace.plain("bash", "train.sh"))
         yield f"{short_name}-lora--emulated-{gib}gib.yaml", recipe
 
 
