@@ -42,16 +42,17 @@ def test_a_roomy_command_runs_as_typed(cards):
 
 @pytest.mark.extended
 @pytest.mark.parametrize(
-    ("options", "said"),
-    [([], "is done again with expandable_segments"), (["--no-step-guard"], "resuming from step 4")],
+    ("options", "said", "failed_launches"),
+    [([], "is done again with expandable_segments", 0), (["--no-step-guard"], "resuming from step 4", 1)],
     ids=["in the step", "by a relaunch"],
 )
-def test_fragmentation_in_the_real_run_is_cured_with_no_row_lost(cards, options, said):
+def test_fragmentation_in_the_real_run_is_cured_with_no_row_lost(cards, options, said, failed_launches):
     workspace = cards(24)
     workspace.write_rows("rows.jsonl", hollow.uneven(100, 2400, 9000))
     typed = command(MODEL, "rows.jsonl", 1, 4, "--max_length", 4608, "--save_strategy", "steps", "--save_steps", 2)
     result = succeeded(workspace.guarded(*options, "--no-rehearse", "--recipe", "r.yaml", *typed))
-    assert (changed(workspace.recipe()), len(workspace.recipe()["trials"])) == ({"expandable_segments": True}, 1)
+    recipe = workspace.recipe()
+    assert (changed(recipe), len(recipe["trials"])) == ({"expandable_segments": True}, failed_launches)
     assert said in result.stderr
 
 
