@@ -100,7 +100,7 @@ def test_zero_with_offload(cards):
     workspace.env |= {"PYTHONPATH": str(deepspeed), "PATH": path, "MASTER_PORT": two_ranks()["MASTER_PORT"]}
     workspace.write_rows("rows.jsonl", hollow.uneven(8, 400, 700))
     typed = command("qwen-1.8b", "rows.jsonl", 2, 1, "--external_plugins", "peaks.py", "gloo.py")
-    succeeded(workspace.guarded("--recipe", "r.yaml", *typed))
+    succeeded(workspace.guarded(*WITHOUT_SAVERS, "--recipe", "r.yaml", *typed))
     recipe = workspace.recipe()
     assert (recipe["settings"]["zero_stage"], recipe["settings"]["offload"], recipe["data_loss"]["rows"]) == (
         3,

@@ -102,7 +102,7 @@ def test_without_the_guard_a_plain_mean_is_not_split_by_flags(device, where, opt
 def test_a_resume_in_the_second_epoch_takes_the_right_rows(device, where):
     """Mismatch h."""
     command = device.sft("short.jsonl", 12, 1, *FAST, "--num_train_epochs", "2", "--save_steps", "6")
-    device.more_host_mib = 150
+    device.more_host_mib = 150 if where == "swift4" else 80  # ms-swift 3 loads less
     neighbour = ["--external_plugins", "take_memory.py"]
     result = device.guarded("--no-step-guard", "--no-rehearse", *command, *neighbour, env={"TAKE": "7:forward"})
     assert "resuming from step 6" in succeeded(result).stderr
@@ -125,7 +125,7 @@ def test_checkpointing_that_was_rehearsed_runs_in_the_recipe_under_ddp(device, w
         two_ranks()["MASTER_PORT"],
     ]
     env = {"PARTLY_FROZEN": "1"}
-    result = succeeded(device.guarded(*launcher, *script[1:], "--ddp_backend", "gloo", env=env))
+    result = succeeded(device.guarded(*NO_CHUNKS, *launcher, *script[1:], "--ddp_backend", "gloo", env=env))
     assert changed(device.recipe()) == {"checkpointing": True}
     assert {trial["kind"] for trial in device.recipe()["trials"]} == {"rehearsal"}
     assert result_of(device.alone(env).stdout)["losses"] == pytest.approx(result_of(result.stdout)["losses"], abs=1e-4)

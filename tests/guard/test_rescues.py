@@ -10,7 +10,7 @@ from examples.tiny import rig
 from examples.tiny.rig import succeeded
 from tests.emulator import Card
 from tests.guard.checks import assert_same_training, everywhere, everywhere_and_in_ci, on, result_of, starts
-from tests.real.checks import OOM, changed, processes_in, two_ranks
+from tests.real.checks import NO_CHUNKS, OOM, changed, processes_in, two_ranks
 
 NEIGHBOUR = ["--external_plugins", "take_memory.py"]
 FAST = ["--learning_rate", "1e-3"]  # so that a wrong gradient shows in the next loss; more would amplify rounding
@@ -53,7 +53,7 @@ def test_other_kinds_of_training(device, where, kind):
         command += ["--external_plugins", "no_flash.py"]
     else:
         command += ["--lazy_tokenize", "true", "--dataloader_num_workers", "2"]
-    result = device.guarded("--keep", "max_length", *command)
+    result = device.guarded(*NO_CHUNKS, "--keep", "max_length", *command)
     if kind == "orpo":  # its loss is one mean over tokens plus another over rows, which no weighting of pieces gives
         assert (result.returncode, "depends on which rows share a batch" in result.stderr) == (123, True)
         return
