@@ -34,6 +34,7 @@ class Beat:
     exit_code: int | None = None  # it has left
     was_stopped: bool = False  # by a signal
     step: int | None = None  # the last that its trainer has shown
+    greeted: tuple[str, ...] = ()  # the tokens of nodes that are arriving. No earlier run's beat can hold one of them
 
 
 @dataclass(frozen=True)

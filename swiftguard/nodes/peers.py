@@ -52,7 +52,7 @@ class _RunningClock:
 @dataclass
 class _Peer:
     beat: Beat | None = None
-    token: str | None = None  # once its beat has been seen to change
+    token: str | None = None  # once its beat has been seen to change, and to greet this node
     heard: float = inf  # when it was last alive, and understood
     said: dict[int, Said] = field(default_factory=dict)  # by round
 
@@ -167,9 +167,10 @@ class Peers:
             self._error = str(error)
 
     def _exchange(self, count: int) -> None:
-        with self._lock:
-            beat, spoken = replace(self._beat, count=count), self._spoken
         beats = {place: peer.beat for place, peer in self._others.items()}
+        greeted = tuple(other.token for other in beats.values() if other and other.round <= 1)
+        with self._lock:
+            beat, spoken = replace(self._beat, count=count, greeted=greeted), self._spoken
         # What all have answered in a later round is wiped: they watch that key for the next word, all through a launch.
         oldest = min(other.round if other else 0 for other in beats.values())
         values = {self._key(self.place, number): text if number >= oldest else "" for number, text in spoken.items()}
@@ -183,16 +184,17 @@ class Peers:
         with self._lock:
             for place, peer in self._others.items():
                 new = messages.read(Beat, found.get(self._key(place)))
-                self._note(peer, new, {number: said.get((place, number)) for number in rounds}, self._clock.now())
+                words = {number: said.get((place, number)) for number in rounds}
+                self._note(peer, new, words, beat.token, self._clock.now())
         if beat.exit_code is not None:
             self._has_left.set()
 
     @staticmethod
-    def _note(peer: _Peer, beat: Beat | None, said: dict[int, Said | None], now: float) -> None:
+    def _note(peer: _Peer, beat: Beat | None, said: dict[int, Said | None], own_token: str, now: float) -> None:
         is_new = bool(beat and peer.beat and beat.token == peer.beat.token and beat.count > peer.beat.count)
         if beat and (is_new or peer.token is None):
             peer.beat = beat
-            if is_new and peer.token is None and beat.exit_code is None:
+            if is_new and peer.token is None and beat.exit_code is None and own_token in beat.greeted:
                 peer.token, peer.heard = beat.token, now
         valid = {n: word for n, word in said.items() if word and (word.token, word.round) == (peer.token, n)}
         peer.said = {number: word for number, word in peer.said.items() if number in said} | valid

@@ -47,15 +47,15 @@ def test_anything_else_is_refused(text):
 
 
 def test_only_a_living_node_is_heard_and_only_in_the_right_round():
-    peer, note = _Peer(), partial(Peers._note, now=0)
-    for _ in range(2):
-        note(peer, Beat("earlier", 7, 1), {1: replace(WORD, token="earlier")})
+    peer, note = _Peer(), partial(Peers._note, own_token="mine", now=0)
+    for count in (6, 7, 7):
+        note(peer, Beat("earlier", count, 1, greeted=("another",)), {1: replace(WORD, token="earlier")})
     assert (peer.token, peer.said) == (None, {})
     note(peer, Beat("token", 1, 1), {1: None})
-    note(peer, Beat("token", 2, 1), {1: WORD, 2: WORD})
+    note(peer, Beat("token", 2, 1, greeted=("mine",)), {1: WORD, 2: WORD})
     assert peer.said == {1: WORD}
     note(peer, Beat("earlier", 8, 1, exit_code=0), {1: None})
-    assert peer.beat == Beat("token", 2, 1)
+    assert peer.beat == Beat("token", 2, 1, greeted=("mine",))
 
 
 def test_no_text_of_the_data_or_secret_is_sent():
