@@ -6,7 +6,9 @@ Once Trainer is imported the collector is back on its usual schedule, so tensors
 
 import atexit
 import gc
+import os
 import sys
+import time
 
 USUAL = gc.get_threshold()
 
@@ -22,3 +24,5 @@ def set_aside_what_was_imported(phase, _):
 gc.set_threshold(10_000)
 gc.callbacks.append(set_aside_what_was_imported)
 atexit.register(gc.freeze)
+if "LOCAL_RANK" in os.environ:  # a thread of gloo that frees its last tensor while Python ends aborts the rank
+    atexit.register(time.sleep, 0.2)
