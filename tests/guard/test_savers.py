@@ -153,6 +153,7 @@ def test_trl_logs_the_same_metrics(device, where, kind):
     command = ["python", "trl_script.py", kind, *flags.split(), *rig.batch(1, 2), "--learning_rate", "1e-2"]
     command += ["--num_train_epochs", "1"]
     wanted = result_of((device.unlimited(command) / "stdout").read_text())["logged"]
+    device.more_host_mib = 300  # or the host's rough readings may call for tiles as well
     guarded = succeeded(device.guarded(*command))
     assert savers(device.recipe()) == CHUNKED
     for result in (guarded, device.alone()):
