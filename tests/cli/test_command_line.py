@@ -9,6 +9,7 @@ from tests.fakes.machine import SWIFTGUARD, Card
 from tests.fakes.terminal import Terminal
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "code", "cause"),
     [

@@ -64,6 +64,7 @@ def test_every_failure_has_advice_and_a_short_message(log):
     assert "\n" not in failure.message
 
 
+@pytest.mark.slow
 @every_log
 def test_chunk_boundaries_change_nothing(log):
     data = as_printed(log)
@@ -81,6 +82,7 @@ def test_chunk_boundaries_change_nothing(log):
         assert scanner.failure == diagnose(data)
 
 
+@pytest.mark.slow
 @every_log
 def test_encoding_and_line_ends_change_nothing(log):
     text = log.read_bytes().decode()
@@ -117,6 +119,7 @@ def as_notebook(*outputs, source=""):
     return json.dumps({"cells": cells, "nbformat": 4}, indent=1).encode()
 
 
+@pytest.mark.slow
 @every_log
 def test_compression_and_json_around_a_log_change_nothing(log):
     data = as_printed(log)

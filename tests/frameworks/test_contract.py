@@ -64,6 +64,7 @@ def test_a_rewritten_command_means_the_same(work, training):
         assert getattr(again, fact) == getattr(job, fact)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("knob", KNOBS)
 def test_a_binding_reads_back_what_it_wrote_and_changes_no_other_knob(work, training, knob):
     wanted = changed(training, [knob])
@@ -82,6 +83,7 @@ def test_each_binding_is_of_a_knob_and_each_knob_has_an_origin(training):
     assert training.job.origins.keys() == {*KNOBS, "world_size"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("knob", KNOBS)
 def test_a_repeated_flag_is_warned_of(work, training, knob):
     flags = training.bindings[knob].flags if knob in training.bindings else ()

@@ -76,6 +76,7 @@ def test_typed_settings_give_the_typed_command(work, training):
     assert training.render(training.job.settings, work.side) is training.job.command
 
 
+@pytest.mark.slow
 def test_a_rendered_command_reads_back_as_its_settings(work, training):
     rng = random.Random(0)
     for _ in range(20):
@@ -209,6 +210,7 @@ def test_a_script_that_sets_its_arguments_in_code_gets_no_flags(work):
     assert command.argv == ("python", "t.py")
 
 
+@pytest.mark.slow
 def test_mangled_commands_are_read_and_rendered_without_a_crash(work, training):
     rng = random.Random(1)
     junk = [

@@ -30,6 +30,7 @@ def rows_per_step(machine):
     return {step["rows"] for step in machine.events("step")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "kept"),
     [(SFT, {}), (f"MASTER_PORT=29511 {SFT}", {"MASTER_PORT": "29511"}), ("sh t.sh", {"CUDA_VISIBLE_DEVICES": "0"})],

@@ -40,6 +40,7 @@ def kill_at_the_pause(machine, line):
     machine.unpause()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [SWIFT, SCRIPT], ids=["swift", "script"])
 def test_it_goes_on_from_the_newest_checkpoint(machine, command):
     result = machine.guard(f"{GUARD} {command}")

@@ -67,6 +67,7 @@ def test_ways_to_start_a_script(machine, start):
     assert not (machine.folder / "after").exists()
 
 
+@pytest.mark.slow
 def test_a_script_with_hidden_output_is_rescued_and_runs_once(machine):
     machine.install(Card(2200))
     machine.env["PATH"] = "/usr/bin:/bin"

@@ -41,6 +41,7 @@ def test_another_failure_runs_once_as_typed_and_keeps_its_output_and_code(machin
     assert result.stderr.count("Traceback") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "mib"), [("--no-step-guard", 8192), ("", 3500), ("--no-rehearse", 3500)])
 def test_a_command_that_fails_only_as_a_trial_is_trained(machine, options, mib):
     machine.install(Card(mib))

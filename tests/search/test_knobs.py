@@ -96,6 +96,7 @@ def test_every_knob_has_a_case():
     assert {name for name, _ in CASES} == set(KNOBS)
 
 
+@pytest.mark.slow
 @BOTH
 @EVERY_KNOB
 def test_where_only_it_helps_it_is_changed_and_no_more_data_is_lost(name, world, rehearse):

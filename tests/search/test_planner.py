@@ -142,6 +142,7 @@ def test_a_cap_goes_down_when_its_own_launch_reads_much_higher(knob):
     assert result.proof.peak <= 0.92 * world.limit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hidden_share", [0.02, 0.03, 0.1])
 @pytest.mark.parametrize("seed", range(8))
 def test_a_cap_is_the_largest_even_if_light_measurements_show_no_growth(seed, hidden_share):

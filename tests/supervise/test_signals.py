@@ -19,6 +19,7 @@ sys.exit(7)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 @pytest.mark.parametrize(
     "number",
@@ -80,6 +81,7 @@ def test_no_rank_is_left_and_nothing_is_retried(machine, mode, send, number):
     assert len(machine.events("launch")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["NPROC_PER_NODE=2 swift sft --model m", "NPROC_PER_NODE=2 sh t.sh"])
 def test_no_rank_is_left_when_everything_named_swiftguard_is_killed(machine, command):
     machine.install(Card(), Card())

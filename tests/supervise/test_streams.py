@@ -39,6 +39,7 @@ def test_a_very_long_command_arrives_whole(machine):
     assert machine.guard("echo", *words).stdout.split() == words
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_gives_the_command_its_sigpipe(machine):
     process = machine.start("yes")
     process.stdout.read(10)
