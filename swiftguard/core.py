@@ -222,6 +222,10 @@ class Failure:
     setup: Setup = Setup()
 
     @property
+    def is_oom(self) -> bool:
+        return self.kind in (Kind.GPU_OOM, Kind.HOST_OOM)
+
+    @property
     def is_fragmentation(self) -> bool:
         """Whether there was room for the request, only not in one piece."""
         unused, requested = self.reserved_unused, self.requested

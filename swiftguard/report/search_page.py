@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from swiftguard.core import Command, Kind, Mode, Outcome, Status, Verdict
+from swiftguard.core import Command, Mode, Outcome, Status, Verdict
 from swiftguard.knobs import Settings
 from swiftguard.report import charts, wording
 from swiftguard.report.excerpts import last_launch_log, log_tail
@@ -117,7 +117,7 @@ def _summary(run: Run, verdict: Verdict | None, settings: Settings | None, origi
 
 
 def _is_oom(outcome: Outcome) -> bool:
-    return outcome.failure is not None and outcome.failure.kind in (Kind.GPU_OOM, Kind.HOST_OOM)
+    return outcome.failure is not None and outcome.failure.is_oom
 
 
 def _shapes(outcome: Outcome) -> list[tuple[int, int]]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from swiftguard.core import Kind, Outcome, Setup
+from swiftguard.core import Outcome, Setup
 from swiftguard.diagnose import advise
 from swiftguard.knobs import KNOBS, SAVERS, Settings
 from swiftguard.nodes.messages import Report, can_be_sent
@@ -15,7 +15,6 @@ from swiftguard.probe.codec import decode, encode
 from swiftguard.probe.protocol import Answer, Split, Tally
 from swiftguard.run.answers import merge
 
-_OUT_OF_MEMORY = (Kind.GPU_OOM, Kind.HOST_OOM)
 _LOST_A_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exit|DistNetworkError|Rendezvous")
 _TURNED_BY_THE_GUARD = (*SAVERS, "checkpointing", "vision_checkpointing", "expandable_segments", "eval_batch_size")
 
@@ -71,7 +70,7 @@ def _has_failed(report: Report) -> bool:
 
 
 def _ran_out(report: Report) -> bool:
-    return report.failure is not None and report.failure.kind in _OUT_OF_MEMORY
+    return report.failure is not None and report.failure.is_oom
 
 
 def pooled(own: Outcome, place: int, reports: Sequence[Report], allows: Callable[[str], bool]) -> Outcome:
