@@ -6,7 +6,7 @@ import time
 
 import transformers
 
-from swiftguard.probe.adapters import adapter_for
+from swiftguard.runtime.trainers import adapter_for
 
 NAME = os.environ["SAVER"]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from swiftguard.cluster.plan import Pair
 from swiftguard.core import Meeting
-from swiftguard.probe.codec import encode
+from swiftguard.runtime.codec import encode
 from swiftguard.store.files import write_atomically
 
 FORMAT = 1

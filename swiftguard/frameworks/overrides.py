@@ -10,11 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from swiftguard import probe
+from swiftguard import runtime
 from swiftguard.core import Command
-from swiftguard.probe.protocol import CHUNK, TILE
+from swiftguard.runtime.protocol import CHUNK, TILE
 
-_SAVER_SOURCES = ("savers/slices.py", "savers/logits.py", "savers/host_memory.py", "savers/__init__.py")
+_SAVER_SOURCES = ("step/slices.py", "step/logits.py", "offload/host_memory.py", "step/savers.py")
 
 
 class SaverUse(NamedTuple):
@@ -34,7 +34,7 @@ def added(
 
 def with_splitter(command: Command, environ: Mapping[str, str], side_dir: Path, **arguments: int | str) -> Command:
     """The arguments are those of `split_batches`."""
-    text = f"{_source('pieces.py')}\n\nsplit_batches(**{arguments!r})\n"
+    text = f"{_source('step/pieces.py')}\n\nsplit_batches(**{arguments!r})\n"
     return _with_hook(command, environ, text, side_dir / "pieces")
 
 
@@ -62,8 +62,8 @@ def savers_in(files: Mapping[str, str]) -> list[str]:
 
 def _source(*names: str) -> str:
     """`patches.py` and these modules of the probe, as one."""
-    first, *others = (Path(probe.__file__).parent.joinpath(name).read_text() for name in ("patches.py", *names))
-    return "\n\n".join((first, *(re.sub(r"(?m)^from (__future__|\.+\w+) import .*\n", "", text) for text in others)))
+    first, *others = (Path(runtime.__file__).parent.joinpath(name).read_text() for name in ("patches.py", *names))
+    return "\n\n".join((first, *(re.sub(r"(?m)^from (__future__|\.+[\w.]+) import .*\n", "", text) for text in others)))
 
 
 def _with_hook(

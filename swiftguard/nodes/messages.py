@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 from swiftguard.core import Failure
 from swiftguard.knobs import Settings
-from swiftguard.probe.codec import decode, encode
-from swiftguard.probe.protocol import Answer, Tally
+from swiftguard.runtime.codec import decode, encode
+from swiftguard.runtime.protocol import Answer, Tally
 
 MOST_BYTES = 6 << 20  # torch's store takes 8 MiB
 MOST_CHARACTERS = 500

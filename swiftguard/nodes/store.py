@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from swiftguard import probe
+from swiftguard import runtime
 from swiftguard.nodes.messages import MOST_BYTES
 
-_PROGRAM = str(Path(probe.__file__).with_name("peer_store.py"))
+_PROGRAM = str(Path(runtime.__file__).with_name("peer_store.py"))
 _INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 

@@ -10,9 +10,9 @@ from itertools import zip_longest
 
 from swiftguard.core import GIB, DataLoss, Job, Verdict
 from swiftguard.knobs import Settings
-from swiftguard.probe.protocol import Row
 from swiftguard.report import wording
 from swiftguard.report.console import Console
+from swiftguard.runtime.protocol import Row
 
 _ROWS_NAMED = 5
 

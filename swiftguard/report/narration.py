@@ -9,10 +9,10 @@ from statistics import median
 
 from swiftguard.core import Command, Job, MeasureRequest, Mode, Outcome, Phase, Policy, Trial, Verdict
 from swiftguard.knobs import SAVERS, Settings
-from swiftguard.probe.protocol import Batch, Budget, Check
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.report.data_loss import tell_data_loss
+from swiftguard.runtime.protocol import Batch, Budget, Check
 from swiftguard.search import may_fragment, rejects_expandable
 from swiftguard.units import format_size
 

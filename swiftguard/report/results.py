@@ -9,8 +9,8 @@ from typing import Any
 
 from swiftguard.core import UserError
 from swiftguard.knobs import Settings
-from swiftguard.probe.codec import decode
 from swiftguard.report import wording
+from swiftguard.runtime.codec import decode
 
 FORMAT = 1
 FILE_NAME = "results.json"

@@ -9,7 +9,7 @@ from math import isqrt
 
 from swiftguard.core import Command, DataLoss, Failure, Job, Kind, Mode, Policy
 from swiftguard.knobs import SAVERS, Settings
-from swiftguard.probe.protocol import Parts, Tally
+from swiftguard.runtime.protocol import Parts, Tally
 from swiftguard.units import format_size
 
 _users_folder = os.curdir

@@ -1,4 +1,4 @@
-"""The supervisor's end of the folder through which it talks to the probe (see `probe/channel.py`)."""
+"""The supervisor's end of the folder through which it talks to the probe (see `runtime/attach/channel.py`)."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import TypeVar
 
-from swiftguard.probe.protocol import Envelope, Message, Progress, Resolved, read, write
+from swiftguard.runtime.protocol import Envelope, Message, Progress, Resolved, read, write
 from swiftguard.store.files import write_atomically, writing
 
 M = TypeVar("M", bound=Message)

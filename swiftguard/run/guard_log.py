@@ -10,10 +10,10 @@ from typing import Any
 from swiftguard.core import Mode, Outcome, Phase, Trial
 from swiftguard.diagnose import diagnose_text
 from swiftguard.knobs import Settings
-from swiftguard.probe.cost import divisors
-from swiftguard.probe.protocol import Rescued, Tally
 from swiftguard.run.channel import Channel
 from swiftguard.run.spec import LaunchSpec
+from swiftguard.runtime.cost import divisors
+from swiftguard.runtime.protocol import Rescued, Tally
 
 
 @dataclass

@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from swiftguard import probe
+from swiftguard import runtime
 from swiftguard.core import Command
-from swiftguard.probe.protocol import Envelope, GpuLimit, Hooks, write
-from swiftguard.probe.takeover import DECLINED_VARIABLE
+from swiftguard.runtime.attach.takeover import DECLINED_VARIABLE
+from swiftguard.runtime.protocol import Envelope, GpuLimit, Hooks, write
 from swiftguard.supervise import Launch, Output, Signals
 from swiftguard.supervise.devices import Monitor
 
-_PROBE = Path(probe.__file__).parent
+_PROBE = Path(runtime.__file__).parent
 BOOT_FOLDER = str(_PROBE / "boot")
 _BOOT_VARIABLE = "SWIFTGUARD_BOOT"  # for swiftguard.pth
 SHIM_MARK = "swiftguard-shims"
@@ -27,7 +27,7 @@ def with_hooks(command: Command, environ: Mapping[str, str], hooks: Hooks) -> Co
         return command
     usual = command.env.get("PYTHONPATH", environ.get("PYTHONPATH"))
     env = {**command.env, "PYTHONPATH": os.pathsep.join(filter(None, (BOOT_FOLDER, usual)))}
-    env[probe.HOOKS_VARIABLE] = write(Envelope(hooks))
+    env[runtime.HOOKS_VARIABLE] = write(Envelope(hooks))
     env[_BOOT_VARIABLE] = os.path.join(BOOT_FOLDER, "sitecustomize.py")
     return replace(command, env=env)
 
@@ -53,7 +53,7 @@ def own_environment() -> dict[str, str]:
     with contextlib.suppress(OSError):
         if "LC_CTYPE" in environ and b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
             del environ["LC_CTYPE"]
-    if environ.pop(probe.HOOKS_VARIABLE, None) is None:
+    if environ.pop(runtime.HOOKS_VARIABLE, None) is None:
         return environ
     for name, value in list(environ.items()):
         if name in (_BOOT_VARIABLE, DECLINED_VARIABLE) or (name == "BASH_ENV" and SHIM_MARK in value):

@@ -8,10 +8,10 @@ from dataclasses import replace
 from datetime import datetime, timezone
 
 from swiftguard.core import Job, Mode, Outcome, Policy, UserError, Verdict
-from swiftguard.probe.codec import encode
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.run.team import Team
+from swiftguard.runtime.codec import encode
 from swiftguard.store.journal import Journal, Record
 from swiftguard.store.runs import End, RealLaunch, RunFolder, StateFolder, end_of, run_of
 from swiftguard.store.secrets import Secrets

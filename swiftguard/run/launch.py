@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from swiftguard.core import SHORT_TRIAL_STEPS, Kind, Outcome, Trial
-from swiftguard.probe.protocol import Answer, Attached, Check, Fault, Reached, Resolved, Unguarded
 from swiftguard.report.narration import Narrator
 from swiftguard.run.channel import Channel
 from swiftguard.run.guard_log import GuardLog
@@ -18,6 +17,7 @@ from swiftguard.run.request import TimedOut
 from swiftguard.run.spec import LaunchSpec, Purpose
 from swiftguard.run.team import Team
 from swiftguard.run.trainers import Trainers
+from swiftguard.runtime.protocol import Answer, Attached, Check, Fault, Reached, Resolved, Unguarded
 from swiftguard.search import is_searchable
 from swiftguard.store.files import write_side_files
 from swiftguard.store.logs import LaunchLog

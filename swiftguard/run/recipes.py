@@ -14,12 +14,12 @@ from swiftguard.frameworks import TrainingCommand
 from swiftguard.frameworks.command.invocation import PLACING_VARIABLE
 from swiftguard.frameworks.file_edits import FileEdits
 from swiftguard.knobs import Settings
-from swiftguard.probe.protocol import Check
 from swiftguard.run.journal import RunJournal
 from swiftguard.run.request import Request
 from swiftguard.run.resolved import ResolvedJob
 from swiftguard.run.spec import standing_alone
 from swiftguard.run.team import Team
+from swiftguard.runtime.protocol import Check
 from swiftguard.search import may_fragment
 from swiftguard.store import recipe
 from swiftguard.store.files import is_stream, write_side_files

@@ -9,10 +9,10 @@ from typing import Any
 from swiftguard.core import Failure, Kind, MeasureRequest, Mode, Outcome, Phase, Trial
 from swiftguard.diagnose import advise, diagnose_text
 from swiftguard.knobs import Settings
-from swiftguard.probe.protocol import Answer, Attached, Failed, Resolved, RunBatches, Train
 from swiftguard.run.answers import merge, within
 from swiftguard.run.launch import Listener, ProcessLaunch, last_line
 from swiftguard.run.spec import LaunchSpec, Purpose
+from swiftguard.runtime.protocol import Answer, Attached, Failed, Resolved, RunBatches, Train
 from swiftguard.search import is_searchable
 
 STALL_SECONDS = 120  # without a sign of life, or twenty times the slowest batch if that is longer

@@ -16,13 +16,13 @@ from swiftguard.knobs import Settings
 from swiftguard.nodes import terms
 from swiftguard.nodes.messages import Said, Saved, digest
 from swiftguard.nodes.peers import Lost, Peers
-from swiftguard.probe.protocol import Answer, Survey
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.run import pooling
 from swiftguard.run.checkpoints import Checkpoint
 from swiftguard.run.resolved import ResolvedJob
 from swiftguard.run.team import Disagreement, Team
+from swiftguard.runtime.protocol import Answer, Survey
 from swiftguard.search.candidates import Candidates
 from swiftguard.search.strategies.data_limits import is_within_the_budgets
 from swiftguard.supervise import Interrupted, Launch, Signals

@@ -11,10 +11,10 @@ from pathlib import Path
 from swiftguard.core import SHORT_TRIAL_STEPS, Command, Mode, Policy, Trial, Verdict
 from swiftguard.frameworks import SaverUse, TrainingCommand, TrialRun
 from swiftguard.knobs import KNOBS, SAVERS, Settings
-from swiftguard.probe.protocol import Budget, Guard, Hooks, Rehearse, Resume
 from swiftguard.run.checkpoints import Checkpoint
 from swiftguard.run.hooks import with_gpu_limit
 from swiftguard.run.resolved import ResolvedJob
+from swiftguard.runtime.protocol import Budget, Guard, Hooks, Rehearse, Resume
 from swiftguard.search import why_unguarded
 from swiftguard.search.candidates import Candidates
 from swiftguard.store.runs import RunFolder

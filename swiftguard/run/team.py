@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from swiftguard.core import DataLoss, Outcome, Policy, Trial, UserError, Verdict
-from swiftguard.probe.protocol import Answer
 from swiftguard.run.checkpoints import Checkpoint
 from swiftguard.run.resolved import ResolvedJob
+from swiftguard.runtime.protocol import Answer
 from swiftguard.supervise import Launch
 
 

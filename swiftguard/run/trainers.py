@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import product
 
 from swiftguard.knobs import Settings
-from swiftguard.probe.protocol import Resolved
 from swiftguard.run.spec import LaunchSpec
+from swiftguard.runtime.protocol import Resolved
 
 
 class Trainers:

@@ -17,8 +17,8 @@ from pathlib import Path
 import swiftguard
 from swiftguard.core import Command
 from swiftguard.frameworks import LAUNCH_PATTERN, PROGRAMS
-from swiftguard.probe.protocol import Hooks, Takeover
 from swiftguard.run import hooks
+from swiftguard.runtime.protocol import Hooks, Takeover
 
 _PYTHONS = ("python", "python3", *(f"python3.{minor}" for minor in range(8, 16)))
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from swiftguard.core import EXIT_HUNG, Command, Kind, Policy
-from swiftguard.probe.protocol import Hooks
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.run import hooks
 from swiftguard.run.request import Result
+from swiftguard.runtime.protocol import Hooks
 from swiftguard.supervise import Launch, Machine, PassThrough, Signals
 from swiftguard.supervise.scratch import temporary_folder
 

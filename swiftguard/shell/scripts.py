@@ -18,11 +18,11 @@ import psutil
 from swiftguard.core import Command, UserError
 from swiftguard.frameworks.command.invocation import PLACING_VARIABLE
 from swiftguard.frameworks.command.program_kind import SHELLS
-from swiftguard.probe.codec import decode, encode
-from swiftguard.probe.protocol import Ended, Line, TookOver
 from swiftguard.report.console import Console
 from swiftguard.run.channel import Channel
 from swiftguard.run.request import Request, Result, TimedOut
+from swiftguard.runtime.codec import decode, encode
+from swiftguard.runtime.protocol import Ended, Line, TookOver
 from swiftguard.shell.interception import intercepted
 from swiftguard.shell.passing import tell_diagnosis
 from swiftguard.shell.script_text import ScriptText

@@ -19,14 +19,14 @@ from swiftguard import frameworks
 from swiftguard.core import EXIT_NOT_FOUND, Command, UserError
 from swiftguard.frameworks.command.installation import shebang
 from swiftguard.frameworks.command.invocation import PLACING_VARIABLE
-from swiftguard.probe.channel import Channel
-from swiftguard.probe.codec import decode, encode
-from swiftguard.probe.protocol import Ended, Line, TookOver
-from swiftguard.probe.takeover import DECLINED_VARIABLE
 from swiftguard.report import wording
 from swiftguard.report.console import Console, drop_unwritten
 from swiftguard.run import hooks
 from swiftguard.run.request import Request, Result
+from swiftguard.runtime.attach.channel import Channel
+from swiftguard.runtime.attach.takeover import DECLINED_VARIABLE
+from swiftguard.runtime.codec import decode, encode
+from swiftguard.runtime.protocol import Ended, Line, TookOver
 from swiftguard.shell import entry
 from swiftguard.store.files import is_stream
 from swiftguard.store.recipe import check_replaceable

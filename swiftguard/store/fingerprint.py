@@ -13,7 +13,7 @@ from pathlib import Path
 
 from swiftguard import __version__
 from swiftguard.core import Job, Policy
-from swiftguard.probe.codec import encode
+from swiftguard.runtime.codec import encode
 
 _MOST_FILES = 20_000  # of one folder
 _OF_ONE_LAUNCH = ("MASTER_PORT", "CUDA_VISIBLE_DEVICES")  # the same kind of card under another number is the same

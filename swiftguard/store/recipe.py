@@ -16,7 +16,7 @@ from swiftguard import __version__
 from swiftguard.core import Command, Job, Mode, Outcome, UserError, Verdict
 from swiftguard.documents import read_document
 from swiftguard.knobs import KNOBS, Saves, Settings, Tier
-from swiftguard.probe.codec import encode
+from swiftguard.runtime.codec import encode
 from swiftguard.store.files import is_stream, write_atomically
 from swiftguard.store.secrets import Secrets
 from swiftguard.units import to_gib

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from swiftguard.core import Job, Outcome, Policy, UserError, Verdict
 from swiftguard.knobs import Settings
-from swiftguard.probe.codec import decode, encode
+from swiftguard.runtime.codec import decode, encode
 from swiftguard.store.files import write_atomically
 from swiftguard.store.journal import FORMAT, Busy, Journal, Record, read_journal
 

@@ -104,14 +104,14 @@ def test_an_evaluation_before_the_training_is_not_taken_for_its_steps(device, wh
 @pytest.mark.parametrize(
     ("fault", "launches"),
     [
-        ("check:Checker:_compare", 1),
-        pytest.param("survey:Surveyor:survey", 1, marks=pytest.mark.extended),
-        ("steps:StepRunner:_step_without_effect", 1),
-        ("guard.splitter:Splitter:parts", 1),
-        pytest.param("guard.training:TrainingGuard:__init__", 1, marks=pytest.mark.extended),
-        pytest.param("start:Start:prepare", 1, marks=pytest.mark.extended),
-        pytest.param("snapshot:Snapshot:__init__", 2, marks=pytest.mark.extended),
-        pytest.param("snapshot:Snapshot:restore", 3, marks=pytest.mark.extended),
+        ("check.before:Checker:_compare", 1),
+        pytest.param("plan.survey:Surveyor:survey", 1, marks=pytest.mark.extended),
+        ("plan.steps:StepRunner:_step_without_effect", 1),
+        ("step.splitter:Splitter:parts", 1),
+        pytest.param("attach.training:TrainingGuard:__init__", 1, marks=pytest.mark.extended),
+        pytest.param("attach.start:Start:prepare", 1, marks=pytest.mark.extended),
+        pytest.param("redo.snapshot:Snapshot:__init__", 2, marks=pytest.mark.extended),
+        pytest.param("redo.snapshot:Snapshot:restore", 3, marks=pytest.mark.extended),
     ],
 )
 def test_a_fault_of_our_own_costs_one_warning(device, where, fault, launches):

@@ -11,11 +11,11 @@ from swiftguard.knobs import Settings
 from swiftguard.nodes import messages, terms
 from swiftguard.nodes.messages import Beat, Report, Said
 from swiftguard.nodes.peers import Peers, _Peer
-from swiftguard.probe.protocol import Answer, Parts, Row, Split, Survey
 from swiftguard.run import pooling
 from swiftguard.run.resolved import ResolvedJob
 from swiftguard.run.several_nodes import SeveralNodes
 from swiftguard.run.team import Disagreement
+from swiftguard.runtime.protocol import Answer, Parts, Row, Split, Survey
 from tests.search.executor import search
 from tests.search.simulation import World, job_of
 

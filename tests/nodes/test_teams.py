@@ -17,11 +17,11 @@ from swiftguard.knobs import Settings
 from swiftguard.nodes import peers, terms
 from swiftguard.nodes.messages import Report
 from swiftguard.nodes.peers import Lost, Peers
-from swiftguard.probe import channel as probe_channel
-from swiftguard.probe.protocol import Reached, Resolved
 from swiftguard.run.channel import Channel
 from swiftguard.run.resuming import RunCheckpoints
 from swiftguard.run.several_nodes import SeveralNodes
+from swiftguard.runtime.attach import channel as probe_channel
+from swiftguard.runtime.protocol import Reached, Resolved
 from swiftguard.store.runs import RealLaunch, RunFolder
 from swiftguard.supervise import Capture, Launch, Signals, launch
 from swiftguard.supervise.devices import Monitor

@@ -8,7 +8,7 @@ from examples.tiny.rig import succeeded
 
 SPIKE = """
 import mmap
-from swiftguard.probe.meters import HostMeter
+from swiftguard.runtime.plan.meters import HostMeter
 
 HostMeter._sample = lambda self: None  # as on a machine too busy to give that thread a turn
 meter = HostMeter()

@@ -12,7 +12,7 @@ FETCH = """
 import json
 import torch
 from swift.dataset import LazyLLMDataset
-from swiftguard.probe.adapters.ms_swift_rows import SwiftSource
+from swiftguard.runtime.trainers.ms_swift_rows import SwiftSource
 
 def encode(row, **options):
     if row == "huge":

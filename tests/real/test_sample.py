@@ -10,7 +10,7 @@ from examples.tiny.rig import succeeded
 PADDING = """
 import json
 import numpy as np
-from swiftguard.probe.survey import _typical_steps
+from swiftguard.runtime.plan.survey import _typical_steps
 
 def tokens(lengths):
     return np.array([lengths.reshape(-1, size).max(axis=1).mean() for size in (1, 2, 3, 4, 6, 12)])

@@ -8,8 +8,8 @@ import pytest
 
 from examples.tiny import build, rig
 from examples.tiny.rig import succeeded
-from swiftguard.probe.protocol import Envelope, Hooks, write
 from swiftguard.run.hooks import BOOT_FOLDER
+from swiftguard.runtime.protocol import Envelope, Hooks, write
 from tests.real.checks import LIMIT, sft
 
 SLOW_AND_COUNTED = """

@@ -19,8 +19,8 @@ from swiftguard.core import (
     Verdict,
 )
 from swiftguard.knobs import Settings
-from swiftguard.probe.codec import encode
-from swiftguard.probe.protocol import Measure, Parts, Row, Split, Survey
+from swiftguard.runtime.codec import encode
+from swiftguard.runtime.protocol import Measure, Parts, Row, Split, Survey
 from swiftguard.store import recipe
 from swiftguard.store.runs import StateFolder
 from swiftguard.store.secrets import Secrets

@@ -10,7 +10,7 @@ from math import inf
 
 from swiftguard.core import DataLoss, Job, Mode, Outcome, Policy
 from swiftguard.knobs import DATA_KNOBS, Settings
-from swiftguard.probe.cost import cost_of
+from swiftguard.runtime.cost import cost_of
 from swiftguard.search.candidates import Found
 from swiftguard.search.history import History
 from swiftguard.search.memory.batches import DataView, startup_of

@@ -9,9 +9,10 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
-from swiftguard.probe.adapters.hf import TrainerAdapter
-from swiftguard.probe.check import Checker
-from swiftguard.probe.savers import Savers, logits
+from swiftguard.runtime.check.before import Checker
+from swiftguard.runtime.step import logits
+from swiftguard.runtime.step.savers import Savers
+from swiftguard.runtime.trainers.hf import TrainerAdapter
 
 IMAGE, START = 250, 251
 TEXT = {

@@ -1,0 +1,1 @@
+"""Hooks into the Trainer, and the events that they send."""

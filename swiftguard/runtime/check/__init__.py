@@ -1,0 +1,1 @@
+"""Comparing a step under two plans."""

@@ -1,0 +1,1 @@
+"""Measuring what fits, and choosing the next plan."""

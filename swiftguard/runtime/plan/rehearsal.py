@@ -1,0 +1,135 @@
+"""The rehearsal from the inside: survey the data, then run the batches that the planner asks for."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Callable
+
+from .. import shapes
+from ..protocol import Answer, Batch, Measure, Rehearse, RunBatches
+from ..trainers.hf import TrainerAdapter
+from ..trainers.hf_rows import BrokenData, Source
+from . import allocator
+from .meters import meter_for, plain_optimizer, state_of, static_parts
+from .sizing import Sizer
+from .steps import StepRunner
+from .survey import Surveyor
+from .timing import Timer
+
+_MOST_KEPT = 0.1  # of the limit
+
+
+class Rehearsal:
+    def __init__(
+        self, adapter: TrainerAdapter, config: Rehearse, gpus_file: str | None, progress: Callable[[str], None]
+    ) -> None:
+        self._trainer = trainer = adapter.trainer
+        if trainer.args.n_gpu > 1:
+            raise NotImplementedError("torch.nn.DataParallel cannot be rehearsed")
+        if (trainer.args.device.type == "cpu") != config.on_cpu:
+            raise NotImplementedError(f"it trains on {trainer.args.device}, which is not the device being watched")
+        self._adapter, self._progress = adapter, progress
+        self._meter = meter_for(trainer, gpus_file)
+        # A step would change the state that an earlier training has left in the optimizer.
+        self._may_step = adapter.is_sharded or not state_of(plain_optimizer(trainer))
+        self.runner = StepRunner(adapter, self._meter, progress, may_step=self._may_step)
+        self._surveyor = Surveyor(adapter, config, progress)
+        self.rows = self._surveyor.train
+        self._is_warm, self._resident = False, 0
+        self._items: dict[tuple[int, int], Any] = {}
+
+    def survey(self, **facts: Any) -> Answer:
+        survey, now = replace(self._surveyor.survey(), **facts), tuple(self._meter.now())
+        return self._answer(survey=survey, step_peaks=now, expandable_segments=allocator.is_expandable(self._trainer))
+
+    def start_anew(self) -> None:
+        """After the trainer has been put back as it was."""
+        self.runner = StepRunner(self._adapter, self._meter, self._progress, may_step=self._may_step)
+        self._is_warm, self._items = False, {}
+
+    def holds_a_failed_batch(self) -> bool:
+        """The host's heap may keep what an OOM left free. Later readings would count that, and be too high."""
+        if not self._resident or self._trainer.args.device.type != "cpu" or not self._request.limit:
+            return False
+        return self._meter.now()[0] - self._resident > self._request.limit * _MOST_KEPT
+
+    def close(self) -> None:
+        self._meter.close()
+
+    def run(self, request: RunBatches) -> Answer:
+        self._request = request
+        self._adapter.apply(request.knobs)
+        if (request.mode == "sizing") != isinstance(self.runner, Sizer):
+            self.start_anew()
+            if request.mode == "sizing":
+                self.runner = Sizer(self._adapter, self._meter, self._progress, request.limit or 0)
+        if not self._is_warm:  # nothing is measured before the optimizer state exists
+            self.runner.measure(lambda: [self._batch(self._surveyor.train, request.typical_batch[:1])])
+            self._is_warm = True
+        self._resident = self._meter.now()[0]
+        slots, confirming = request.knobs["grad_accum"], request.mode == "confirm"
+        if request.mode == "timing":
+            return self._time(request.batches, slots)
+        # Gradients are resident from the second batch on, and DeepSpeed steps inside the last one.
+        is_sharded = self._adapter.is_sharded
+        slots = slots if confirming and is_sharded else min(slots, 2 + self._trainer.is_deepspeed_enabled)
+        measures = [self._train(rows, slots) for rows in request.batches]
+        if confirming and is_sharded and len(measures) < 2:
+            self._train(request.typical_batch, slots)
+        measures += map(self._evaluate, request.eval_batches)
+        if confirming:
+            self.runner.gather_state()
+        return self._answer(measures=tuple(measures))
+
+    def _train(self, rows: Batch, slots: int) -> Measure:
+        source, position = self._surveyor.train, 0 if rows[0].opens_step else min(1, slots - 1)
+        step = [rows if slot == position else self._request.typical_batch for slot in range(slots)]
+        found = self.runner.measure(lambda: [self._batch(source, batch) for batch in step], position)
+        return replace(found, batch=self._shapes(source, rows))
+
+    def _evaluate(self, rows: Batch) -> Measure:
+        source = self._surveyor.eval
+        assert source is not None
+        return replace(self.runner.evaluate(lambda: self._batch(source, rows)), batch=self._shapes(source, rows))
+
+    def _time(self, batches: tuple[Batch, ...], slots: int) -> Answer:
+        timer = Timer(self._adapter, self._meter, self.runner, self.rows)
+        steps = [batches[start : start + slots] for start in range(0, len(batches), slots)]
+        if budget := self._request.budget:
+            budget = replace(budget, overhead=timer.overhead([row for rows in steps[0] for row in rows], budget))
+        seconds = [timer.step(step, [self._batch(self.rows, rows) for rows in step], budget) for step in steps]
+        return self._answer(timings=tuple(seconds[self._request.warms_up :]), overhead=budget and budget.overhead)
+
+    def _item(self, source: Source, index: int) -> Any:
+        key, request = (id(source), index), self._request
+        if key not in self._items:
+            try:
+                with self._adapter.capped(request.pixels, request.frames):
+                    item = source.item(index)
+            except BrokenData as broken:
+                if (request.pixels or request.frames) and broken.__cause__:
+                    raise broken.__cause__ from None  # under the probe's own cap, an error is not the user's
+                raise
+            self._items[key] = shapes.cut(item, request.cut, request.keep_head) if request.cut else item
+        return self._items[key]
+
+    def _batch(self, source: Source, rows: Batch) -> Any:
+        items = [self._item(source, row.index) for row in rows]
+        try:
+            return source.collate(items)
+        except Exception as error:
+            is_larger = len(rows) > self._trainer.args.per_device_train_batch_size
+            if self._request.cut or self._request.pixels or self._request.frames or is_larger:
+                raise  # not a batch that the user's run would form
+            raise BrokenData from error
+
+    def _shapes(self, source: Source, rows: Batch) -> Batch:
+        found = (source.shape(row.index, self._item(source, row.index)) for row in rows)
+        return tuple(replace(row, opens_step=rows[0].opens_step) for row in found)
+
+    def _answer(self, **findings: Any) -> Answer:
+        self._items = {}
+        parts = static_parts(self._trainer, self._meter)
+        if isinstance(self.runner, Sizer):
+            parts = replace(parts, optimizer=max(self.runner.state))
+        return replace(Answer(tuple(self._meter.limits()), parts, tuple(self.runner.step_peaks)), **findings)

@@ -1,0 +1,1 @@
+"""Rewinding a step, so that it can be run again."""

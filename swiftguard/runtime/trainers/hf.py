@@ -1,0 +1,338 @@
+"""How to get at the data, the switches and the step of any transformers.Trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import re
+import sys
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping
+
+from ..patches import replaced
+from ..protocol import CHUNK, IN_STEP_SAVERS, TILE, Check, Resolved
+from ..shapes import is_stream
+
+if TYPE_CHECKING:
+    from ..step.savers import Savers
+    from .hf_rows import Source
+
+_GENERATES = re.compile(r"GRPO|GKD|PPO|RLOO|Online|Nash|XPO|Rollout")  # in its step, and counts that step's calls
+_TRL_FUSED_HEAD = "_ChunkedLogProbFunction"
+_METRICS = ("custom_metrics", "_custom_metrics", "_stored_metrics", "_metrics")
+
+
+def _current(model: Any, name: str) -> Any:
+    """From transformers 5.23, the names with `gradient` print a warning."""
+    renamed = name.replace("gradient", "activation")
+    return getattr(model, renamed if hasattr(model, renamed) else name, None)
+
+
+class TrainerAdapter:
+    def __init__(self, trainer: Any, checkpointing: bool) -> None:
+        """`checkpointing` is what the trainer's arguments said when it was built."""
+        self.trainer = trainer
+        self._checkpointing = [checkpointing or bool(_current(trainer.model, "is_gradient_checkpointing")), None]
+        self._put_attention_back: Callable[[], None] | None = None
+        self._syncs_each_batch = False
+
+    @property
+    def savers(self) -> Savers:
+        """Those of a recipe's file, if there is one."""
+        from ..step.savers import Savers
+
+        return getattr(self.trainer, "memory_savers", None) or Savers(self.trainer, CHUNK, TILE)
+
+    @property
+    def chunks_the_loss(self) -> bool:
+        return hasattr(self.trainer, "memory_savers") and "chunked_loss" in self.savers.above
+
+    @property
+    def is_fsdp(self) -> bool:
+        return bool(getattr(self.trainer, "is_fsdp_enabled", False))
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.is_fsdp or bool(self.trainer.is_deepspeed_enabled)
+
+    @property
+    def is_checkpointing(self) -> bool:
+        return bool(self._checkpointing[0])
+
+    @property
+    def effective_batch(self) -> int:
+        args = self.trainer.args
+        return int(args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size)
+
+    def why_unguarded(self) -> str | None:
+        trainer, args = self.trainer, self.trainer.args
+        steps_in_backward = "lomo" in str(args.optim).lower() or any(
+            getattr(weight, "_post_accumulate_grad_hooks", None) for weight in trainer.model.parameters()
+        )
+        reasons = {
+            "its transformers is older than 4.46": not hasattr(trainer, "get_batch_samples"),
+            "its Trainer generates in the step": self._generates(),
+            "it uses FSDP": self.is_fsdp,
+            "it uses DataParallel": args.n_gpu > 1,
+            "under its accelerate, DeepSpeed would count each piece as a batch": self._steps_by_count(),
+            "its model is compiled": args.torch_compile or hasattr(trainer.model, "_orig_mod"),
+            "its optimizer steps in the backward pass": steps_in_backward and not self.is_sharded,
+            "DDP has a static graph": getattr(trainer.model_wrapped, "static_graph", False),
+            "auto_find_batch_size is on": args.auto_find_batch_size,
+            "a recipe's file splits its batches": getattr(trainer, "splits_its_batches", False),
+            f"it trains on {args.device}": args.device.type not in ("cpu", "cuda"),
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
+
+    def _generates(self) -> bool:
+        return any(_GENERATES.search(kind.__name__) for kind in type(self.trainer).__mro__)
+
+    def _steps_by_count(self) -> bool:
+        engine = getattr(self.trainer.accelerator, "deepspeed_engine_wrapped", None)
+        return engine is not None and "sync_gradients" not in inspect.signature(engine.backward).parameters
+
+    def why_irreversible(self) -> str | None:
+        """Why steps that are run before step 1 could not be undone."""
+        if is_stream(self.trainer.train_dataset):
+            return "its data is streamed"
+        return "it uses DeepSpeed" if self.trainer.is_deepspeed_enabled else self.why_unguarded()
+
+    def why_flags_differ(self) -> str | None:
+        """What a smaller batch with more accumulation would change, although a full step has the same gradient."""
+        args = self.trainer.args
+        if getattr(args, "generation_batch_size", None):  # its loader fetches that many, whatever the micro-batch
+            return None
+        if args.dataloader_drop_last:
+            return "dataloader_drop_last would drop other rows"
+        by_strategy = re.search("length|rebalance", str(getattr(args, "train_sampling_strategy", "")))
+        if getattr(args, "group_by_length", False) or by_strategy:
+            return "group_by_length would put the rows in another order"
+        return None
+
+    def has_a_short_step(self) -> bool:
+        dataset, rows_a_step = self.trainer.train_dataset, self.effective_batch
+        size = len(dataset) if hasattr(dataset, "__len__") else 0
+        return bool(size % rows_a_step and self.trainer.state.max_steps > size // rows_a_step)
+
+    def balances_experts(self) -> bool:
+        """That loss is a statistic of the micro-batch, and may be too small for the check to see."""
+        config = getattr(self.trainer.model, "config", None)
+        return bool(getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", 0))
+
+    def has_the_usual_loss(self) -> bool:
+        """A causal language model's own, over the tokens of the whole step. Other heads take that count and drop it."""
+        trainer = self.trainer
+        model = getattr(trainer.model, "get_base_model", lambda: trainer.model)()
+        if not type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
+            return False
+        is_plain = type(trainer).compute_loss.__module__ in ("transformers.trainer", "trl.trainer.sft_trainer")
+        has_another = getattr(trainer, "compute_loss_func", None) or trainer.label_smoother
+        return bool(is_plain and not has_another and getattr(trainer, "model_accepts_loss_kwargs", False))
+
+    def by_rule(self, reason: str) -> Check:
+        """Where nothing could be measured."""
+        from ..check.savers import ruled_out
+
+        weighting = self._known_weighting()
+        unknown = "" if weighting else f"it could not be checked, since {reason}"
+        may_split = weighting is not None and not self.balances_experts()
+        reasons = ruled_out(self, balances_experts=self.balances_experts())
+        may_gather = weighting != "scaled" or type(self.trainer).compute_loss.__module__.startswith("trl.")
+        return Check(
+            weighting if may_split and not self.why_unguarded() else None,
+            may_split or self._generates(),  # the framework's own rules hold for those
+            inconclusive=reason,
+            in_lockstep=self.is_sharded or (may_gather and self.trainer.args.world_size > 1),
+            savers={name: why or unknown for name, why in reasons.items()},
+        )
+
+    def _known_weighting(self) -> str | None:
+        return "scaled" if self.has_the_usual_loss() else None
+
+    def metrics(self) -> list[Any]:
+        """What a step adds to, besides the gradients."""
+        return [getattr(self.trainer, name) for name in _METRICS if hasattr(self.trainer, name)]
+
+    @contextlib.contextmanager
+    def counting_once(self, inputs: Any) -> Iterator[list[Any]]:
+        """Newer versions count an evaluation batch's tokens over all ranks. Its pieces share that one count."""
+        trainer, counts = self.trainer, []  # type: ignore[var-annotated]
+        count = getattr(trainer, "_get_num_items_in_batch", None)
+
+        def once(_: Any, *args: Any) -> Any:
+            if count and not counts:
+                counts.append(count([inputs], *args))
+            return counts[0]
+
+        with replaced(trainer, **{"_get_num_items_in_batch": once} if count else {}):
+            yield counts
+
+    def save_checkpoint(self, folder: str) -> None:
+        """Of the last completed step, apart from the user's checkpoints and their hub."""
+        trainer = self.trainer
+        changes = {"push_to_hub": False, "save_total_limit": None, "save_only_model": False}
+        with replaced(trainer.args, output_dir=folder, create_checkpoint_symlink=False, **changes):
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+
+    def keep_the_order_on_resume(self) -> None:
+        """For trainers that lose their place in the shuffled data."""
+
+    def resolved(self) -> Resolved:
+        args, state = self.trainer.args, self.trainer.accelerator.state
+        plugin = getattr(args, "deepspeed_plugin", None) or getattr(state, "deepspeed_plugin", None)
+        settings = {
+            "batch_size": args.per_device_train_batch_size,
+            "grad_accum": args.gradient_accumulation_steps,
+            "eval_batch_size": args.per_device_eval_batch_size,
+            "checkpointing": self._checkpointing[0],
+            "zero_stage": int(plugin.zero_stage) if plugin is not None else 0,
+        }
+        return Resolved(settings, args.world_size, os.path.abspath(args.output_dir))
+
+    def rows(self, loader: Any) -> Source:
+        return self._source_type()(loader, self.patch_size(), self.frames_of_a_video)
+
+    def patch_size(self) -> int:
+        size = getattr(self._image_processor(), "patch_size", None)
+        return size if isinstance(size, int) else 14
+
+    def _source_type(self) -> type[Source]:
+        from .hf_rows import Source  # it needs numpy and torch, which reporting the settings does not
+
+        return Source
+
+    def train_loader(self, batch_size: int) -> Any:
+        usual, self.trainer._train_batch_size = self.trainer._train_batch_size, batch_size
+        try:
+            return self.trainer.get_train_dataloader()
+        finally:
+            self.trainer._train_batch_size = usual
+
+    def fetch(self, batches: list[Any]) -> tuple[list[Any], tuple[Any, ...]]:
+        """A step's batches as the trainer holds them, and the token count that newer versions pass with each."""
+        from accelerate.utils import send_to_device  # type: ignore[import-not-found,unused-ignore]
+
+        trainer = self.trainer
+        trainer.current_gradient_accumulation_steps = len(batches)
+        if not hasattr(trainer, "get_batch_samples"):
+            return batches, ()
+        # An override may take *args, so the signature is read from transformers' own class.
+        base = sys.modules["transformers.trainer"].Trainer
+        device = [trainer.args.device] if "device" in inspect.signature(base.get_batch_samples).parameters else []
+        on_device = (send_to_device(batch, trainer.args.device) for batch in batches)
+        batches, count = trainer.get_batch_samples(on_device, len(batches), *device)
+        return batches, (count,)
+
+    def step(self, batch: Any, counts: tuple[Any, ...], *, is_last: bool) -> Any:
+        """One micro-batch forward and backward. DeepSpeed applies the optimizer inside the last one."""
+        trainer, model = self.trainer, self.trainer.model_wrapped
+        trainer.accelerator.gradient_state._set_sync_gradients(is_last)
+        if trainer.is_deepspeed_enabled:
+            model.set_gradient_accumulation_boundary(is_last)
+        syncs = is_last or trainer.is_deepspeed_enabled or self._syncs_each_batch
+        with contextlib.nullcontext() if syncs else trainer.accelerator.no_sync(model):
+            return trainer.training_step(model, batch, *counts)
+
+    def gather_state(self) -> None:
+        """The part of a save that takes memory."""
+        trainer, model = self.trainer, self.trainer.model_wrapped
+        gathers = trainer.is_deepspeed_enabled and model.zero_optimization_stage() == 3
+        if gathers and model.zero_gather_16bit_weights_on_model_save():
+            getattr(trainer, "_fix_zero3_gather_all_parameters", lambda: None)()  # ms-swift skips frozen weights
+            trainer.accelerator.get_state_dict(model)
+        elif not gathers and not self.is_fsdp:
+            trainer.model.state_dict()
+
+    def _image_processor(self) -> Any:
+        return getattr(getattr(self.trainer, "processing_class", None), "image_processor", None)
+
+    def pixels_per_token(self) -> int | None:
+        processor = self._image_processor()
+        patch, merge = getattr(processor, "patch_size", None), getattr(processor, "merge_size", None)
+        return (patch * merge) ** 2 if isinstance(patch, int) and isinstance(merge, int) else None
+
+    def vision_names(self) -> tuple[str, ...] | None:
+        """None where the trainer does not say whether its model takes images."""
+        return None
+
+    def vocabulary(self) -> int:
+        head = getattr(self.trainer.model, "get_output_embeddings", lambda: None)()
+        return int(getattr(head, "out_features", 0))
+
+    @contextlib.contextmanager
+    def watching_the_head(self, head: Any, enter: Callable[[Any, tuple[Any, ...]], None]) -> Iterator[None]:
+        """`enter` is called before logits are made: by the output layer, or from its weights by TRL's fused head."""
+        utils = sys.modules.get("trl.trainer.utils")
+        fused: Any = getattr(utils, _TRL_FUSED_HEAD, None)
+
+        def apply(*inputs: Any) -> Any:
+            enter(head, inputs)
+            return fused.apply(*inputs)
+
+        watched = (
+            replaced(utils, **{_TRL_FUSED_HEAD: SimpleNamespace(apply=apply)}) if fused else contextlib.nullcontext()
+        )
+        with watched, head.register_forward_pre_hook(enter):
+            yield
+
+    def frames_of_a_video(self) -> int:
+        """Where the encoded row does not show them: the most that are sampled."""
+        return 0
+
+    def is_padded(self) -> bool:
+        flattens = "Flattening" in type(self.trainer.data_collator).__name__
+        return not (flattens or getattr(self.trainer.args, "padding_free", False))
+
+    def logits(self) -> str:
+        return "all"
+
+    def has_eager_attention(self) -> bool:
+        return getattr(getattr(self.trainer.model, "config", None), "_attn_implementation", None) == "eager"
+
+    def apply(self, knobs: Mapping[str, Any]) -> None:
+        """Turns the knobs that need no restart, but not the training batch. No `attention` is the typed one."""
+        if "gradient_sync" in knobs:
+            self._syncs_each_batch = knobs["gradient_sync"] == "each-batch" or self._is_told_to_sync()
+        if "eval_batch_size" in knobs:
+            self.trainer.args.per_device_eval_batch_size = knobs["eval_batch_size"]
+        enabled, vision = knobs.get("checkpointing", self._checkpointing[0]), knobs.get("vision_checkpointing")
+        vision = self._checkpointing[1] if vision is None else vision
+        if enabled != self._checkpointing[0] or self._checkpointing[1] not in (None, vision):
+            self._switch_checkpointing(enabled, vision)
+        self._checkpointing = [enabled, vision]
+        for name in knobs.keys() & IN_STEP_SAVERS:
+            if knobs[name]:
+                self.savers.above.setdefault(name, 0)
+            elif hasattr(self.trainer, "memory_savers"):
+                self.savers.above.pop(name, None)
+        if knobs.get("attention") and not self._put_attention_back:
+            from ..step.savers import fuse_attention
+
+            self._put_attention_back = fuse_attention(self.trainer)
+        elif not knobs.get("attention", True) and self._put_attention_back:
+            self._put_attention_back()
+            self._put_attention_back = None
+
+    def _is_told_to_sync(self) -> bool:
+        """By accelerate's own option, which only newer Trainers obey."""
+        is_set = self.trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+        return bool(is_set) and '"sync_each_batch"' in inspect.getsource(sys.modules["transformers.trainer"])
+
+    def _switch_checkpointing(self, enabled: bool, vision: bool | None) -> None:
+        model = self.trainer.model
+        if enabled:
+            # The reentrant kind loses an adapter's gradients, and breaks DDP's search for unused weights.
+            usual = {} if self.trainer.is_deepspeed_enabled else {"use_reentrant": False}
+            options = dict(self.trainer.args.gradient_checkpointing_kwargs or usual)
+            enable = _current(model, "gradient_checkpointing_enable")
+            own = inspect.signature(enable).parameters
+            apart = {name: options.pop(name) for name in list(options) if name in own}
+            enable(options or None, **apart)
+        else:
+            _current(model, "gradient_checkpointing_disable")()
+
+    @contextlib.contextmanager
+    def capped(self, pixels: int | None, frames: int | None) -> Iterator[None]:
+        """While it lasts, rows are encoded with smaller images and fewer frames, where that can be arranged."""
+        yield
