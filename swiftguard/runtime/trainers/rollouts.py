@@ -1,0 +1,97 @@
+"""Trainers that generate in their step: telling one, and whether its micro-batch may change."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+from types import CodeType
+from typing import Any, Iterator
+
+from ..rollout_rules import why_not_listed, why_options_tie_rows
+
+_PACKAGES = {"trl": "trl", "swift": "ms-swift"}
+_LIBRARIES = (*_PACKAGES, "transformers", "torch")
+_GENERATING_MODULE = re.compile(
+    r"(trl|swift)\..*\b(\w*(?:grpo|distillation)|gkd|ppo|rloo|online_dpo|nash_md|xpo|rollout)_(?:trainer|mixin)"
+)
+_STEP = ("training_step", "compute_loss", "_prepare_inputs", "get_batch_samples")
+# A rule holds for the library's own code in all of these.
+_SHAPE_THE_GRADIENT = (
+    *_STEP,
+    *("_compute_loss", "_compute_loss_single", "_compute_loss_and_metrics", "generalized_jsd_loss"),
+    *("_get_per_token_logps_and_entropies", "_generate_and_score_completions", "_prepare_batch_inputs"),
+    *("get_train_dataloader", "_get_train_sampler"),
+)
+
+
+def generates(trainer: Any) -> bool:
+    """It is built on one of the libraries' trainers that do, or the code of its step calls `generate`."""
+    return _library_trainer(trainer) is not None or "generate" in _names_in_the_step(type(trainer))
+
+
+def why_batch_stays(trainer: Any) -> str | None:
+    """For a trainer that generates. None: a smaller micro-batch with more accumulation gives the typed gradient."""
+    found = _library_trainer(trainer)
+    if found is None:
+        return f"{type(trainer).__name__} generates in a step of its own"
+    library, method = found.groups()
+    replaced = next((name for name in _SHAPE_THE_GRADIENT if not _is_the_librarys(trainer, name)), None)
+    if replaced:
+        return f"{type(trainer).__name__} has its own {replaced}"
+    if getattr(trainer, "aux_loss_enabled", False) or (library == "swift" and _option(trainer, "router_aux_loss_coef")):
+        return "the router's auxiliary loss balances the experts within each micro-batch"
+    unlisted = why_not_listed(_PACKAGES[library], sys.modules[library].__version__, method, _loss(trainer))
+    return unlisted or why_options_tie_rows(method, lambda name: _option(trainer, name))
+
+
+def _library_trainer(trainer: Any) -> re.Match[str] | None:
+    modules = (kind.__module__ for kind in type(trainer).__mro__)
+    return next(filter(None, map(_GENERATING_MODULE.fullmatch, modules)), None)
+
+
+def _option(trainer: Any, name: str) -> Any:
+    """The trainer computes with its own copy, where it has one."""
+    return getattr(trainer, name, getattr(trainer.args, name, None))
+
+
+def _loss(trainer: Any) -> str | None:
+    loss = _option(trainer, "loss_type")
+    return " ".join(loss) if isinstance(loss, (list, tuple)) else loss
+
+
+def _is_the_librarys(trainer: Any, name: str) -> bool:
+    """By where the code is, since a wrapper copies the name and module of what it wraps."""
+    function = getattr(trainer, name, None)
+    while function is not None:
+        module = getattr(function, "__globals__", {}).get("__name__", "")
+        is_a_variant = module.startswith("trl.experimental.") and not module.endswith(".gkd_trainer")
+        if is_a_variant or module.partition(".")[0] not in _LIBRARIES:
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
+
+
+def _names_in_the_step(trainer_type: type) -> set[str]:
+    """Those that its step uses, followed through its methods and the functions of their modules."""
+    kinds = [kind for kind in trainer_type.__mro__ if kind.__module__.partition(".")[0] != "transformers"]
+    spaces = [*map(vars, kinds), *(vars(sys.modules[k.__module__]) for k in kinds if k.__module__ in sys.modules)]
+    modules = {kind.__module__ for kind in kinds}
+    names = set(_STEP)
+    waiting = list(_STEP)
+    while waiting:
+        name = waiting.pop()
+        found = (getattr(space[name], "__func__", space[name]) for space in spaces if name in space)
+        for function in filter(inspect.isfunction, found):
+            code = getattr(inspect.unwrap(function), "__code__", None)
+            new = set(_names_in(code)) - names if code and function.__module__ in modules else set()
+            names |= new
+            waiting += new
+    return names
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
