@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping
 from ..patches import replaced
 from ..protocol import CHUNK, IN_STEP_SAVERS, TILE, Check, Resolved
 from ..shapes import is_stream
+from . import rollouts
 
 if TYPE_CHECKING:
     from ..step.savers import Savers
     from .hf_rows import Source
 
-_GENERATES = re.compile(r"GRPO|GKD|PPO|RLOO|Online|Nash|XPO|Rollout")  # in its step, and counts that step's calls
 _TRL_FUSED_HEAD = "_ChunkedLogProbFunction"
 _METRICS = ("custom_metrics", "_custom_metrics", "_stored_metrics", "_metrics")
 
@@ -72,7 +72,7 @@ class TrainerAdapter:
         )
         reasons = {
             "its transformers is older than 4.46": not hasattr(trainer, "get_batch_samples"),
-            "its Trainer generates in the step": self._generates(),
+            "its Trainer generates in the step": rollouts.generates(trainer),
             "it uses FSDP": self.is_fsdp,
             "it uses DataParallel": args.n_gpu > 1,
             "under its accelerate, DeepSpeed would count each piece as a batch": self._steps_by_count(),
@@ -84,9 +84,6 @@ class TrainerAdapter:
             f"it trains on {args.device}": args.device.type not in ("cpu", "cuda"),
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
-
-    def _generates(self) -> bool:
-        return any(_GENERATES.search(kind.__name__) for kind in type(self.trainer).__mro__)
 
     def _steps_by_count(self) -> bool:
         engine = getattr(self.trainer.accelerator, "deepspeed_engine_wrapped", None)
@@ -139,10 +136,14 @@ class TrainerAdapter:
         may_split = weighting is not None and not self.balances_experts()
         reasons = ruled_out(self, balances_experts=self.balances_experts())
         may_gather = weighting != "scaled" or type(self.trainer).compute_loss.__module__.startswith("trl.")
+        by_flags, why_stays = may_split, None
+        if rollouts.generates(self.trainer):
+            why_stays = rollouts.why_batch_stays(self.trainer)
+            by_flags = why_stays is None
         return Check(
             weighting if may_split and not self.why_unguarded() else None,
-            may_split or self._generates(),  # the framework's own rules hold for those
-            inconclusive=reason,
+            by_flags,
+            inconclusive=why_stays or reason,
             in_lockstep=self.is_sharded or (may_gather and self.trainer.args.world_size > 1),
             savers={name: why or unknown for name, why in reasons.items()},
         )
