@@ -64,13 +64,6 @@ class Narrator:
             self.console.end_line()
         self.console.tell_leftovers(leftovers)
 
-    def further_trainer(self, other: Settings | None) -> None:
-        if other is not None:
-            self.console.warn(
-                f"a further Trainer ran with batch {other.batch_size} × accumulation {other.grad_accum}. If it "
-                "takes one of them from the changed flags, its effective batch has changed: set both in the code"
-            )
-
     def unguarded(self, reason: str | None) -> None:
         if (
             reason

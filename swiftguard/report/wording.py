@@ -124,7 +124,7 @@ def other_order(job: Job, settings: Settings) -> str | None:
         return None
     return (
         f"with another {' and '.join(knobs)}, {job.variant or job.framework} may shuffle the rows as another seed "
-        f"would, and leave out a few others at the end of an epoch. `--keep {knobs[0]}` prevents that change"
+        f"would. `--keep {knobs[0]}` prevents that change"
     )
 
 

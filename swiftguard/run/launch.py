@@ -107,7 +107,6 @@ class ProcessLaunch:
     def _ended(self, trial: Trial) -> Outcome:
         narrator, stop = self._shared.narrator, self._shared.signals.stop
         narrator.ended(self.process.output.ends_a_line, self.process.leftovers)
-        narrator.further_trainer(self._trainers().with_half_the_split())
         outcome = self._outcome(trial)
         if stop is not None:  # a trainer that saves and exits with 0 has not finished either
             raise Interrupted(0 if outcome.passed else outcome.exit_code or 128 + stop)
