@@ -23,12 +23,12 @@ class SaverUse(NamedTuple):
 
 
 def added(
-    command: Command, environ: Mapping[str, str], changes: Mapping[str, tuple[Any, Any]], side_dir: Path
+    command: Command, environ: Mapping[str, str], changes: Mapping[str, tuple[Any, Any]], side_dir: Path, training: int
 ) -> Command:
     """`changes` has, for each argument, the value that the script gives it and the one that it is to have."""
     values = {name: wanted for name, (_, wanted) in changes.items()}
     replaced = ", ".join(f"{name}={own!r}" for name, (own, _) in changes.items())
-    text = f"{_source()}\n\noverride_arguments({values!r}, {replaced})\n"
+    text = f"{_source()}\n\noverride_arguments({values!r}, training={training}, {replaced})\n"
     return _with_hook(command, environ, text, side_dir / "arguments")
 
 
