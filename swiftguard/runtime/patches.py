@@ -12,7 +12,13 @@ import os
 import sys
 from typing import Any, Callable, Iterator
 
-_SPLIT = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_BATCH = "per_device_train_batch_size"
+_ACCUMULATION = "gradient_accumulation_steps"
+_SPLIT = (_BATCH, _ACCUMULATION)
+_SHAPE_THE_LOSS = (
+    *("loss_type", "label_smoothing_factor", "rpo_alpha", "cpo_alpha", "router_aux_loss_coef", "neftune_noise_alpha"),
+    *("top_entropy_quantile", "entropy_coef", "dataloader_drop_last", "group_by_length", "train_sampling_strategy"),
+)
 # Checkpointing that is on from the start would change both: to the reentrant kind in older versions, and to no search.
 AS_REHEARSED: dict[str, Any] = {
     "gradient_checkpointing_kwargs": {"use_reentrant": False},
@@ -85,7 +91,21 @@ def replaced(owner: Any, **values: Any) -> Iterator[None]:
 
 def arguments_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The TrainingArguments in a call of Trainer(...), or None."""
-    return next((value for value in (*args, *kwargs.values()) if hasattr(value, _SPLIT[0])), None)
+    return next((value for value in (*args, *kwargs.values()) if hasattr(value, _BATCH)), None)
+
+
+def _with_what_follows(arguments: Any, changes: dict[str, Any]) -> dict[str, Any]:
+    """Adds the arguments that were derived from those that change, when the arguments were built."""
+    changes = dict(changes)
+    if changes.get("gradient_checkpointing") and not getattr(arguments, "deepspeed", None):
+        changes.update({name: value for name, value in AS_REHEARSED.items() if getattr(arguments, name, value) is None})
+    changes.update({new: changes[old] for old, new in RENAMED.items() if old in changes and hasattr(arguments, new)})
+    if _BATCH in changes and getattr(arguments, "steps_per_generation", None):  # it counts micro-batches
+        rows = arguments.steps_per_generation * getattr(arguments, _BATCH)
+        if rows % changes[_BATCH]:
+            raise ValueError(f"a batch of {changes[_BATCH]} does not divide the {rows} rows that are generated at once")
+        changes["steps_per_generation"] = rows // changes[_BATCH]
+    return changes
 
 
 @contextlib.contextmanager
@@ -94,12 +114,10 @@ def _changed(trainer: Any, arguments: Any, changes: dict[str, Any]) -> Iterator[
         for name, value in values.items():
             setattr(arguments, name, value)
         trainer._train_batch_size = arguments.train_batch_size  # its own copy, from which it builds the loader
+        if getattr(trainer, "_accelerator_accumulates", False):
+            trainer.accelerator.gradient_accumulation_steps = getattr(arguments, _ACCUMULATION)
 
-    if changes.get("gradient_checkpointing") and not getattr(arguments, "deepspeed", None):
-        unset = {name: value for name, value in AS_REHEARSED.items() if getattr(arguments, name, value) is None}
-        changes = {**changes, **unset}
-    renamed = {new: changes[old] for old, new in RENAMED.items() if old in changes and hasattr(arguments, new)}
-    changes = {**changes, **renamed}
+    changes = _with_what_follows(arguments, changes)
     before = {name: getattr(arguments, name) for name in changes}
     assign(changes)
     try:
@@ -108,33 +126,62 @@ def _changed(trainer: Any, arguments: Any, changes: dict[str, Any]) -> Iterator[
         assign(before)
 
 
-def override_arguments(values: dict[str, Any], **own: Any) -> None:
-    """Gives `values` to each Trainer that has the batch size and accumulation of `own`. Any other is left alone.
+def _kind_of(trainer: Any) -> tuple[Any, ...]:
+    """What decides whether a smaller batch gives the same gradient."""
+    parts = (trainer, trainer.model, getattr(trainer, "data_collator", None), trainer.train_dataset)
+    options = (getattr(trainer.args, name, None) for name in _SHAPE_THE_LOSS)
+    return (*map(type, parts), getattr(trainer, "compute_loss_func", None), *options)
 
-    They hold only while that Trainer works, since the script may go on to build another from the same arguments.
+
+def override_arguments(values: dict[str, Any], training: int = 1, **own: Any) -> None:
+    """Gives `values` to the Trainer of that call of `train`, if it has the batch size and accumulation of `own`.
+
+    Later ones of the same kind get them too, as in a loop over folds. Any other is left alone. They hold only while
+    that Trainer works, since the script may go on to build another from the same arguments.
     """
     changes = {name: value for name, value in values.items() if value != own[name]}
+    most_accumulation = max(own[_ACCUMULATION], values[_ACCUMULATION])
+    calls = 0
+    searched: tuple[Any, ...] | None = None
 
-    def is_meant(arguments: Any) -> bool:
+    def has_the_split(arguments: Any) -> bool:
         return all(getattr(arguments, name, None) == own[name] for name in _SPLIT)
 
     def construct(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
         arguments = arguments_among(args, kwargs)
-        # Older versions fix the accumulation here, so a Trainer that is built with other values cannot be changed.
-        trainer._takes_overrides = is_meant(arguments)
-        with _changed(trainer, arguments, changes) if trainer._takes_overrides else contextlib.nullcontext():
+        if arguments is None and len(args) < 2:  # those that the Trainer would make for itself
+            arguments = kwargs["args"] = sys.modules["transformers.trainer"].TrainingArguments("tmp_trainer")
+        trainer._takes_overrides = has_the_split(arguments)
+        if not trainer._takes_overrides:
             original(trainer, *args, **kwargs)
+            return
+        # Some versions copy the accumulation into the accelerator here, which only one above 1 can show.
+        with _changed(trainer, arguments, changes if values[_ACCUMULATION] == most_accumulation else {}):
+            original(trainer, *args, **kwargs)
+            copied = getattr(trainer.accelerator, _ACCUMULATION, 1)
+            trainer._accelerator_accumulates = copied == most_accumulation > 1
 
     def work(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        is_meant = _kind_of(trainer) == searched if searched else calls + 1 == training
         sets_its_own = kwargs.get("trial") is not None  # a hyperparameter search
-        applies = getattr(trainer, "_takes_overrides", False) and is_meant(trainer.args) and not sets_its_own
-        with _changed(trainer, trainer.args, changes) if applies else contextlib.nullcontext():
+        applies = is_meant and getattr(trainer, "_takes_overrides", False) and has_the_split(trainer.args)
+        with _changed(trainer, trainer.args, changes) if applies and not sets_its_own else contextlib.nullcontext():
             return original(trainer, *args, **kwargs)
+
+    def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal calls, searched
+        if calls + 1 == training:
+            searched = _kind_of(trainer)
+        try:
+            return work(original, trainer, *args, **kwargs)
+        finally:
+            calls += 1
 
     def patch(module: Any) -> None:
         wrap(module.Trainer, "__init__", construct)
-        for method in ("train", "evaluate", "predict"):
-            wrap(module.Trainer, method, work)
+        wrap(module.Trainer, "train", train)
+        wrap(module.Trainer, "evaluate", work)
+        wrap(module.Trainer, "predict", work)
 
     after_import("transformers.trainer", patch)
 
