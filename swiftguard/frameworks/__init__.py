@@ -56,3 +56,16 @@ def read(
     if versions is None:
         versions = installed_versions(invocation.launcher.program, invocation.environment)
     return framework.parse(framework, invocation, versions, gpus)
+
+
+def runs_python_code(command: Command, environ: Mapping[str, str]) -> bool:
+    """A script or a module, and so one that `read_as_a_script` can take."""
+    return Invocation.split(command, environ, _OWN_PROGRAMS) is not None
+
+
+def read_as_a_script(command: Command, environ: Mapping[str, str], gpus: int | None) -> TrainingCommand:
+    """For Python code in which `read` sees no training, and which has been seen to build a Trainer."""
+    invocation = Invocation.split(command, environ, _OWN_PROGRAMS)
+    assert invocation is not None
+    versions = installed_versions(invocation.launcher.program, invocation.environment)
+    return hf_trainer.UnreadScript(hf_trainer.HF_TRAINER, invocation, versions, gpus)

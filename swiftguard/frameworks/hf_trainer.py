@@ -6,13 +6,17 @@ import copy
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 
 from swiftguard.core import Job, PixelControl, UserError
 from swiftguard.documents import DOCUMENT_SUFFIXES
+from swiftguard.frameworks import further_trainers
 from swiftguard.frameworks.bindings import Binding, Draft, attention, by_side_file, count, flag, switch
 from swiftguard.frameworks.command.arguments import Precedence, whole_number
 from swiftguard.frameworks.command.files import ConfigFile
 from swiftguard.frameworks.command.invocation import Invocation
+from swiftguard.frameworks.command.modules import Module, Modules
+from swiftguard.frameworks.command.reach import used_source
 from swiftguard.frameworks.command.topology import Topology
 from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import find_family
@@ -40,11 +44,13 @@ _LENGTH_FLAGS = (
 )
 _PIXEL_FLAGS = ("max_pixels", "image_max_pixels")
 
-TRL_CONFIG = r"\b(SFT|DPO|KTO|ORPO|CPO|GRPO|GKD|PPO|Reward)Config"
+_TRL_METHODS = "SFT|DPO|KTO|ORPO|CPO|BCO|GRPO|RLOO|GKD|PPO|Reward|OnlineDPO|NashMD|XPO"
+TRL_CONFIG = rf"\b({_TRL_METHODS})Config"
+TRL_TRAINER = rf"\b({_TRL_METHODS}|Distillation)Trainer\b"
 _ARGUMENT_CLASS = rf"(?:TrainingArguments|{TRL_CONFIG})"
 _PARSER = r"HfArgumentParser|TrlParser"
-_IN_A_COPY = rf"(\breplace|{_ARGUMENT_CLASS})\((?:[^()]|\([^()]*\))*?\b"
-_ASSIGNS_BATCH = rf"(\.|{_IN_A_COPY})(per_device_train_batch_size|gradient_accumulation_steps)\s*[*/]*=(?!=)"
+_IMPORTS_THE_TRAINER = r"from transformers[\w.]* import (\([^)]*|.*)\b(Seq2Seq)?Trainer\b|\btransformers\.Trainer\b"
+_FLAGS_GO_FURTHER = "under ZeRO only flags can change the batch, and they may reach a further Trainer of the script"
 _EVALUATES = r"\.(evaluate|predict)\("
 _SKIPS_TRAINING = re.compile(
     r"(eval|evaluate|test|predict)_only|only_(eval|evaluate|test|predict)|(skip|no)_train(ing)?"
@@ -56,9 +62,29 @@ def _match(invocation: Invocation) -> int:
     invocation = copy.deepcopy(invocation)
     if invocation.arguments.flags.find("help"):
         return 0
-    source = invocation.script_source()
+    source = source_of(invocation)
     attach_config(invocation, strict=_parses(source))
-    return int(_parses(source) or _builds(source) or (_has_flags(invocation) and not _has_its_own_batch(invocation)))
+    return int(_shows_a_trainer(source) or (_has_flags(invocation) and not _has_its_own_batch(invocation)))
+
+
+def source_of(invocation: Invocation) -> str:
+    """The script's own. Where that does not show the Trainer's arguments, also what it uses of its modules."""
+    own = invocation.script_source()
+    if _parses(own) or _builds(own):
+        return own
+    used = used_source(Modules(invocation))
+    return f"{own}\n{used}" if _shows_a_trainer(used) else own
+
+
+def _shows_a_trainer(source: str) -> bool:
+    return _parses(source) or _builds(source) or _builds_a_trainer(source)
+
+
+def _builds_a_trainer(source: str) -> bool:
+    """Other libraries have classes of these names too."""
+    calls = re.sub(r"\bclass \w+", "", source)
+    of_trl = re.search(r"\b(from|import) trl\b", source) and re.search(TRL_TRAINER + r"\(", calls)
+    return bool(of_trl or (re.search(_IMPORTS_THE_TRAINER, source) and "Trainer(" in calls))
 
 
 def _parses(source: str) -> bool:
@@ -119,14 +145,27 @@ class ScriptCommand(TrainingCommand):
     def __init__(
         self, framework: Framework, invocation: Invocation, versions: Mapping[str, str], gpus: int | None
     ) -> None:
-        self._source = source = self._take_apart(invocation, versions)
-        # A script that builds its arguments from flags of its own would reject those that a trial adds.
-        self._set_in_code = _builds(source) and not (_has_flags(invocation) and re.search(_PARSER, source))
+        self._source = self._take_apart(invocation, versions)
+        self._set_in_code = self._sets_arguments_in_code(invocation)
         super().__init__(framework, invocation, versions, gpus)
+
+    def _sets_arguments_in_code(self, invocation: Invocation) -> bool:
+        source = self._source
+        if _builds(source):  # one that does so from flags of its own would reject those that a trial adds
+            return not (_has_flags(invocation) and re.search(_PARSER, source))
+        return _builds_a_trainer(source) and not (_parses(source) or _has_flags(invocation))
+
+    @cached_property
+    def _modules(self) -> list[Module]:
+        return Modules(self._invocation).all()
+
+    @cached_property
+    def _has_several_trainers(self) -> bool:
+        return further_trainers.builds_several(self._modules)
 
     def _take_apart(self, invocation: Invocation, versions: Mapping[str, str]) -> str:
         """Finds the config file and any launcher. Returns the source from which the rest must be guessed."""
-        source = invocation.script_source()
+        source = source_of(invocation)
         attach_config(invocation, strict=_parses(source))
         return source
 
@@ -204,19 +243,28 @@ class ScriptCommand(TrainingCommand):
             job,
             task="script",
             truncation="right",
-            adjusts_batch="trainer" in source.lower() and bool(re.search(_ASSIGNS_BATCH, source)),
+            adjusts_batch=further_trainers.adjusts_batch(self._modules),
             overridable=tuple(self._overridable),
             may_not_train=self._may_not_train,
             trains_all_weights=not (adapts or self._quantises()),
         )
         if self._set_in_code:
             return self._as_set_in_code(job)
+        if job.adjusts_batch or self._has_several_trainers:
+            job = self._without_flags_under_zero(job)
         return replace(
             job,
             pixel_control=self._pixel_control(),
             evaluates=job.evaluates or arguments.boolean("do_eval"),
             output_dir=self._output_dir,
         )
+
+    def _without_flags_under_zero(self, job: Job) -> Job:
+        """DeepSpeed's config is filled in from the flags before any Trainer is built, so no side file can stand in."""
+        if self._zero.used:
+            return replace(job, why_flags_differ=job.why_flags_differ or _FLAGS_GO_FURTHER)
+        fixed = dict.fromkeys(("zero_stage", "offload"), _FLAGS_GO_FURTHER) | dict(job.fixed)
+        return replace(job, fixed=fixed, zero_stages=(), offload_stages=())
 
     def _as_set_in_code(self, job: Job) -> Job:
         unknown = [knob for knob in KNOBS if knob not in self.bindings or self.bindings[knob].in_trainer]
@@ -234,7 +282,8 @@ class ScriptCommand(TrainingCommand):
         )
 
     def _inputs(self) -> list[str]:
-        return [*filter(None, [self._invocation.script_path()]), *super()._inputs()]
+        paths = (self._invocation.script_path(), *(module.path for module in self._modules))
+        return [*filter(None, paths), *super()._inputs()]
 
     def _why_unsearchable(self) -> str | None:
         source = self._source
@@ -315,6 +364,13 @@ def _write_pixels(draft: Draft, cap: int | None) -> None:
                 draft.arguments.set(least, cap)
     else:
         draft.set_variable("MAX_PIXELS", str(cap))
+
+
+class UnreadScript(ScriptCommand):
+    """Only a launch has shown that it has a Trainer, so no flag is known to reach that."""
+
+    def _sets_arguments_in_code(self, invocation: Invocation) -> bool:
+        return True
 
 
 HF_TRAINER = Framework("hf-trainer", _match, ScriptCommand, is_script=True)

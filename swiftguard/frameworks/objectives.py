@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 
 from swiftguard.core import Job
-from swiftguard.frameworks.command.arguments import FALSE_WORDS, Arguments
+from swiftguard.frameworks.command.arguments import FALSE_WORDS, Arguments, as_scalar
+from swiftguard.runtime.rollout_rules import OWN_EVALUATION, why_options_tie_rows
 
-_TOKEN_MEAN_TASKS = frozenset({"orpo", "cpo", "simpo"})
 # The loss types in which one row's loss depends on the other rows of its micro-batch.
 _TIED_LOSSES = {
     "infonce": "InfoNCE takes its negatives from the micro-batch",
@@ -24,34 +23,41 @@ _UNGUARDED_TASKS = {
     "ppo": "PPO runs its own training loop",
     "rloo": "RLOO generates inside the training step",
     "distillation": "distillation generates inside the training step",
+    **dict.fromkeys(("onlinedpo", "nashmd", "xpo"), "online DPO generates inside the training step"),
 }
-_GENERATIONS = {"grpo": 8, "rloo": 2}  # of each prompt, by default
+GENERATING_TASKS = frozenset(_UNGUARDED_TASKS)
+ROUTER_LOSS = "the router's auxiliary loss balances the experts within each micro-batch"
 _ROUTER_LOSS_FLAGS = ("router_aux_loss_coef", "moe_aux_loss_coef", "moe_aux_loss_coeff")
 
 
-def constrain(job: Job, task: str, losses: list[str], arguments: Arguments, groups_per_step: bool) -> Job:
-    """`groups_per_step`: GRPO needs whole groups in each micro-batch over all ranks, as early versions do."""
+def constrain(job: Job, task: str, losses: list[str], arguments: Arguments, why_rollouts_stay: str | None) -> Job:
+    """`why_rollouts_stay`: why the batch must stay if this task is one that generates."""
     fixed = dict(job.fixed)
-    if reason := _why_batch_is_fixed(task, losses, arguments, job.env):
+    reason = _why_batch_is_fixed(task, losses, arguments, job.env)
+    if task in GENERATING_TASKS:
+        reason = reason or why_rollouts_stay
+        fixed.setdefault("eval_batch_size", OWN_EVALUATION)
+    if reason:
         fixed |= dict.fromkeys(("batch_size", "grad_accum"), reason)
-    job = replace(
+    return replace(
         job,
         fixed=fixed,
-        warnings=(*job.warnings, *_weighting_warnings(task, losses, arguments)),
+        why_flags_differ=job.why_flags_differ or _why_tokens_weigh_otherwise(task, losses, arguments),
         unsearchable=job.unsearchable or (_UNGUARDED_TASKS[task] if task == "ppo" else None),
         unrehearsable=job.unrehearsable or _why_unrehearsable(task, arguments),
         why_unguarded=job.why_unguarded or _UNGUARDED_TASKS.get(task),
     )
-    if task not in _GENERATIONS:
-        return job
-    group = arguments.integer("num_generations") or _GENERATIONS[task]
-    eval_group = arguments.integer("num_generations_eval") or group
-    per_rank = group // math.gcd(group, job.world_size) if groups_per_step else 1
-    return replace(
-        job,
-        batch_multiple=group if "real" in losses else per_rank,
-        eval_batch_multiple=eval_group // math.gcd(eval_group, job.world_size) if job.evaluates else 1,
-    )
+
+
+def why_flags_tie_rollouts(task: str, arguments: Arguments) -> str | None:
+    def option(name: str) -> object:
+        values = arguments.values(name)
+        if values is None or arguments.is_null(name):
+            return None
+        text = " ".join(values) or "true"
+        return False if text.lower() in FALSE_WORDS else as_scalar(text)
+
+    return why_options_tie_rows(task, option)
 
 
 def keep_generation_batch(arguments: Arguments, rows_before: int, rows_after: int) -> None:
@@ -75,30 +81,25 @@ def _why_batch_is_fixed(task: str, losses: list[str], arguments: Arguments, vari
         return reason
     if task == "kto":
         return "KTO estimates its KL baseline from the micro-batch"
-    if task == "grpo" and arguments.number("top_entropy_quantile", 1) < 1:
-        return "top_entropy_quantile takes its threshold from the micro-batch"
     if any(arguments.number(name, 0) > 0 for name in _ROUTER_LOSS_FLAGS):
-        return "the router's auxiliary loss balances the experts within each micro-batch"
+        return ROUTER_LOSS
     return None
 
 
-def _weighting_warnings(task: str, losses: list[str], arguments: Arguments) -> list[str]:
-    if task in _TOKEN_MEAN_TASKS:
-        has_likelihood_term = task == "orpo" or arguments.number("cpo_alpha", 1) != 0
+def _why_tokens_weigh_otherwise(task: str, losses: list[str], arguments: Arguments) -> str | None:
+    if task in ("cpo", "simpo"):
+        has_likelihood_term = arguments.number("cpo_alpha", 1) != 0
+    elif task == "dpo":
+        has_likelihood_term = "sft" in losses or arguments.number("rpo_alpha", 0) != 0
     else:
-        has_likelihood_term = task == "dpo" and ("sft" in losses or arguments.number("rpo_alpha", 0) != 0)
-    if not has_likelihood_term:
-        return []
-    return [
-        f"{task} averages its likelihood term over each micro-batch: another batch size weights tokens differently."
-    ]
+        has_likelihood_term = task == "orpo"
+    return f"{task} averages its likelihood term over the tokens of each micro-batch" if has_likelihood_term else None
 
 
 def _why_unrehearsable(task: str, arguments: Arguments) -> str | None:
-    if task in _GENERATIONS:
+    if task == "gkd":
+        samples = arguments.number("lmbda", 0.5) > 0 or arguments.boolean("seq_kd")
+        return "GKD's batches depend on what the model generates" if samples else None
+    if task in ("grpo", "rloo"):
         return f"{task.upper()}'s batches depend on what the model generates"
-    if task == "distillation":
-        return "its batches depend on what the model generates"
-    if task == "gkd" and (arguments.number("lmbda", 0.5) > 0 or arguments.boolean("seq_kd")):
-        return "GKD's batches depend on what the model generates"
-    return None
+    return "its batches depend on what the model generates" if task in GENERATING_TASKS else None

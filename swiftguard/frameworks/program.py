@@ -8,6 +8,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,6 +19,7 @@ from swiftguard.frameworks.command.arguments import as_scalar
 from swiftguard.frameworks.command.files import ConfigFile, SideFiles
 from swiftguard.frameworks.command.flags import Flag
 from swiftguard.frameworks.command.invocation import Invocation
+from swiftguard.frameworks.command.modules import Module
 from swiftguard.frameworks.framework import checkpoints_in
 from swiftguard.frameworks.hf_trainer import ScriptCommand
 from swiftguard.frameworks.writing import TrainerConfig
@@ -97,6 +99,10 @@ class ProgramCommand(ScriptCommand):
             return not item.negated
         values = item.values if _TEXT_KEYS.fullmatch(item.name) else list(map(as_scalar, item.values))
         return values if len(values) > 1 or item.name in self._list_keys else values[0]
+
+    @cached_property
+    def _modules(self) -> list[Module]:
+        return []
 
     @property
     def _reads_max_pixels(self) -> bool:

@@ -47,7 +47,6 @@ class CommandReader(ABC):
     _eval_strategy_flags: Sequence[str] = ("eval_strategy", "evaluation_strategy")
     _model_flags: Sequence[str] = ("model", "model_id_or_path", "model_name_or_path", "model_path", "model_name")
     _variables_read: Sequence[str] = ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF")
-    _groups_per_step = False  # see objectives.constrain
     _reconnects_to_server = False  # at its start, it ends what an earlier launch left open on a rollout server
 
     def __init__(
@@ -258,10 +257,14 @@ class CommandReader(ABC):
             weights_size=self._model.weights_size,
         )
         job = self._describe(self._with_zero_offer(job))
-        job = objectives.constrain(job, self._objective, self._losses, arguments, self._groups_per_step)
+        job = objectives.constrain(job, self._objective, self._losses, arguments, self._why_rollouts_stay())
         job = replace(job, fixed={**self._useless_savers(job), **job.fixed})
         warnings = (*job.warnings, *(f"{problem}." for problem in arguments.problems))
         return replace(job, unsearchable=next(iter(arguments.problems), job.unsearchable), warnings=warnings)
+
+    def _why_rollouts_stay(self) -> str | None:
+        """For a task that generates. A framework overrides it where `rollout_rules` lists its trainers."""
+        return f"{self._objective.upper()} is not known to give the same gradient at another micro-batch"
 
     def _useless_savers(self, job: Job) -> dict[str, str]:
         """As far as the command shows. The check has the last word on the others."""

@@ -6,6 +6,7 @@ import copy
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from swiftguard.core import Command, Meeting, UserError
@@ -81,7 +82,8 @@ class TrainingCommand(CommandReader):
             return command
         own = original.with_values_of(settings, _SPLIT) if by_flags else original
         changes = {name: (getattr(own, knob), getattr(settings, knob)) for knob, name in self._overridable.items()}
-        return overrides.added(command, self._invocation.environment.inherited, changes, side_dir)
+        training = savers.training if savers else 1
+        return overrides.added(command, self._invocation.environment.inherited, changes, side_dir, training)
 
     def in_pieces(self, command: Command, side_dir: Path, **arguments: int | str) -> Command:
         """A rendered command with a side file that runs each of its batches in pieces."""
@@ -94,9 +96,14 @@ class TrainingCommand(CommandReader):
             return True
         if job.set_in_code or original.rows_per_step != job.settings.rows_per_step:
             return False
-        # DeepSpeed's config is filled in from the flags, before any Trainer is built.
-        takes_flags = not (job.adjusts_batch or self.ignores_flags) and original.split == job.settings.split
-        return bool(settings.zero_stage) or takes_flags
+        if settings.zero_stage:  # DeepSpeed's config is filled in from the flags, before any Trainer is built
+            return True
+        goes_further = job.adjusts_batch or self._has_several_trainers
+        return not (goes_further or self.ignores_flags) and original.split == job.settings.split
+
+    @cached_property
+    def _has_several_trainers(self) -> bool:
+        return False
 
     def retarget(
         self,
@@ -140,9 +147,9 @@ class TrainingCommand(CommandReader):
         return file_edits.between(self._arguments, draft.arguments)
 
     def _by_arguments(self, settings: Settings, original: Settings) -> Settings:
-        return (
-            settings if self.splits_by_flags(settings, original) else settings.with_values_of(self.job.settings, _SPLIT)
-        )
+        if self.splits_by_flags(settings, original):
+            return settings
+        return settings.with_values_of(self.job.settings, (*_SPLIT, "eval_batch_size"))
 
     def _draft(self, settings: Settings, ranks: int, side_dir: Path) -> Draft:
         return Draft(**vars(copy.deepcopy(self._invocation)), settings=settings, ranks=ranks, side=SideFiles(side_dir))

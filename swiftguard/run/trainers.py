@@ -24,29 +24,30 @@ class Trainers:
         training, parsed = self._resolved.training, self._resolved.job.settings
         if ran_out and self.reports and self._is_first_and_as_typed():
             return self.reports[-1]  # the search is for the Trainer that ran out of memory
+        if further := self._reached_by_the_flags():
+            return further  # so the launch is ended, and repeated with the typed flags and a side file
         reports = self.reports[(training or 1) - 1 :]
         if training is None and not self._resolved.original.trains_like(parsed):  # a remembered recipe
             reports = [report for report in reports if self.settings_of(report) == self._asked]
         elif training is not None and not self._spec.splits_by_flags:
             # One that took only half of the split from the side file counts too, so that it is seen and ended.
             meant = set(product(*zip(self._asked.split, self._resolved.original.split, strict=True)))
-            reports = [report for report in reports if replace(self._asked, **report.settings).split in meant]
+            reports = [report for report in reports if self._split_of(report) in meant]
         return next(iter(reports), None)
 
     def last_is_another(self) -> bool:
-        return len(self.reports) > 1 and not self._is_first_and_as_typed() and not self._has_the_split(self.reports[-1])
+        if len(self.reports) < 2 or self._is_first_and_as_typed():
+            return False
+        return self._split_of(self.reports[-1]) != self._asked.split
 
-    def with_half_the_split(self) -> Settings | None:
-        """Where a module that was not read derives a further Trainer from the flags. It may also be a coincidence."""
-        asked, others = self._asked, filter(None, map(self.settings_of, self.reports[1:]))
-        if asked.split == self._resolved.original.split or not self._spec.splits_by_flags:
+    def _reached_by_the_flags(self) -> Resolved | None:
+        """A further Trainer with another split, made by code that was not read. It may hold a part of this one."""
+        if self._asked.split == self._resolved.original.split or not self._spec.splits_by_flags:
             return None
-        return next(
-            (o for o in others if (o.batch_size == asked.batch_size) != (o.grad_accum == asked.grad_accum)), None
-        )
+        return next((report for report in self.reports[1:] if self._split_of(report) != self._asked.split), None)
 
     def _is_first_and_as_typed(self) -> bool:
         return self._asked == self._resolved.job.settings and self._resolved.training is None
 
-    def _has_the_split(self, report: Resolved) -> bool:
-        return replace(self._asked, **report.settings).split in (self._asked.split, self._resolved.original.split)
+    def _split_of(self, report: Resolved) -> tuple[int, int]:
+        return replace(self._asked, **report.settings).split

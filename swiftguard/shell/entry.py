@@ -30,31 +30,23 @@ def guard(command: Command, request: Request, console: Console, environ: Mapping
     check_runnable(command, environ)
     training = frameworks.read(command, environ, machine.gpu_count)
     with Signals() as signals:
-        if training is not None:
-            from swiftguard.run.entry import run_training  # a command that does not train never waits for it
-
-            if signals.stop is not None:
-                return Result(128 + signals.stop)
-            machine = Machine(training.job.env)
-            job = _on_this_machine(training.job, machine)
-            _introduce(job, request.policy, machine, console)
-            return run_training(training, job, request, environ, machine, signals, console)
-        if frameworks.is_shell_script(command.argv, command.cwd, {**environ, **command.env}):
+        if training is None and frameworks.is_shell_script(command.argv, command.cwd, {**environ, **command.env}):
             from swiftguard.shell.scripts import Script
 
             return Script(command, request, environ, signals, console).run()
-        if not request.policy.train:
-            raise UserError(
-                f"{command.argv[0]} is not a training command that swiftguard knows, so there is nothing to search."
-            )
-        _say_what_is_watched(machine, console)
-        if frameworks.starts_a_python_program(command, environ):
-            console.say(
-                "this command is not guarded: it is not a training command that swiftguard knows, so it runs once "
-                "as typed, and a lack of memory is only diagnosed",
-                "yellow",
-            )
-        return run_once(command, request.policy, environ, machine, signals, console)
+        if training is None:
+            _introduce_the_unknown(command, request.policy, environ, machine, console)
+            if result := run_once(command, request.policy, environ, machine, signals, console):
+                return result
+            training = frameworks.read_as_a_script(command, environ, machine.gpu_count)
+        from swiftguard.run.entry import run_training  # a command that does not train never waits for it
+
+        if signals.stop is not None:
+            return Result(128 + signals.stop)
+        machine = Machine(training.job.env)
+        job = _on_this_machine(training.job, machine)
+        _introduce(job, request.policy, machine, console)
+        return run_training(training, job, request, environ, machine, signals, console)
 
 
 def explain(command: Command, policy: Policy, console: Console, *, run_script: bool = False) -> dict[str, Any]:
@@ -99,6 +91,23 @@ def _introduce(job: Job, policy: Policy, machine: Machine, console: Console) -> 
         console.say(f"it runs once as typed: {job.unsearchable}")
     elif "batch_size" in job.fixed and job.settings.batch_size > 1:
         console.say(f"batch_size is left alone: {job.fixed['batch_size']}")
+
+
+def _introduce_the_unknown(
+    command: Command, policy: Policy, environ: Mapping[str, str], machine: Machine, console: Console
+) -> None:
+    if not policy.train:
+        raise UserError(
+            f"{command.argv[0]} is not a training command that swiftguard knows, so there is nothing to search."
+        )
+    _say_what_is_watched(machine, console)
+    if frameworks.starts_a_python_program(command, environ):
+        unless = ", unless it is a Trainer's" if frameworks.runs_python_code(command, environ) else ""
+        console.say(
+            "this command is not guarded: it is not a training command that swiftguard knows, so it runs once "
+            f"as typed, and a lack of memory is only diagnosed{unless}",
+            "yellow",
+        )
 
 
 def _say_what_is_watched(machine: Machine, console: Console) -> None:

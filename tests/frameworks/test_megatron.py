@@ -81,7 +81,10 @@ def test_the_tensor_parallel_sizes(work, flags, heads, sizes):
      (f"{RLHF} grpo", False), (f"{SFT} --calculate_per_token_loss false", True), (f"{SFT} --task_type embedding", True),
      (f"{SFT} --moe_aux_loss_coeff 1e-3", True), (f"{SFT} --moe_z_loss_coeff 1e-3", True), (f"{RLHF} gkd", True),
      (f"{SFT} --moe_expert_capacity_factor 2", True), (f"{RLHF} dpo --packing true", True), (f"{RLHF} kto", True),
-     (f"{RLHF} grpo --loss_type dapo", True)],
+     (f"{RLHF} grpo --loss_type dapo", True), (f"{RLHF} grpo --loss_type of_a_plugin", True),
+     (f"{RLHF} grpo --top_entropy_quantile 0.2", True), (f"{SFT} --num_train_epochs 1", False),
+     (f"{SFT} --num_train_epochs 3", True), (f"{SFT} --max_epochs 2", True), (f"{SFT} --train_iters 900", False),
+     (f"{SFT} --dataset_shuffle false", True), (f"{SFT} --streaming true --num_train_epochs 3", False)],
 )  # fmt: skip
 def test_no_step_is_divided_otherwise_where_that_shapes_the_gradient(work, line, is_fixed):
     fixed = work.job(line).fixed
@@ -142,7 +145,8 @@ def test_what_would_go_on_as_another_training_is_not_resumed(work, line):
     ("version", "line", "is_searched"),
     [("3.12.6", SFT, True), ("3.11.0", SFT, False), ("4.6.0", f"{SFT} --global_batch_size 24", False),
      ("3.12.6", f"""{SFT} --megatron_extra_kwargs '{{"save": "mine"}}'""", False),
-     ("3.10.0", f"{GRPO} --vllm_mode server", True), ("3.9.0", f"{GRPO} --vllm_server_host rollout", False)],
+     ("3.10.0", f"{GRPO} --vllm_mode server --train_type full", True),
+     ("3.9.0", f"{GRPO} --vllm_server_host rollout --train_type full", False)],
 )  # fmt: skip
 def test_what_is_searched(work, version, line, is_searched):
     work.install(version)
@@ -150,10 +154,13 @@ def test_what_is_searched(work, version, line, is_searched):
     assert (work.job(line).unsearchable is None) == is_searched
 
 
-@pytest.mark.parametrize(("version", "is_warned"), [("4.1.3", True), ("4.2.0", False)])
-def test_a_server_that_may_keep_a_trials_adapter_is_warned_of(work, version, is_warned):
+@pytest.mark.parametrize(
+    ("version", "flags", "runs_once"),
+    [("3.10.0", "", True), ("4.1.3", "", True), ("4.1.3", "--tuner_type full", False), ("4.2.0", "", False)],
+)
+def test_no_second_launch_meets_a_server_that_may_keep_the_first_ones_adapter(work, version, flags, runs_once):
     work.install(version)
-    assert any("vllm_enable_lora" in text for text in work.job(f"{GRPO} --vllm_mode server").warnings) == is_warned
+    assert ("adapter" in (work.job(f"{GRPO} --vllm_mode server {flags}").unsearchable or "")) == runs_once
 
 
 @pytest.mark.parametrize(

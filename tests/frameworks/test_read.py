@@ -200,10 +200,10 @@ def test_the_batch_is_fixed_where_it_shapes_the_objective(work, flags, fixed):
     assert ("batch_size" in work.job(f"swift {flags}").fixed) == fixed
 
 
-def test_grpo_divisibility(work):
+def test_an_early_grpo_keeps_its_batches(work):
     work.install("3.3.0")
     job = work.job("NPROC_PER_NODE=2 swift rlhf --rlhf_type grpo --num_generations 8 --use_vllm true")
-    assert (job.batch_multiple, job.eval_batch_multiple) == (4, 4)
+    assert {"batch_size", "eval_batch_size"} <= job.fixed.keys()
     assert job.unrehearsable
     assert "expandable_segments" in job.fixed
 

@@ -47,12 +47,66 @@ def test_a_loss_that_ties_rows_together_fixes_the_batch(work, line, words):
         ("5.15.0", f"python {SCRIPT} --label_smoothing_factor 0.1", None),
         ("5.14.0", f"python {SCRIPT} --label_smoothing_factor 0.1", "label smoothing"),
         (None, f"python {SCRIPT} --label_smoothing_factor 0.1", "label smoothing"),
+        ("5.19.0", "swift rlhf --rlhf_type orpo", "likelihood term"),
+        ("5.19.0", "swift rlhf --rlhf_type cpo", "likelihood term"),
+        ("5.19.0", "swift rlhf --rlhf_type simpo --cpo_alpha 0", None),
+        ("5.19.0", "swift rlhf --rlhf_type dpo --rpo_alpha 1", "likelihood term"),
+        ("5.19.0", "swift rlhf --rlhf_type dpo --loss_type sigmoid sft", "likelihood term"),
+        ("5.19.0", "swift rlhf --rlhf_type dpo", None),
     ],
 )
 def test_where_more_accumulation_is_another_training(work, transformers, line, words):
     job = work.read(line, versions={"transformers": transformers} if transformers else {}).job
     assert_reason(job.why_flags_differ, words)
     assert "batch_size" not in job.fixed
+
+
+GRPO = "swift rlhf --rlhf_type grpo"
+
+
+@pytest.mark.parametrize(
+    ("installed", "line", "words"),
+    [
+        ("ms-swift 3.12.6", GRPO, None),
+        ("ms-swift 3.12.6", f"{GRPO} --loss_type dapo", "dapo loss of ms-swift 3.12.6"),
+        ("ms-swift 3.12.6", f"{GRPO} --loss_type cispo", "not known"),
+        ("ms-swift 3.11.0", GRPO, "not known"),
+        ("ms-swift 4.5.3", f"{GRPO} --loss_type dapo", "not known"),
+        ("ms-swift 4.6.0.dev0", f"{GRPO} --loss_type dapo", "not known"),
+        ("ms-swift 4.6.0", f"{GRPO} --loss_type dapo", None),
+        ("ms-swift 4.6.2", f"{GRPO} --loss_type fipo --use_liger_kernel false --sdar_loss_coef 0.0", None),
+        ("ms-swift 4.7.0", GRPO, "not known"),
+        ("ms-swift 4.6.0", f"{GRPO} --loss_type real", "not known"),
+        ("ms-swift 4.6.0", f"{GRPO} --sdar_loss_coef 0.1", "SDAR"),
+        ("ms-swift 4.6.0", f"{GRPO} --chord_sft_dataset d.jsonl", "CHORD"),
+        ("ms-swift 4.6.0", f"{GRPO} --use_liger_kernel", "Liger"),
+        ("ms-swift 4.6.0", f"{GRPO} --top_entropy_quantile 0", "threshold"),
+        ("ms-swift 4.6.0", f"{GRPO} --truncation_strategy delete", "too long"),
+        ("ms-swift 4.6.0", "swift rlhf --rlhf_type gkd --lmbda 0", "GKD of ms-swift"),
+        ("torch 2.9.0", GRPO, None),
+        ("torch 2.9.0", f"{GRPO} --loss_type dapo", "not known"),
+        ("trl 1.20.0", "trl grpo", None),
+        ("trl 1.20.0", "trl grpo --loss_type luspo", None),
+        ("trl 0.29.1", "trl grpo --loss_type luspo", "not known"),
+        ("trl 1.20.0", "trl grpo --entropy_coef 0.01", "entropy bonus"),
+        ("trl 1.20.0", "trl grpo --model_name_or_path experts", "experts"),
+        ("trl 1.20.0", "trl rloo --model_name_or_path experts", "experts"),
+        ("trl 1.20.0", "trl grpo --model_name_or_path experts --router_aux_loss_coef 0", None),
+        ("trl 0.24.0", "trl rloo", None),
+        ("trl 1.20.0", "trl distillation", None),
+        ("trl 1.20.0", "python gkd.py --lmbda 0", None),
+        ("trl 1.20.0", "python gkd.py", "samples"),
+        ("trl 0.24.0", "python gkd.py --lmbda 0", "not known"),
+        ("trl 0.24.0", "python online.py", "not known"),
+    ],
+)
+def test_a_trainer_that_generates_changes_its_batch_only_by_a_listed_rule(work, installed, line, words):
+    work.write("experts/config.json", {"router_aux_loss_coef": 0.001})
+    work.write("gkd.py", "TrlParser(GKDConfig)")
+    work.write("online.py", "TrlParser(OnlineDPOConfig)")
+    job = work.read(line, versions=dict([installed.split()])).job
+    assert_reason(job.fixed.get("batch_size"), words)
+    assert "eval_batch_size" in job.fixed
 
 
 def assert_offered(job, no_zero, no_offload):

@@ -111,30 +111,102 @@ def test_an_evaluation_that_is_too_large_is_run_to_its_end_only_once(machine):
     assert machine.recipe()["settings"]["eval_batch_size"] < 8
 
 
+SECOND = "Trainer(replace(args, output_dir='b', per_device_train_batch_size=5)).train()"
+FLAGS = "--output_dir a --per_device_train_batch_size 12"
+
+
+def unread(code):
+    """A module that only a launch can see into."""
+    return f"eval(compile({code!r}, 'stages', 'exec'))"
+
+
 @pytest.mark.parametrize("place", ["train.py", "stages.py"])
-def test_changed_flags_reach_no_second_trainer_in_silence(machine, place):
+def test_a_second_trainer_keeps_its_batch_in_the_run_and_in_the_recipe(machine, place):
     machine.install(Card(5800))
     machine.write("train.py", "import stages")
-    machine.write(
-        place,
-        f"{PARSES}Trainer(args).train()\nTrainer(replace(args, output_dir='b', per_device_train_batch_size=5)).train()",
-    )
-    result = machine.guard(f"{GUARD} python train.py --output_dir a --per_device_train_batch_size 12")
+    machine.write(place, f"{PARSES}Trainer(args).train()\n{SECOND}")
+    result = machine.guard(f"{GUARD} python train.py {FLAGS}")
     assert result.returncode == 0, result.stderr
-    is_read = place == "train.py"
-    assert trainings(machine) == ["a 12 1", "a 6 2", "b 5 1" if is_read else "b 5 2"]
-    assert ("a further Trainer ran with batch 5 × accumulation 2" in result.stderr) != is_read
+    assert trainings(machine) == ["a 12 1", "a 6 2", "b 5 1"]
+    machine.forget_events()
+    machine.write("run.sh", machine.guard("export r.yaml").stdout)
+    machine.plain("sh", "run.sh")
+    assert trainings(machine) == ["a 6 2", "b 5 1"]
+
+
+def test_a_search_that_never_meets_the_second_trainer_spares_it_too(machine):
+    machine.install(Card(5800))
+    machine.write("train.py", "import stages")
+    machine.write("stages.py", f"{PARSES}Trainer(args).train()\n{SECOND}")
+    assert machine.guard(f"search {GUARD} python train.py {FLAGS}").returncode == 0
+    machine.write("run.sh", machine.guard("export r.yaml").stdout)
+    machine.plain("sh", "run.sh")
+    assert trainings(machine) == ["a 6 2", "b 5 1"]
+
+
+def test_a_launch_whose_flags_reach_an_unread_trainer_is_repeated_without_them(machine):
+    machine.install(Card(5800))
+    machine.write("train.py", unread(f"{PARSES}Trainer(args).train()\n{SECOND}"))
+    result = machine.guard(f"{GUARD} python train.py {FLAGS}")
+    assert result.returncode == 0, result.stderr
+    assert trainings(machine)[-2:] == ["a 6 2", "b 5 1"]
+    machine.forget_events()
+    machine.guard("replay r.yaml")
+    assert trainings(machine) == ["a 6 2", "b 5 1"]
+
+
+@pytest.mark.parametrize(("kind", "split"), [("Trainer", "6 2"), ("Contrastive", "12 1")])
+def test_a_second_trainer_with_the_same_batch_changes_only_if_it_is_of_the_same_kind(machine, kind, split):
+    machine.install(Card(5800))
+    second = f"class Contrastive(Trainer): pass\n{kind}(replace(args, output_dir='b')).train()"
+    machine.write("train.py", f"{PARSES}Trainer(args).train()\n{second}")
+    machine.guard(f"{GUARD} python train.py {FLAGS}")
+    assert trainings(machine) == ["a 12 1", "a 6 2", f"b {split}"]
 
 
 def test_a_flag_that_the_script_ignores_is_set_in_its_trainer(machine):
     machine.install(Card(5800))
-    machine.write("stages.py", f"{PARSES}Trainer(replace(args, per_device_train_batch_size=12)).train()")
-    machine.write("train.py", "import stages")
-    result = machine.guard(f"{GUARD} python train.py --output_dir a --per_device_train_batch_size 12")
+    machine.write("train.py", unread(f"{PARSES}Trainer(replace(args, per_device_train_batch_size=12)).train()"))
+    result = machine.guard(f"{GUARD} python train.py {FLAGS}")
     assert (result.returncode, trainings(machine)[-1]) == (0, "a 6 2"), result.stderr
     assert "ignored by the trainer: the new batch_size" in result.stderr
     machine.forget_events()
     assert (machine.guard("replay r.yaml").returncode, trainings(machine)) == (0, ["a 6 2"])
+
+
+MAIN = f"{IMPORTS}def tidy():\n    print('tidied')\ndef main():\n    Trainer(TrainingArguments('a', 12)).train()\n"
+
+
+@pytest.mark.parametrize("command", ["python run.py", "python -m pkg.train", "bash run.sh", "bash module.sh"])
+def test_a_trainer_that_is_built_in_an_imported_module_is_rescued(machine, command):
+    machine.install(Card(5800))
+    machine.write("pkg/lib.py", MAIN)
+    machine.write("pkg/train.py", "from .lib import main\nmain()")
+    machine.write("run.py", "from pkg.lib import main; main()")
+    machine.write("run.sh", "python run.py")
+    machine.write("module.sh", "python -m pkg.train")
+    result = machine.guard(f"{GUARD} {command}")
+    assert result.returncode == 0, result.stderr
+    assert trainings(machine) == ["a 12 1", "a 6 2"]
+
+
+def test_a_trainer_that_no_source_shows_is_rescued_once_it_has_run_out_of_memory(machine):
+    machine.install(Card(5800))
+    machine.write("lib.py", MAIN)
+    machine.write("run.py", "import lib, sys\ngetattr(lib, sys.argv[1])()")
+    result = machine.guard(f"{GUARD} python run.py main")
+    assert result.returncode == 0, result.stderr
+    assert trainings(machine)[-1] == "a 6 2"
+
+
+@pytest.mark.parametrize("ending", ["", "raise MemoryError('CUDA out of memory')"])
+def test_a_program_that_builds_no_trainer_runs_once_and_leaves_nothing(machine, ending):
+    machine.write("lib.py", MAIN)
+    machine.write("run.py", f"from lib import tidy\ndef main():\n    tidy()\nmain()\n{ending}")
+    result = machine.guard("--recipe r.yaml python run.py")
+    assert result.stdout == "tidied\n"
+    assert not (machine.folder / "r.yaml").exists()
+    assert not (machine.folder / ".swiftguard").exists()
 
 
 def test_a_setting_that_cannot_be_imposed_is_not_called_nothing_fits(machine):

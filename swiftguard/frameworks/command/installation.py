@@ -49,6 +49,11 @@ def interpreter_of(program: str, environment: CommandEnvironment) -> str | None:
     return _interpreter(executable, environment) if executable else environment.which("python")
 
 
+def sites_of(program: str, environment: CommandEnvironment) -> list[Path]:
+    """Found without starting the interpreter."""
+    return _sites_beside(filter(None, [interpreter_of(program, environment)]))
+
+
 def shebang(path: str) -> list[str]:
     """The interpreter that a script names and its arguments, past any `env`."""
     line = head_of(path, 512).removeprefix(b"\xef\xbb\xbf").partition(b"\n")[0]

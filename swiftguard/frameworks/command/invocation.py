@@ -30,7 +30,7 @@ PLACING_VARIABLE = re.compile(
 )
 RANK_COUNT_VARIABLES = ("NPROC_PER_NODE", "NNODES")
 DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
-_MOST_SOURCE = 512 * 1024
+MOST_SOURCE = 512 * 1024
 _MEAN_THE_CPU = {"ACCELERATE_USE_CPU": ("1", "true"), "DS_ACCELERATOR": ("cpu",)}
 
 
@@ -84,7 +84,7 @@ class Invocation:
     def script_source(self) -> str:
         """Without comment lines. Empty when the program is not a local file."""
         path = self.script_path()
-        text = head_of(path, _MOST_SOURCE).decode(errors="replace") if path else ""
+        text = head_of(path, MOST_SOURCE).decode(errors="replace") if path else ""
         return re.sub(r"(?m)^[ \t]*#.*", "", text)
 
     def block(self) -> dict[str, Any]:

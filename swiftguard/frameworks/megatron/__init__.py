@@ -9,7 +9,7 @@ from dataclasses import astuple, replace
 from pathlib import Path
 
 from swiftguard.core import Job
-from swiftguard.frameworks import vllm
+from swiftguard.frameworks import objectives, vllm
 from swiftguard.frameworks.bindings import Binding, Draft, count
 from swiftguard.frameworks.command.installation import Version
 from swiftguard.frameworks.command.invocation import Invocation
@@ -162,6 +162,7 @@ class MegatronCommand(SwiftCommand):
     def _describe(self, job: Job) -> Job:
         arguments, names = self._arguments, self._names
         tied = losses.why_batch_is_fixed(self._objective, arguments, is_mended=self._is_mended)
+        tied = tied or (None if job.streams else self._why_other_rows_train())
         default_output = os.path.join("megatron_output", self._model.short_name)
         # Its sampler shuffles only the rows that fill whole micro-batches, and in 3.x each rank's share apart.
         reordering = () if job.streams else ("batch_size", "tensor_parallel")
@@ -179,6 +180,18 @@ class MegatronCommand(SwiftCommand):
             resume_from=self._typed_checkpoint(),
             why_not_resumed=self._why_not_resumed(),
         )
+
+    def _why_other_rows_train(self) -> str | None:
+        """An epoch ends with its last whole micro-batch. Within one epoch, that moves no more than a seed does."""
+        if self._arguments.number(self._names.epochs, 1) != 1:
+            return "over several epochs, Megatron would take another number of steps at another micro-batch"
+        if not self._arguments.boolean("dataset_shuffle", default=True):
+            return "without dataset_shuffle, the micro-batch decides which of the last rows Megatron never trains on"
+        return None
+
+    def _why_rollouts_stay(self) -> str | None:
+        """Its losses are its own, and `losses` has their rules."""
+        return objectives.why_flags_tie_rollouts("grpo", self._arguments) if self._objective == "grpo" else None
 
     def _read_job(self) -> Job:
         job, sizes = super()._read_job(), self._wider_sizes()

@@ -6,6 +6,7 @@ from swiftguard.frameworks.command.arguments import Arguments
 
 # Until they were mended, these were divided by the tokens of the step, and then by its micro-batches as well.
 _DIVIDED_TWICE = ("dapo", "cispo", "fipo")
+_GRPO_MEANS_OVER_ROWS = ("grpo", "sapo", "dr_grpo")
 _MEANS_OVER_ROWS = ("dpo", "rm", "grpo", "seq_cls")
 
 
@@ -21,8 +22,11 @@ def why_batch_is_fixed(task: str, arguments: Arguments, *, is_mended: bool) -> s
         return None if is_per_token else "without calculate_per_token_loss, each micro-batch has its own mean"
     if kind == "gkd" and is_mended:
         return None
-    if kind == "grpo" and not is_mended and (loss := arguments.text("loss_type")) in _DIVIDED_TWICE:
+    loss = arguments.text("loss_type") or "grpo"
+    if kind == "grpo" and loss in _DIVIDED_TWICE and not is_mended:
         return f"Megatron's {loss} loss shrinks with the number of micro-batches"
+    if kind == "grpo" and loss not in (*_GRPO_MEANS_OVER_ROWS, *_DIVIDED_TWICE):
+        return f"Megatron's {loss} loss is not known to give the same gradient at another micro-batch"
     if kind not in _MEANS_OVER_ROWS or arguments.boolean("packing"):
         return f"Megatron's {kind} loss weights a row by the others in its micro-batch"
     return None

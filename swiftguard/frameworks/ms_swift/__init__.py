@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from swiftguard.core import Job
 from swiftguard.families import Family, find_frame_control
-from swiftguard.frameworks import vllm
+from swiftguard.frameworks import objectives, vllm
 from swiftguard.frameworks.bindings import Binding, Draft, attention, count, flag, switch
 from swiftguard.frameworks.command.installation import Version, parse_version
 from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES, Invocation
@@ -25,6 +25,7 @@ from swiftguard.frameworks.ms_swift.pixels import CAP_VARIABLES, Pixels
 from swiftguard.frameworks.reading import FLOAT32, HALF_PRECISION_FLAGS, NO_VISION_TOWER
 from swiftguard.frameworks.writing import TrainerConfig, TrainingCommand, TrialRun
 from swiftguard.frameworks.zero import Zero
+from swiftguard.runtime.rollout_rules import why_not_listed
 
 SUBCOMMANDS = ("sft", "pt", "rlhf", *history.RLHF_SHORTCUTS)
 
@@ -82,7 +83,6 @@ class SwiftCommand(TrainingCommand):
         config.settle_precedence(invocation, self._version, through_cli=entry.through_cli)
         if not self._is_2:
             self._eval_strategy_flags = ("eval_strategy",)
-        self._groups_per_step = self._at(history.GRPO_GROUPS_PER_STEP)
         self._reconnects_to_server = self._at(history.RECONNECTS_TO_SERVER)
         super().__init__(framework, invocation, versions, gpus)
 
@@ -315,17 +315,26 @@ class SwiftCommand(TrainingCommand):
             warnings.append("NPROC_PER_NODE has no effect here: only `swift` reads it, and before any ENV block.")
         if not self._is_2 and arguments.text("max_length") == "-1":
             warnings.append("max_length -1 means no limit only in ms-swift 2.x. Here every row is too long: remove it.")
-        if self._vllm_mode == "server" and not (self._trains_all_weights or self._at(history.SENDS_ADAPTER_AT_START)):
-            warnings.append(
-                "A rollout server with vllm_enable_lora keeps an earlier launch's adapter for the first generation of "
-                "the next, so after an OOM those samples come from another policy. ms-swift 4.2 replaces it at once."
-            )
         if self._is_2 and all(map(arguments.given, self._at(history.BATCH_FLAGS))):
             warnings.append("--batch_size has no effect: --per_device_train_batch_size overrides it.")
         return warnings
 
     def _why_unsearchable(self) -> str | None:
-        return "it trains in Ray workers" if self._arguments.boolean("use_ray") else super()._why_unsearchable()
+        if self._arguments.boolean("use_ray"):
+            return "it trains in Ray workers"
+        if self._vllm_mode == "server" and self._server_may_keep_an_adapter:
+            return "before ms-swift 4.2, its rollout server may answer a second launch with the first one's adapter"
+        return super()._why_unsearchable()
+
+    @property
+    def _server_may_keep_an_adapter(self) -> bool:
+        """It does with its own `vllm_enable_lora`, which the trainer's command does not show."""
+        return not (self._trains_all_weights or self._at(history.SENDS_ADAPTER_AT_START))
+
+    def _why_rollouts_stay(self) -> str | None:
+        version, loss = self._versions.get("ms-swift"), " ".join(self._losses) or "grpo"
+        unlisted = why_not_listed("ms-swift", version, self._objective, loss)
+        return unlisted or objectives.why_flags_tie_rollouts(self._objective, self._arguments)
 
     def _why_unrehearsable(self) -> str | None:
         if self._arguments.given("resume_from_checkpoint") and (self._is_2 or not self._arguments.given("model")):

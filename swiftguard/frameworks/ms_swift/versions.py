@@ -40,7 +40,6 @@ EVAL_BATCH_FLAGS: History[tuple[str, ...]] = (
 # The rows that an unset gradient_accumulation_steps aims at; None where it is simply 1.
 DEFAULT_ROWS: History[int | None] = (((), 16), ((3,), None), ((3, 2, 2), 16))
 DEFAULT_ROWS_GRPO: History[int | None] = (((), None), ((3, 2, 2), 16), ((3, 7), None))
-GRPO_GROUPS_PER_STEP: History[bool] = (((), True), ((3, 4), False))
 # Before 3.5, vLLM had devices of its own.
 DEFAULT_VLLM_MODE: History[str | None] = (((), None), ((3, 5), "colocate"))
 RECONNECTS_TO_SERVER: History[bool] = (((), False), ((3, 10), True))

@@ -8,28 +8,38 @@ from dataclasses import replace
 from typing import Any
 
 from swiftguard.core import Job
-from swiftguard.frameworks import program, vllm
+from swiftguard.frameworks import objectives, program, vllm
 from swiftguard.frameworks.bindings import Binding
 from swiftguard.frameworks.command.flags import Flag
 from swiftguard.frameworks.command.installation import Version, parse_version
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.launchers import Torchrun
 from swiftguard.frameworks.command.topology import Topology, count_devices
-from swiftguard.frameworks.hf_trainer import HF_TRAINER, TRL_CONFIG, ScriptCommand
+from swiftguard.frameworks.hf_trainer import HF_TRAINER, TRL_CONFIG, TRL_TRAINER, ScriptCommand, source_of
 from swiftguard.frameworks.trl import launching
+from swiftguard.runtime.rollout_rules import why_not_listed
 
 SUBCOMMANDS = ("sft", "dpo", "kto", "reward", "grpo", "rloo", "distillation")
 
 _CHECKPOINTS_SINCE = (0, 22)
 _MAX_LENGTH_IN_SFT_SINCE = (0, 16)  # before, it was max_seq_length
 _BNPO_BY_DEFAULT = ((0, 17), (0, 22))
+_ROUTER_LOSS_SINCE = (1, 0)  # in GRPO and RLOO, where the model's config turns it on
 _COLOCATES_SINCE = (1, 0)
 _DEFAULT_LENGTH = 1024
 _GENERATING = ("grpo", "rloo", "distillation")
 
 
 def _match_script(invocation: Invocation) -> int:
-    return 2 if re.search(TRL_CONFIG, invocation.script_source()) and HF_TRAINER.match(invocation) else 0
+    return 2 if _method(source_of(invocation)) and HF_TRAINER.match(invocation) else 0
+
+
+def _method(source: str) -> str | None:
+    """By the trainer where it is named, since a script may import the configs of several methods."""
+    uses_trl = re.search(r"\b(from|import) trl\b", source)
+    by_trainer = re.search(TRL_TRAINER + r"\(", source) if uses_trl else None
+    found = by_trainer or re.search(TRL_CONFIG, source)
+    return found[1].lower() if found else None
 
 
 def _typed_subcommand(invocation: Invocation) -> str | None:
@@ -49,7 +59,7 @@ class TrlCommand(ScriptCommand):
 
     @property
     def _objective(self) -> str:
-        return str(re.findall(TRL_CONFIG, self._source)[0]).lower()
+        return _method(self._source) or "script"
 
     @property
     def _checkpoints_by_default(self) -> bool:
@@ -58,7 +68,24 @@ class TrlCommand(ScriptCommand):
     @property
     def _losses(self) -> list[str]:
         is_bnpo = self._objective == "grpo" and _BNPO_BY_DEFAULT[0] <= (self._trl or ()) < _BNPO_BY_DEFAULT[1]
-        return super()._losses or ["bnpo"] * is_bnpo
+        return super()._losses or (["bnpo"] if is_bnpo and not self._set_in_code else [])
+
+    def _why_rollouts_stay(self) -> str | None:
+        """What a script sets in its code is judged in its Trainer, by the same rules."""
+        task, version = self._objective, self._versions.get("trl")
+        if self._set_in_code:
+            return why_not_listed("trl", version, task, None)
+        if self._model_has_a_router_loss and task in ("grpo", "rloo"):
+            return objectives.ROUTER_LOSS
+        unlisted = why_not_listed("trl", version, task, " ".join(self._losses) or "dapo")
+        return unlisted or objectives.why_flags_tie_rollouts(task, self._arguments)
+
+    @property
+    def _model_has_a_router_loss(self) -> bool:
+        config = self._model.config.get("text_config") or self._model.config
+        by_default = config.get("router_aux_loss_coef") if isinstance(config, dict) else None
+        has_the_term = (self._trl or _ROUTER_LOSS_SINCE) >= _ROUTER_LOSS_SINCE
+        return has_the_term and bool(by_default) and self._arguments.number("router_aux_loss_coef", 1) != 0
 
     @property
     def _vllm_mode(self) -> str | None:

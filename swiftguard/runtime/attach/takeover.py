@@ -13,6 +13,7 @@ DECLINED_VARIABLE = "SWIFTGUARD_DECLINED"  # holds the id of a process that swif
 _TRAINING = re.compile(
     rb"per.device.train.batch.size|TrainingArguments|HfArgumentParser|TrlParser|transformers.*Trainer|\btrl\b"
 )
+_IMPORT = re.compile(rb"(?m)(?:^|;)[ \t]*(?:from|import) +(\w+)")
 _MOST_SOURCE = 1 << 20
 
 
@@ -37,10 +38,24 @@ def _may_be_training(arguments: list[str], launchers: str) -> bool:
     if is_launched or _TRAINING.search(os.fsencode(" ".join(arguments))):
         return True
     script = next((word for word in arguments if word.endswith(".py")), program)
+    if "-m" in arguments[: arguments.index(program) if program else 0]:
+        return _is_the_users(program.partition(".")[0], os.curdir)
     if not os.path.isfile(script):
         return False
     try:
         with open(script, "rb") as file:
-            return bool(_TRAINING.search(file.read(_MOST_SOURCE)))
+            source = file.read(_MOST_SOURCE)
     except OSError:
         return False
+    imported = {os.fsdecode(name) for name in _IMPORT.findall(source)}
+    folder = os.path.dirname(os.path.realpath(script))
+    return bool(_TRAINING.search(source)) or any(_is_the_users(name, folder) for name in imported)
+
+
+def _is_the_users(module: str, folder: str) -> bool:
+    """Whether it lies outside the interpreter's own folders, and so may be where the Trainer is built."""
+    from importlib.machinery import PathFinder
+
+    installed = tuple(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
+    own = [path for path in sys.path if path and not path.startswith(installed)]
+    return PathFinder.find_spec(module, [folder, os.curdir, *own]) is not None
