@@ -108,6 +108,8 @@ class TrainerAdapter:
         return None
 
     def has_a_short_step(self) -> bool:
+        if getattr(self.trainer.args, "generation_batch_size", None):  # its sampler leaves out an incomplete one
+            return False
         dataset, rows_a_step = self.trainer.train_dataset, self.effective_batch
         size = len(dataset) if hasattr(dataset, "__len__") else 0
         return bool(size % rows_a_step and self.trainer.state.max_steps > size // rows_a_step)
