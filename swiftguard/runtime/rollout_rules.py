@@ -23,7 +23,7 @@ class Rule(NamedTuple):
 
 RULES = (
     Rule("ms-swift", "grpo", ("grpo", "sapo", "dr_grpo"), (3, 12), (4, 6)),
-    Rule("ms-swift", "grpo", ("dapo", "cispo", "fipo"), (4, 6), (4, 6)),
+    Rule("ms-swift", "grpo", ("dapo", "cispo"), (4, 6), (4, 6)),
     Rule("trl", "grpo", ("grpo", "dr_grpo", "dapo"), (0, 24), (1, 20)),
     Rule("trl", "grpo", ("sapo", "cispo"), (0, 29), (1, 20)),
     Rule("trl", "grpo", ("luspo", "vespo"), (1, 20), (1, 20)),

@@ -156,7 +156,13 @@ def test_what_is_searched(work, version, line, is_searched):
 
 @pytest.mark.parametrize(
     ("version", "flags", "runs_once"),
-    [("3.10.0", "", True), ("4.1.3", "", True), ("4.1.3", "--tuner_type full", False), ("4.2.0", "", False)],
+    [
+        ("3.10.0", "", True),
+        ("4.1.3", "", True),
+        ("4.1.3", "--tuner_type full", False),
+        ("4.2.0", "", False),
+        (None, "", True),
+    ],
 )
 def test_no_second_launch_meets_a_server_that_may_keep_the_first_ones_adapter(work, version, flags, runs_once):
     work.install(version)

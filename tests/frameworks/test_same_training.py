@@ -74,7 +74,7 @@ GRPO = "swift rlhf --rlhf_type grpo"
         ("ms-swift 4.5.3", f"{GRPO} --loss_type dapo", "not known"),
         ("ms-swift 4.6.0.dev0", f"{GRPO} --loss_type dapo", "not known"),
         ("ms-swift 4.6.0", f"{GRPO} --loss_type dapo", None),
-        ("ms-swift 4.6.2", f"{GRPO} --loss_type fipo --use_liger_kernel false --sdar_loss_coef 0.0", None),
+        ("ms-swift 4.6.2", f"{GRPO} --loss_type cispo --use_liger_kernel false --sdar_loss_coef 0.0", None),
         ("ms-swift 4.7.0", GRPO, "not known"),
         ("ms-swift 4.6.0", f"{GRPO} --loss_type real", "not known"),
         ("ms-swift 4.6.0", f"{GRPO} --sdar_loss_coef 0.1", "SDAR"),

@@ -68,7 +68,9 @@ def compared(once, installed, case):
         trainer = Trainer(folder, environment)
         # ms-swift 3.12 imports it for GRPO, and does not require it.
         folder.joinpath("msgspec").symlink_to(next(rig.ENVS.glob("swift4/lib/*/site-packages/msgspec")))
-        succeeded(trainer.plain("python", SPLITS, installed[0], *cases, env={"PYTHONPATH": ":".join([*path, str(folder)])}))
+        succeeded(
+            trainer.plain("python", SPLITS, installed[0], *cases, env={"PYTHONPATH": ":".join([*path, str(folder)])})
+        )
 
     return json.loads((once(["splits", installed], train) / "splits.json").read_text())[json.dumps(case)]
 
@@ -90,9 +92,14 @@ def test_what_gives_another_gradient_keeps_its_batch(once, installed, case):
 
 
 IN_CODE = """
-import json
+import json, torch, transformers
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
+
+def generate(model, input_ids, **_):  # much faster than sampling them
+    return torch.cat([input_ids, torch.randint(100, 2000, (len(input_ids), 300))], 1)
+
+transformers.GenerationMixin.generate = generate
 
 def reward(completions, **_):
     return [float(len(text) % 7) for text in completions]
@@ -105,15 +112,6 @@ def main():
     trainer = GRPOTrainer("./tiny", reward, args, Dataset.from_dict({{"prompt": ["count", "to", "ten", "now"]}}))
     trainer.train()
     json.dump([entry["grad_norm"] for entry in trainer.state.log_history[:2]], open("norms.json", "w"))
-"""
-WITHOUT_A_CONFIG = """
-import json
-from datasets import Dataset
-from trl import SFTTrainer
-
-trainer = SFTTrainer("./tiny", train_dataset=Dataset.from_dict({"text": ["count " * 700] * 8}))
-trainer.train()
-json.dump([trainer.state.global_step, trainer.state.log_history[-1]["train_loss"]], open("end.json", "w"))
 """
 
 

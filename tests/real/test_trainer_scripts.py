@@ -252,3 +252,33 @@ trainer.train()
 """,
     )
     assert "5 to evaluate" in succeeded(trainer.guarded("search", *LIMIT, "python", "stages.py")).stderr
+
+
+WITHOUT_ARGUMENTS = """
+import json, transformers
+from datasets import Dataset
+from trl import SFTTrainer
+
+transformers.training_args.is_torch_bf16_gpu_available = lambda: True  # TRL's defaults are for a GPU
+rows = Dataset.from_dict({"text": [f"count {n} " * 200 for n in range(8)]})
+trainer = SFTTrainer("./tiny", train_dataset=rows)
+trainer.train()
+json.dump(trainer.state.log_history[-1], open("end.json", "w"))
+"""
+
+
+@pytest.mark.extended
+def test_a_trl_script_without_a_config_is_rescued_and_its_recipe_trains_alike(trainer):
+    def end():
+        last = json.loads((trainer.folder / "end.json").read_text())
+        return last["step"], last["train_loss"]
+
+    (trainer.folder / "tune.py").write_text(WITHOUT_ARGUMENTS)
+    succeeded(trainer.plain("python", "tune.py"))
+    typed = pytest.approx(end(), rel=1e-3)
+    succeeded(trainer.guarded(*LIMIT, *NO_CHUNKS, "python", "tune.py"))
+    assert end() == typed
+    recipe = trainer.recipe()
+    assert recipe["settings"]["batch_size"] < 8
+    succeeded(trainer.plain(*recipe["command"], env=recipe["env"], limit_mib=2600))
+    assert end() == typed

@@ -323,13 +323,14 @@ class SwiftCommand(TrainingCommand):
         if self._arguments.boolean("use_ray"):
             return "it trains in Ray workers"
         if self._vllm_mode == "server" and self._server_may_keep_an_adapter:
-            return "before ms-swift 4.2, its rollout server may answer a second launch with the first one's adapter"
+            return "a rollout server from before ms-swift 4.2 may answer a second launch with the first one's adapter"
         return super()._why_unsearchable()
 
     @property
     def _server_may_keep_an_adapter(self) -> bool:
         """It does with its own `vllm_enable_lora`, which the trainer's command does not show."""
-        return not (self._trains_all_weights or self._at(history.SENDS_ADAPTER_AT_START))
+        is_known_to_replace_it = "ms-swift" in self._versions and self._at(history.SENDS_ADAPTER_AT_START)
+        return not (self._trains_all_weights or is_known_to_replace_it)
 
     def _why_rollouts_stay(self) -> str | None:
         version, loss = self._versions.get("ms-swift"), " ".join(self._losses) or "grpo"
