@@ -1,4 +1,7 @@
-"""The messages that report a failure. A new message is one row; the first row that matches decides."""
+"""The messages that report a failure. A new message is one row; the first row that matches decides.
+
+An exception that a training step can raise for want of memory belongs in `runtime/redo/oom_messages.py`.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 from swiftguard.core import Kind
+from swiftguard.runtime.redo import oom_messages
 
 
 class Priority(IntEnum):
@@ -74,13 +78,7 @@ SIGNATURES = (
     Signature(*_HOST, r"ray\.exceptions\.OutOfMemoryError", killed=True, elsewhere=True),
     Signature(*_HOST, r"DataLoader worker .{0,30}killed by signal: Killed", killed=True, elsewhere=True),
     # Host memory: a failed allocation
-    Signature(*_HOST, r"DefaultCPUAllocator: (?:can't allocate|not enough) memory"),
-    Signature(
-        *_HOST,
-        r"^(?:[\w.]+\.)?(?:(?:_?Array|Arrow)?MemoryError)+\b|std::bad_alloc"
-        r"|[Cc]annot allocate memory(?! in static TLS)",
-    ),
-    Signature(*_HOST, r"\b(?:m|re)alloc of size \d+ failed|paging file is too small|页面文件太小|无法分配内存"),
+    *(Signature(*_HOST, pattern) for pattern in oom_messages.ON_THE_HOST),
     Signature(*_HOST, r"terminate called after throwing an instance of '(?:std::|St9)bad_alloc", printed=True),
     Signature(*_HOST, r"memory allocation of \d+ bytes failed", printed=True),
     Signature(*_HOST, r"OpenBLAS(?: error)?: (?:Memory allocation still failed|malloc failed)", printed=True),
@@ -89,14 +87,9 @@ SIGNATURES = (
     # Device memory
     Signature(*_GPU, ALLOCATOR_MESSAGE, printed=True),
     Signature(*_GPU, r"MPS backend out of memory \(", printed=True),
-    Signature(*_GPU, r"(?:CUDA|HIP|NPU|XPU|MLU|MUSA|MPS backend) out of memory|^(?:[\w.]+\.)?OutOfMemoryError\b"),
     Signature(*_GPU, r"(?:CUDA|HIP|Cuda) [Ee]rror(?: \([^()]*\))?: out of memory(?:$| at )", printed=True),
-    Signature(*_GPU, r"(?i:cuda|hip|triton|nccl).{0,120}out of memory|(?:cuda|hip)Error(?:MemoryAlloc|OutOfMemory)"),
-    Signature(*_GPU, r"DEVICE_ALLOCATION_FAILED|(?:CUDA_ERROR|NPU)_OUT_OF_MEM"),
-    Signature(Kind.GPU_OOM, Priority.SYMPTOM, r"(?:_STATUS|CUFFT)_ALLOC_FAILED"),
-    Signature(*_GPU, r"OUT_OF_DEVICE_MEMORY|Invalid buffer size: [\d.]+ Gi?B|ACL_ERROR_RT_MEMORY_ALLOC|code is 207001"),
-    # While it composes its OOM message, torch asks NVML for the device's processes, which MIG and Jetson refuse.
-    Signature(*_GPU, r"NVML_SUCCESS == .{0,200}INTERNAL ASSERT FAILED at .{0,300}CUDACachingAllocator\.cpp"),
+    *(Signature(*_GPU, pattern) for pattern in oom_messages.ON_A_DEVICE),
+    Signature(Kind.GPU_OOM, Priority.SYMPTOM, oom_messages.IN_A_LIBRARY),
     Signature(*_GPU, r"No executable batch size found|Make sure you have enough GPU RAM"),
     Signature(*_GPU, r"(?:.{0,120}NCCL WARN )?(?:Cuda|CUDA|HIP) failure (?:\d+ )?'out of memory'", printed=True),
     Signature(*_GPU, r"(?:.{0,120}NCCL WARN )?Failed to CUDA (?:c|m)alloc (?:async )?\d+ bytes", printed=True),
@@ -105,7 +98,7 @@ SIGNATURES = (
     Signature(*_GPU, r"No available memory for the cache blocks|than the available KV cache memory", in_vllm=True),
     Signature(*_GPU, r"that can be stored in KV cache|Free memory on device .{0,60}is less than desired", in_vllm=True),
     # A broken device context: whatever is reported after it means nothing.
-    Signature(*_FATAL, r"device-side assert triggered|an illegal memory access|uncorrectable ECC error"),
+    Signature(*_FATAL, oom_messages.BROKEN_CONTEXT),
     Signature(*_FATAL, rf".*(?:{KERNEL_ASSERTION})", printed=True),
     # SIGKILL
     Signature(*_KILLED_FIRST, r".{0,200}failed \(exitcode: -9\)|.*with return code = -9$", printed=True, killed=True),

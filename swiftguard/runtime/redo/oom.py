@@ -4,29 +4,52 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import re
 import resource
 import traceback
 from typing import Any, Iterator
 
 import torch
 
-_ON_A_CARD = re.compile(r"CUDA out of memory|CUBLAS_STATUS_ALLOC_FAILED|NVML_SUCCESS == r INTERNAL ASSERT")
-_ON_THE_HOST = re.compile(r"can't allocate memory|not enough memory|std::bad_alloc")
+from .oom_messages import BROKEN_CONTEXT, IN_A_LIBRARY, ON_A_DEVICE, ON_THE_HOST, says
+
+_TORCHS_OWN = getattr(torch.cuda, "OutOfMemoryError", ())  # since torch 1.13
 
 
 def is_oom(error: BaseException, device: Any) -> bool:
-    if device.type == "cpu":
-        return isinstance(error, MemoryError) or bool(_ON_THE_HOST.search(str(error)))
-    return isinstance(error, RuntimeError) and bool(_ON_A_CARD.search(str(error)))
+    """Whether it is a failed allocation, or came of one. The host's counts only where `device` is the CPU."""
+    links = [(link, f"{type(link).__name__}: {link}") for link in _chain(error)]
+    if any(says(text, BROKEN_CONTEXT) for _, text in links):
+        return False
+    for link, text in links:
+        if isinstance(link, MemoryError) or says(text, *ON_THE_HOST):
+            if device.type == "cpu":
+                return True
+        elif isinstance(link, _TORCHS_OWN) or says(text, *ON_A_DEVICE, IN_A_LIBRARY):
+            return True
+    return False
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    """The error and those that led to it, but not one that a caller was already handling, as a retry loop does."""
+    catcher = error.__traceback__.tb_frame if error.__traceback__ else None
+    callers = {frame for frame, _ in traceback.walk_stack(catcher.f_back)} if catcher and catcher.f_back else set()
+    chain = [error]
+    for link in chain:
+        context = None if link.__suppress_context__ else link.__context__
+        if context is not None and context.__traceback__ and context.__traceback__.tb_frame in callers:
+            context = None
+        for earlier in (link.__cause__, context):
+            if earlier is not None and not any(earlier is known for known in chain):
+                chain.append(earlier)
+    return chain
 
 
 def described(error: BaseException) -> str:
     """Its traceback as text. The frames hold the failed step's activations, and are emptied."""
-    link: BaseException | None = error
-    while link is not None:
+    links = [error]
+    for link in links:
         traceback.clear_frames(link.__traceback__)
-        link = link.__context__
+        links += [earlier for earlier in (link.__cause__, link.__context__) if earlier and earlier not in links]
     return "".join(traceback.format_exception(type(error), error, error.__traceback__))
 
 
