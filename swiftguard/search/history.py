@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from math import inf
 
-from swiftguard.core import Failure, Job, Kind, Mode, Outcome, Phase, Policy, Status, Trial, Verdict
+from swiftguard.core import SHORT_TRIAL_STEPS, Failure, Job, Kind, Mode, Outcome, Phase, Policy, Status, Trial, Verdict
 from swiftguard.knobs import KNOBS, Saves, Settings
 from swiftguard.search import vllm
 from swiftguard.search.candidates import SWITCHES, Candidates
@@ -79,6 +79,24 @@ def may_cure(candidate: Settings, failed: Settings, failure: Failure) -> bool:
     return bool(saved & batches) or (Saves.STATE in saved and not is_larger_than_the_device)
 
 
+def _may_be_chance(job: Job, outcome: Outcome) -> bool:
+    """Whether a real run ran out in work that it had done before, and that takes the same memory every time."""
+    failure = outcome.failure
+    if outcome.trial.mode is not Mode.REAL or failure is None or not is_searchable(job, failure):
+        return False
+    has_saved = outcome.checkpoint is not None or job.resume_from is not None
+    if failure.phase is Phase.OPTIMIZER:
+        return has_saved or (failure.step or 0) >= SHORT_TRIAL_STEPS
+    return failure.phase is Phase.SAVE and has_saved
+
+
+def _chance_ooms(job: Job, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Those that say nothing of their settings, since they have not recurred before a newer checkpoint."""
+    late = [outcome for outcome in outcomes if _may_be_chance(job, outcome)]
+    checkpoints = [outcome.checkpoint for outcome in late]
+    return [outcome for outcome in late if checkpoints.count(outcome.checkpoint) == 1]
+
+
 class History:
     def __init__(self, job: Job, policy: Policy, outcomes: Sequence[Outcome], frozen: Iterable[str] = ()) -> None:
         self.job = job
@@ -106,6 +124,8 @@ class History:
         ]
         self.ooms.sort(key=lambda pair: pair[0].launch)
         self.last_oom = self.ooms[-1][1] if self.ooms else None
+        self.chance_ooms = _chance_ooms(job, self.valid)
+        self.ooms = [(o, oom) for o, oom in self.ooms if all(o.launch != late.launch for late in self.chance_ooms)]
         if job.evaluates_in_micro_batch:  # so the knobs of either kind of batch may help
             self.ooms = [(o, replace(oom, phase=None) if oom.phase is Phase.EVAL else oom) for o, oom in self.ooms]
         self.real_runs = [outcome for outcome in self.valid if outcome.trial.mode is Mode.REAL]

@@ -12,7 +12,7 @@ from swiftguard.search.history import History, is_searchable, original_settings,
 from swiftguard.search.strategies.allocator import with_allocator_settled
 from swiftguard.search.strategies.bisection import bisect, uncounted_loss
 from swiftguard.search.strategies.rehearsal import Rehearsal
-from swiftguard.search.strategies.resume import resume
+from swiftguard.search.strategies.resume import again, resume
 
 
 def plan(job: Job, policy: Policy, outcomes: Sequence[Outcome]) -> Trial | Verdict:
@@ -78,6 +78,8 @@ def _search(history: History) -> Trial | Verdict:
         return Trial(Mode.REAL, job.settings, "as typed")
     if job.set_in_code and real_runs and real_runs[0].resolved is None:
         return Verdict(Status.FAILED, job.settings, failure=real_runs[0].failure)
+    if trial := again(history):
+        return trial
     if job.resume_from or any(outcome.checkpoint is not None for outcome in real_runs):
         return resume(history)
     if rehearse_first and (not real_runs or typed_first) and len(real_runs) < 2:

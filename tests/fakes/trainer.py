@@ -30,6 +30,7 @@ WORKLOAD = {
     "heavy_rank": None,  # the only one that meets them
     "fault": None,  # error, sigkill, shm, caught_oom or pause, before the step `fault_step`
     "fault_step": 2,
+    "short_of_memory": (),  # a phase and a step for each OOM that has nothing to do with the settings, in their order
     "hangs_after_oom": False,
     "torn_checkpoint": None,  # the step whose checkpoint is cut short
     "waits_to_be_seen": False,  # each new peak is held until NVML has been read
@@ -40,6 +41,7 @@ FRAMES = {
     "forward": ["trainer.py:training_step", "trainer.py:compute_loss", "models/llama/modeling_llama.py:forward"],
     "backward": ["trainer.py:training_step", "../torch/autograd/graph.py:_engine_run_backward"],
     "optimizer": ["trainer.py:_inner_training_loop", "../torch/optim/adam.py:_init_group"],
+    "save": ["trainer.py:_inner_training_loop", "trainer.py:_save_checkpoint", "trainer.py:save_model"],
     "vllm": ["../swift/rlhf_trainers/grpo_trainer.py:__init__", "../vllm/v1/worker/gpu_worker.py:init_device"],
     "eval": ["trainer.py:_inner_training_loop", "trainer.py:evaluate", "trainer.py:prediction_step"],
 }
@@ -147,6 +149,7 @@ class Run:
         expandable = "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
         wasted = self.load["fragmented"] * (phase == "forward" and not expandable)
         try:
+            self.run_out_by_chance(phase)
             self.device.hold(int(mib * MIB), wasted * MIB)
         except OutOfMemory as error:
             note("oom", phase=phase)
@@ -155,6 +158,14 @@ class Run:
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
                 time.sleep(3600)
             sys.exit(1)
+
+    def run_out_by_chance(self, phase):
+        for number, place in enumerate(self.load["short_of_memory"]):
+            if not os.path.exists(mark := f"{STATE}/short-of-memory-{number}"):
+                if place == [phase, self.step]:
+                    open(mark, "w").close()
+                    raise OutOfMemory(self.device.complaint(self.device.total - self.device.held))
+                return
 
     def meet(self):
         """As real ranks do. Or one of them could fail, and end the launch, before rank 0 has noted it."""
@@ -208,6 +219,7 @@ class Run:
             if step % int(flags.get("eval_steps", 1 << 30)) == 0:
                 self.hold("eval", weights + load["eval_row"] * int(flags.get("per_device_eval_batch_size", 1)))
             if not self.is_trial and (step % int(flags.get("save_steps", 500)) == 0 or step == self.steps):
+                self.hold("save", weights + gradients + optimizer)
                 self.save()
         sys.stderr.write("\n")
 

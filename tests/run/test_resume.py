@@ -54,6 +54,43 @@ def test_it_goes_on_from_the_newest_checkpoint(machine, command):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ooms", "stretches"),
+    [
+        ([("optimizer", 6)], [(1, 6), (5, 12)]),
+        ([("save", 8)], [(1, 8), (5, 12)]),
+        ([("save", 12)], [(1, 12), (9, 12)]),
+        ([("optimizer", 6), ("optimizer", 10)], [(1, 6), (5, 10), (9, 12)]),
+        ([("optimizer", 3)], [(1, 3), (1, 12)]),
+    ],
+    ids=["optimizer", "save", "last save", "again after a newer checkpoint", "before any checkpoint"],
+)
+def test_a_chance_oom_in_the_optimizer_or_a_save_changes_no_setting(machine, ooms, stretches):
+    machine.workload(steps=12, short_of_memory=ooms)
+    result = machine.guard(f"{GUARD} {SWIFT}")
+    assert result.returncode == 0, result.stderr
+    assert machine.trained_steps() == steps(*stretches)
+    assert machine.recipe()["settings"] == machine.recipe()["original"]
+
+
+@pytest.mark.slow
+def test_a_chance_oom_does_not_keep_a_later_one_from_being_cured(machine):
+    machine.workload(steps=12, heavy_step=10, short_of_memory=[("optimizer", 6)])
+    result = machine.guard(f"{GUARD} {SWIFT}")
+    assert result.returncode == 0, result.stderr
+    assert machine.trained_steps() == steps((1, 6), (5, 9), (9, 12))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("oom", [("optimizer", 6), ("save", 8)])
+def test_an_oom_that_recurs_before_a_newer_checkpoint_ends_the_run(machine, oom):
+    machine.workload(steps=12, short_of_memory=[oom] * 20)
+    result = machine.guard(f"{GUARD} --keep offload {SWIFT}")
+    assert result.returncode == 123, result.stderr
+    assert machine.trained_steps() == steps((1, oom[1]), (5, oom[1]))
+
+
+@pytest.mark.slow
 def test_a_half_written_checkpoint_is_passed_over(machine):
     machine.workload(steps=12, heavy_step=10, torn_checkpoint=8)
     assert machine.guard(f"{GUARD} {SWIFT}").returncode == 0

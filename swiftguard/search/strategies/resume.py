@@ -6,9 +6,20 @@ from dataclasses import replace
 
 from swiftguard.core import Mode, Status, Trial, Verdict
 from swiftguard.knobs import KNOBS
-from swiftguard.search.history import History
+from swiftguard.search.history import History, may_be_fragmentation
 from swiftguard.search.strategies.bisection import Bisection, bisect
 from swiftguard.search.strategies.rehearsal import Rehearsal
+
+
+def again(history: History) -> Trial | None:
+    """The same settings once more, if the last launch ran out where they had fitted before."""
+    if not history.chance_ooms or (last := history.chance_ooms[-1]) is not history.outcomes[-1]:
+        return None
+    assert last.failure is not None and last.failure.phase is not None
+    settings = last.trial.settings
+    if may_be_fragmentation(last.failure) and not settings.expandable_segments:
+        settings = settings.with_allocator_of(history.baseline)
+    return Trial(Mode.REAL, settings, f"again, since the {last.failure.phase.value} phase has fitted before")
 
 
 def resume(history: History) -> Trial | Verdict:
