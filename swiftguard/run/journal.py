@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 
@@ -38,7 +39,7 @@ class RunJournal:
     def open(
         cls,
         state: StateFolder,
-        key: str,
+        keys: Sequence[str],
         job: Job,
         policy: Policy,
         hardware: list[Record],
@@ -49,8 +50,9 @@ class RunJournal:
         """That of the same command if it was left unfinished, else a new one."""
         state.tidy()
         remove_abandoned_folders()
-        key += "o" if job.is_a_lone_part else "r" if policy.train else "s"
-        journal = None if job.is_a_lone_part else _unfinished(state, key, console)
+        kind = "o" if job.is_a_lone_part else "r" if policy.train else "s"
+        keys = [key + kind for key in keys]
+        journal = None if job.is_a_lone_part else _unfinished(state, keys, console)
         if not team.all_have(_progress(journal)):
             console.warn("this command starts anew, since the nodes' journals of its last run differ")
             if journal:
@@ -60,7 +62,7 @@ class RunJournal:
             torn = " Its last line was torn, and is passed over." * journal.was_torn
             console.say(f"going on from the unfinished journal {wording.short_path(journal.path)}.{torn}")
         else:
-            journal = state.new_journal(key)
+            journal = state.new_journal(keys[0])
             command = replace(secrets.strip(job.command)[0], files={})
             stored = encode(job, secrets.hide) | {"command": encode(command)}
             date = datetime.now(timezone.utc).isoformat(timespec="seconds")
@@ -112,8 +114,8 @@ def _progress(journal: Journal | None) -> object:
     return outcomes, [(real.launch, real.settings, real.rehearses) for real in run.real_launches]
 
 
-def _unfinished(state: StateFolder, key: str, console: Console) -> Journal | None:
-    journal = state.latest(key)
+def _unfinished(state: StateFolder, keys: Sequence[str], console: Console) -> Journal | None:
+    journal = state.latest(keys)
     if journal is None or (end := end_of(journal.records)) is None or end.retry:
         return journal
     journal.close()

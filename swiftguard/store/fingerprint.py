@@ -8,7 +8,7 @@ import itertools
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from swiftguard import __version__
@@ -17,27 +17,61 @@ from swiftguard.runtime.codec import encode
 
 _MOST_FILES = 20_000  # of one folder
 _OF_ONE_LAUNCH = ("MASTER_PORT", "CUDA_VISIBLE_DEVICES")  # the same kind of card under another number is the same
-# Keys that earlier releases made must stay the same. The later knobs follow from the command anyway.
-_LATER_DEFAULTS = (("step_guard", True), ("max_token_loss", None))
+# Journals' keys must stay the same in later releases. The later knobs follow from the command anyway.
 _FIRST_KNOBS = 10
+_FIRST_RELEASE = "0.1.0"
 
 
-def fingerprint(job: Job, policy: Policy, hardware: object, state_dir: Path) -> str:
+@dataclass(frozen=True)
+class Keys:
+    remembered: str  # of what fitted, which another version of swiftguard measures again
+    journals: tuple[str, ...]  # a new journal gets the first, and an unfinished one may have any
+
+
+def keys_of(job: Job, policy: Policy, hardware: object, state_dir: Path, member: str = "") -> Keys:
+    """`member` names this node, if there are several."""
     ours = [os.path.abspath(path) for path in (state_dir, job.output_dir) if path]
-    allowed = encode(replace(policy, train=True, rehearse=True, max_trials=0))
-    allowed = {name: value for name, value in allowed.items() if (name, value) not in _LATER_DEFAULTS}
-    facts = [
-        __version__,
+    command = [
         job.command.argv,
         job.command.cwd,
         {name: value for name, value in {**job.env, **job.command.env}.items() if name not in _OF_ONE_LAUNCH},
         dict(job.versions),
         dict(itertools.islice(encode(job.settings).items(), _FIRST_KNOBS)),
-        allowed,
-        hardware,
-        [list(_stamps(path, ours)) for path in job.inputs],
     ]
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
+    place = [hardware, [list(_stamps(path, ours)) for path in job.inputs]]
+
+    def key(*facts: object) -> str:
+        return hashlib.sha256(json.dumps([*facts, *place], sort_keys=True).encode()).hexdigest()[:12] + member
+
+    chosen = _chosen(policy)
+    journals = key(*command, chosen), key(_FIRST_RELEASE, *command, _as_first_released(chosen))
+    return Keys(key(__version__, *command, chosen), journals)
+
+
+def _chosen(policy: Policy) -> dict[str, object]:
+    """Only what differs from the defaults, so that a new option or a new default leaves a key as it is."""
+    usual = Policy()
+    values = encode(replace(policy, train=usual.train, rehearse=usual.rehearse, max_trials=usual.max_trials))
+    defaults = encode(usual)
+    return {name: value for name, value in values.items() if value != defaults[name]}
+
+
+def _as_first_released(chosen: dict[str, object]) -> dict[str, object]:
+    """That release's key spelled out the defaults that it had."""
+    defaults: dict[str, object] = {
+        "train": True,
+        "rehearse": True,
+        "fastest": False,
+        "memory_limit": None,
+        "headroom": 0.10,
+        "keep": [],
+        "max_data_loss": 0.05,
+        "min_length": 512,
+        "min_pixels": 200_704,
+        "max_trials": 0,
+    }
+    known = (*defaults, "step_guard", "max_token_loss")
+    return defaults | {name: value for name, value in chosen.items() if name in known}
 
 
 def _stamps(path: str, ours: Sequence[str]) -> Iterator[tuple[str, int, int]]:

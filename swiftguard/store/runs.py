@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -152,9 +153,9 @@ class StateFolder:
                 fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)  # a living run holds it
                 folder.tidy()
 
-    def latest(self, key: str) -> Journal | None:
+    def latest(self, keys: Sequence[str]) -> Journal | None:
         """The newest journal of the same command that no swiftguard is writing."""
-        for folder in reversed(self.runs(key)):
+        for folder in sorted((run for key in keys for run in self.runs(key)), reverse=True):
             try:
                 journal = Journal(folder / JOURNAL)
             except Busy:
