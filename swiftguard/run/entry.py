@@ -19,7 +19,7 @@ from swiftguard.run.launch import Supervision
 from swiftguard.run.recipes import RecipeKeeper
 from swiftguard.run.request import Request, Result, TimedOut
 from swiftguard.run.team import Disagreement, Team
-from swiftguard.store.fingerprint import fingerprint
+from swiftguard.store.fingerprint import keys_of
 from swiftguard.store.runs import End, StateFolder
 from swiftguard.store.secrets import Secrets
 from swiftguard.supervise import Capture, Interrupted, Machine, Signals
@@ -38,8 +38,9 @@ def run_training(
         policy, secrets = request.policy, Secrets(job.command, environ)
         hardware = machine.describe(job.env.get("CUDA_VISIBLE_DEVICES"), on_cpu=job.on_cpu)
         state = StateFolder(Path(request.state_dir).absolute())
-        key = fingerprint(job, policy, hardware, state.path) + team.name
-        journal = RunJournal.open(state, key, job, policy, hardware, secrets, console, team)
+        keys = keys_of(job, policy, hardware, state.path, team.name)
+        key = keys.remembered
+        journal = RunJournal.open(state, keys.journals, job, policy, hardware, secrets, console, team)
         narrator = Narrator(console, job, policy, request.verbose)
         deadline = time.monotonic() + (request.timeout or inf)
         shared = Supervision(environ, signals, secrets, journal.folder, deadline, narrator, team)
