@@ -23,6 +23,8 @@ from swiftguard.frameworks.command.topology import (
 from swiftguard.frameworks.command.wrappers import CommandEnvironment
 
 PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
+# For a torchrun that the trainer's own program starts: --standalone, with which the system chooses a free port.
+STANDALONE_VARIABLES = {"PET_STANDALONE": "1", "PET_LOCAL_ADDR": LOOPBACK}
 _NODES_BY_DEEPSPEED = (
     "the deepspeed launcher starts its several nodes. To guard it, type this in its place on each of them: "
     "swiftguard torchrun --nnodes N --node_rank I --master_addr HOST --nproc_per_node GPUS"
