@@ -14,6 +14,7 @@ from swiftguard.frameworks.bindings import Draft
 from swiftguard.frameworks.command.arguments import Arguments
 from swiftguard.frameworks.command.files import SideFiles
 from swiftguard.frameworks.command.invocation import DEVICE_VARIABLES, Invocation, choosing_the_cpu
+from swiftguard.frameworks.command.launchers import STANDALONE_VARIABLES
 from swiftguard.frameworks.command.topology import LOOPBACK, Topology, torchrun_options
 from swiftguard.frameworks.file_edits import FileEdits
 from swiftguard.frameworks.reading import OUTPUT_FLAGS, CommandReader
@@ -260,7 +261,11 @@ class TrainingCommand(CommandReader):
             draft.launcher = draft.launcher.with_ranks(ranks, port)
             return
         draft.set_launch_variables({"NPROC_PER_NODE": str(ranks)})
-        if port is not None:
+        if port is None:
+            draft.set_launch_variables(STANDALONE_VARIABLES)
+        else:
+            for name in STANDALONE_VARIABLES.keys() & self._variables.keys():
+                draft.remove_variable(name)
             alone = {name: value for name, value in (("NNODES", "1"), ("NODE_RANK", "0")) if name in self._variables}
             draft.set_launch_variables({"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port), **alone})
 

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import socket
 
 import pytest
 
@@ -12,7 +13,7 @@ from swiftguard.core import GIB
 from tests.cuda.scenarios import LATE_OOM, MIXED, MODEL, assert_peak_holds, trains_once
 from tests.emulator import hollow
 from tests.emulator.workspace import command
-from tests.real.checks import NO_CHUNKS, changed, rows_lost, two_ranks
+from tests.real.checks import NO_CHUNKS, changed, rows_lost
 
 pytestmark = pytest.mark.trainer(env="vision")
 FLOAT16 = ["--torch_dtype", "float16", "--fp16", "true"]
@@ -92,12 +93,19 @@ def test_a_float16_overflow_does_not_hide_the_optimizers_state(cards):
     assert recipe["peak_parts_gib"]["optimizer"] > 0.02 * recipe["memory"]["peak_gib"], "so the peak would show it"
 
 
+@pytest.fixture
+def taken_port():
+    """For MASTER_PORT, in the place of the 29500 that torchrun used to take by default."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield str(server.getsockname()[1])
+
+
 @pytest.mark.extended
-def test_zero_with_offload(cards):
+def test_zero_with_offload(cards, taken_port):
     workspace = cards(5)
     deepspeed = rig.ENVS / "deepspeed"
     path = os.pathsep.join((str(deepspeed / "bin"), workspace.env["PATH"]))
-    workspace.env |= {"PYTHONPATH": str(deepspeed), "PATH": path, "MASTER_PORT": two_ranks()["MASTER_PORT"]}
+    workspace.env |= {"PYTHONPATH": str(deepspeed), "PATH": path, "MASTER_PORT": taken_port}
     workspace.write_rows("rows.jsonl", hollow.uneven(8, 400, 700))
     typed = command("qwen-1.8b", "rows.jsonl", 2, 1, "--external_plugins", "peaks.py", "gloo.py")
     succeeded(workspace.guarded(*WITHOUT_SAVERS, "--recipe", "r.yaml", *typed))

@@ -242,3 +242,12 @@ def test_mangled_commands_are_read_and_rendered_without_a_crash(work, training):
         if mangled and not mangled.job.unsearchable:
             trial = TrialRun(Path("/trial"), 2, evaluate=True)
             assert mangled.render(other_settings(mangled.job, rng), work.side, trial=trial).argv[0] == argv[0]
+
+
+def test_a_process_group_that_is_added_for_zero_has_no_fixed_port(work):
+    work.install("4.6.0")
+    training = work.read("swift sft --model m")
+    sharded = training.render(replace(training.job.settings, zero_stage=3), work.side)
+    assert sharded.env == {"NPROC_PER_NODE": "1", "PET_STANDALONE": "1", "PET_LOCAL_ADDR": "127.0.0.1"}
+    placed = read(sharded, work.environ, None).retarget(gpus=2, port=29400, side_dir=work.side)
+    assert placed.env == {"NPROC_PER_NODE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29400"}
