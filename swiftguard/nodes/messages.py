@@ -35,6 +35,7 @@ class Beat:
     was_stopped: bool = False  # by a signal
     step: int | None = None  # the last that its trainer has shown
     greeted: tuple[str, ...] = ()  # the tokens of nodes that are arriving. No earlier run's beat can hold one of them
+    is_at_work: bool = False  # a rank of its rehearsal does more than wait for the others
 
 
 @dataclass(frozen=True)

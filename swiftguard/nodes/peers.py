@@ -105,6 +105,12 @@ class Peers:
             self._beat = replace(self._beat, step=step)
         return max((b.step for b in self._recent_beats() if b.step and b.round == self._beat.round), default=None)
 
+    def share_work(self, is_at_work: bool) -> bool:
+        """Takes whether this node's rehearsal is at work, and gives whether another's is."""
+        with self._lock:
+            self._beat = replace(self._beat, is_at_work=is_at_work)
+        return any(beat.is_at_work for beat in self._recent_beats())
+
     def loss(self) -> Lost | None:
         if self._error:
             return Lost(self._error)

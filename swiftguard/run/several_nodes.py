@@ -99,6 +99,9 @@ class SeveralNodes(Team):
             self._ended = process
             process.end_soon(gently=bool(loss and loss.stopped_with is not None))
 
+    def is_any_at_work(self, is_at_work: bool) -> bool:
+        return self._peers.share_work(is_at_work) or is_at_work
+
     def _follow_the_steps(self, process: Launch) -> None:
         """Only one node shows them. Another that has caught an OOM is then silent, and would seem to hang."""
         step, now = self._peers.share_step(process.scanner.step), time.monotonic()

@@ -34,6 +34,10 @@ class Team:
     def watch(self, process: Launch) -> None:
         """Ends it if it would wait for a node that has given up."""
 
+    def is_any_at_work(self, is_at_work: bool) -> bool:
+        """Takes whether a rank of this node's rehearsal does more than wait, and gives that for the whole job."""
+        return is_at_work
+
     def pooled(
         self,
         outcome: Outcome,

@@ -82,6 +82,14 @@ def test_nodes_of_two_versions_part_at_once(pair):
     assert not pair.teams[0].has_met  # so it runs as typed, on its own
 
 
+def test_a_node_whose_ranks_wait_hears_that_another_is_at_work(pair):
+    first, second = pair.meet().teams
+    second.is_any_at_work(True)
+    wait_until(lambda: first.is_any_at_work(False), 20)
+    second.is_any_at_work(False)
+    wait_until(lambda: not first.is_any_at_work(False), 20)
+
+
 def test_a_word_that_all_have_heard_is_not_read_again_all_through_the_launch(pair):
     pair.meet()
     wait_until(lambda: (pair.store["job/0/1"], pair.store["job/1/1"]) == ("", ""), 20)
