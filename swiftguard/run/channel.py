@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import TypeVar
 
+from swiftguard.runtime.attach.waiting import MARK
 from swiftguard.runtime.protocol import Envelope, Message, Progress, Resolved, read, write
 from swiftguard.store.files import write_atomically, writing
 
@@ -42,6 +43,10 @@ class Channel:
                         self.progress = envelope.message.text
                     else:
                         self._received.append(envelope)
+
+    @property
+    def waiting_ranks(self) -> int:
+        return len(list(self.folder.glob(f"{MARK}*")))
 
     def take(self, kind: type[M]) -> list[M]:
         taken = self.events(kind)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -12,16 +11,15 @@ from swiftguard.knobs import Settings
 from swiftguard.run.answers import merge, within
 from swiftguard.run.launch import Listener, ProcessLaunch, last_line
 from swiftguard.run.spec import LaunchSpec, Purpose
+from swiftguard.run.stalls import Stall
 from swiftguard.runtime.protocol import Answer, Attached, Failed, Resolved, RunBatches, Train
 from swiftguard.search import is_searchable
 
-STALL_SECONDS = 120  # without a sign of life, or twenty times the slowest batch if that is longer
-_FIRST_STEP_SECONDS = 600  # the first one may compile kernels
 _STAGES = {"eval": Phase.EVAL, "save": Phase.SAVE, "optimizer": Phase.OPTIMIZER}
 
 
 class ProbedLaunch(ProcessLaunch):
-    _slowest = _reported_until = 0.0
+    _reported_until = 0.0
     _has_confirmed = can_train = _survives_oom = False
     _limit: int | None = None  # as the probe last read it
     _answers: tuple[Answer, ...] = ()  # to the last request, if it passed on this node
@@ -36,7 +34,7 @@ class ProbedLaunch(ProcessLaunch):
             self._wait("loading the model and the data", lambda: channel.events(Attached))
         if channel.events(Attached):
             self._end_the_line()
-            outcome = self._timed(self._answer(survey, STALL_SECONDS))
+            outcome = self._timed(self._answer(survey))
             outcome = self._pooled(outcome, self._answers)
             is_undone = outcome.survived or (outcome.survey is not None and not outcome.survey.why_throwaway)
             self.can_train = is_undone and spec.purpose is Purpose.TRAIN
@@ -81,8 +79,7 @@ class ProbedLaunch(ProcessLaunch):
         channel.send(
             RunBatches(trial.mode.value, knobs, *batches, *shape, limit, work.budget, work.warms_up, work.frames)
         )
-        patience = _FIRST_STEP_SECONDS if channel.requests == 1 else max(STALL_SECONDS, 20 * self._slowest)
-        outcome = self._timed(replace(self._answer(trial, patience), resolved=None))
+        outcome = self._timed(replace(self._answer(trial), resolved=None))
         return self._pooled(outcome, self._answers)
 
     def train(self, spec: LaunchSpec) -> None:
@@ -99,21 +96,24 @@ class ProbedLaunch(ProcessLaunch):
         outcome = self._pooled(self._timed(self._to_its_end(listener)))
         return None if outcome.unprobed else outcome
 
-    def _answer(self, trial: Trial, patience: float) -> Outcome:
+    def _answer(self, trial: Trial) -> Outcome:
         channel, self._answers = self._channel, ()
+        team = self._shared.team
+        own_ranks = channel.events(Attached)[0].ranks // team.size
+        stall = Stall()
 
         def is_answered() -> bool:
             survivors = [failed for failed in channel.events(Failed) if failed.survived]
-            return (
-                len(channel.events(Answer)) + len(survivors)
-                >= channel.events(Attached)[0].ranks // self._shared.team.size
-            )
+            return len(channel.events(Answer)) + len(survivors) >= own_ranks
 
         def is_stuck() -> bool:
+            if team.is_any_at_work(channel.waiting_ranks < own_ranks):
+                stall.note_work()
             has_failed = any(not failed.survived for failed in channel.events(Failed))
-            return has_failed or self._has_reached("no way back") or time.monotonic() - channel.last_heard > patience
+            return has_failed or self._has_reached("no way back") or stall.reason(channel.last_heard) is not None
 
         self._wait("rehearsing", lambda: is_answered() or is_stuck())
+        team.is_any_at_work(False)
         self._tell_faults()
         if is_answered():
             answers, reports = channel.take(Answer), channel.take(Failed)
@@ -127,8 +127,8 @@ class ProbedLaunch(ProcessLaunch):
         self.process.kill()
         outcome, reports = replace(self._outcome(trial), failure=None, exit_code=None), channel.events(Failed)
         if not reports:
-            why = "could not undo its check" if self._has_reached("no way back") else None
-            return replace(outcome, unprobed=f"the probe {why or f'gave no sign of life for {patience:.0f} s'}")
+            why = "could not undo its check" if self._has_reached("no way back") else stall.reason(channel.last_heard)
+            return replace(outcome, unprobed=f"the probe {why}")
         return self._failed(outcome, reports)
 
     def _failed(self, outcome: Outcome, reports: list[Failed]) -> Outcome:
@@ -144,7 +144,6 @@ class ProbedLaunch(ProcessLaunch):
         outcome = merge(Outcome(trial, self.spec.number), self._answers)
         self._limit = outcome.limit
         self._has_confirmed |= trial.mode is Mode.CONFIRM
-        self._slowest = max([self._slowest, *(measure.seconds for measure in outcome.measures)])
         if trial.mode is Mode.SURVEY:
             trainers, expandable = self._trainers(), answers[0].expandable_segments
             resolved = trainers.settings_of(trainers.reports[0])
@@ -161,7 +160,7 @@ class ProbedLaunch(ProcessLaunch):
 
     def _oom_of(self, report: Failed) -> Failure | None:
         failure = diagnose_text(report.traceback)
-        on_the_device = failure.kind is (Kind.HOST_OOM if self._job.on_cpu else Kind.GPU_OOM)
+        on_the_device = failure.kind is Kind.GPU_OOM or (failure.kind is Kind.HOST_OOM and self._job.on_cpu)
         if not on_the_device or report.stage is None:  # a survey takes memory that the real run does not
             return None
         in_step = failure.phase if failure.phase in (Phase.LOSS, Phase.BACKWARD, Phase.OPTIMIZER) else Phase.FORWARD
