@@ -62,7 +62,7 @@ class Console:
     def tell_leftovers(self, names: Sequence[str]) -> None:
         if names:
             listed = ", ".join(dict.fromkeys(names))
-            self.say(f"ended what the command left running, since nothing may outlive swiftguard: {listed}")
+            self.say(f"ended what the failed launch left running, since it may hold memory: {listed}")
 
     def progress(self, text: str) -> None:
         if self._is_terminal:
