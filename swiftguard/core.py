@@ -258,6 +258,7 @@ class Policy:
     max_trials: int = 12
     step_guard: bool = True
     max_token_loss: float | None = None
+    asks_first: bool = False  # no budget was typed: a loss of rows is searched beyond it, and trains only after a yes
 
 
 class Mode(str, Enum):
@@ -368,6 +369,7 @@ class Status(str, Enum):
     NO_FIT = "no_fit"
     OUT_OF_TRIALS = "out_of_trials"
     CANNOT_RESUME = "cannot_resume"  # it fits, but only with a knob that the checkpoint does not survive
+    NOT_ACCEPTED = "not_accepted"  # it fits, but only with a loss of data that the user has not accepted
 
 
 @dataclass(frozen=True)

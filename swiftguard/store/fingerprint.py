@@ -18,13 +18,13 @@ from swiftguard.runtime.codec import encode
 _MOST_FILES = 20_000  # of one folder
 _OF_ONE_LAUNCH = ("MASTER_PORT", "CUDA_VISIBLE_DEVICES")  # the same kind of card under another number is the same
 # Keys that earlier releases made must stay the same. The later knobs follow from the command anyway.
-_LATER_DEFAULTS = (("step_guard", True), ("max_token_loss", None))
+_LATER_DEFAULTS = (("step_guard", True), ("max_token_loss", None), ("asks_first", False))
 _FIRST_KNOBS = 10
 
 
 def fingerprint(job: Job, policy: Policy, hardware: object, state_dir: Path) -> str:
     ours = [os.path.abspath(path) for path in (state_dir, job.output_dir) if path]
-    allowed = encode(replace(policy, train=True, rehearse=True, max_trials=0))
+    allowed = encode(replace(policy, train=True, rehearse=True, max_trials=0, asks_first=False))
     allowed = {name: value for name, value in allowed.items() if (name, value) not in _LATER_DEFAULTS}
     facts = [
         __version__,
