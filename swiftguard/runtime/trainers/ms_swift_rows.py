@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import time
+import traceback
 from dataclasses import replace
 from typing import Any, Callable
 
@@ -12,6 +14,7 @@ import numpy as np
 
 from ..protocol import Row
 from .hf_rows import BrokenData, Hints, Source
+from .oversized import shape_from_stand_ins
 
 _HEADER_SECONDS = 120  # for reading the sizes of all images
 _FRAMES_IN_A_PATCH = 2
@@ -39,11 +42,15 @@ class SwiftSource(Source):
             except Exception as error:
                 if _is_lack_of_memory(error):
                     shortages.append(error)
+                    traceback.clear_frames(error.__traceback__)  # they hold the images
                 raise
 
         lazy.encode_func = noting_shortages
         try:
             item = super().item(index)
+        except BrokenData:
+            if not shortages:  # else it gave up because the rows that it took instead lacked memory too
+                raise
         finally:
             lazy.encode_func = encode
         if shortages:
@@ -55,14 +62,28 @@ class SwiftSource(Source):
             return super().measure(index)
         try:  # directly, since fetching it would quietly give another row in place of a bad one
             item = self.dataset.encode_func(self._raw()[index])
-        except MemoryError:
-            raise
         except Exception as error:
-            if _is_lack_of_memory(error):
-                raise BrokenData from error
-            return None
+            if not _is_lack_of_memory(error):
+                return None
+            traceback.clear_frames(error.__traceback__)  # they hold the images
+            if row := self._oversized(index):
+                return row
+            if isinstance(error, MemoryError):
+                raise
+            raise BrokenData from error
         item = item[0] if isinstance(item, tuple) else item  # 2.x
         return self.shape(index, item) if item else None
+
+    def _oversized(self, index: int) -> Row | None:
+        raw = self._raw()[index]
+        encode = self.dataset.encode_func
+        areas = [_area(image) for image in raw.get("images") or ()]
+        if not areas or not all(areas):
+            return None
+        cap = getattr(getattr(encode, "__self__", None), "max_pixels", None)
+        with contextlib.suppress(Exception):  # the lack of memory is then reported
+            return shape_from_stand_ins(areas, lambda images: self.shape(index, encode({**raw, "images": images})), cap)
+        return None
 
     def shape(self, index: int, item: Any) -> Row:
         """Only a video file is sampled. A list of frames is taken as it is, whatever the cap."""
