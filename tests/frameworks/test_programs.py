@@ -326,7 +326,7 @@ def test_of_a_block_of_variables_only_the_changed_line_is_shown(work, read):
     )
     typed = training.job.settings
     edits = training.edits_to_the_file(replace(typed, max_pixels=200704), work.side, typed)
-    assert edits.steps == ('line 5: MAX_PIXELS: "200704"',)
+    assert edits.steps == ('line 5: MAX_PIXELS: "200704"', "add: max_pixels: 200704")
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,8 @@ class Pixels:
             return
         name = self.control.name if self.control else f"--{self._flag}"
         typed_flag = self._flag_cap()
-        if name.startswith("--") or (typed_flag and typed_flag < cap):
+        # ms-swift stores its flags with each checkpoint, but not its variables.
+        if name.startswith("--") or family.obeys_flag or (typed_flag and typed_flag < cap):
             draft.arguments.set(self._flag, cap)
         if name.startswith("--"):
             return
