@@ -56,8 +56,8 @@ class PeakPredictor:
         shared = (outcome for outcome, failure in history.ooms if self._shares_oom(outcome.trial.settings, failure))
         self.failed = list(filter(None, map(self._asked, shared)))  # in each, one of the batches is to blame
         self._highest = max((self._fitted(cost) for cost, _ in measured), default=self.resident)
-        underrated = (max(map(self._fitted, failed)) for failed in self.failed)
-        self._surprises = [fitted for fitted in underrated if self.resident < fitted < self.limit]
+        suspects = (max(failed, key=self._fitted) for failed in self.failed)
+        self._surprises = [(cost, fit) for cost in suspects if self.resident < (fit := self._fitted(cost)) < self.limit]
 
     def known_to_oom(self) -> bool:
         """Whether an OOM was seen on this side, at these settings or on batches that are no heavier."""
@@ -70,6 +70,11 @@ class PeakPredictor:
             return 0
         floor = 0 if self.evaluation else self._step_peak
         return max(floor, *map(self.peak_of, self.costs))
+
+    def may_fit(self) -> bool:
+        """Whether the measurements alone leave that open, whatever is inferred from the OOMs of other batches."""
+        is_near = all(self._fitted(cost) <= self.limit * (1 + _NEAR_MISS) for cost in self.costs)
+        return self.has_measurements and is_near
 
     def peak_of_each_ranks_own(self) -> tuple[int, int] | None:
         """Every rank is tried on every rank's worst batches, but will meet only its own. The peak, and its excess."""
@@ -101,6 +106,13 @@ class PeakPredictor:
         """Whether attention may take far more than the measurements show."""
         is_far = any(cost.longest > self.reach.longest * MOST_REACH for cost in self.costs)
         return self.data.survey.eager_attention and is_far
+
+    def may_invent_a_square(self) -> bool:
+        """Whether it predicts growth far faster than the batch's, which only noise shows unless attention is eager."""
+        rise = max(self._highest - self.resident, self.limit * _NOISE)
+        is_steep = (self.peak_of(cost) - self.resident > MOST_REACH * rise * self.stretch(cost) for cost in self.costs)
+        is_far = any(self.stretch(cost) > MOST_REACH for cost in self.costs)
+        return is_far and not self.data.survey.eager_attention and any(is_steep)
 
     def is_crowded_out(self) -> bool:
         """Whether there was too little room for measurements that say much about these batches."""
@@ -154,13 +166,18 @@ class PeakPredictor:
 
     def predict(self, cost: BatchCost) -> int:
         fitted = self._fitted(cost)
-        return max([fitted, *(self._steepened(fitted, surprise) for surprise in self._surprises)])
+        return max([fitted, *(self._steepened(cost, fitted, *surprise) for surprise in self._surprises)])
 
-    def _steepened(self, fitted: int, surprise: int) -> int:
-        """The fit gave `surprise` for batches that ran out. If they were heavier than all measured, those hold."""
+    def _steepened(self, cost: BatchCost, fitted: int, failed: BatchCost, surprise: int) -> int:
+        """The fit gave `surprise` for a batch that ran out. If that was heavier than all measured, those hold."""
         sound = self._highest if surprise > self._highest else self.resident
         needed = self.limit * (_SURPRISE if surprise < self.limit * (1 - _NEAR_MISS) else 1 + _NEAR_MISS)
-        return round(sound + (fitted - sound) * (needed - sound) / (surprise - sound))
+        steep = round(sound + (fitted - sound) * (needed - sound) / (surprise - sound))
+        if self.stretch(failed) <= MOST_REACH:
+            return steep
+        # Noise can leave the fit of light batches flat. It then gives every batch the peak of the one that ran out.
+        way = max(0, self.stretch(cost) - 1) / (self.stretch(failed) - 1)
+        return min(steep, round(self._highest + (needed - self._highest) * way))
 
     def _shares_oom(self, theirs: Settings, failure: Failure) -> bool:
         """Whether the same batches would have run out on this side under our settings too."""

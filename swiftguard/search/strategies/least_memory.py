@@ -42,8 +42,10 @@ def no_fit(forecast: Forecast) -> Trial | Verdict:
 
 
 def memory_needed(forecast: Forecast, lean: Settings) -> int | None:
-    """None without measurements, or where they are known to be wrong since these settings did not fit."""
+    """None without measurements, where they mislead, or are known to be wrong since these settings did not fit."""
     if not forecast.is_surveyed(lean) or not all(side.has_measurements for side in forecast.sides(lean)):
+        return None
+    if any(side.may_invent_a_square() for side in forecast.sides(lean)):
         return None
     need = round(forecast.peak(lean) * _SAFETY)
     return need if need > forecast.limit else None
