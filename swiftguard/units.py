@@ -46,6 +46,13 @@ def parse_percent(text: str) -> float:
     return percent / 100
 
 
+def parse_headroom(text: str) -> float:
+    share = parse_percent(text)
+    if share == 1:
+        raise UserError("the headroom must be under 100 percent, or nothing could fit.")
+    return share
+
+
 def format_size(size: float) -> str:
     return f"{size / GIB:.2f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
 

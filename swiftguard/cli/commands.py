@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import gc
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
 import swiftguard
+from swiftguard.cli import retyping
 from swiftguard.cli.options import command_of, json_option, option, request_of, search_options
 from swiftguard.core import UserError
 from swiftguard.report import wording
@@ -27,6 +29,7 @@ class _RunByDefault(click.Group):
                 "no command was given. Type it after swiftguard, as in: swiftguard swift sft --model ... "
                 "See `swiftguard --help`."
             )
+        ctx.meta[retyping.ARGUMENTS] = tuple(args)
         if args and args[0] not in (*self.commands, "--help", "-h", "--version"):
             args = self._with_subcommand(args)
         return super().parse_args(ctx, args)
@@ -72,7 +75,9 @@ def cli() -> None:
 @_command_argument
 def run(command: tuple[str, ...], **options: Any) -> int:
     """Find what fits, train, and guard the run."""
-    return entry.guard(command_of(command), request_of(options, train=True), Console()).exit_code
+    guarded = command_of(command)
+    request = replace(request_of(options, train=True), typed=retyping.as_typed(command))
+    return entry.guard(guarded, request, Console()).exit_code
 
 
 @cli.command(context_settings=_WRAPS_A_COMMAND)
@@ -121,5 +126,6 @@ def replay(recipe_file: Path, **options: Any) -> int:
 
     recipe, console = read_recipe(recipe_file), Console()
     request = request_of({**options, "no_rehearse": not options["fastest"]}, train=True)
+    request = replace(request, typed=retyping.as_typed(), lowered=recipe.lowered)
     command, environ = prepare(recipe, console)
     return entry.guard(command, request, console, environ).exit_code

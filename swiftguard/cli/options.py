@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ import click
 from swiftguard.core import Command, Policy, UserError
 from swiftguard.knobs import KNOBS
 from swiftguard.run.request import Request
-from swiftguard.units import parse_duration, parse_percent, parse_size
+from swiftguard.units import parse_duration, parse_headroom, parse_percent, parse_size
 
 F = TypeVar("F", bound=Callable[..., Any])
 _DEFAULTS = Policy()
@@ -63,7 +64,12 @@ _SEARCH_OPTIONS = (
         type=_Parsed("size", parse_size),
         help="For each device, and enforced.  [default: what is free]",
     ),
-    option("--headroom", type=_PERCENT, default="10", help="Kept free above the peak of a replacement."),
+    option(
+        "--headroom",
+        type=_Parsed("percent", parse_headroom),
+        default="10",
+        help="Kept free above the peak of a replacement.",
+    ),
     option(
         "--keep",
         metavar="KNOB",
@@ -72,9 +78,12 @@ _SEARCH_OPTIONS = (
         help=f"Never change this setting: {', '.join(KNOBS)}.",
     ),
     option(
-        "--max-data-loss", type=_PERCENT, default="5", help="The most rows that a lower max_length may drop or cut."
+        "--max-data-loss",
+        type=_PERCENT,
+        help="Accept that a lower max_length drops or cuts so many of the rows. 0 also forbids scaling images and "
+        "videos.  [default: a run asks first; a search takes 5]",
     ),
-    option("--max-token-loss", type=_PERCENT, help="The same for the tokens that are trained on.  [default: any]"),
+    option("--max-token-loss", type=_PERCENT, help="The most tokens with a label that it may lose.  [default: any]"),
     _count_option("--min-length", _DEFAULTS.min_length, "The floor of max_length."),
     _count_option("--min-pixels", _DEFAULTS.min_pixels, "The floor of the pixel cap."),
     _count_option("--max-trials", _DEFAULTS.max_trials, "Launches that a search may spend."),
@@ -105,8 +114,6 @@ def search_options(function: F) -> F:
 
 
 def request_of(options: dict[str, Any], *, train: bool) -> Request:
-    if options["headroom"] >= 1:
-        raise UserError("--headroom must be under 100 percent, or nothing could fit.")
     if options["fastest"] and options["no_rehearse"]:
         raise UserError(
             "--fastest times settings in the rehearsal, so it cannot go with --no-rehearse. Drop one of them."
@@ -115,10 +122,14 @@ def request_of(options: dict[str, Any], *, train: bool) -> Request:
         from swiftguard.store.recipe import check_replaceable
 
         check_replaceable(Path(options["recipe"]))
-    limits = ("memory_limit", "max_data_loss", "max_token_loss", "min_length", "min_pixels", "max_trials")
+    limits = ("memory_limit", "max_token_loss", "min_length", "min_pixels", "max_trials")
     names = ("fastest", "headroom", "keep", *limits)
     rehearse, step_guard = not options["no_rehearse"], not options["no_step_guard"]
     policy = Policy(train, rehearse, step_guard=step_guard, **{name: options[name] for name in names})
+    if options["max_data_loss"] is None:
+        policy = replace(policy, asks_first=train)
+    else:
+        policy = replace(policy, max_data_loss=options["max_data_loss"])
     others = {name: options[name] for name in ("verbose", "peer_port", "peer_wait")}
     return Request(policy, options["state_dir"], options["recipe"], **others)
 

@@ -15,7 +15,14 @@ Entry = Mapping[str, Any]
 
 MORE_MEMORY = 0.05
 _NOISE = 8 * MIB
-_MEASURED = ("status", "settings", "evidence", "peak_bytes", "rows_lost", "versions")
+_ESTIMATE_NOISE = 0.05  # an estimate of the tokens rests on as many rows as there was time to encode
+_MORE_LOST = {
+    "rows_lost": "loses more rows",
+    "tokens_lost": "loses more tokens",
+    "images_scaled": "scales more images",
+    "frames_dropped": "drops more frames",
+}
+_MEASURED = ("status", "settings", "evidence", "peak_bytes", *_MORE_LOST, "versions")
 
 
 def last_measured(entry: Entry | None) -> Entry | None:
@@ -64,8 +71,11 @@ def _costs(before: Entry, now: Entry) -> Iterator[str]:
     is_comparable = old and new and before["evidence"] == now["evidence"] and (leaner or not moved)
     if is_comparable and new - old > max(MORE_MEMORY * old, _NOISE):
         yield f"needs {new / old - 1:.0%} more memory: {format_size(old)} → {format_size(new)}"
-    if before["rows_lost"] is not None and (now["rows_lost"] or 0) > before["rows_lost"]:
-        yield f"loses more rows: {before['rows_lost']:,} → {now['rows_lost']:,}"
+    for key, words in _MORE_LOST.items():
+        is_estimated = key in ("tokens_lost", "frames_dropped") and now.get("tokens_are_estimated")
+        noise = _ESTIMATE_NOISE if is_estimated else 0
+        if before.get(key) is not None and (now.get(key) or 0) > before[key] * (1 + noise):
+            yield f"{words}: {before[key]:,} → {now[key]:,}"
 
 
 def _moved(old: Entry, new: Entry, missing: object = False) -> dict[str, str]:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from swiftguard.cluster.findings import Finding, Part, Search
-from swiftguard.core import Policy, Status, UserError
+from swiftguard.core import Status, UserError
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.report.excerpts import last_launch_log, log_tail
@@ -96,7 +96,7 @@ def _output_into(log: LaunchLog) -> Iterator[None]:
 def _search(search: Search, environ: Mapping[str, str], part: Part | None) -> Result:
     job, target = search.pair.job, search.pair.target
     request = Request(
-        Policy(train=False, memory_limit=target.memory_limit),
+        replace(job.policy, memory_limit=target.memory_limit),
         state_dir=search.folder,
         recipe=os.path.join(search.folder, "recipe.yaml"),
         remembers=False,

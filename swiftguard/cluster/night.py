@@ -15,7 +15,7 @@ from swiftguard.cluster.plan import Plan, read_plan
 from swiftguard.report import results, wording
 from swiftguard.report.console import Console
 from swiftguard.report.pages import write_report
-from swiftguard.report.results import FITS, UNSCHEDULABLE
+from swiftguard.report.results import UNSCHEDULABLE
 from swiftguard.run.hooks import own_environment
 
 
@@ -60,11 +60,12 @@ class _Night:
     def _record(self, search: Search, finding: Finding, attempts: int) -> None:
         entry = self._entries[search.pair.name] = self._output.publish(search, finding, attempts)
         detail = finding.message or f"{results.settings_of(entry)}; {wording.peak(finding.peak, finding.limit)}"
+        detail = "; ".join((detail, *results.losses_of(entry)))
         change = f" [{'regressed: ' * entry['regressed']}{entry['change']}]" * (entry["change"] not in (None, "new"))
         self._console.say(
             f"[{len(self._entries)}/{len(self._plan.pairs)}] {entry['job']} on {entry['target']}: "
             f"{finding.status}, {detail}{change}",
-            "red" if results.needs_attention(entry) else "green" if finding.status == FITS else "yellow",
+            "red" if results.needs_attention(entry) else "green" if results.keeps_all(entry) else "yellow",
         )
 
     def _show_progress(self) -> None:

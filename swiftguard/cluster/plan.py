@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import re
 import shlex
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from swiftguard.core import VARIABLE_NAME, Command, UserError
+from swiftguard.core import VARIABLE_NAME, Command, Policy, UserError
 from swiftguard.documents.values import Value, read_values
+from swiftguard.knobs import KNOBS
 from swiftguard.store.files import is_stream
-from swiftguard.units import parse_duration, parse_size
+from swiftguard.units import parse_duration, parse_headroom, parse_percent, parse_size
 
 FORMAT = 1
 MAX_SEARCHES = 20_000
+DEFAULT_POLICY = Policy(train=False)
 T = TypeVar("T")
 
+_POLICY_KEYS = ("keep", "headroom", "max_data_loss", "max_token_loss")
 _NAME_BYTES = 100  # two names make one file name
 _QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", re.DOTALL)
 _OPERATOR = re.compile(r"(?:^|\s)(\|\|?|&&?|;|<|\d?>>?(?:&\d)?|#)(?=\s|$)")
@@ -38,6 +42,7 @@ class PlannedJob:
     name: str
     command: Command
     effective_batch: int | None = None
+    policy: Policy = DEFAULT_POLICY
 
 
 @dataclass(frozen=True)
@@ -62,10 +67,11 @@ def read_plan(path: Path) -> Plan:
     version = root.entries().get("format")
     if version is not None and version.whole_number(1) > FORMAT:
         raise version.error(f"this swiftguard reads up to format {FORMAT}. Upgrade it.")
-    fields = root.fields(required=("format", "targets", "jobs"), optional=("output", "timeout"))
+    fields = root.fields(required=("format", "targets", "jobs"), optional=("output", "timeout", *_POLICY_KEYS))
     folder = os.getcwd() if is_stream(path) else os.path.dirname(os.path.abspath(path))
     targets = _uniquely_named(fields["targets"], _target)
-    jobs = _uniquely_named(fields["jobs"], lambda value: _job(value, folder))
+    policy = _policy(fields, DEFAULT_POLICY)
+    jobs = _uniquely_named(fields["jobs"], lambda value: _job(value, folder, policy))
     if len(jobs) * len(targets) > MAX_SEARCHES:
         raise fields["jobs"].error(f"with the targets they make over {MAX_SEARCHES:,} searches. Split the plan.")
     pairs: dict[str, Pair] = {}
@@ -128,8 +134,38 @@ def _accelerator(text: str) -> str:
     return text
 
 
-def _job(value: Value, folder: str) -> PlannedJob:
-    fields = value.fields(required=("name", "command"), optional=("env", "workdir", "effective_batch"))
+def _policy(fields: Mapping[str, Value], policy: Policy) -> Policy:
+    """Each key that is given replaces the value in `policy`."""
+    if "keep" in fields:
+        policy = replace(policy, keep=_knobs(fields["keep"]))
+    if "headroom" in fields:
+        policy = replace(policy, headroom=fields["headroom"].parsed(parse_headroom))
+    if "max_data_loss" in fields:
+        policy = replace(policy, max_data_loss=fields["max_data_loss"].parsed(parse_percent))
+    if "max_token_loss" in fields:
+        policy = replace(policy, max_token_loss=fields["max_token_loss"].parsed(parse_percent))
+    return policy
+
+
+def _knobs(value: Value) -> tuple[str, ...]:
+    """A list, which may be empty, or names with commas between them."""
+    if value.is_list and not value.node.value:
+        return ()
+    items = value.items() if value.is_list else [value]
+    return tuple(name for item in items for name in item.parsed(_knob_names))
+
+
+def _knob_names(text: str) -> list[str]:
+    names = text.lower().replace(",", " ").split()
+    for name in names:
+        if name not in KNOBS:
+            nearest = difflib.get_close_matches(name, KNOBS, n=1, cutoff=0)[0]
+            raise UserError(f"{name!r} is not a knob. The nearest is {nearest!r}; the knobs are {', '.join(KNOBS)}.")
+    return names
+
+
+def _job(value: Value, folder: str, policy: Policy) -> PlannedJob:
+    fields = value.fields(required=("name", "command"), optional=("env", "workdir", "effective_batch", *_POLICY_KEYS))
     env = {}
     for name, setting in fields["env"].entries().items() if "env" in fields else ():
         if not VARIABLE_NAME.fullmatch(name):
@@ -141,7 +177,8 @@ def _job(value: Value, folder: str) -> PlannedJob:
     if not command.argv or not command.argv[0]:
         raise line.error("it names no program. Write one, as in: swift sft --model ...")
     name = _name(fields["name"])
-    return PlannedJob(name, command, fields["effective_batch"].whole_number(1) if "effective_batch" in fields else None)
+    effective_batch = fields["effective_batch"].whole_number(1) if "effective_batch" in fields else None
+    return PlannedJob(name, command, effective_batch, _policy(fields, policy))
 
 
 def _split(line: str) -> list[str]:

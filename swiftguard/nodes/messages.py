@@ -50,6 +50,7 @@ class Terms:
     min_length: int
     min_pixels: int
     max_trials: int
+    asks_first: bool
 
 
 @dataclass(frozen=True)

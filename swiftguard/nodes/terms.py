@@ -37,6 +37,7 @@ def terms_of(job: Job, policy: Policy) -> Terms:
         policy.min_length,
         policy.min_pixels,
         policy.max_trials,
+        policy.asks_first,
     )
 
 
@@ -66,4 +67,5 @@ def strictest(job: Job, policy: Policy, everyones: Sequence[Terms]) -> tuple[Job
         min_length=max(terms.min_length for terms in everyones),
         min_pixels=max(terms.min_pixels for terms in everyones),
         max_trials=min(terms.max_trials for terms in everyones),
+        asks_first=any(terms.asks_first for terms in everyones),
     )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from swiftguard.core import Command, Job, Kind, Policy, Status, Verdict
+from swiftguard.core import Command, DataLoss, Job, Kind, Policy, Status, Verdict
 from swiftguard.frameworks.file_edits import FileEdits
 from swiftguard.knobs import Settings
 from swiftguard.report import wording
@@ -13,6 +14,7 @@ from swiftguard.report.console import Console
 from swiftguard.report.data_loss import tell_data_loss
 from swiftguard.search import is_searchable
 from swiftguard.search.history import STATIC_PHASES
+from swiftguard.search.losses import accepting_percent
 from swiftguard.units import format_size
 
 
@@ -38,6 +40,18 @@ def found(console: Console, job: Job, verdict: Verdict, original: Settings, chec
         _name(console, "the newest checkpoint is {}", checkpoint)
 
 
+def not_accepted(console: Console, loss: DataLoss, recipe: str | None, line: str, omitted: Sequence[str]) -> None:
+    console.say(f"not trained: it fits only if {wording.lost(loss)}, and that was not accepted", "red")
+    _name(console, "the recipe is {}", recipe)
+    console.say_exactly(f"to accept the loss and train:\n  swiftguard --max-data-loss {accepting_percent(loss)} {line}")
+    _name_secrets(console, omitted)
+
+
+def caps_to_serve_with(console: Console, caps: Mapping[str, int], variables: Mapping[str, str], path: Path) -> None:
+    limits = [f"{name}={text}" for name, text in variables.items()] or [f"{name} {cap}" for name, cap in caps.items()]
+    console.say(f"serve the model with the same limits, {' '.join(limits)}. They are in {wording.short_path(path)}")
+
+
 def lines_to_edit(console: Console, typed: Command, changed: Command, edits: FileEdits | None) -> None:
     if edits is not None:
         variables = [f"and set {text}" for name, text in wording.edits(typed, changed).items() if name in changed.env]
@@ -48,9 +62,13 @@ def lines_to_edit(console: Console, typed: Command, changed: Command, edits: Fil
 def how_to_repeat(console: Console, changed: Command | None, omitted: list[str], recipe: str | None) -> None:
     if changed is not None:
         console.say_exactly(f"to run it without swiftguard:\n  {wording.shell_line(changed)}")
-        if omitted:
-            console.say(f"left out as secret, and yours to supply: {', '.join(omitted)}")
+        _name_secrets(console, omitted)
     _name(console, "the recipe is {}", recipe)
+
+
+def _name_secrets(console: Console, omitted: Sequence[str]) -> None:
+    if omitted:
+        console.say(f"left out as secret, and yours to supply: {', '.join(omitted)}")
 
 
 def failed(console: Console, job: Job, verdict: Verdict, checkpoint: Path | None, resumes_from: int | None) -> None:
@@ -126,7 +144,7 @@ def _held_back(console: Console, job: Job, policy: Policy, verdict: Verdict) -> 
         else ("batch_size", "checkpointing", "zero_stage", "offload", "max_pixels", "max_frames", "max_length")
     )
     for knob in (*knobs, *filter(job.settings.has, ("tensor_parallel", "vllm_memory", "vllm_sleep"))):
-        reason = "--keep" if knob in policy.keep else job.fixed.get(knob)
+        reason = wording.why_kept(knob, job, policy)
         has_control = {"max_pixels": job.pixel_control, "max_frames": job.frame_control}.get(knob, True)
         if reason and (has_control or knob in policy.keep):
             say(f"{knob} was left alone: {reason}")

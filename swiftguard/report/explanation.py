@@ -69,9 +69,9 @@ def explain(job: Job | None, policy: Policy) -> dict[str, Any]:
         "rehearsal": _rehearsal(job, policy),
         "would_try": _would_try(job, policy),
         "left_alone": {
-            knob: job.fixed.get(knob, "--keep")
+            knob: job.fixed.get(knob, why)
             for knob in filter(job.settings.has, KNOBS)
-            if knob in job.fixed or knob in policy.keep
+            if (why := wording.why_kept(knob, job, policy))
         },
     }
 

@@ -11,7 +11,7 @@ from swiftguard.report import results, wording
 
 _TONES = {results.FITS: "good", results.DOES_NOT_FIT: "warn", results.UNSCHEDULABLE: "idle"}
 _OPTIONAL = (
-    *("recipe", "change", "regressed", "message", "last_good_recipe", "settings", "evidence", "rows_lost"),
+    *("recipe", "change", "regressed", "message", "last_good_recipe", "settings", "evidence"),
     *("peak_bytes", "limit_bytes", "versions", "seconds", "run", "log_tail", "attempts"),
 )
 
@@ -46,5 +46,6 @@ def _cell(number: int, entry: Mapping[str, Any]) -> dict[str, Any]:
         "label": entry["status"].replace("_", " "),
         "tone": _TONES.get(entry["status"], "bad"),
         "changes": entry.get("settings") and results.settings_of(entry),
+        "losses": results.losses_of(entry),
         "line": command and wording.shell_line(command),
     }

@@ -17,6 +17,13 @@ FILE_NAME = "results.json"
 FITS, DOES_NOT_FIT, ERROR, UNSCHEDULABLE, TIMED_OUT = "fits", "does_not_fit", "error", "unschedulable", "timed_out"
 CONCLUSIVE = (FITS, DOES_NOT_FIT)
 STATUSES = (*CONCLUSIVE, ERROR, UNSCHEDULABLE, TIMED_OUT)
+# What a recipe loses: the key of each count, that of its whole, and their words.
+LOSSES = (
+    ("rows_lost", "of_rows", "rows lost"),
+    ("tokens_lost", "of_tokens", "tokens lost"),
+    ("images_scaled", "of_images", "images scaled"),
+    ("frames_dropped", "of_frames", "frames dropped"),
+)
 
 
 def read_results(path: Path) -> dict[str, Any]:
@@ -38,6 +45,43 @@ def read_results(path: Path) -> dict[str, Any]:
 
 def needs_attention(entry: Mapping[str, Any]) -> bool:
     return bool(entry.get("regressed")) or entry["status"] not in CONCLUSIVE
+
+
+def counts_of(recipe: Mapping[str, Any]) -> dict[str, int | None]:
+    """None where there is no recipe, or it could not be counted."""
+    loss = recipe.get("data_loss", {})
+    kinds = recipe.get("data_loss_kinds", {})
+    unnamed = 0 if recipe else None  # a recipe names only the kinds that it loses
+    return {
+        "rows_lost": loss.get("rows"),
+        "of_rows": loss.get("of"),
+        "tokens_lost": loss.get("tokens"),
+        "of_tokens": loss.get("of_tokens"),
+        "tokens_are_estimated": kinds.get("tokens_are_estimated", False),
+        "images_scaled": kinds.get("images_scaled", unnamed),
+        "of_images": kinds.get("images"),
+        "frames_dropped": kinds.get("frames_dropped", unnamed),
+        "of_frames": kinds.get("frames"),
+    }
+
+
+def losses_of(entry: Mapping[str, Any]) -> list[str]:
+    """Results of earlier releases count only rows."""
+    lines = []
+    for key, whole, words in LOSSES if entry["status"] == FITS else ():
+        count = entry.get(key, 0)
+        if count is None:
+            lines.append(f"{words}: not counted")
+        elif count and entry.get(whole):
+            lines.append(f"{words}: {count:,} of {entry[whole]:,} ({count / entry[whole]:.1%})")
+        elif count:
+            lines.append(f"{words}: {count:,}")
+    return lines
+
+
+def keeps_all(entry: Mapping[str, Any]) -> bool:
+    """Whether it fits with all of its data."""
+    return entry["status"] == FITS and not losses_of(entry)
 
 
 def settings_of(entry: Mapping[str, Any]) -> str:

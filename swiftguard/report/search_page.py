@@ -18,6 +18,7 @@ _VERDICTS = {
     Status.FITS: ("good", "It fits"),
     Status.FINISHED: ("good", "The training finished"),
     Status.CANNOT_RESUME: ("warn", "It fits, but must start again"),
+    Status.NOT_ACCEPTED: ("warn", "It fits only by losing data, so it was not trained"),
     Status.NO_FIT: ("warn", "Nothing fits"),
     Status.OUT_OF_TRIALS: ("warn", "The launches ran out before anything fitted"),
     Status.FAILED: ("bad", "The command failed"),

@@ -10,6 +10,8 @@ from math import isqrt
 from swiftguard.core import Command, DataLoss, Failure, Job, Kind, Mode, Policy
 from swiftguard.knobs import SAVERS, Settings
 from swiftguard.runtime.protocol import Parts, Tally
+from swiftguard.search.candidates import SCALING_KNOBS
+from swiftguard.search.losses import loses_rows
 from swiftguard.units import format_size
 
 _users_folder = os.curdir
@@ -119,6 +121,16 @@ def data_loss(job: Job, original: Settings, settings: Settings, loss: DataLoss) 
     return lines
 
 
+def lost(loss: DataLoss) -> str:
+    """In one clause."""
+    if not loses_rows(loss):
+        return "images or videos are scaled down"
+    rows = f"{share(loss.rows, loss.of)} rows are {loss.fate or 'dropped or cut'}"
+    if loss.tokens and loss.of_tokens:
+        return f"{rows}, with {loss.tokens / loss.of_tokens:.1%} of the tokens that are trained on"
+    return rows
+
+
 def other_order(job: Job, settings: Settings) -> str | None:
     if not (knobs := job.reordered_by(settings)):
         return None
@@ -133,17 +145,27 @@ def share(part: object, whole: object) -> str:
 
 
 def loss_budget(policy: Policy) -> str:
-    tokens = (
-        "" if policy.max_token_loss is None else f" and {policy.max_token_loss:.0%} of the tokens that are trained on"
+    rows = (
+        "the rows that you accept when asked" if policy.asks_first else f"{100 * policy.max_data_loss:g}% of the rows"
     )
-    return f"{policy.max_data_loss:.0%} of the rows{tokens}"
+    if policy.max_token_loss is None:
+        return rows
+    return f"{rows} and {100 * policy.max_token_loss:g}% of the tokens that are trained on"
+
+
+def why_kept(knob: str, job: Job, policy: Policy) -> str | None:
+    if knob in policy.keep:
+        return "--keep"
+    if knob not in job.fixed and knob in SCALING_KNOBS and policy.max_data_loss == 0:
+        return "--max-data-loss 0"
+    return job.fixed.get(knob)
 
 
 def savers_left_alone(job: Job, policy: Policy) -> list[str]:
     """Those that have the same reason share a line."""
     by_reason: dict[str, list[str]] = {}
     for name in SAVERS:
-        if reason := "--keep" if name in policy.keep else job.fixed.get(name):
+        if reason := why_kept(name, job, policy):
             by_reason.setdefault(reason, []).append(name)
     return [f"{', '.join(names)} left alone: {reason}" for reason, names in by_reason.items()]
 

@@ -7,11 +7,12 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from swiftguard.core import Job, Mode, Outcome, Phase, Policy, Status, Trial, UserError, Verdict
+from swiftguard.core import DataLoss, Job, Mode, Outcome, Phase, Policy, Status, Trial, UserError, Verdict
 from swiftguard.frameworks import TrainingCommand
 from swiftguard.knobs import KNOBS, Settings
 from swiftguard.report.data_loss import with_places
 from swiftguard.report.narration import Narrator
+from swiftguard.run.consent import Consent
 from swiftguard.run.executor import Executor, LiveLaunch
 from swiftguard.run.journal import RunJournal
 from swiftguard.run.launch import Listener
@@ -24,6 +25,7 @@ from swiftguard.runtime.protocol import Resolved
 from swiftguard.search import as_resolved, is_searchable, plan, why_throwaway, why_unguarded
 from swiftguard.search.history import History
 from swiftguard.search.planner import is_rejected
+from swiftguard.search.strategies.bisection import uncounted_loss
 from swiftguard.store.runs import RealLaunch
 
 _WITH_A_RECIPE = (Status.FITS, Status.CANNOT_RESUME)
@@ -38,6 +40,7 @@ class Controller:
     recipes: RecipeKeeper
     executor: Executor
     narrator: Narrator
+    consent: Consent
     team: Team = field(default_factory=Team)
     retry: int | None = field(default=None, init=False)  # a resumed launch that deserves a second chance
     _live: LiveLaunch | None = field(default=None, init=False)
@@ -72,6 +75,8 @@ class Controller:
                 verdict = _with_proof(verdict, self.journal.verdict)
                 self.recipes.store(verdict, self.resolved)
                 self.checkpoints.remove_the_guards()
+            elif verdict.status is Status.NOT_ACCEPTED:
+                self.recipes.store(verdict, self.resolved)
             elif verdict.status not in _WITH_A_RECIPE:
                 self.journal.add_verdict(verdict)
         return verdict
@@ -97,8 +102,21 @@ class Controller:
                     return step
                 assert step.settings is not None
                 step = Trial(Mode.REAL, step.settings)
+            if step.mode is Mode.REAL and not self.consent.is_given(loss := self._loss_with(step.settings)):
+                proof = self._proof(step) or Verdict(Status.FITS, step.settings, loss=loss)
+                return replace(proof, status=Status.NOT_ACCEPTED)
             self._execute(step)
             step = self._plan()
+
+    def _loss_with(self, settings: Settings) -> DataLoss:
+        """As the last verdict counted it, if that was for the same limits or lost rows to the same length."""
+        proof = self.journal.verdict
+        if proof and proof.settings:
+            loses_the_same_rows = proof.loss.rows and proof.settings.max_length == settings.max_length
+            if loses_the_same_rows or proof.settings.data_limits == settings.data_limits:
+                return proof.loss
+        is_as_typed = settings.data_limits == self.job.settings.data_limits
+        return DataLoss() if is_as_typed else uncounted_loss(settings, self.resolved.original)
 
     def _plan(self) -> Trial | Verdict:
         return plan(self.resolved.job, self.policy, self.journal.outcomes)
@@ -165,6 +183,9 @@ class Controller:
     def _rehearses_in_place(self, trial: Trial) -> bool:
         if trial.work is None or trial.mode is Mode.SIZING or trial.work.launch.zero_stage or self._has_trained:
             return False
+        typed_lengths = (self.job.settings.max_length, self.resolved.original.max_length)
+        if self.policy.asks_first and trial.work.launch.max_length not in typed_lengths:
+            return False  # if the probe did not attach, it would train unasked
         return not why_throwaway(self.job, self.policy)
 
     def _proof(self, trial: Trial) -> Verdict | None:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from math import inf
 from pathlib import Path
 
-from swiftguard.core import EXIT_HUNG, EXIT_NO_FIT, EXIT_OWN_ERROR, Job, Status, UserError, Verdict
+from swiftguard.core import EXIT_HUNG, EXIT_NO_FIT, EXIT_OWN_ERROR, DataLoss, Job, Policy, Status, UserError, Verdict
 from swiftguard.frameworks import TrainingCommand
 from swiftguard.report import closing, wording
 from swiftguard.report.console import Console
 from swiftguard.report.narration import Narrator
+from swiftguard.run import caps, question
+from swiftguard.run.consent import Consent
 from swiftguard.run.controller import Controller
 from swiftguard.run.executor import ProcessExecutor
 from swiftguard.run.journal import RunJournal
@@ -19,10 +22,13 @@ from swiftguard.run.launch import Supervision
 from swiftguard.run.recipes import RecipeKeeper
 from swiftguard.run.request import Request, Result, TimedOut
 from swiftguard.run.team import Disagreement, Team
+from swiftguard.search.losses import accepting_percent
 from swiftguard.store.fingerprint import fingerprint
 from swiftguard.store.runs import End, StateFolder
 from swiftguard.store.secrets import Secrets
 from swiftguard.supervise import Capture, Interrupted, Machine, Signals
+
+_ANSWER_SECONDS = 60
 
 
 def run_training(
@@ -35,17 +41,22 @@ def run_training(
     console: Console,
 ) -> Result:
     def run(job: Job, request: Request, team: Team) -> Result:
+        def ask(loss: DataLoss) -> bool:
+            """Not on several nodes, where one user's answer would have to hold for all."""
+            may_ask = request.typed.is_at_a_terminal and team.size == 1
+            return may_ask and question.ask(f"train, although {wording.lost(loss)}?", _ANSWER_SECONDS, console, signals)
+
         policy, secrets = request.policy, Secrets(job.command, environ)
         hardware = machine.describe(job.env.get("CUDA_VISIBLE_DEVICES"), on_cpu=job.on_cpu)
         state = StateFolder(Path(request.state_dir).absolute())
-        key = fingerprint(job, policy, hardware, state.path) + team.name
+        key = _key(job, policy, hardware, state, team)
         journal = RunJournal.open(state, key, job, policy, hardware, secrets, console, team)
         narrator = Narrator(console, job, policy, request.verbose)
         deadline = time.monotonic() + (request.timeout or inf)
         shared = Supervision(environ, signals, secrets, journal.folder, deadline, narrator, team)
         executor = ProcessExecutor(machine, policy.memory_limit, shared)
         recipes = RecipeKeeper(request, training, job, journal, state, key, lambda: executor.monitor(job).limit, team)
-        controller = Controller(training, job, policy, journal, recipes, executor, narrator, team)
+        controller = Controller(training, job, policy, journal, recipes, executor, narrator, Consent(policy, ask), team)
         result: Result | None = None
         try:
             verdict = controller.run()
@@ -53,7 +64,7 @@ def run_training(
             if verdict.status is Status.FAILED and isinstance(output, Capture) and not request.keeps_output:
                 output.replay()
                 narrator.ended(output.ends_a_line, ())
-            result = _conclude(controller, verdict)
+            result = _conclude(controller, verdict, request)
         except Interrupted as interrupted:
             result = Result(interrupted.exit_code, folder=str(journal.folder.path))
         except (TimedOut, Disagreement):
@@ -63,6 +74,7 @@ def run_training(
             result = None if error.exit_code == EXIT_OWN_ERROR else Result(error.exit_code)
             raise
         finally:
+            _record_the_caps(controller, request)
             journal.close(_end(controller, result) if result else None)
         return result
 
@@ -73,7 +85,40 @@ def run_training(
     return run_together(training, job, request, environ, signals, console, run)
 
 
-def _conclude(controller: Controller, verdict: Verdict) -> Result:
+def _key(job: Job, policy: Policy, hardware: object, state: StateFolder, team: Team) -> str:
+    """The line that accepts a loss has the key of the run that printed it, so it finds that recipe and journal."""
+    default = Policy().max_data_loss
+    if policy.max_data_loss > default:
+        asking = fingerprint(job, replace(policy, max_data_loss=default), hardware, state.path) + team.name
+        recalled = state.recall(asking)
+        if recalled and accepting_percent(recalled[0].loss) / 100 == policy.max_data_loss:
+            return asking
+    return fingerprint(job, policy, hardware, state.path) + team.name
+
+
+def _record_the_caps(controller: Controller, request: Request) -> None:
+    """However the run has ended, since its checkpoints stay."""
+    trained = [launch for launch in controller.journal.real_launches if not launch.rehearses]
+    resolved = controller.resolved
+    console = controller.narrator.console
+    for launch in trained:
+        original = launch.settings if launch.settings.trains_like(controller.job.settings) else resolved.original
+        lowered = caps.lowered(launch.settings, original, request.lowered)
+        if not lowered:
+            continue
+        command = controller.recipes.command(Verdict(Status.FITS, launch.settings), resolved)
+        variables = caps.variables_of({**resolved.job.env, **command.env})
+        folders = controller.checkpoints.folders_of(launch)
+        try:
+            caps.record(lowered, variables, folders)
+        except UserError as error:
+            console.warn(str(error))
+            continue
+        if folders and launch is trained[-1]:
+            closing.caps_to_serve_with(console, lowered, variables, folders[-1] / caps.FILE_NAME)
+
+
+def _conclude(controller: Controller, verdict: Verdict, request: Request) -> Result:
     resolved, recipes, journal = controller.resolved, controller.recipes, controller.journal
     job, original, folder, console = resolved.job, resolved.original, journal.folder.path, controller.narrator.console
     is_finished = verdict.status is Status.FINISHED
@@ -92,6 +137,9 @@ def _conclude(controller: Controller, verdict: Verdict) -> Result:
     assert verdict.settings is not None
     command, omitted = journal.secrets.strip(recipes.command(verdict, resolved))
     path = str(recipes.path) if recipes.document else None
+    if verdict.status is Status.NOT_ACCEPTED:
+        closing.not_accepted(console, verdict.loss, path, request.typed.line, request.typed.omitted_secrets)
+        return Result(EXIT_NO_FIT, verdict, str(folder), recipes.document)
     closing.found(console, job, verdict, original, checkpoint)
     typed = journal.secrets.strip(job.command)[0]
     closing.lines_to_edit(console, typed, command, recipes.edits_to_the_file(verdict, resolved))
@@ -101,9 +149,11 @@ def _conclude(controller: Controller, verdict: Verdict) -> Result:
     return Result(code, verdict, str(folder), recipes.document, edits)
 
 
-def _end(controller: Controller, result: Result) -> End:
+def _end(controller: Controller, result: Result) -> End | None:
     """A resumed launch that fails, but not for memory, gets a second chance when the command is typed again."""
     status = result.verdict and result.verdict.status
+    if status is Status.NOT_ACCEPTED and controller.checkpoints.furthest():
+        return None  # the line that accepts the loss goes on from there
     newest = None if status is Status.FINISHED else controller.checkpoints.furthest()
     retry = controller.retry if newest and status is Status.FAILED else None
     return End(result.exit_code, str(newest.path) if newest else None, retry)

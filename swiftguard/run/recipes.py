@@ -21,6 +21,7 @@ from swiftguard.run.spec import standing_alone
 from swiftguard.run.team import Team
 from swiftguard.runtime.protocol import Check
 from swiftguard.search import may_fragment
+from swiftguard.search.losses import is_within_budget
 from swiftguard.store import recipe
 from swiftguard.store.files import is_stream, write_side_files
 from swiftguard.store.journal import Record
@@ -75,6 +76,8 @@ class RecipeKeeper:
 
     def _still_holds(self, job: Job, verdict: Verdict, original: Settings) -> bool:
         policy, limit = self._policy, self._team.least(self._limit())
+        if not policy.asks_first and not is_within_budget(verdict.loss, policy):
+            return False  # it was found for a question, which any loss may be
         if verdict.evidence == "first-steps" and policy.rehearse and not job.unrehearsable:
             return False
         if job.why_flags_differ and not verdict.check and (verdict.settings or original).split != original.split:

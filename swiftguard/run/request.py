@@ -21,6 +21,15 @@ class Placement:
 
 
 @dataclass(frozen=True)
+class Typed:
+    """How the user started swiftguard."""
+
+    line: str = ""  # its arguments as a shell reads them, with no secret and no --max-data-loss
+    omitted_secrets: tuple[str, ...] = ()
+    is_at_a_terminal: bool = False
+
+
+@dataclass(frozen=True)
 class Request:
     policy: Policy = field(default_factory=Policy)
     state_dir: str = ".swiftguard"
@@ -32,6 +41,8 @@ class Request:
     placement: Placement | None = None
     peer_port: int | None = None  # on which the supervisors of several nodes meet
     peer_wait: float | None = None  # seconds
+    typed: Typed = Typed()
+    lowered: tuple[str, ...] = ()  # the data knobs that a replayed recipe has lowered in its command
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,15 @@ class RunCheckpoints:
         launches = self.journal.real_launches
         return next(reversed(self._written_by(launches[-1:]) or self._written_by(launches)), None)
 
+    def folders_of(self, launch: RealLaunch) -> list[Path]:
+        """Those that hold its checkpoints. With none, the output folder, to which a script may have saved its model."""
+        folders = list(dict.fromkeys(found.path.parent for found in self._written_by([launch])))
+        output_dir = launch.output_dir or self.job.output_dir
+        if folders or output_dir is None:
+            return folders
+        has_a_model = any(Path(output_dir).glob("*config.json"))
+        return [Path(output_dir)] if has_a_model else []
+
     def newest_complete(self) -> Checkpoint | None:
         newest_first = reversed(self._written_by(self.journal.real_launches))
         return next(filter(self._is_complete, newest_first), None)

@@ -18,6 +18,7 @@ SWITCHES = [
     for name, knob in KNOBS.items()
     if (knob.on or getattr(Settings, name) is False) and name not in ("expandable_segments", "offload")
 ]
+SCALING_KNOBS = ("max_pixels", "max_frames")  # they keep every example and label
 _BEFORE_SHARDING = [name for name in takewhile(lambda name: name != "zero_stage", KNOBS) if name in SWITCHES]
 _SETUP_SWITCHES = [name for name in SWITCHES if KNOBS[name].needs_restart or name not in _BEFORE_SHARDING]
 
@@ -30,6 +31,8 @@ class Candidates:
     _chains: dict[Settings, list[list[Settings]]] = field(default_factory=dict, init=False)
 
     def allows(self, *knobs: str) -> bool:
+        if self.policy.max_data_loss == 0 and any(knob in SCALING_KNOBS for knob in knobs):
+            return False
         return not any(knob in self.job.fixed or knob in self.policy.keep or knob in self.frozen for knob in knobs)
 
     def batch_sizes(self, base: Settings, *, upward: bool = False) -> list[int]:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from swiftguard import __version__
 from swiftguard.core import Command, Job, Mode, Outcome, UserError, Verdict
 from swiftguard.documents import read_document
-from swiftguard.knobs import KNOBS, Saves, Settings, Tier
+from swiftguard.knobs import DATA_KNOBS, KNOBS, Saves, Settings, Tier
 from swiftguard.runtime.codec import encode
 from swiftguard.store.files import is_stream, write_atomically
 from swiftguard.store.secrets import Secrets
@@ -44,6 +44,12 @@ class Recipe:
     def omitted_secrets(self) -> list[str]:
         listed = self.document.get("omitted_secrets")
         return list(map(str, listed)) if isinstance(listed, list) else []
+
+    @property
+    def lowered(self) -> tuple[str, ...]:
+        """The data knobs that its search changed."""
+        settings = self.section("settings")
+        return tuple(name for name in DATA_KNOBS if settings.get(name) != self.section("original").get(name))
 
     @property
     def is_measured(self) -> bool:

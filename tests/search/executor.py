@@ -8,6 +8,7 @@ from swiftguard.core import Mode, Status, Trial, Verdict
 from swiftguard.frameworks import CheckpointLayout
 from swiftguard.knobs import KNOBS
 from swiftguard.report.narration import Narrator
+from swiftguard.run.consent import Consent
 from swiftguard.run.controller import Controller
 from swiftguard.run.spec import LaunchSpec, Purpose
 from swiftguard.store.runs import RunFolder
@@ -104,7 +105,7 @@ class Silence:
         return lambda *_: None
 
 
-def search(world, policy):
+def search(world, policy, ask=lambda loss: False):
     job, journal = world.job, Journal()
     training = SimpleNamespace(
         job=job,
@@ -114,5 +115,5 @@ def search(world, policy):
     )
     executor = SimpleNamespace(start=lambda spec: SimulatedLaunch(spec, world, journal.outcomes))
     narrator = Narrator(Silence(), job, policy, verbose=True)
-    verdict = Controller(training, job, policy, journal, journal, executor, narrator).run()
+    verdict = Controller(training, job, policy, journal, journal, executor, narrator, Consent(policy, ask)).run()
     return Search(verdict, journal.proof if policy.train else None, journal.outcomes)

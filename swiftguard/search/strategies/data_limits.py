@@ -13,6 +13,7 @@ from swiftguard.knobs import DATA_KNOBS, Settings
 from swiftguard.runtime.cost import cost_of
 from swiftguard.search.candidates import Found
 from swiftguard.search.history import History
+from swiftguard.search.losses import is_within_budget, loses_few_tokens
 from swiftguard.search.memory.batches import DataView, startup_of
 from swiftguard.search.memory.forecast import MARGIN, Forecast
 from swiftguard.search.strategies.measuring import next_measurement, whole_measurement
@@ -21,7 +22,9 @@ _CLOSE_ENOUGH = 1.06  # a cap that was tried is kept unless the prediction now a
 
 
 class DataLimits:
-    def __init__(self, forecast: Forecast, sharding: Settings) -> None:
+    def __init__(self, forecast: Forecast, sharding: Settings, policy: Policy) -> None:
+        """`policy` has the budgets for the loss."""
+        self._policy = policy
         self._forecast = forecast
         self._history = forecast.history
         self._sharding = sharding
@@ -54,7 +57,22 @@ class DataLimits:
         by_frames = (self._by_frames(budget) for budget in self._budgets)
         # A dropped row is lost whole, so there headroom yields at once.
         by_length = (self._by_length(budget) for budget in self._budgets[self._history.job.truncation == "delete" :])
-        return self._held() or next(filter(None, chain(by_pixels, by_frames, by_length)), None)
+        return self._held() or next(filter(None, chain(by_pixels, by_frames, by_length)), None) or self._last_resort()
+
+    def _last_resort(self) -> Settings | None:
+        """The least data that is allowed, where only a doubtful prediction speaks against it. An OOM is to decide."""
+        base = self._at_the_floors()
+        lengths = self._lengths(base)
+
+        def is_allowed(length: int) -> bool:
+            return is_within_budget(loss_of(self._forecast, replace(base, max_length=length)), self._policy)
+
+        def may_fit(settings: Settings) -> bool:
+            is_near = all(side.may_fit() for side in self._forecast.sides(settings))
+            return settings != self._lean and is_near and self._fits(settings, inf)
+
+        shortest = lengths[bisect_left(lengths, True, key=is_allowed) :][:1]
+        return next(filter(may_fit, (base, *(replace(base, max_length=length) for length in shortest))), None)
 
     def _held(self) -> Settings | None:
         """The limits that the last trial launch was started for, unless it shows that they need clearly more memory.
@@ -66,7 +84,9 @@ class DataLimits:
         if last is None or not history.loses_data(last.trial.settings) or self._pixel_cap_is_ignored():
             return None
         earlier = Forecast(history.before(last.launch))
-        capped = DataLimits(earlier, self._sharding)._capped() if earlier.is_surveyed(self._lean) else None
+        capped = (
+            DataLimits(earlier, self._sharding, self._policy)._capped() if earlier.is_surveyed(self._lean) else None
+        )
         if capped is None or startup_of(capped, history) != last.trial.settings:
             return None
         with_headroom, at_most = self._budgets
@@ -84,18 +104,24 @@ class DataLimits:
         capped = self._largest(base, "max_frames", self._frame_caps, lambda capped: self._fits(capped, budget))
         return capped and self._raised(capped, "max_pixels", self._pixel_caps, budget)
 
-    def _by_length(self, budget: float) -> Settings | None:
+    def _at_the_floors(self) -> Settings:
         base = self._at_the_pixel_floor()
-        base = replace(base, max_frames=self._frame_caps[0]) if self._frame_caps else base
+        return replace(base, max_frames=self._frame_caps[0]) if self._frame_caps else base
+
+    def _lengths(self, base: Settings) -> Sequence[int]:
         row_lengths = sorted({row.length for row in self._forecast.data(base).scaled_rows()})
         lengths: Sequence[int] = self._history.candidates.lengths(row_lengths[-1])
         if self._history.job.truncation == "delete":
             lengths = sorted({max(length, lengths[0]) for length in row_lengths[:-1]} if lengths else ())
-        capped = self._largest(base, "max_length", lengths, lambda settings: self._fits(settings, budget))
+        return lengths
+
+    def _by_length(self, budget: float) -> Settings | None:
+        base = self._at_the_floors()
+        capped = self._largest(base, "max_length", self._lengths(base), lambda settings: self._fits(settings, budget))
         if capped is None:
             return None
         loss = loss_of(self._forecast, capped)
-        if not _is_allowed(loss, self._history.policy):
+        if not is_within_budget(loss, self._policy):
             return None
         capped = self._raised(capped, "max_frames", self._frame_caps, budget)
         return self._with_pixels_back(capped, budget, loss.rows) if self._pixel_caps else capped
@@ -103,7 +129,7 @@ class DataLimits:
     def _loses_only(self, settings: Settings, rows: int | None) -> bool:
         """That many rows, and no more tokens than the user allows."""
         loss = loss_of(self._forecast, settings)
-        return loss.rows == rows and _loses_few_tokens(loss, self._history.policy)
+        return loss.rows == rows and loses_few_tokens(loss, self._policy)
 
     def _raised(self, floored: Settings, knob: str, caps: Sequence[int], budget: float) -> Settings:
         """Its floor was only there to spare a later knob: the largest cap that fits and loses no more rows."""
@@ -221,23 +247,10 @@ def is_within_the_budgets(job: Job, policy: Policy, outcomes: Sequence[Outcome],
     """As far as a survey shows. Without one, the planner lowers the length only under a budget of everything."""
     forecast = Forecast(History(job, policy, outcomes))
     original = forecast.history.original
-    if settings.max_length == original.max_length:
+    if settings.max_length == original.max_length or policy.asks_first:  # several nodes then train on no loss at all
         return True
     is_counted = forecast.is_surveyed(settings.with_values_of(original, DATA_KNOBS))
-    return not is_counted or _is_allowed(loss_of(forecast, settings), policy)
-
-
-def _is_allowed(loss: DataLoss, policy: Policy) -> bool:
-    return _share(loss.rows, loss.of) <= policy.max_data_loss and _loses_few_tokens(loss, policy)
-
-
-def _loses_few_tokens(loss: DataLoss, policy: Policy) -> bool:
-    return policy.max_token_loss is None or _share(loss.tokens, loss.of_tokens) <= policy.max_token_loss
-
-
-def _share(lost: int | None, of: int | None) -> float:
-    """What cannot be counted may be all."""
-    return lost / of if lost is not None and of else 1.0
+    return not is_counted or is_within_budget(loss_of(forecast, settings), policy)
 
 
 def _as_typed(forecast: Forecast, settings: Settings) -> DataView:

@@ -71,10 +71,13 @@ class Rehearsal:
 
     def _lossy(self) -> Found:
         forecast = self._forecast
-        for sharding in self._shardings_for_less_data():
+        policy = self._history.policy
+        # The user who is to be asked may accept more than the budget, so that is searched too, but last.
+        budgets = [policy, replace(policy, max_data_loss=1)] if policy.asks_first and policy.max_data_loss else [policy]
+        for allowed, sharding in product(budgets, self._shardings_for_less_data()):
             if not forecast.is_surveyed(sharding):
                 return survey(forecast, sharding, "sharding leaves more room for the data")
-            found = DataLimits(forecast, sharding).choose()
+            found = DataLimits(forecast, sharding, allowed).choose()
             if isinstance(found, Settings):
                 capped = found
                 found = self._choose(capped, with_headroom=True) or self._choose(capped, with_headroom=False)
