@@ -13,13 +13,13 @@ from swiftguard.search.losses import is_accepted
 class Consent:
     policy: Policy
     ask: Callable[[DataLoss], bool]
-    _given: set[DataLoss] = field(default_factory=set, init=False)
+    _given: set[tuple[int | None, int | None]] = field(default_factory=set, init=False)
 
     def is_given(self, loss: DataLoss) -> bool:
         """It asks if it must, and once for each loss."""
-        if is_accepted(loss, self.policy) or loss in self._given:
+        if is_accepted(loss, self.policy) or (loss.rows, loss.tokens) in self._given:
             return True
         if not self.ask(loss):
             return False
-        self._given.add(loss)
+        self._given.add((loss.rows, loss.tokens))
         return True

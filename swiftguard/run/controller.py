@@ -13,6 +13,7 @@ from swiftguard.knobs import KNOBS, Settings
 from swiftguard.report.data_loss import with_places
 from swiftguard.report.narration import Narrator
 from swiftguard.run.consent import Consent
+from swiftguard.run.counting import is_counted, loss_with
 from swiftguard.run.executor import Executor, LiveLaunch
 from swiftguard.run.journal import RunJournal
 from swiftguard.run.launch import Listener
@@ -25,7 +26,6 @@ from swiftguard.runtime.protocol import Resolved
 from swiftguard.search import as_resolved, is_searchable, plan, why_throwaway, why_unguarded
 from swiftguard.search.history import History
 from swiftguard.search.planner import is_rejected
-from swiftguard.search.strategies.bisection import uncounted_loss
 from swiftguard.store.runs import RealLaunch
 
 _WITH_A_RECIPE = (Status.FITS, Status.CANNOT_RESUME)
@@ -72,7 +72,7 @@ class Controller:
             self._end_launch()
         with self._keeping_the_exit_code():
             if verdict.status is Status.FINISHED:
-                verdict = _with_proof(verdict, self.journal.verdict)
+                verdict = _with_proof(self._counted(verdict), self.journal.verdict)
                 self.recipes.store(verdict, self.resolved)
                 self.checkpoints.remove_the_guards()
             elif verdict.status is Status.NOT_ACCEPTED:
@@ -88,6 +88,7 @@ class Controller:
                 return step
             self.team.agree(step, self.resolved, self.policy, self.journal.outcomes)
             if isinstance(step, Verdict):
+                step = self._counted(step)
                 step = replace(step, loss=with_places(self.team.with_the_rows_words(step.loss), self.job))
                 self.recipes.store(step, self.resolved)
                 self.narrator.fits(step, self.resolved.original)
@@ -109,14 +110,11 @@ class Controller:
             step = self._plan()
 
     def _loss_with(self, settings: Settings) -> DataLoss:
-        """As the last verdict counted it, if that was for the same limits or lost rows to the same length."""
-        proof = self.journal.verdict
-        if proof and proof.settings:
-            loses_the_same_rows = proof.loss.rows and proof.settings.max_length == settings.max_length
-            if loses_the_same_rows or proof.settings.data_limits == settings.data_limits:
-                return proof.loss
-        is_as_typed = settings.data_limits == self.job.settings.data_limits
-        return DataLoss() if is_as_typed else uncounted_loss(settings, self.resolved.original)
+        return loss_with(settings, self.resolved, self.policy, self.journal.outcomes, self.journal.verdict)
+
+    def _counted(self, verdict: Verdict) -> Verdict:
+        assert verdict.settings is not None
+        return verdict if is_counted(verdict.loss) else replace(verdict, loss=self._loss_with(verdict.settings))
 
     def _plan(self) -> Trial | Verdict:
         return plan(self.resolved.job, self.policy, self.journal.outcomes)

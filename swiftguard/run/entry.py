@@ -13,7 +13,8 @@ from swiftguard.frameworks import TrainingCommand
 from swiftguard.report import closing, wording
 from swiftguard.report.console import Console
 from swiftguard.report.narration import Narrator
-from swiftguard.run import caps, question
+from swiftguard.run import question
+from swiftguard.run.caps import record_caps
 from swiftguard.run.consent import Consent
 from swiftguard.run.controller import Controller
 from swiftguard.run.executor import ProcessExecutor
@@ -74,7 +75,7 @@ def run_training(
             result = None if error.exit_code == EXIT_OWN_ERROR else Result(error.exit_code)
             raise
         finally:
-            _record_the_caps(controller, request)
+            record_caps(controller, request.lowered)
             journal.close(_end(controller, result) if result else None)
         return result
 
@@ -94,28 +95,6 @@ def _key(job: Job, policy: Policy, hardware: object, state: StateFolder, team: T
         if recalled and accepting_percent(recalled[0].loss) / 100 == policy.max_data_loss:
             return asking
     return fingerprint(job, policy, hardware, state.path) + team.name
-
-
-def _record_the_caps(controller: Controller, request: Request) -> None:
-    """However the run has ended, since its checkpoints stay."""
-    trained = [launch for launch in controller.journal.real_launches if not launch.rehearses]
-    resolved = controller.resolved
-    console = controller.narrator.console
-    for launch in trained:
-        original = launch.settings if launch.settings.trains_like(controller.job.settings) else resolved.original
-        lowered = caps.lowered(launch.settings, original, request.lowered)
-        if not lowered:
-            continue
-        command = controller.recipes.command(Verdict(Status.FITS, launch.settings), resolved)
-        variables = caps.variables_of({**resolved.job.env, **command.env})
-        folders = controller.checkpoints.folders_of(launch)
-        try:
-            caps.record(lowered, variables, folders)
-        except UserError as error:
-            console.warn(str(error))
-            continue
-        if folders and launch is trained[-1]:
-            closing.caps_to_serve_with(console, lowered, variables, folders[-1] / caps.FILE_NAME)
 
 
 def _conclude(controller: Controller, verdict: Verdict, request: Request) -> Result:

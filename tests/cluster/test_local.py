@@ -51,6 +51,14 @@ def test_no_fault_stops_the_rest_and_no_token_is_stored(team):
     assert OTHER_TOKEN not in stored
 
 
+def test_a_search_keeps_to_the_limits_of_its_plan(team):
+    jobs = [team.job("kept", row_mib=200), team.job("free", row_mib=200) | {"keep": []}]
+    team.plan(jobs, [CPU], keep=["batch_size"])
+    _, results = team.night()
+    assert results["kept", "cpu"]["status"] == "does_not_fit"
+    assert results["free", "cpu"]["settings"]["batch_size"] < 8
+
+
 def test_from_night_to_night(team):
     def night(version, **behaviours):
         packages = team.folder / f"packages-{version}"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from swiftguard.cluster.plan import Target, read_plan
-from swiftguard.core import GIB, UserError
+from swiftguard.core import GIB, Policy, UserError
 
 REPOSITORY = Path(__file__).parents[2]
 PLAN = """\
@@ -57,6 +57,14 @@ def test_a_command_keeps_its_words_as_typed(tmp_path, command):
     assert found.env == {"A": "1"}
 
 
+def test_a_jobs_limits_replace_the_plans(tmp_path):
+    limits = "keep: max_length, offload\nheadroom: 20\nmax_token_loss: 2.5%\n"
+    own = "  - {name: own, command: swift sft, keep: [], max_data_loss: 0}\n"
+    inheriting, replacing = (pair.job.policy for pair in plan_of(tmp_path, limits + PLAN + own).pairs)
+    assert inheriting == Policy(train=False, keep=("max_length", "offload"), headroom=0.2, max_token_loss=0.025)
+    assert replacing == Policy(train=False, headroom=0.2, max_token_loss=0.025, max_data_loss=0)
+
+
 def test_jobs_share_keys_through_a_merge(tmp_path):
     text = PLAN.replace("- name", "- &base\n    env: {USE_HF: 1}\n    name") + "  - {<<: *base, name: 4090}\n"
     job = plan_of(tmp_path, text).pairs[1].job
@@ -84,6 +92,11 @@ def test_jobs_share_keys_through_a_merge(tmp_path):
         ("swift sft --model m", "A=1", "names no program"),
         ("swift sft --model m", "[swift, {a: b}]", r"command\[1\]: it must be plain text"),
         ("model m\n", "model m\n    env: {A-B: 1}\n", "not the name of a variable"),
+        ("format: 1", "format: 1\nkeep: [max_lenght]", r"line 2, keep\[0\]: .* nearest is 'max_length'"),
+        ("format: 1", "format: 1\nkeep: {max_length: true}", "line 2, keep: it must be plain text"),
+        ("format: 1", "format: 1\nheadroom: 100", "line 2, headroom: .* under 100 percent"),
+        ("model m\n", "model m\n    max_data_loss: -1\n", r"jobs\[0\].max_data_loss: '-1' is not a percentage"),
+        ("model m\n", "model m\n    max_token_loss: all\n", r"jobs\[0\].max_token_loss: 'all' is not a percentage"),
         ("format: 1\n", BOMB, "aliases"),
     ],
 )

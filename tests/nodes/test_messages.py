@@ -99,7 +99,8 @@ def test_another_nodes_rescues_settle_only_what_this_one_allows():
 
 
 def test_no_nodes_terms_loosen_anothers():
-    job, own = job_of(SETTINGS), Policy(keep=("batch_size",), max_data_loss=0.01, max_token_loss=0.02)
+    job = job_of(SETTINGS)
+    own = Policy(keep=("batch_size",), max_data_loss=0.01, max_token_loss=0.02, asks_first=True)
     loose = Policy(keep=("offload", "unknown"), max_data_loss=1, min_length=1, min_pixels=1, headroom=0, max_trials=99)
     joint = terms.strictest(job, own, [terms.terms_of(job, loose), terms.terms_of(job, own)])[1]
     assert joint == replace(own, keep=("batch_size", "offload"))

@@ -7,6 +7,7 @@ from examples.tiny import rig
 
 LIMIT = ["--memory-limit", "2600MiB", "--recipe", "r.yaml"]
 NO_CHUNKS = ["--keep", "chunked_loss"]  # with it, a long row of the tiny model cannot be kept
+ACCEPTED = ["--max-data-loss", "5"]
 OOM = "can't allocate memory"
 
 # accelerate counts one rank for DeepSpeed on the CPU, unless it is told the backend, and so does ZeRO-3 as it loads.

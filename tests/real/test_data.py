@@ -10,13 +10,13 @@ import pytest
 from examples.tiny import build, rig
 from examples.tiny.rig import succeeded
 from tests.compatibility.surface import assert_rehearsed_recipe
-from tests.real.checks import LIMIT, NO_CHUNKS, changed, launches, sft
+from tests.real.checks import ACCEPTED, LIMIT, NO_CHUNKS, changed, launches, sft
 
 pytestmark = pytest.mark.trainer(env="swift4")
 
 
 def test_a_row_that_cannot_fit_is_dropped_and_nothing_else_changes(trainer):
-    guarded = succeeded(trainer.guarded(*LIMIT, *NO_CHUNKS, *sft("outlier.jsonl", 4, 1)))
+    guarded = succeeded(trainer.guarded(*LIMIT, *NO_CHUNKS, *ACCEPTED, *sft("outlier.jsonl", 4, 1)))
     recipe = trainer.recipe()
     assert changed(recipe) == {"max_length": 512}
     assert recipe["data_loss"] == {"rows": 1, "of": 49, "tokens": 5981, "of_tokens": 6700}
@@ -48,7 +48,8 @@ def test_with_its_length_kept_nothing_fits(trainer, options):
 @pytest.mark.extended
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_truncation_takes_the_largest_length_that_fits(trainer, side):
-    succeeded(trainer.guarded(*LIMIT, *NO_CHUNKS, *sft("outlier.jsonl", 1, 4, "--truncation_strategy", side)))
+    command = sft("outlier.jsonl", 1, 4, "--truncation_strategy", side)
+    succeeded(trainer.guarded(*LIMIT, *NO_CHUNKS, *ACCEPTED, *command))
     recipe = trainer.recipe()
     assert set(changed(recipe)) == {"max_length"}
     assert recipe["data_loss_kinds"] == {"rows_truncated": 1}

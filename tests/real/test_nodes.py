@@ -7,7 +7,17 @@ import pytest
 from examples.tiny import rig
 from tests.conftest import Trainer
 from tests.fakes.nodes import free_ports
-from tests.real.checks import LIMIT, assert_same_losses, changed, launches, processes_in, sft, two_ranks
+from tests.real.checks import (
+    ACCEPTED,
+    LIMIT,
+    NO_CHUNKS,
+    assert_same_losses,
+    changed,
+    launches,
+    processes_in,
+    sft,
+    two_ranks,
+)
 
 pytestmark = [pytest.mark.trainer(env="swift4"), pytest.mark.extended]
 COMMAND = sft("late.jsonl", 6, 1, *rig.IN_ORDER, "--ddp_backend", "gloo")
@@ -85,3 +95,14 @@ def test_a_late_oom_resumes_from_the_checkpoints_of_each_node(nodes, unlimited):
     steps = rig.logged_steps(first.folder / "out")
     assert [step for step, _ in steps].count(8) == 1
     assert dict(steps) == pytest.approx(dict(unlimited), abs=1e-3)
+
+
+def test_no_node_loses_rows_unless_all_accept_it(nodes):
+    port = free_ports()
+    flags = ["--dataset", "outlier.jsonl", *rig.batch(1, 6)]
+    words = [[*LIMIT, *NO_CHUNKS, *own, *by_swift(place, port), *flags] for place, own in enumerate([ACCEPTED, []])]
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(lambda node, argv: node.guarded(*argv), nodes, words))
+    assert [result.returncode for result in results] == [123, 123]
+    assert [result.stderr.count("--max-data-loss 5") for result in results] == [1, 1]
+    assert not rig.logged_steps(nodes[0].folder / "out")

@@ -7,7 +7,7 @@ import pytest
 from examples.tiny import build, rig
 from examples.tiny.rig import succeeded
 from swiftguard.knobs import SAVERS
-from tests.real.checks import LIMIT, NO_CHUNKS, changed, launches, rows_lost, sft
+from tests.real.checks import ACCEPTED, LIMIT, NO_CHUNKS, changed, launches, rows_lost, sft
 
 pytestmark = pytest.mark.extended
 
@@ -50,7 +50,7 @@ def test_dropping_a_long_row_scales_no_image(trainer):
         row["images"] = [str(trainer.folder / ("medium.png" if position == 5 else "small.png"))]
     build.save_rows(trainer.folder / "mixed.jsonl", rows)
     command = ["swift", "sft", *rig.VISION, "--dataset", "mixed.jsonl", *rig.batch(1, 8), "--output_dir", "out"]
-    succeeded(trainer.guarded(*LIMIT, *NO_CHUNKS, *command))
+    succeeded(trainer.guarded(*LIMIT, *NO_CHUNKS, *ACCEPTED, *command))
     recipe = trainer.recipe()
     assert set(changed(recipe)) - set(SAVERS) == {"max_length"}
     assert 625 < recipe["settings"]["max_length"] < 700

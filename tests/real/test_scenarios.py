@@ -10,7 +10,7 @@ from examples.tiny import rig
 from examples.tiny.rig import succeeded
 from swiftguard.search.candidates import Candidates
 from swiftguard.store.runs import StateFolder, read_run
-from tests.real.checks import LIMIT, NO_CHUNKS, OOM, changed, launches, rows_lost
+from tests.real.checks import ACCEPTED, LIMIT, NO_CHUNKS, OOM, changed, launches, rows_lost
 
 SCENARIOS = Path(__file__).parents[2] / "examples/scenarios"
 
@@ -42,6 +42,10 @@ def test_large_images_with_their_attention_kept(trainer):
     assert "2 of 16 images are scaled down" in guarded.stderr
     assert f"export MAX_PIXELS={recipe['settings']['max_pixels']}" in guarded.stderr
     assert len(rig.logged_steps(trainer.folder / "out")) == 2
+    (checkpoint,) = trainer.folder.glob("out/*/checkpoint-2")
+    assert json.loads((checkpoint / "args.json").read_text())["max_pixels"] == recipe["settings"]["max_pixels"]
+    caps = json.loads((checkpoint.parent / "swiftguard-caps.json").read_text())
+    assert caps["env"]["MAX_PIXELS"] == recipe["env"]["MAX_PIXELS"]
 
 
 @pytest.mark.extended
@@ -54,7 +58,7 @@ def test_one_long_pair(trainer):
 @pytest.mark.extended
 @pytest.mark.trainer(env="swift4")
 def test_one_long_pair_with_its_loss_kept(trainer):
-    _, recipe = run(trainer, "one-long-pair", [*LIMIT, *NO_CHUNKS])
+    _, recipe = run(trainer, "one-long-pair", [*LIMIT, *NO_CHUNKS, *ACCEPTED])
     assert set(changed(recipe)) == {"max_length"}
     assert rows_lost(recipe) == (1, 24)
     assert launches(recipe) == [("rehearsal", "host_oom")]

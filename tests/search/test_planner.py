@@ -138,8 +138,9 @@ def test_a_cap_without_headroom_stays_when_the_floor_then_seems_to_have_it():
 def test_a_cap_goes_down_when_its_own_launch_reads_much_higher(knob):
     world = crowded(knob, drift=(0, *[700 * MIB] * 11))
     result = search(world, Policy())
-    assert getattr(result.verdict.settings, knob) < getattr(search(crowded(knob), Policy()).verdict.settings, knob)
-    assert result.proof.peak <= 0.92 * world.limit
+    steady = search(crowded(knob), Policy())
+    assert getattr(result.verdict.settings, knob) < getattr(steady.verdict.settings, knob)
+    assert result.proof.peak <= steady.proof.peak + 0.02 * world.limit
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from swiftguard.search.memory.batches import DataView, startup_of
 from swiftguard.search.memory.forecast import MARGIN, Forecast
 from swiftguard.search.strategies.measuring import next_measurement, whole_measurement
 
+_ROOMY = 0.4  # of the limit: with this much left beside the model, a cap keeps the whole headroom
 _CLOSE_ENOUGH = 1.06  # a cap that was tried is kept unless the prediction now allows this many times more
 
 
@@ -29,7 +30,7 @@ class DataLimits:
         self._history = forecast.history
         self._sharding = sharding
         self._lean = self._history.candidates.leanest(sharding)
-        self._budgets = [forecast.room, forecast.budget(MARGIN)]
+        self._budgets = [forecast.budget(self._headroom()), forecast.budget(MARGIN)]
         self._pixel_caps = self._history.candidates.pixel_caps(self._largest_image(self._lean))
         if self._pixel_cap_is_ignored():
             self._pixel_caps = range(0)
@@ -37,6 +38,11 @@ class DataLimits:
         self._frame_caps = self._history.candidates.frame_caps(
             max((max(r.clips)[0] for r in rows if r.clips), default=0)
         )
+
+    def _headroom(self) -> float:
+        """It shrinks where the model leaves little of the device, or it would take most of what the data could have."""
+        free = 1 - self._forecast.predictor(self._lean).resident / max(1, self._forecast.limit)
+        return max(MARGIN, self._policy.headroom * min(1, free / _ROOMY))
 
     def choose(self) -> Found:
         """The sharding with the limits at which its leanest settings are predicted to fit."""
@@ -48,7 +54,8 @@ class DataLimits:
         if trial := next_measurement(*self._forecast.sides(capped)):
             return trial
         unmeasured = [side for side in self._forecast.sides(capped) if not side.is_measured()]
-        if unmeasured and self._forecast.needs_a_launch(capped):
+        is_doubtful = self._forecast.peak(capped) > self._budgets[-1]
+        if unmeasured and (is_doubtful or self._forecast.needs_a_launch(capped)):
             return whole_measurement(unmeasured[0])  # a launch is dear: see the cap fit in this one first
         return self._sharding.with_values_of(capped, DATA_KNOBS)
 
