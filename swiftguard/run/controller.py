@@ -7,11 +7,13 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from swiftguard.core import Job, Mode, Outcome, Phase, Policy, Status, Trial, UserError, Verdict
+from swiftguard.core import DataLoss, Job, Mode, Outcome, Phase, Policy, Status, Trial, UserError, Verdict
 from swiftguard.frameworks import TrainingCommand
 from swiftguard.knobs import KNOBS, Settings
 from swiftguard.report.data_loss import with_places
 from swiftguard.report.narration import Narrator
+from swiftguard.run.consent import Consent
+from swiftguard.run.counting import is_counted, loss_with
 from swiftguard.run.executor import Executor, LiveLaunch
 from swiftguard.run.journal import RunJournal
 from swiftguard.run.launch import Listener
@@ -38,6 +40,7 @@ class Controller:
     recipes: RecipeKeeper
     executor: Executor
     narrator: Narrator
+    consent: Consent
     team: Team = field(default_factory=Team)
     retry: int | None = field(default=None, init=False)  # a resumed launch that deserves a second chance
     _live: LiveLaunch | None = field(default=None, init=False)
@@ -69,9 +72,11 @@ class Controller:
             self._end_launch()
         with self._keeping_the_exit_code():
             if verdict.status is Status.FINISHED:
-                verdict = _with_proof(verdict, self.journal.verdict)
+                verdict = _with_proof(self._counted(verdict), self.journal.verdict)
                 self.recipes.store(verdict, self.resolved)
                 self.checkpoints.remove_the_guards()
+            elif verdict.status is Status.NOT_ACCEPTED:
+                self.recipes.store(verdict, self.resolved)
             elif verdict.status not in _WITH_A_RECIPE:
                 self.journal.add_verdict(verdict)
         return verdict
@@ -83,6 +88,7 @@ class Controller:
                 return step
             self.team.agree(step, self.resolved, self.policy, self.journal.outcomes)
             if isinstance(step, Verdict):
+                step = self._counted(step)
                 step = replace(step, loss=with_places(self.team.with_the_rows_words(step.loss), self.job))
                 self.recipes.store(step, self.resolved)
                 self.narrator.fits(step, self.resolved.original)
@@ -97,8 +103,18 @@ class Controller:
                     return step
                 assert step.settings is not None
                 step = Trial(Mode.REAL, step.settings)
+            if step.mode is Mode.REAL and not self.consent.is_given(loss := self._loss_with(step.settings)):
+                proof = self._proof(step) or Verdict(Status.FITS, step.settings, loss=loss)
+                return replace(proof, status=Status.NOT_ACCEPTED)
             self._execute(step)
             step = self._plan()
+
+    def _loss_with(self, settings: Settings) -> DataLoss:
+        return loss_with(settings, self.resolved, self.policy, self.journal.outcomes, self.journal.verdict)
+
+    def _counted(self, verdict: Verdict) -> Verdict:
+        assert verdict.settings is not None
+        return verdict if is_counted(verdict.loss) else replace(verdict, loss=self._loss_with(verdict.settings))
 
     def _plan(self) -> Trial | Verdict:
         return plan(self.resolved.job, self.policy, self.journal.outcomes)
@@ -165,6 +181,9 @@ class Controller:
     def _rehearses_in_place(self, trial: Trial) -> bool:
         if trial.work is None or trial.mode is Mode.SIZING or trial.work.launch.zero_stage or self._has_trained:
             return False
+        typed_lengths = (self.job.settings.max_length, self.resolved.original.max_length)
+        if self.policy.asks_first and trial.work.launch.max_length not in typed_lengths:
+            return False  # if the probe did not attach, it would train unasked
         return not why_throwaway(self.job, self.policy)
 
     def _proof(self, trial: Trial) -> Verdict | None:

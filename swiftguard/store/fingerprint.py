@@ -51,7 +51,8 @@ def keys_of(job: Job, policy: Policy, hardware: object, state_dir: Path, member:
 def _chosen(policy: Policy) -> dict[str, object]:
     """Only what differs from the defaults, so that a new option or a new default leaves a key as it is."""
     usual = Policy()
-    values = encode(replace(policy, train=usual.train, rehearse=usual.rehearse, max_trials=usual.max_trials))
+    of_one_run = {name: getattr(usual, name) for name in ("train", "rehearse", "max_trials", "asks_first")}
+    values = encode(replace(policy, **of_one_run))
     defaults = encode(usual)
     return {name: value for name, value in values.items() if value != defaults[name]}
 
