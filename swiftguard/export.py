@@ -15,7 +15,7 @@ from swiftguard.core import Command, UserError
 from swiftguard.frameworks.command.files import absolute
 from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES
 from swiftguard.report import wording
-from swiftguard.store.files import is_stream, write_side_files
+from swiftguard.store.files import is_stream, with_the_runtime, write_side_files
 from swiftguard.store.recipe import Recipe
 from swiftguard.store.secrets import Secrets
 
@@ -48,7 +48,7 @@ def as_shell(recipe: Recipe) -> Export:
     if command.cwd != ".":
         folder = shlex.quote(os.path.abspath(command.cwd))
         lines.append(f'cd {folder} 2>/dev/null || echo "The recipe\'s folder is not here: training in this one." >&2')
-    for name, text in command.files.items():
+    for name, text in with_the_runtime(command.files).items():
         path = shlex.quote(os.path.abspath(name))
         lines += [
             f"if [ ! -e {path} ]; then",

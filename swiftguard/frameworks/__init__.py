@@ -14,10 +14,9 @@ from swiftguard.frameworks.command.installation import installed_versions
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.launchers import LAUNCHERS
 from swiftguard.frameworks.framework import CheckpointLayout, Framework
-from swiftguard.frameworks.overrides import SaverUse
 from swiftguard.frameworks.writing import TrainingCommand, TrialRun
 
-__all__ = ["CheckpointLayout", "Framework", "SaverUse", "TrainingCommand", "TrialRun"]
+__all__ = ["CheckpointLayout", "Framework", "TrainingCommand", "TrialRun"]
 
 FRAMEWORKS = [
     *(ms_swift.MS_SWIFT, megatron.MEGATRON, hf_trainer.HF_TRAINER),

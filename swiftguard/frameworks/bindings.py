@@ -9,7 +9,7 @@ from typing import Any
 from swiftguard.frameworks.command.arguments import Arguments
 from swiftguard.frameworks.command.files import SideFiles
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.frameworks.overrides import savers_in, syncs_each_batch
+from swiftguard.frameworks.overrides import plan_in, syncs_each_batch
 from swiftguard.knobs import Settings
 
 
@@ -61,7 +61,7 @@ def by_side_file(name: str, files: Mapping[str, str], on: Any = True, off: Any =
     def write(draft: Draft, wanted: Any) -> None:
         draft.savers += [name] * (wanted == on)
 
-    if name in savers_in(files):
+    if name in plan_in(files).switches:
         return Binding(on, "a side file", why_fixed="it is already on", in_trainer=False)
     return Binding(off, write=write, in_trainer=False)
 

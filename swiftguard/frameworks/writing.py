@@ -20,8 +20,10 @@ from swiftguard.frameworks.command.topology import LOOPBACK, Topology, torchrun_
 from swiftguard.frameworks.file_edits import FileEdits
 from swiftguard.frameworks.reading import OUTPUT_FLAGS, CommandReader
 from swiftguard.knobs import Settings
+from swiftguard.runtime.protocol import Plan
 
 _SPLIT = ("batch_size", "grad_accum")
+_AS_TYPED = Plan()
 _TRACKERS_OFF = {"WANDB_MODE": "disabled", "SWANLAB_MODE": "disabled", "COMET_MODE": "disabled"}
 _NOT_IN_A_TRIAL = (
     *("resume_from_checkpoint", "resume_only_model", "ignore_data_skip", "load_best_model_at_end"),
@@ -66,29 +68,25 @@ class TrainingCommand(CommandReader):
         original: Settings | None = None,
         trial: TrialRun | None = None,
         resume: Path | None = None,
-        savers: overrides.SaverUse | None = None,
+        plan: Plan = _AS_TYPED,
     ) -> Command:
         """The command with the fewest changes. The files that it needs are returned in it, not written.
 
-        `original` is what the trainer made of the typed command, where that is not `job.settings`.
+        `original` is what the trainer made of the typed command, where that is not `job.settings`. `plan` is for what
+        no setting says; a side file carries it, with the savers that have no flag.
         """
         parsed = self.job.settings
         original = original or parsed
         if settings.trains_like(original):  # the arguments stay as they were typed
             asked = parsed if settings == original else parsed.with_allocator_of(settings)
-            return self._edited(asked, side_dir, trial, resume, savers)
+            return self._edited(asked, side_dir, trial, resume, plan)
         by_flags = self.splits_by_flags(settings, original)
-        command = self._edited(self._by_arguments(settings, original), side_dir, trial, resume, savers)
+        command = self._edited(self._by_arguments(settings, original), side_dir, trial, resume, plan)
         if not self.framework.is_script or (by_flags and original.trains_like(parsed) and not self.ignores_flags):
             return command
         own = original.with_values_of(settings, _SPLIT) if by_flags else original
         changes = {name: (getattr(own, knob), getattr(settings, knob)) for knob, name in self._overridable.items()}
-        training = savers.training if savers else 1
-        return overrides.added(command, self._invocation.environment.inherited, changes, side_dir, training)
-
-    def in_pieces(self, command: Command, side_dir: Path, **arguments: int | str) -> Command:
-        """A rendered command with a side file that runs each of its batches in pieces."""
-        return overrides.with_splitter(command, self._invocation.environment.inherited, side_dir, **arguments)
+        return overrides.added(command, self._invocation.environment.inherited, changes, side_dir, plan.training)
 
     def splits_by_flags(self, settings: Settings, original: Settings) -> bool:
         """A flag reaches every Trainer of a script, and is wrong for one that takes only half of the split from it."""
@@ -161,11 +159,11 @@ class TrainingCommand(CommandReader):
         side_dir: Path,
         trial: TrialRun | None,
         resume: Path | None,
-        savers: overrides.SaverUse | None,
+        plan: Plan,
     ) -> Command:
         job = self.job
         if settings == job.settings and not (trial or resume):
-            return job.command
+            return self._following(job.command, plan, side_dir)
         draft = self._draft(settings, job.world_size, side_dir)
         in_trainer = not job.set_in_code and bool(trial or resume or not settings.trains_like(job.settings))
         self._write_knobs(draft, in_trainer=in_trainer)
@@ -183,9 +181,12 @@ class TrainingCommand(CommandReader):
         command, inherited = draft.join(draft.side), self._invocation.environment.inherited
         if draft.syncs_each_batch:
             command = overrides.with_sync_each_batch(command, inherited, side_dir)
-        if not draft.savers:
+        return self._following(command, plan.with_switches(dict.fromkeys(draft.savers, "sdpa")), side_dir)
+
+    def _following(self, command: Command, plan: Plan, side_dir: Path) -> Command:
+        if plan == Plan(training=plan.training):
             return command
-        return overrides.with_savers(command, inherited, side_dir, draft.savers, savers or overrides.SaverUse())
+        return overrides.with_plan(command, self._invocation.environment.inherited, side_dir, plan)
 
     def _write_knobs(self, draft: Draft, *, in_trainer: bool) -> None:
         """`in_trainer`: the trainer's arguments may be edited too."""

@@ -12,7 +12,7 @@ from swiftguard.knobs import SAVERS, Settings
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.report.data_loss import tell_data_loss
-from swiftguard.runtime.protocol import Batch, Budget, Check
+from swiftguard.runtime.protocol import Batch, Budget, Check, Refused
 from swiftguard.search import may_fragment, rejects_expandable
 from swiftguard.units import format_size
 
@@ -89,6 +89,11 @@ class Narrator:
         what = f"the evaluation after step {step}" if outcome.failure.phase is Phase.EVAL else f"step {step + 1}"
         self.console.say(f"{what} ran out of memory, and is done again {outcome.remedy}", "yellow")
 
+    def refused(self, refusal: Refused) -> None:
+        knob = next(iter(refusal.knobs))
+        if not self._has_said(f"refused {knob} of {refusal.training}"):
+            self.console.say(f"from step {refusal.step + 1} on, {knob} is left as typed: {refusal.reason}", "yellow")
+
     def beyond_the_recipe(self, trainings: Sequence[int]) -> None:
         for training in trainings:
             self.console.warn(
@@ -127,9 +132,7 @@ class Narrator:
             difference = check.differences["flags" if by_flags else "pieces"]
             say(f"checked: a split batch gives the typed loss and gradient, to {difference:.0e}")
         if is_split and not by_flags:
-            say("the trainer's own smaller batch would train otherwise, so the recipe carries a file that splits it")
-        elif is_split and check.reweighs_last_step:
-            self.console.warn("with a smaller batch, the rows of an epoch's short last step weigh a little otherwise")
+            say("the trainer's own smaller batch would train otherwise, so the recipe carries a plan that splits it")
 
     def launching(self, number: int, trial: Trial, original: Settings, *, in_place: bool = False) -> None:
         settings, self._trying = trial.launch, ""

@@ -211,7 +211,7 @@ class Controller:
             turned -= {"expandable_segments"}
         if spec.settings.split != started.split or any(KNOBS[name].needs_restart for name in turned):
             return None
-        self.narrator.going_on(spec.hooks.guard.budget if spec.hooks.guard else None)
+        self.narrator.going_on(spec.hooks.guard.plan.budget if spec.hooks.guard else None)
         self.journal.add_real_launch(replace(self.journal.real_launches[-1], settings=trial.settings, rehearses=False))
         live.train(replace(spec, settings=started))
         return live

@@ -13,7 +13,7 @@ from swiftguard.knobs import Settings
 from swiftguard.run.channel import Channel
 from swiftguard.run.spec import LaunchSpec
 from swiftguard.runtime.cost import divisors
-from swiftguard.runtime.protocol import Rescued, Tally
+from swiftguard.runtime.protocol import Refused, Rescued, Tally
 
 
 @dataclass
@@ -23,6 +23,7 @@ class _Needs:
     rows: int | None = None
     eval_rows: int | None = None
     knobs: dict[str, Any] = field(default_factory=dict)
+    refused: dict[str, Any] = field(default_factory=dict)  # the knobs that the check put back, with their typed values
     failed_at_one_row: bool = False
     saves_above: Mapping[str, int] = field(default_factory=dict)
 
@@ -56,6 +57,13 @@ class GuardLog:
             needs.failed_at_one_row |= rescued.remedy is None and rescued.rows == 1
         return rescues
 
+    def refusals(self, channel: Channel) -> list[Refused]:
+        """Takes in the new ones."""
+        refusals = channel.take(Refused)
+        for refused in refusals:
+            self._needs[refused.training].refused |= refused.knobs
+        return refusals
+
     def other_trainings(self, searched: int) -> list[int]:
         return [training for training, needs in self._needs.items() if training != searched and needs != _Needs()]
 
@@ -67,6 +75,10 @@ class GuardLog:
         return Outcome(trial, spec.number, failure, limit=limit, survived=True, remedy=rescued.remedy)
 
     def added_to(self, outcome: Outcome, training: int) -> Outcome:
+        """What the check put back did not run, and so neither passed nor failed."""
+        refused = self._needs[training].refused
+        trial = replace(outcome.trial, settings=_with(outcome.trial.settings, refused))
+        outcome = replace(outcome, trial=trial, resolved=outcome.resolved and _with(outcome.resolved, refused))
         settings = outcome.resolved or outcome.trial.settings
         settled = _settled(settings, self._needs[training], has_failed=not outcome.passed)
         tally = Tally(self._counts["split"], self._counts["redone"])
@@ -84,7 +96,13 @@ def _settled(settings: Settings, needs: _Needs, *, has_failed: bool) -> Settings
         switched = replace(settings, **needs.knobs).with_allocator_of(settings)
         return switched.with_batch(1) if needs.failed_at_one_row else settings
     size, eval_size = _within(settings.batch_size, needs.rows), _within(settings.eval_batch_size, needs.eval_rows)
-    return replace(settings.with_batch(size), eval_batch_size=eval_size, **needs.knobs)
+    return _with(replace(settings.with_batch(size), eval_batch_size=eval_size, **needs.knobs), needs.refused)
+
+
+def _with(settings: Settings, knobs: Mapping[str, Any]) -> Settings:
+    for name, value in knobs.items():
+        settings = settings.with_switch(name, value)
+    return settings
 
 
 def _within(size: int, most: int | None) -> int:

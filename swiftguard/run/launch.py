@@ -90,6 +90,9 @@ class ProcessLaunch:
             self._pump(_BEFORE_STEP_ONE if spec.trial.work and self.process.scanner.step is None else 1)
             if (trainers := self._trainers()).reports:
                 listener.on_trainers(trainers.reports)
+            for refused in self._guard_log.refusals(self._channel):
+                self._end_the_line()
+                narrator.refused(refused)
             for rescued in self._guard_log.follow(self._channel):
                 self._log.write(rescued.traceback.encode(errors="replace"))
                 if rescued.remedy:

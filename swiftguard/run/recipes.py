@@ -17,10 +17,10 @@ from swiftguard.knobs import Settings
 from swiftguard.run.journal import RunJournal
 from swiftguard.run.request import Request
 from swiftguard.run.resolved import ResolvedJob
-from swiftguard.run.spec import standing_alone
+from swiftguard.run.spec import as_flags, standing_alone
 from swiftguard.run.team import Team
 from swiftguard.runtime.protocol import Check
-from swiftguard.search import may_fragment
+from swiftguard.search import may_fragment, why_unguarded
 from swiftguard.search.losses import is_within_budget
 from swiftguard.store import recipe
 from swiftguard.store.files import is_stream, write_side_files
@@ -82,6 +82,9 @@ class RecipeKeeper:
             return False
         if job.why_flags_differ and not verdict.check and (verdict.settings or original).split != original.split:
             return False
+        is_measured = verdict.check is not None and not verdict.check.inconclusive
+        if is_measured and why_unguarded(job, policy) and not original.trains_like(verdict.settings or original):
+            return False  # no check is remembered, and nothing in this run would make another
         if not limit or not verdict.limit:
             return True
         now = replace(verdict, limit=min(limit, verdict.limit))
@@ -97,7 +100,7 @@ class RecipeKeeper:
 
     def edits_to_the_file(self, verdict: Verdict, resolved: ResolvedJob) -> FileEdits | None:
         assert verdict.settings is not None
-        settings = verdict.settings if resolved.by_flags else verdict.settings.with_batch(resolved.original.batch_size)
+        settings = as_flags(resolved, verdict.settings)
         return self._training.edits_to_the_file(settings, self._side_dir, resolved.original)
 
     @property

@@ -97,12 +97,13 @@ def _edits_without_effect(recipe: Recipe, job: Job | None) -> list[str]:
     if job is None:
         return warnings
     settings, original = recipe.section("settings"), recipe.section("original")
+    plan = overrides.plan_in(recipe.command.files)
+    in_pieces = {"batch_size": plan.budget, "grad_accum": plan.budget, "eval_batch_size": plan.eval_rows}
     for knob, runs in asdict(job.settings).items():
         stated = settings.get(knob, runs)
         # Where the command is silent, the trainer may have chosen another value than its documented default.
         is_assumed = job.origins.get(knob, "default").startswith(("default", "unknown"))
-        is_in_pieces = knob in ("batch_size", "grad_accum") and overrides.has_splitter(recipe.command)
-        if stated != runs and not is_in_pieces and not (is_assumed and stated == original.get(knob)):
+        if stated != runs and not in_pieces.get(knob) and not (is_assumed and stated == original.get(knob)):
             warnings.append(
                 f"the recipe's `settings` say {knob} {wording.value(stated)}, but its command gives "
                 f"{wording.value(runs)}. The command is what runs: make any change there."

@@ -82,6 +82,7 @@ class RunCheckpoints:
         return max(filter(None, (self.newest_complete(), *found)), key=lambda found: found.step, default=None)
 
     def remove_the_guards(self) -> None:
+        shutil.rmtree(self.journal.folder.carried, ignore_errors=True)
         for launch in self.journal.real_launches:
             shutil.rmtree(self.journal.folder.saved(launch.launch), ignore_errors=True)
 

@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
-from functools import partial
 from pathlib import Path
 
 from swiftguard.core import SHORT_TRIAL_STEPS, Command, Mode, Policy, Trial, Verdict
-from swiftguard.frameworks import SaverUse, TrainingCommand, TrialRun
+from swiftguard.frameworks import TrainingCommand, TrialRun
 from swiftguard.knobs import KNOBS, SAVERS, Settings
 from swiftguard.run.checkpoints import Checkpoint
 from swiftguard.run.hooks import with_gpu_limit
 from swiftguard.run.resolved import ResolvedJob
-from swiftguard.runtime.protocol import Budget, Guard, Hooks, Rehearse, Resume
+from swiftguard.runtime.protocol import Budget, Guard, Hooks, Plan, Rehearse, Resume
 from swiftguard.search import why_unguarded
 from swiftguard.search.candidates import Candidates
 from swiftguard.store.runs import RunFolder
@@ -77,34 +76,33 @@ class Specs:
             only_in_place=job.first_runs_as_typed,
             turns_allocator=turns_allocator,
         )
-        hooks = Hooks(rehearse=config, guard=self._guard(number, started, None))
+        hooks = Hooks(rehearse=config, guard=self._guard(number, started, Plan(training=self.resolved.training or 1)))
         return self._spec(number, trial, Purpose.TRAIN, settings, command, hooks)
 
     def real(self, number: int, trial: Trial, proof: Verdict | None, resume: Checkpoint | None) -> LaunchSpec:
         budget, saves_above = (proof.budget, proof.saves_above) if proof else (None, {})
-        job, settings, side_files = self.resolved.job, self.started_with(trial.settings, budget), self.folder.side_files
+        resolved, job, side_files = self.resolved, self.resolved.job, self.folder.side_files
+        settings = self._with_the_typed_batch(trial.settings, budget)
         flag = resume.path if resume and resume.owner is None else None
-        command = standing_alone(self.training, self.resolved, settings, side_files, saves_above, flag)
-        if not self.resolved.by_flags:
-            settings = settings.with_batch(self.resolved.original.batch_size)
-        if settings.split != trial.settings.split:
-            budget = budget or Budget(rows=trial.settings.batch_size)
-        guard = self._guard(number, trial.settings, budget if settings.split == self.resolved.original.split else None)
-        guard = guard and replace(guard, saves_above=saves_above)
+        command = standing_alone(self.training, resolved, settings, side_files, saves_above, flag)
+        started, plan = _by_flags_and_by_plan(resolved, settings, saves_above)
+        if started.split == resolved.original.split and resolved.weighting:
+            by_rows = Budget(rows=trial.settings.batch_size) if started.split != trial.settings.split else None
+            plan = replace(plan, weighting=resolved.weighting, budget=budget or by_rows)
+        switched = {name: new for name, (_, new) in settings.changes_from(resolved.original).items()}
+        guard = self._guard(number, trial.settings, plan.with_switches(switched))
         hooks = Hooks(guard=guard, resume=Resume(str(resume.path), resume.owner, job.resume_from) if resume else None)
         if job.resumes_by_itself and not (resume or job.resume_from):  # what it would find is of no use
             hooks = replace(hooks, resume=Resume("", None, None))
-        return self._spec(number, trial, Purpose.TRAIN, settings, command, hooks)
+        return self._spec(number, trial, Purpose.TRAIN, started, command, hooks)
 
-    def started_with(self, settings: Settings, budget: Budget | None) -> Settings:
-        """The typed batch stays wherever the guard can make its pieces fit. Only heavy batches then pay."""
-        resolved, typed = self.resolved, self.resolved.original.batch_size
-        if not resolved.weighting or why_unguarded(resolved.job, self.policy):
-            return settings
-        can_stand_in = budget.regroups or settings.batch_size < typed if budget else not resolved.by_flags
-        return settings.with_batch(typed) if can_stand_in else settings
+    def _with_the_typed_batch(self, settings: Settings, budget: Budget | None) -> Settings:
+        """It stays wherever the guard can make its pieces fit. Only heavy batches then pay, and each is checked."""
+        typed = self.resolved.original.batch_size
+        can_stand_in = settings.batch_size < typed or (budget and budget.regroups)
+        return settings.with_batch(typed) if self.resolved.weighting and can_stand_in else settings
 
-    def _guard(self, number: int, settings: Settings, budget: Budget | None) -> Guard | None:
+    def _guard(self, number: int, settings: Settings, plan: Plan) -> Guard | None:
         resolved = self.resolved
         if why_unguarded(resolved.job, self.policy):
             return None
@@ -114,8 +112,9 @@ class Specs:
         switches = [{name: new for name, (_, new) in change.items()} for change in changes]
         allocator = {"expandable_segments": True} if resolved.job.on_cuda and not settings.expandable_segments else {}
         savers = tuple(knobs for knobs in (allocator, *switches) if knobs and allows(*knobs))
-        may_split = allows("batch_size", "grad_accum"), allows("eval_batch_size")
-        return Guard(*may_split, savers, str(self.folder.saved(number)), resolved.check, budget, resolved.training or 1)
+        check = None if resolved.is_remembered else resolved.check
+        may_split = allows("batch_size", "grad_accum") and not (check and check.why_whole)
+        return Guard(may_split, allows("eval_batch_size"), savers, str(self.folder.saved(number)), check, plan)
 
     def _rehearse(self, settings: Settings, has_evaluated: bool) -> Rehearse:
         job = self.resolved.job
@@ -131,6 +130,8 @@ class Specs:
         job, scratch, is_script = self.resolved.job, self.folder.scratch(number), self.training.framework.is_script
         # A script may ignore a flag, so what its Trainer really got is checked before any step is taken.
         is_checked = is_script and (not job.versions or "transformers" in job.versions)
+        if purpose is Purpose.TRAIN and not job.unsearchable:  # so that no change is made before a Trainer has been met
+            hooks = replace(hooks, carried=str(self.folder.carried))
         if is_checked or hooks != Hooks():
             hooks = replace(hooks, channel=str(scratch / "channel"))
         index = self.folder.tokenised_index(settings)
@@ -150,13 +151,34 @@ def standing_alone(
     resume: Path | None = None,
 ) -> Command:
     """The command that trains with these settings, and needs no swiftguard for it."""
-    original, savers = resolved.original, SaverUse(saves_above, resolved.training or 1)
-    render = partial(training.render, side_dir=side_dir, original=original, resume=resume, savers=savers)
-    if resolved.by_flags or not resolved.weighting or settings.split == original.split:
-        return render(settings)
-    command = render(settings.with_batch(original.batch_size))
-    sizes = {"rows": settings.batch_size, "of": original.batch_size}
-    return training.in_pieces(command, side_dir, **sizes, weighting=resolved.weighting, training=resolved.training or 1)
+    flagged, plan = _by_flags_and_by_plan(resolved, settings, saves_above)
+    return training.render(flagged, side_dir, original=resolved.original, resume=resume, plan=plan)
+
+
+def as_flags(resolved: ResolvedJob, settings: Settings) -> Settings:
+    """What the trainer's own arguments are to say. The rest is the plan's."""
+    return _by_flags_and_by_plan(resolved, settings, {})[0]
+
+
+def _by_flags_and_by_plan(
+    resolved: ResolvedJob, settings: Settings, saves_above: Mapping[str, int]
+) -> tuple[Settings, Plan]:
+    """A batch changes by its flag only where that is the same training. An evaluation is a mean of means."""
+    original = resolved.original
+    above = {name: tokens for name, tokens in saves_above.items() if getattr(settings, name)}
+    plan = Plan(savers=above, training=resolved.training or 1)
+    if settings.split != original.split and not resolved.by_flags:
+        if resolved.weighting:
+            keeps_width = bool(resolved.check and resolved.check.keeps_width)
+            budget = Budget(rows=settings.batch_size)
+            plan = replace(plan, weighting=resolved.weighting, budget=budget, keeps_width=keeps_width)
+        settings = settings.with_batch(original.batch_size)
+    if settings.eval_batch_size < original.eval_batch_size and resolved.evaluates_in_pieces:
+        plan = replace(plan, eval_rows=settings.eval_batch_size)
+        settings = replace(settings, eval_batch_size=original.eval_batch_size)
+    if settings.checkpointing > original.checkpointing and resolved.check and resolved.check.moves_buffers:
+        plan = replace(plan, checkpointing=True)
+    return settings, plan
 
 
 def _trial_arguments(output_dir: Path, purpose: Purpose) -> dict[str, object]:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import os
 import sys
 from typing import Any, Callable, Iterator
@@ -87,6 +86,13 @@ def replaced(owner: Any, **values: Any) -> Iterator[None]:
         for name in values:
             vars(owner).pop(name, None)
         vars(owner).update(own)
+
+
+def around(owner: Any, **wrappers: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Like `wrap`, for a while."""
+    originals = {name: getattr(owner, name) for name in wrappers}
+    wrapped = {name: functools.wraps(own)(functools.partial(wrappers[name], own)) for name, own in originals.items()}
+    return replaced(owner, **wrapped)
 
 
 def arguments_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -186,22 +192,6 @@ def override_arguments(values: dict[str, Any], training: int = 1, **own: Any) ->
     after_import("transformers.trainer", patch)
 
 
-def take_savers(above: dict[str, int], *, chunk: int, tile: int, training: int) -> None:
-    """For a recipe, which has the savers in a module beside this one. They serve that call of `Trainer.train`."""
-    calls = itertools.count(1)
-
-    def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if next(calls) == training:
-            __import__("recipe_savers").use_savers(trainer, above, chunk, tile)
-        return original(trainer, *args, **kwargs)
-
-    def patch(module: Any) -> None:
-        wrap(module.Trainer, "train", train)
-        module.Trainer.takes_savers_from_a_file = True
-
-    after_import("transformers.trainer", patch)
-
-
 def sync_each_batch() -> None:
     """FSDP then shards the gradients after every micro-batch. Older Trainers ignore accelerate's option for that."""
 
@@ -212,13 +202,13 @@ def sync_each_batch() -> None:
     after_import("accelerate.accelerator", lambda module: wrap(module.Accelerator, "no_sync", no_sync))
 
 
-def run_hidden_sitecustomize() -> None:
-    """As a recipe's `sitecustomize`, this file hides the next one on the path."""
+def run_hidden_sitecustomize(own: str = __file__) -> None:
+    """A recipe's `own` sitecustomize hides the next one on the path."""
     import importlib.machinery
     import importlib.util
 
     folders = list(dict.fromkeys(map(os.path.abspath, sys.path)))
-    later = folders[folders.index(os.path.dirname(os.path.abspath(__file__))) + 1 :]
+    later = folders[folders.index(os.path.dirname(os.path.abspath(own))) + 1 :]
     others = [folder for folder in later if not os.path.exists(os.path.join(folder, "swiftguard.boot"))]
     hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if hidden is not None and hidden.loader is not None:

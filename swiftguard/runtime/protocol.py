@@ -1,15 +1,15 @@
 """What the supervisor and the probe say to each other. Python 3.8 evaluates these annotations."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Mapping, NamedTuple, Optional, Tuple
 
 from .codec import decode, encode
 
-FORMAT = 2
+FORMAT = 3
 CHUNK, TILE = 256, 512  # positions in a slice of the logits, and of an MLP. A saver leaves a smaller batch alone
 SLOW_SAVERS = ("tiled_mlp", "activation_offload")  # they rest on batches that fit without them
-IN_STEP_SAVERS = ("chunked_loss", "detached_tower", *SLOW_SAVERS)  # our own code, which a recipe carries in a file
+IN_STEP_SAVERS = ("chunked_loss", "detached_tower", *SLOW_SAVERS)  # our own code, which a plan turns on
 
 
 @dataclass(frozen=True)
@@ -130,17 +130,23 @@ class Message:
 class Check(Message):
     """Which changes give the typed gradient."""
 
-    weighting: Optional[str]  # under which the pieces of a batch add up to it: see `pieces.weights`
+    weighting: Optional[str]  # under which the pieces of a batch add up to it: see `pieces.WEIGHTINGS`
     by_flags: bool  # the trainer's own smaller batch with more accumulation does
     checkpointing: bool = True
     differences: Mapping[str, float] = field(default_factory=dict)  # relative: pieces, flags, and knobs by name
     inconclusive: Optional[str] = None  # why nothing could be measured, and the adapter's rules decided
     in_lockstep: bool = False  # ranks talk within a micro-batch, so each must run as many as the others
     why_flags_differ: Optional[str] = None  # where no gradient shows it
-    reweighs_last_step: bool = False  # by flags, the rows of an epoch's short last step would weigh otherwise
-    training: int = 1  # which of the script's calls of Trainer.train
+    training: int = 1  # which of the script's calls of Trainer.train; 0 for an evaluation before any
     savers: Mapping[str, str] = field(default_factory=dict)  # why each must stay off; empty for one that may be used
     vision_names: Optional[Tuple[str, ...]] = None  # the trainer's for its model, closest first; empty for text
+    why_whole: Optional[str] = None  # what differed in pieces
+    why_evaluation_whole: Optional[str] = None
+    moves_buffers: bool = False  # as batch normalisation does, which the trainer's own checkpointing would do twice
+    keeps_width: bool = False  # see `Plan`
+    gathers: bool = False  # its metrics are of all ranks
+    has_collectives: bool = False  # that cannot be left out, even for a comparison
+    step: int = 0  # in which a comparison overruled the one before step 1
 
 
 @dataclass(frozen=True)
@@ -154,17 +160,54 @@ class Budget:
 
 
 @dataclass(frozen=True)
+class Plan:
+    """How a step is run. The default is as typed."""
+
+    weighting: Optional[str] = None  # of pieces. None: a batch stays whole
+    budget: Optional[Budget] = None
+    tokens: Optional[int] = None  # the most in a piece, since an OOM
+    keeps_width: bool = False  # a piece has all the padding of its batch
+    eval_rows: Optional[int] = None  # the most in a piece of an evaluation's batch
+    savers: Mapping[str, int] = field(default_factory=dict)  # each with the tokens up to which a batch runs without it
+    chunk: int = CHUNK
+    tile: int = TILE
+    attention: bool = False  # sdpa takes the place of eager
+    checkpointing: Optional[bool] = None  # None: as the command says
+    vision_checkpointing: Optional[bool] = None
+    training: int = 1  # the script's call of Trainer.train that it is for
+
+    @property
+    def switches(self) -> Tuple[str, ...]:
+        """Those that it turns on."""
+        return (*self.savers, *(name for name in ("attention", "checkpointing") if getattr(self, name)))
+
+    @property
+    def changes_steps(self) -> bool:
+        """Whether code of ours must run in the training step."""
+        return bool(self.budget or self.savers or self.checkpointing)
+
+    def with_switches(self, knobs: Mapping[str, Any]) -> "Plan":
+        """The savers among these knobs are turned on, and checkpointing on or off."""
+        savers = {**{name: 0 for name in IN_STEP_SAVERS if knobs.get(name)}, **self.savers}
+        turned = {name: knobs[name] for name in ("checkpointing", "vision_checkpointing") if name in knobs}
+        return replace(self, savers=savers, attention=self.attention or knobs.get("attention") == "sdpa", **turned)
+
+    def over(self, earlier: "Plan") -> "Plan":
+        """All that either changes."""
+        own = {name: value for name, value in vars(self).items() if value != getattr(Plan(), name)}
+        return replace(earlier, **{**own, "savers": {**earlier.savers, **self.savers}})
+
+
+@dataclass(frozen=True)
 class Guard:
-    """What the guard in the step may do."""
+    """What the guard in the step may do after an OOM."""
 
     may_split: bool
     may_split_evaluation: bool
     savers: Tuple[Mapping[str, Any], ...]  # knobs to turn, in order, when one row is too much
     save_to: str  # the folder for a checkpoint of the last good step
-    check: Optional[Check] = None  # None: it is still to be made
-    budget: Optional[Budget] = None
-    training: int = 1  # the script's call of Trainer.train that these two are for
-    saves_above: Mapping[str, int] = field(default_factory=dict)  # the tokens of a batch that needs no slow saver
+    check: Optional[Check] = None  # of an earlier launch, for one that cannot make its own before step 1
+    plan: Plan = Plan()  # to begin with
 
 
 @dataclass(frozen=True)
@@ -182,6 +225,7 @@ class Hooks(Message):
     guard: Optional[Guard] = None
     trial_arguments: Mapping[str, Any] = field(default_factory=dict)  # with any, a script ends after its training
     stop_if_only_evaluating: bool = False
+    carried: Optional[str] = None  # a folder for what the trainer's checkpoints leave out
 
 
 @dataclass(frozen=True)
@@ -226,7 +270,17 @@ class Rescued(Message):
     knobs: Mapping[str, Any]  # that it turned
     rows: int  # of the piece that ran out
     training: int
-    saves_above: Mapping[str, int] = field(default_factory=dict)  # see `Guard`
+    saves_above: Mapping[str, int] = field(default_factory=dict)  # see `Plan.savers`
+
+
+@dataclass(frozen=True)
+class Refused(Message):
+    """A change that the check stopped, though the launch had been told to make it."""
+
+    step: int  # the last one completed
+    knobs: Mapping[str, Any]  # that are as typed again
+    reason: str
+    training: int
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, Iterator
 import torch
 
 from .patches import replaced
-from .plan.meters import size_of, trained_weights
+from .weights import size_of, trained_weights
 
 _BUCKET_BYTES = 16 << 20
 _SMALL_SHARE = 0.02  # of the weights: so few gradients are reduced too quickly for the overlap with backward to matter
@@ -58,8 +58,9 @@ def on_its_own(trainer: Any) -> Iterator[list[str]]:
         return torch.atleast_1d(value) if torch.is_tensor(value) else value
 
     with contextlib.ExitStack() as undo:
-        if ddp is not None:
+        if are_several():
             undo.enter_context(replaced(accelerator, gather=local, gather_for_metrics=local))
+        if ddp is not None:
             undo.enter_context(replaced(ddp, require_forward_param_sync=False))
             undo.enter_context(ddp.no_sync())
             if ddp.find_unused_parameters:  # or step 1 would count the weights that were used here

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from swiftguard import runtime
 from swiftguard.core import UserError
 
 _READER_SECONDS = 3  # that the reader of a named pipe may take to open it
@@ -85,6 +86,14 @@ def _write_to_stream(path: Path, data: bytes) -> None:
 
 def write_side_files(files: Mapping[str, str], mode: int = 0o666) -> None:
     """Their names hold a hash of their text, so one that exists is already right."""
-    for name, text in files.items():
+    for name, text in with_the_runtime(files).items():
         if not os.path.exists(name):
             write_atomically(Path(name), text, mode)
+
+
+def with_the_runtime(files: Mapping[str, str]) -> dict[str, str]:
+    """A plan needs a copy of the code that follows it, which comes first so that a plan is never there without it."""
+    folders = [Path(name).with_name(runtime.COPY) for name in files if os.path.basename(name) == runtime.PLAN_FILE]
+    root = Path(runtime.__file__).parent
+    sources = [path for path in sorted(root.rglob("*.py")) if path.parent.name != "boot"] if folders else []
+    return {**{str(folder / own.relative_to(root)): own.read_text() for folder in folders for own in sources}, **files}

@@ -37,6 +37,11 @@ class RunFolder:
         """For the guard's checkpoint of the last good step."""
         return self.path / f"saved-{launch}"
 
+    @property
+    def carried(self) -> Path:
+        """For what a run has counted that its checkpoints leave out."""
+        return self.path / "carried"
+
     def unused_output(self, launch: int) -> Path:
         return self.path / f"unused-output-{launch}"
 

@@ -1,97 +1,149 @@
-"""Where the probe meets transformers.Trainer."""
+"""Where the runtime meets transformers.Trainer: for a supervisor, for a recipe's plan, or for both."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import traceback
-from typing import Any, Callable, Iterator
+from typing import TYPE_CHECKING, Any, Callable, Iterator
 
-from ..patches import after_import, arguments_among, replaced, wrap
-from ..protocol import Fault, Hooks, Reached, Resume
+from ..patches import after_import, arguments_among, around, wrap
+from ..protocol import Fault, Hooks, Plan, Reached, Resume
 from ..trainers import adapter_for
-from ..trainers.hf import TrainerAdapter
 from .channel import Channel
+from .reporter import Listener, Log
+
+if TYPE_CHECKING:
+    from .course import Course
+
+_AFTERWARDS = "_swiftguard_plan"  # on a Trainer that has trained: its plan and its check, for a later evaluation
 
 
-def attach(hooks: Hooks, folder: str) -> None:
-    channel, has_resumed, trainings = Channel(folder), False, 0
-    checkpointing: dict[int, bool] = {}
+class Attachment:
+    def __init__(self, hooks: Hooks) -> None:
+        self.hooks = hooks
+        self.channel = Channel(hooks.channel) if hooks.channel else None
+        self.listener: Listener = self.channel or Log()
+        self.stored: list[Plan] = []  # of recipes' side files
+        self.courses: dict[int, Course] = {}  # by the id of each Trainer that is training
+        self._trainings = 0
+        self._has_resumed = False
+        after_import("transformers.trainer", self._patch)
 
-    def construct(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def plan_for(self, training: int, own: Plan | None) -> Plan:
+        """The supervisor's `own`, on top of the recipes'. Any Trainer may evaluate in pieces."""
+        plan = Plan(training=training)
+        for other in filter(None, (*self.stored, own)):
+            plan = (other if other.training == training else Plan(eval_rows=other.eval_rows)).over(plan)
+        return plan
+
+    def _patch(self, module: Any) -> None:
+        self.listener.try_to_send(Reached("transformers"))
+        wrap(module.Trainer, "__init__", self._construct)
+        wrap(module.Trainer, "train", self._train)
+        if hasattr(module.Trainer, "evaluation_loop"):
+            wrap(module.Trainer, "evaluation_loop", self._evaluation_loop)
+        if self.hooks.stop_if_only_evaluating:
+            wrap(module.Trainer, "evaluate", self._evaluate)
+            wrap(module.Trainer, "predict", self._evaluate)
+
+    def _construct(self, original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
         arguments = arguments_among(args, kwargs)
-        for name, value in hooks.trial_arguments.items():
+        for name, value in self.hooks.trial_arguments.items():
             if hasattr(arguments, name):
                 setattr(arguments, name, value)
         original(trainer, *args, **kwargs)
         # ms-swift clears the argument once it has switched checkpointing on by itself.
-        checkpointing[id(trainer)] = bool(trainer.args.gradient_checkpointing)
+        trainer._was_built_to_checkpoint = bool(trainer.args.gradient_checkpointing)
 
-    def checkpoint_for(trainer: Any, asked: Any, resume: Resume) -> Any:
+    def _checkpoint_for(self, trainer: Any, asked: Any, resume: Resume) -> Any:
         """Many scripts never pass their flag on, some look for a checkpoint, and some give it to any Trainer."""
-        nonlocal has_resumed
-        if not has_resumed and resume.owner in (None, os.path.abspath(trainer.args.output_dir)):
-            has_resumed = True
+        if not self._has_resumed and resume.owner in (None, os.path.abspath(trainer.args.output_dir)):
+            self._has_resumed = True
             return resume.path or None
         return resume.typed if str(asked) == resume.path else asked
 
-    def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        nonlocal trainings
-        trainings += 1
+    def _train(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        hooks = self.hooks
+        self._trainings += 1
+        resumes = False
         if hooks.resume:
             asked = args[0] if args else kwargs.pop("resume_from_checkpoint", None)
-            args = (checkpoint_for(trainer, asked, hooks.resume), *args[1:])
+            args = (self._checkpoint_for(trainer, asked, hooks.resume), *args[1:])
+            resumes = args[0] == hooks.resume.path
         with contextlib.ExitStack() as undo:
-            with _own_work(channel):
-                adapter = adapter_for(trainer, checkpointing.get(id(trainer), False))
-                channel.send(adapter.resolved())
+            with self._own_work():
+                adapter = adapter_for(trainer)
+                self.listener.try_to_send(adapter.resolved())
                 if hooks.resume:
                     adapter.keep_the_order_on_resume()
-                _start_before_step_one(adapter, channel, hooks, trainings, undo)
-            result = original(trainer, *args, **kwargs)
+                self._start_before_step_one(trainer, undo, resumes=resumes)
+            try:
+                result = original(trainer, *args, **kwargs)
+            finally:
+                if course := self.courses.pop(id(trainer), None):
+                    setattr(trainer, _AFTERWARDS, (course.plan, course.check))
         if hooks.trial_arguments:  # what a script does next is to save or upload the trial's model
             raise SystemExit(0)
         return result
 
-    def evaluate(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _start_before_step_one(self, trainer: Any, undo: contextlib.ExitStack, *, resumes: bool) -> None:
+        handler = trainer.callback_handler
+        training = self._trainings
+
+        def begin(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            start = None
+            with self._own_work():
+                from .start import Start
+
+                start = Start(self, adapter_for(trainer), training, undo)
+                start.prepare(lambda: original(*args, **kwargs))
+            control = original(*args, **kwargs)
+            with self._own_work():
+                if start is not None:
+                    start.carrier.begin(resumes=resumes)
+            return control
+
+        if self.hooks.is_trial:
+            trackers = "transformers.integr"
+            handler.callbacks = [own for own in handler.callbacks if not type(own).__module__.startswith(trackers)]
+        undo.enter_context(around(handler, on_train_begin=begin))
+
+    def _evaluation_loop(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as undo:
+            with self._own_work():
+                if course := self.courses.get(id(trainer)) or self._course_outside_a_training(trainer):
+                    from .evaluation import EvaluationGuard
+
+                    course.evaluation = course.evaluation or EvaluationGuard(course)
+                    undo.enter_context(course.evaluation.watching())
+            return original(trainer, *args, **kwargs)
+
+    def _course_outside_a_training(self, trainer: Any) -> Course | None:
+        guard = self.hooks.guard
+        plan, check = getattr(trainer, _AFTERWARDS, (self.plan_for(0, guard.plan if guard else None), None))
+        if trainer.is_in_train or (guard is None and plan == Plan(training=plan.training)):
+            return None
+        from ..check.rules import by_rule
+        from .course import Course
+        from .reporter import Reporter
+
+        adapter = adapter_for(trainer)
+        if check is None:
+            check = by_rule(adapter, "it has not trained", training=0)
+            self.listener.try_to_send(check)
+        return Course(adapter, Reporter(self.listener, trainer, plan.training), guard, plan, check)
+
+    def _evaluate(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if trainer.train_dataset is None:  # this is the script's work itself, which belongs in the real run
-            channel.send(Reached("evaluation only"))
+            self.listener.try_to_send(Reached("evaluation only"))
             raise SystemExit(0)
         return original(trainer, *args, **kwargs)
 
-    def patch(module: Any) -> None:
-        channel.try_to_send(Reached("transformers"))
-        wrap(module.Trainer, "__init__", construct)
-        wrap(module.Trainer, "train", train)
-        if hooks.stop_if_only_evaluating:
-            wrap(module.Trainer, "evaluate", evaluate)
-            wrap(module.Trainer, "predict", evaluate)
-
-    after_import("transformers.trainer", patch)
-
-
-@contextlib.contextmanager
-def _own_work(channel: Channel) -> Iterator[None]:
-    """A fault in it must not cost the run."""
-    try:
-        yield
-    except Exception:
-        channel.try_to_send(Fault("probe", traceback.format_exc()))
-
-
-def _start_before_step_one(
-    adapter: TrainerAdapter, channel: Channel, hooks: Hooks, training: int, undo: contextlib.ExitStack
-) -> None:
-    handler = adapter.trainer.callback_handler
-    original = handler.on_train_begin
-
-    def begin(*args: Any, **kwargs: Any) -> Any:
-        with _own_work(channel):
-            from .start import Start
-
-            Start(adapter, channel, hooks, training, undo).prepare(lambda: original(*args, **kwargs))
-        return original(*args, **kwargs)
-
-    if hooks.is_trial:
-        handler.callbacks = [c for c in handler.callbacks if not type(c).__module__.startswith("transformers.integr")]
-    undo.enter_context(replaced(handler, on_train_begin=begin))
+    @contextlib.contextmanager
+    def _own_work(self) -> Iterator[None]:
+        """A fault in it must not cost the run."""
+        try:
+            yield
+        except Exception:
+            self.listener.try_to_send(Fault("probe", traceback.format_exc()))

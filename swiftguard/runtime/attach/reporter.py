@@ -3,22 +3,45 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import traceback
 from dataclasses import replace
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Protocol
 
-from ..protocol import Fault, Rescued, Tally
-from .channel import Channel
+from ..protocol import Fault, Message, Plan, Refused, Rescued, Tally
+
+
+class Listener(Protocol):
+    def try_to_send(self, message: Message) -> None: ...
+
+    def progress(self, text: str) -> None: ...
+
+
+class Log:
+    """In the place of the supervisor, for a recipe that runs alone."""
+
+    def try_to_send(self, message: Message) -> None:
+        logger = logging.getLogger("swiftguard")
+        if isinstance(message, Refused):
+            knob = next(iter(message.knobs))
+            logger.warning("swiftguard: the recipe's %s is left as typed: %s", knob, message.reason)
+        elif isinstance(message, Fault):
+            logger.warning("swiftguard: the recipe's %s failed, and is left out:\n%s", message.part, message.traceback)
+
+    def progress(self, text: str) -> None:
+        pass
 
 
 class Reporter:
-    def __init__(self, channel: Channel, trainer: Any, training: int) -> None:
-        self._channel, self._trainer, self._training = channel, trainer, training
+    def __init__(self, listener: Listener, trainer: Any, training: int) -> None:
+        self.listener = listener
+        self.training = training
         self.is_sound = True
+        self._trainer = trainer
 
     @contextlib.contextmanager
     def own_work(self) -> Iterator[None]:
-        """After a fault in it, every batch runs as typed."""
+        """After a fault in it, every batch runs whole."""
         try:
             yield
         except Exception:
@@ -26,14 +49,17 @@ class Reporter:
 
     def fault(self, text: str) -> None:
         if self.is_sound:
-            self._channel.try_to_send(Fault("guard", text))
+            self.listener.try_to_send(Fault("guard", text))
         self.is_sound = False
 
     def rescued(
-        self, text: str, rows: int, remedy: str | None, knobs: Mapping[str, Any] | None = None, evaluation: bool = False
+        self, text: str, rows: int, plan: Plan, remedy: str | None, knobs: Mapping[str, Any], evaluation: bool = False
     ) -> None:
-        step, above = self._trainer.state.global_step, getattr(vars(self._trainer).get("memory_savers"), "above", {})
-        self._channel.try_to_send(Rescued(step, evaluation, text, remedy, knobs or {}, rows, self._training, above))
+        step = self._trainer.state.global_step
+        self.listener.try_to_send(Rescued(step, evaluation, text, remedy, knobs, rows, self.training, plan.savers))
+
+    def refused(self, knobs: Mapping[str, Any], reason: str) -> None:
+        self.listener.try_to_send(Refused(self._trainer.state.global_step, knobs, reason, self.training))
 
     def count(self, tally: Tally) -> None:
-        self._channel.try_to_send(replace(tally, step=self._trainer.state.global_step, training=self._training))
+        self.listener.try_to_send(replace(tally, step=self._trainer.state.global_step, training=self.training))

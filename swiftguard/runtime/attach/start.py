@@ -1,68 +1,98 @@
-"""Just before step 1: check, rehearse, put everything back, and set the guard."""
+"""Just before step 1: check, rehearse, put everything back, prove that, and set the guard."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import time
 import traceback
 from dataclasses import replace
-from typing import Any, Callable, Iterator, NoReturn
+from typing import TYPE_CHECKING, Callable, Iterator, NoReturn
 
 import torch
 
 from .. import ranks
 from ..check.before import Checker
-from ..patches import replaced
+from ..check.comparing import Comparer
+from ..check.observing import Observer
+from ..check.rules import by_rule, why_flags_differ
+from ..check.savers import without
+from ..patches import around, replaced
 from ..plan import allocator
-from ..plan.meters import plain_optimizer, trained_weights
 from ..plan.rehearsal import Rehearsal
-from ..plan.switches import Switches
-from ..protocol import Attached, Check, Failed, Fault, Guard, Hooks, Reached, Rehearse, RunBatches, Train, Unguarded
+from ..protocol import Attached, Check, Failed, Fault, Guard, Plan, Reached, Rehearse, RunBatches, Train, Unguarded
 from ..redo import oom
-from ..redo.snapshot import Snapshot
-from ..step.pieces import Origins
+from ..redo.reach import of_everything
+from ..redo.snapshot import Irreversible, Snapshot
+from ..step.run import Stepper
 from ..trainers.hf import TrainerAdapter
 from ..trainers.hf_rows import BrokenData, Source
-from .channel import Channel
+from ..weights import trained_weights
+from .carrying import Carrier
+from .course import Course
 from .evaluation import EvaluationGuard
 from .reporter import Reporter
 from .training import TrainingGuard
 
-_DEPTH = 5  # from the trainer to the numbers inside its metrics
+if TYPE_CHECKING:
+    from .channel import Channel
+    from .hooks import Attachment
 
 
 class Start:
     def __init__(
-        self, adapter: TrainerAdapter, channel: Channel, hooks: Hooks, training: int, undo: contextlib.ExitStack
+        self, attachment: Attachment, adapter: TrainerAdapter, training: int, undo: contextlib.ExitStack
     ) -> None:
         """`undo` is closed when the training ends. The rehearsal and its findings are for a script's first one."""
-        self._adapter, self._trainer, self._channel, self._hooks = adapter, adapter.trainer, channel, hooks
-        self._training, self._undo = training, undo
+        self._attachment = attachment
+        self._hooks = attachment.hooks
+        self._listener = attachment.listener
+        self._adapter = adapter
+        self._trainer = adapter.trainer
+        self._training = training
+        self._undo = undo
+        self._reporter = Reporter(self._listener, self._trainer, training)
+        self.carrier = Carrier(self._trainer, self._reporter, self._hooks.carried)
+        undo.enter_context(self.carrier.installed())
         self._check: Check | None = None
+        self._checker: Checker | None = None
         self._survives_oom = not ranks.are_several()
         self._rehearsal: Rehearsal | None = None
 
-    def prepare(self, begin_callbacks: Callable[[], object]) -> None:
-        hooks, why_irreversible = self._hooks, self._adapter.why_irreversible()
-        guard, config = hooks.guard, hooks.rehearse if self._training == 1 else None
-        if guard and self._training != guard.training:
-            guard = replace(guard, check=None, budget=None)
-        self._check = guard.check if guard else None
-        why_unchecked = why_irreversible or (None if guard or hooks.is_trial else "the run has no guard in its step")
-        if self._check is None and why_unchecked:  # a rehearsal may still measure it
-            self._check = self._by_rule(why_unchecked)
-        if config and not (config.only_in_place and why_irreversible):
-            guard = self._rehearse(config, why_irreversible, begin_callbacks)
-        elif self._check is None:
-            self._make_check()
-        if guard is not None:
-            self._set_guard(guard, self._check or self._by_rule("the rehearsal failed"))
+    @functools.cached_property
+    def _comparer(self) -> Comparer:
+        return Comparer(Observer(Stepper(self._adapter), self._listener.progress))
 
-    def _rehearse(self, config: Rehearse, why_irreversible: str | None, begin_callbacks: Callable[[], object]) -> Guard:
+    @property
+    def _channel(self) -> Channel:
+        assert self._attachment.channel is not None
+        return self._attachment.channel
+
+    def prepare(self, begin_callbacks: Callable[[], object]) -> None:
+        hooks = self._hooks
+        guard = hooks.guard
+        config = hooks.rehearse if self._training == 1 else None
+        plan = self._attachment.plan_for(self._training, guard.plan if guard else None)
+        why_unchecked = self._adapter.why_irreversible()
+        if not (why_unchecked or guard or hooks.is_trial or plan.changes_steps):
+            why_unchecked = "the run has no guard in its step"
+        if why_unchecked:  # a rehearsal may still measure it
+            earlier = guard.check if guard and guard.plan.training == self._training else None
+            self._check = earlier or self._told(by_rule(self._adapter, why_unchecked))
+        if config and not (config.only_in_place and self._adapter.why_irreversible()):
+            guard = self._rehearse(config, plan, begin_callbacks)
+            plan = self._attachment.plan_for(self._training, guard.plan)
+        elif self._check is None:
+            self._make_check(plan)
+        self._prove_the_undo()
+        self._set_course(guard, plan, self._check or self._told(by_rule(self._adapter, "the rehearsal failed")))
+        if config and not hooks.is_trial:
+            self._listener.try_to_send(Reached("training"))
+
+    def _rehearse(self, config: Rehearse, plan: Plan, begin_callbacks: Callable[[], object]) -> Guard:
         """Returns only if the training is to follow in this launch."""
         self._channel.send(Attached(self._trainer.args.world_size))
+        why_irreversible = self._adapter.why_irreversible()
         is_turned = False
         with contextlib.ExitStack() as rehearsing:
             snapshot = None
@@ -71,9 +101,10 @@ class Start:
                     begin_callbacks()  # one that objects to a trial's arguments may well accept the real run's
                 snapshot = None if why_irreversible else rehearsing.enter_context(self._undone())
                 is_turned = config.turns_allocator and allocator.turn(self._trainer, on=True)
-                self._rehearsal = Rehearsal(self._adapter, config, self._hooks.gpus, self._channel.progress)
+                stepper = self._comparer.observer.stepper
+                self._rehearsal = Rehearsal(stepper, plan, config, self._hooks.gpus, self._listener.progress)
                 rehearsing.callback(self._rehearsal.close)
-                self._make_check(self._rehearsal.rows)
+                self._make_check(plan, self._rehearsal.rows, self._rehearsal.eval_rows)
                 self._survives_oom &= snapshot is not None
                 why_throwaway = "it is a trial" if self._hooks.is_trial else why_irreversible
                 self._channel.send(self._rehearsal.survey(survives_oom=self._survives_oom, why_throwaway=why_throwaway))
@@ -84,14 +115,10 @@ class Start:
         assert isinstance(request, Train)
         self._rehearsal = None
         try:
-            self._adapter.apply(request.knobs)
-            for name, tokens in request.guard.saves_above.items():
-                self._adapter.savers.above[name] = tokens
             if is_turned and not request.knobs["expandable_segments"]:
                 allocator.turn(self._trainer, on=False)
         except Exception:
             self._give_up()
-        self._channel.send(Reached("training"))
         return request.guard
 
     def _answer(self, request: RunBatches, snapshot: Snapshot | None) -> None:
@@ -133,40 +160,51 @@ class Start:
         steps = config.max_steps if args.max_steps in (-1, config.trial_steps) else args.max_steps
         return bool(steps * self._adapter.effective_batch >= len(dataset) if steps else args.num_train_epochs >= 1)
 
-    def _make_check(self, source: Source | None = None) -> None:
+    def _make_check(self, plan: Plan, rows: Source | None = None, eval_rows: Source | None = None) -> None:
         adapter = self._adapter
         if adapter.is_fsdp:
-            self._check, self._survives_oom = self._by_rule("FSDP keeps its gradients to itself"), False
+            self._check = self._told(by_rule(adapter, "FSDP keeps its gradients to itself"))
+            self._survives_oom = False
             return
-        checker = Checker(adapter, self._channel.progress)
+        self._checker = Checker(self._comparer, without(Plan(checkpointing=plan.checkpointing), ["checkpointing"]))
         with contextlib.nullcontext() if adapter.why_irreversible() else self._undone():
-            found = checker.check(source)
-        if checker.fault:
-            self._channel.send(Fault("check", checker.fault))
-        self._survives_oom = not any(ranks.from_all(checker.has_collectives))
+            found = self._checker.check(rows)
+            if eval_rows is not None and not found.inconclusive:
+                guard = EvaluationGuard(Course(adapter, self._reporter, None, Plan(), found))
+                reasons = ranks.from_all(guard.why_whole(eval_rows))
+                found = replace(found, why_evaluation_whole=next(filter(None, reasons), None))
+        if self._checker.fault:
+            self._listener.try_to_send(Fault("check", self._checker.fault))
+        self._survives_oom = not any(ranks.from_all(self._comparer.observer.has_collectives))
         self._check = self._told(found)
 
-    def _by_rule(self, reason: str) -> Check:
-        return self._told(self._adapter.by_rule(reason))
+    def _prove_the_undo(self) -> None:
+        if self._checker is not None and not self._hooks.is_trial:
+            with self._undone():
+                try:
+                    self._checker.prove_the_undo()
+                except Exception:
+                    self._give_up()
 
     def _told(self, check: Check) -> Check:
-        reweighs = check.weighting != "scaled" and self._adapter.has_a_short_step()
-        why = self._adapter.why_flags_differ()
-        check = replace(check, why_flags_differ=why, reweighs_last_step=reweighs, training=self._training)
-        check = replace(check, vision_names=self._adapter.vision_names())
-        self._channel.send(check)
+        why = why_flags_differ(self._adapter, check.weighting)
+        check = replace(check, why_flags_differ=why, training=self._training, vision_names=self._adapter.vision_names())
+        self._listener.try_to_send(check)
         return check
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[Snapshot]:
         """No callback hears of what happens inside, and nothing of it stays."""
         trainer = self._trainer
-        script = vars(sys.modules["__main__"])  # its globals may hold a counter, or a generator of random numbers
-        roots = [trainer, self._adapter, plain_optimizer(trainer), *trainer.model.modules()]
+        reach = of_everything(trainer, self._adapter)
         with replaced(trainer.callback_handler, callbacks=[]):
-            snapshot = Snapshot([*roots, script], _DEPTH, trained_weights(trainer))
+            snapshot = Snapshot(reach, weights=trained_weights(trainer))
             try:
                 yield snapshot
+            except Irreversible:
+                if not self._hooks.is_trial:
+                    self._give_up()
+                raise
             finally:
                 try:
                     self._put_back(snapshot)
@@ -184,36 +222,32 @@ class Start:
 
     def _give_up(self) -> NoReturn:
         """No step may be taken from here. The supervisor starts the command again, and leaves out the probe."""
+        if self._attachment.channel is None:
+            raise SystemExit(f"{traceback.format_exc()}swiftguard: the recipe's check could not be undone.")
         self._channel.send(Fault("probe", traceback.format_exc()))
         self._channel.send(Reached("no way back"))
         _wait_to_be_ended()
 
-    def _set_guard(self, guard: Guard, check: Check) -> None:
-        """On all ranks or on none, since it changes when they talk."""
-        adapter, trainer = self._adapter, self._trainer
+    def _set_course(self, guard: Guard | None, plan: Plan, check: Check) -> None:
+        """The guard is set on all ranks or on none, since it changes when they talk."""
+        adapter = self._adapter
         reason = adapter.why_unguarded()
-        if reason or (check.in_lockstep and not guard.budget):
-            self._channel.send(Unguarded(reason or "DeepSpeed or its loss has the ranks talk within a step"))
+        if guard and (reason or (check.in_lockstep and not plan.budget)):
+            self._listener.try_to_send(Unguarded(reason or "DeepSpeed or its loss has the ranks talk within a step"))
+        if guard is None and plan == Plan(training=plan.training):
             return
-        reporter = Reporter(self._channel, trainer, self._training)
-        wrappers: dict[str, Callable[..., Any]] = {}
-        with reporter.own_work():
-            origins = Origins()
-            self._undo.callback(origins.close)
-            switches = Switches(adapter, guard, check)
-            training = TrainingGuard(adapter, guard, check, origins, reporter, switches)
-            wrappers = {"get_batch_samples": training.fetch, "training_step": training.step}
-            if not check.in_lockstep:
-                weighting = check.weighting if guard.may_split_evaluation else None
-                wrappers["prediction_step"] = EvaluationGuard(adapter, weighting, origins, reporter, switches).step
-        if all(ranks.from_all(reporter.is_sound)):
+        course = Course(adapter, self._reporter, None if reason else guard, plan, check)
+        self._attachment.courses[id(self._trainer)] = course
+        adapter.turn(course.plan)
+        if reason or not (plan.changes_steps or (guard and not check.in_lockstep)):
+            return
+        with self._reporter.own_work():
+            training = TrainingGuard(course, self._comparer, self._checker.sample if self._checker else None)
+        if all(ranks.from_all(self._reporter.is_sound)):
+            self._undo.enter_context(training.keeper.listening())
             self._undo.enter_context(
-                replaced(trainer, **{n: _around(getattr(trainer, n), w) for n, w in wrappers.items()})
+                around(self._trainer, get_batch_samples=training.fetch, training_step=training.step)
             )
-
-
-def _around(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.wraps(original)(functools.partial(wrapper, original))
 
 
 def _wait_to_be_ended() -> NoReturn:

@@ -1,68 +1,80 @@
-"""The guard around `training_step`."""
+"""The guard around `training_step`: a step is cut by the plan, checked if so changed, and redone after an OOM."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 
 from .. import ranks
+from ..check.before import uneven_groups
+from ..check.comparing import Comparer
+from ..check.during import Vetter
 from ..plan import allocator
-from ..plan.switches import Switches
-from ..protocol import Check, Guard, Tally
+from ..plan.remedies import Remedy, Shortage
+from ..protocol import Tally
 from ..redo import oom
 from ..redo.snapshot import Snapshot
-from ..step.pieces import Origin, Origins, TypedBatch, run_pieces
-from ..step.splitter import Part, Splitter
-from ..trainers.hf import TrainerAdapter
-from .reporter import Reporter
-
-_WHOLE = 1 << 30  # as the size of a piece
+from ..step.batches import Batch
+from ..step.keeping import Keeper
+from ..step.pieces import Cut, Piece
+from ..step.run import Call
+from ..step.splitter import Splitter
+from .course import Course
 
 
 class TrainingGuard:
-    def __init__(
-        self,
-        adapter: TrainerAdapter,
-        guard: Guard,
-        check: Check,
-        origins: Origins,
-        reporter: Reporter,
-        switches: Switches,
-    ) -> None:
-        self._adapter, self._trainer, self._guard = adapter, adapter.trainer, guard
-        self._origins, self._reporter, self._in_lockstep = origins, reporter, check.in_lockstep
-        self._splitter = Splitter(adapter, check.weighting if guard.may_split else None, guard.budget)
-        self._reduction = ranks.Reduction(self._trainer, may_wait=not check.in_lockstep)
-        self._turns_allocator = {"expandable_segments": True} in guard.savers
-        self._switches = switches
-        self._leaves_it_to_flags = guard.may_split and check.by_flags
-        self._first_weight = next(weight for weight in self._trainer.model.parameters() if weight.requires_grad)
-        self._batches: list[TypedBatch] = []
-        self._plan: list[list[Part]] = []  # for each micro-batch
+    def __init__(self, course: Course, comparer: Comparer, sample: Batch | None) -> None:
+        self._course = course
+        self._adapter = course.adapter
+        self._trainer = trainer = course.adapter.trainer
+        self._reporter = course.reporter
+        self._in_lockstep = course.check.in_lockstep
+        self._stepper = comparer.observer.stepper
+        self._stepper.gathers = course.check.gathers
+        self._splitter = Splitter(course.adapter)
+        self._comparer = comparer
+        self._sample = sample
+        self._vetter: Vetter | None = None
+        self.keeper = Keeper(trainer.args.gradient_accumulation_steps * trainer.args.world_size)
+        self._redoes = course.guard is not None and not self._in_lockstep
+        self._reduction = ranks.Reduction(trainer, may_wait=self._redoes)
+        self._shortage = Shortage(trainer.args.device)
+        self._turns_allocator = course.guard is not None and {"expandable_segments": True} in course.guard.savers
+        self._first_weight = next(weight for weight in trainer.model.parameters() if weight.requires_grad)
+        self._batches: list[Batch] = []
+        self._cuts: list[Cut | None] = []  # for each micro-batch. None: its rows have gone into a later one
         self._position = 0
-        self._current: Part | None = None
         self._start: Snapshot | None = None  # None: this step cannot be done again
-        self._attempts = self._plain_retries = 0
+        self._attempts = 0
+        self._has_retried = False
+        self._is_counted = False
+        self._proven_rows: int | None = None  # see `Tally.rows`
 
-    def fetch(self, original: Callable[..., Any], iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+    def fetch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """In the place of `get_batch_samples`."""
-        found: list[Origin | None] = []
-        result = original(self._origins.following(iterator, found), *args, **kwargs)
-        self._batches = list(
-            map(TypedBatch, result[0], found if len(found) == len(result[0]) else [None] * len(result[0]))
-        )
-        self._position = self._attempts = self._plain_retries = 0
-        self._make_plan()
-        if self._in_lockstep:
-            self._agree_on_the_plan()
+        result = original(*args, **kwargs)
+        self._batches = []
+        self._position = 0
+        self._attempts = 0
+        self._has_retried = False
+        self._is_counted = False
+        with self._reporter.own_work():
+            if self._vetter is None:  # by now the callbacks have added their hooks
+                self._stepper.look_again()
+                self._vetter = Vetter(self._comparer, self._splitter, self._course.check, self._sample)
+            self._course.plan = self._shortage.recovered(self._course.plan)
+        size = self._trainer.args.per_device_train_batch_size
+        self._batches = [Batch(inputs, size, self._stepper.reach, self.keeper.latest) for inputs in result[0]]
+        self._cut()
         return result
 
     def step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """In the place of `training_step`."""
-        position, self._position = self._position, self._position + 1
-        if position >= len(self._plan):  # not called by the Trainer's loop
+        position = self._position
+        self._position += 1
+        if position >= len(self._cuts):  # not called by the Trainer's loop
             return original(model, inputs, *args, **kwargs)
         if position == 0:
             self._begin()
@@ -78,68 +90,83 @@ class TrainingGuard:
                 first = 0
         if self._trainer.accelerator.sync_gradients:
             self._reduction.end_step()
-        if position == len(self._plan) - 1:
+        if position == len(self._cuts) - 1:
             self._end()
         return loss
 
-    def _make_plan(self) -> None:
-        self._plan = [[Part.whole(batch)] for batch in self._batches]
+    def _cut(self) -> None:
+        plan = self._course.plan
+        cuts = list(map(Cut.whole, self._batches))
+        merged = None
         with self._reporter.own_work():
-            if self._reporter.is_sound and self._batches:
-                if not self._attempts:
-                    self._splitter.recover()
-                budget = self._guard.budget
-                merged = (
-                    self._splitter.regrouped(self._batches)
-                    if budget and budget.regroups and not self._in_lockstep
-                    else []
-                )
-                earlier: list[list[Part]] = [[] for _ in self._batches[1:]]
-                self._plan = [*earlier, merged] if merged else list(map(self._splitter.parts, self._batches))
-
-    def _agree_on_the_plan(self) -> None:
-        """All ranks cut a batch alike, since a loss may gather a value for each row. If one cannot, none does."""
-        device = self._trainer.args.device
-        sizes = ranks.least([min(len(part.rows) or _WHOLE for part in parts) for parts in self._plan], device)
-        for position, (batch, size) in enumerate(zip(self._batches, sizes)):
-            if size != _WHOLE:
-                parts = whole = [Part.whole(batch)]
-                with self._reporter.own_work():
-                    parts = self._splitter.evenly(batch, size) or whole
-                fewest, most = ranks.least([len(parts), -len(parts)], device)
-                self._plan[position] = parts if fewest == -most else whole
+            if self._reporter.is_sound and cuts:
+                if plan.budget and plan.budget.regroups and self._stepper.may_regroup and not self._in_lockstep:
+                    merged = self._splitter.regrouped(self._batches, plan)
+                cuts = cuts if merged else [self._splitter.cut(batch, plan) for batch in self._batches]
+        if self._in_lockstep:
+            cuts = self._splitter.agreed(cuts, plan)
+        self._cuts = [*[None] * (len(cuts) - 1), merged] if merged else list(cuts)
 
     def _begin(self) -> None:
         self._reduction.begin_step()
         self._start = None
         with self._reporter.own_work():
             # Older versions may begin an epoch in the middle of an optimizer step.
-            if self._reporter.is_sound and not self._in_lockstep and self._first_weight.grad is None:
-                self._start = Snapshot(self._adapter.metrics(), depth=3)
+            if self._reporter.is_sound and self._redoes and self._first_weight.grad is None:
+                self._start = self._stepper.snapshot()
 
-    def _run(self, step: Callable[[Any], Any], inputs: Any, first: int, last: int) -> Any:
+    def _run(self, call: Call, inputs: Any, first: int, last: int) -> Any:
         """The micro-batches from `first` to `last`, and the loss of the last."""
-        parts = [part for own in self._plan[first : last + 1] for part in own]
-        upcoming = iter(parts)
+        self._stepper.current = None
+        if first == 0:
+            self._vet(call)
+        cuts = [cut for cut in self._cuts[first : last + 1] if cut is not None]
+        if len(cuts) == 1 and cuts[0].is_whole and not self._attempts:
+            cuts = [Cut(cuts[0].batch, [Piece(inputs)])]
 
-        def run_next(batch: Any) -> Any:
-            self._current = next(upcoming)
+        def noting_the_reduction(batch: Any) -> Any:
             if self._reduction.is_under_way:
                 self._start = None
-            return step(batch)
+            return call(batch)
 
-        if len(parts) == 1 and not parts[0].rows and not self._attempts:
-            return run_next(inputs)
-        losses = run_pieces(self._trainer, run_next, [part.piece for part in parts])
-        return sum(losses[len(parts) - len(self._plan[last]) :], torch.zeros((), device=self._trainer.args.device))
+        losses = self._stepper.run_step(cuts, self._course.plan, noting_the_reduction)
+        return losses[-1] if self._cuts[last] else torch.zeros((), device=self._trainer.args.device)
+
+    def _vet(self, call: Call) -> None:
+        course = self._course
+        cut = max(filter(None, self._cuts), key=lambda own: len(own.pieces))
+        if self._vetter is None or (cut.is_whole and not course.plan.switches):
+            return
+        if cut.batch.inputs is None:  # the step's rows are regrouped, so its first batch stands for all
+            batch = self._batches[0] if self._batches[0].count > 1 else cut.batch.with_rows(cut.batch.rows[:2])
+            cut = Cut.into(batch, uneven_groups(batch.count), course.plan)
+        if not self._is_counted:
+            self._is_counted = True
+            self._vetter.count_a_step()
+
+        @contextlib.contextmanager
+        def calling(_: Sequence[Cut]) -> Iterator[Call]:
+            with self._adapter.micro_batch(is_last=False):
+                yield call
+
+        try:
+            verdict = self._vetter.vet(cut, course.plan, calling)
+        finally:
+            self._stepper.current = cut, max(cut.pieces, key=lambda piece: len(piece.places))
+        is_changed = verdict.plan != course.plan
+        course.plan = verdict.plan
+        course.learn(verdict.refusals, verdict.differences)
+        if is_changed or (None in self._cuts and not self._stepper.may_regroup):
+            self._cut()
 
     def _rescue(self, error: Exception) -> bool:
         """Whether the step is to be done again."""
-        failed, start = self._current, self._start
-        if start is None or failed is None:
+        start = self._start
+        if start is None or self._stepper.current is None:
             return False
+        cut, piece = self._stepper.current
         is_oom = oom.is_oom(error, self._trainer.args.device)
-        if not is_oom and not failed.rows:
+        if not is_oom and cut.is_whole:
             return False
         text = oom.described(error)
         self._trainer.model.zero_grad()
@@ -148,37 +175,47 @@ class TrainingGuard:
             start.restore()
             if not is_oom:  # a piece may have caused it, and the typed batch be fine
                 self._reporter.fault(text)
-                self._make_plan()
+                self._cut()
                 return True
             oom.release()
-            remedy, knobs = self._next_remedy(failed)
-            self._reporter.rescued(text, failed.size, remedy, knobs)
+            remedy = self._next_remedy(cut, piece)
+            rows = len(piece.places) or cut.batch.count
+            words, knobs = remedy[1:] if remedy else (None, {})
+            self._reporter.rescued(text, rows, self._course.plan, words, knobs)
             if remedy is None and self._trainer.state.global_step and not ranks.are_several():
+                assert self._course.guard is not None
                 with contextlib.suppress(Exception):  # the OOM is what the user must see
-                    self._adapter.save_checkpoint(self._guard.save_to)
+                    self._adapter.save_checkpoint(self._course.guard.save_to)
             return remedy is not None
         return False
 
-    def _next_remedy(self, failed: Part) -> tuple[str | None, Mapping[str, Any]]:
-        """In words, and the knobs that it turned."""
+    def _next_remedy(self, cut: Cut, piece: Piece) -> Remedy | None:
+        """It has been applied."""
+        course = self._course
         if self._turns_allocator:  # at once, since it costs nothing, and pieces of many sizes fragment memory
             self._turns_allocator = False
             if allocator.turn(self._trainer, on=True):
-                return "with expandable_segments", {"expandable_segments": True}
-        if self._reporter.is_sound and self._splitter.shrink(failed):
-            self._make_plan()
-            return f"in {sum(map(len, self._plan))} pieces", {}
-        if not self._plain_retries:
-            self._plain_retries += 1
-            return "with the cache emptied", {}
-        may_switch = failed.size == 1 or not self._leaves_it_to_flags
-        return (self._switches.turn_the_next(failed.piece.inputs) if may_switch else None) or (None, {})
+                return Remedy(course.plan, "with expandable_segments", {"expandable_segments": True})
+        tokens = self._splitter.halved(cut.batch, piece, course.plan) if self._reporter.is_sound else None
+        if tokens is not None:
+            course.plan = self._shortage.lowered(course.plan, tokens)
+            self._cut()
+            return Remedy(course.plan, f"in {sum(len(own.pieces) for own in filter(None, self._cuts))} pieces")
+        if not self._has_retried:
+            self._has_retried = True
+            return Remedy(course.plan, "with the cache emptied")
+        remedy = course.switches.turn_the_next(course.plan, piece.inputs)
+        course.plan = remedy.plan if remedy else course.plan
+        return remedy
 
     def _end(self) -> None:
-        with self._reporter.own_work():
-            for parts in filter(None, self._plan):
-                self._splitter.note_a_pass(parts)
-            is_split = any(part.rows for parts in self._plan for part in parts)
-            if is_split or self._attempts:
-                self._reporter.count(Tally(int(is_split), int(self._attempts > 0), self._splitter.proven_rows))
-        self._batches, self._plan, self._start, self._current = [], [], None, None
+        split = [cut for cut in self._cuts if cut is not None and not cut.is_whole]
+        if split and self._course.plan.tokens is not None:
+            sizes = [len(cut.pieces[0].places) for cut in split]
+            self._proven_rows = min(*sizes, self._proven_rows or sizes[0])
+        if split or self._attempts:
+            self._reporter.count(Tally(int(bool(split)), int(self._attempts > 0), self._proven_rows))
+        self._batches = []
+        self._cuts = []
+        self._start = None
+        self._stepper.current = None

@@ -1,239 +1,229 @@
-"""The check: a few short, uneven rows go through the trainer the typed way and each changed way, and are compared."""
+"""The check before step 1: a whole typed batch, shortened, is run the typed way and each other way."""
 
 from __future__ import annotations
 
 import contextlib
-import re
+import functools
+import math
 from dataclasses import replace
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 import torch
 
-from .. import ranks, shapes
+from .. import ranks
+from ..cost import divisors
 from ..patches import replaced
-from ..plan.meters import trained_weights
-from ..protocol import Check
+from ..protocol import Check, Plan
 from ..redo import oom
-from ..redo.snapshot import MOST_SAMPLED, sample_of
-from ..step.pieces import IGNORED, WEIGHTINGS, Piece, is_same, run_pieces, weights
-from ..trainers.hf import TrainerAdapter
+from ..redo.snapshot import Irreversible, sample_of
+from ..shortening import shortened
+from ..step.batches import Batch
+from ..step.ledger import KEPT
+from ..step.pieces import WEIGHTINGS, Cut
+from ..step.run import Call
 from ..trainers.hf_rows import Source
-from .savers import SaverCheck
+from ..weights import trained_weights
+from .comparing import MOST_DRIFT, Comparer, Finding, Unmeasurable
+from .observing import Side
+from .rules import by_rule
+from .savers import SaverCheck, in_small_slices, ruled_out
 
-_LENGTHS = (32, 12, 4)
-_LABELS = (32, 3, 1)
-_CANDIDATES = 8
-_PIXELS, _FRAMES = 112 * 112, 4
+_PIXELS = 112 * 112
+_FRAMES = 4
+_LEAST_ROWS = 4  # of a command whose batch is one row, since --fastest may join those
 _LARGEST_ADAPTER = 1 << 24  # elements of one matrix
 _NOISE = 4099  # random numbers, which are repeated; a prime, so that rows differ
-_RANDOM = re.compile(r"dropout|drop_prob|drop_path|layerdrop|jitter_noise|neftune_noise_alpha")
-_FLOAT16_SCALE = 2**-6  # the loss scale starts so high that a first step overflows
+_NOT_CUT = "its collator gives another batch each time, and that batch cannot be sliced"
+
+
+def uneven_groups(count: int) -> list[list[int]]:
+    """One row, two, and the rest in halves: any row that leans on another loses some of its company."""
+    bounds = sorted({0, *(min(bound, count) for bound in (1, 3, (count + 3) // 2, count))})
+    groups = [list(range(start, end)) for start, end in zip(bounds, bounds[1:])]
+    return groups if count > 3 else [[place] for place in range(count)]
+
+
+def samples_of(source: Source, size: int, comparer: Comparer) -> Iterator[Batch]:
+    """Of the same rows on every rank: the one to be preferred, and others in case the trainer cannot run that."""
+    adapter = comparer.observer.stepper.adapter
+    wanted = size if size > 1 else _LEAST_ROWS
+    fetched = wanted + 1 + wanted // 4  # those that stay heavy are left out
+    with adapter.capped(_PIXELS, _FRAMES):
+        rows = [source.item(len(source) * place // fetched) for place in range(fetched)]
+    for own in (shortened(rows), rows):
+        lightest = sorted(range(fetched), key=lambda place: _weight_of(source, own[place]))
+        counts = [wanted >> shift for shift in range(wanted.bit_length())]
+        for count in (count for count in counts if count >= min(2, size) and (own is not rows or count < 4)):
+            chosen = [own[place] for place in sorted(lightest[:count])]
+            with contextlib.suppress(Exception):  # the next one may suit the collator
+                yield Batch.of(chosen, source.collator, comparer.observer.stepper.reach)
+
+
+def _weight_of(source: Source, row: Any) -> tuple[bool, int]:
+    """Short rows are all as good, but one with no label has no gradient."""
+    try:
+        shape = source.shape(0, row)
+    except Exception:
+        return True, 0
+    return not shape.supervised, shape.length // 64
 
 
 class Checker:
-    def __init__(self, adapter: TrainerAdapter, progress: Callable[[str], None]) -> None:
-        self._adapter, self._trainer, self._progress = adapter, adapter.trainer, progress
-        self._trained = trained_weights(self._trainer)
-        self._scale = _FLOAT16_SCALE if self._trainer.args.fp16 else 1.0
-        self.has_collectives = adapter.is_sharded  # ones that cannot be left out
-        self._has_gathers = False
+    def __init__(self, comparer: Comparer, typed: Plan) -> None:
+        """`typed` undoes what the launch's flags have changed."""
+        self._comparer = comparer
+        self._observer = comparer.observer
+        self._stepper = comparer.observer.stepper
+        self._adapter = self._stepper.adapter
+        self._trainer = self._stepper.trainer
+        self._typed = typed
+        self._first_loss: float | None = None
+        self.sample: Batch | None = None
         self.fault: str | None = None
 
     def check(self, source: Source | None) -> Check:
         """Ranks may differ by rounding, or by an OOM, so all take the verdict that allows least."""
         try:
-            with ranks.on_its_own(self._trainer) as self._gathers, self._prepared():
-                own = self._compare(source or self._adapter.rows(self._trainer.get_train_dataloader()))
+            with self._observer.quietly():
+                own = self._check(source or self._adapter.rows(self._trainer.get_train_dataloader()))
+        except Unmeasurable as error:
+            own = by_rule(self._adapter, str(error))
         except Exception as error:
-            if self._adapter.is_sharded:  # the other ranks are waiting in this one's step
+            if self._adapter.is_sharded or isinstance(error, Irreversible):  # the other ranks wait in this one's step
                 raise
             is_oom = oom.is_oom(error, self._trainer.args.device)
-            self.fault = None if is_oom else oom.described(error)
-            own = self._adapter.by_rule("there was no memory for it" if is_oom else "it failed")
-        self._trainer.model.zero_grad()
-        own = replace(own, in_lockstep=own.in_lockstep or self.has_collectives or self._has_gathers)
+            text = oom.described(error)
+            self.fault = None if is_oom else text
+            own = by_rule(self._adapter, "there was no memory for it" if is_oom else "it failed")
+        if self._first_loss is not None:
+            own = replace(own, gathers=self._observer.has_gathers, has_collectives=self._observer.has_collectives)
         found: list[Check] = ranks.from_all(own)
         return replace(
-            found[0],
+            next((other for other in found if other.why_whole), found[0]),
             weighting=own.weighting if all(other.weighting == own.weighting for other in found) else None,
             by_flags=all(other.by_flags for other in found),
             checkpointing=all(other.checkpointing for other in found),
-            in_lockstep=any(other.in_lockstep for other in found),
+            in_lockstep=any(other.in_lockstep or other.gathers or other.has_collectives for other in found),
             savers={name: max(other.savers[name] for other in found) for name in own.savers},
+            keeps_width=any(other.keeps_width for other in found),
+            gathers=any(other.gathers for other in found),
+            has_collectives=any(other.has_collectives for other in found),
         )
 
-    def _compare(self, source: Source) -> Check:
-        adapter, (rows, is_repeatable) = self._adapter, self._rows(source)
-        tolerance, everything = self._tolerance(), range(len(rows))
-        classes = getattr(getattr(self._trainer.model, "config", None), "num_labels", 2)
-        relabel = _uneven_labels(source.collate(rows), len(rows), classes)
+    def prove_the_undo(self) -> None:
+        """The check's batch must give the loss that it gave before anything had run."""
+        if self.sample is None or self._first_loss is None or not math.isfinite(self._first_loss):
+            return
+        try:
+            with self._observer.quietly():
+                loss = self._side([Cut.whole(self.sample)], self._typed).take(1)[0].loss
+        except Exception as error:
+            if self._observer.has_collectives or not oom.is_oom(error, self._trainer.args.device):
+                raise
+            return
+        if not math.isclose(loss, self._first_loss, rel_tol=min(1e-6 + 4 * self._comparer.noise.loss, MOST_DRIFT)):
+            raise Irreversible(f"the same batch gave a loss of {self._first_loss:.6g} before, and now {loss:.6g}")
 
-        def batch(places: Sequence[int] = everything) -> Any:
-            return relabel(source.collate([rows[place] for place in places]), places)
-
-        def whole() -> Any:
-            return self._run([batch()])
-
-        typed = whole()
-        if len(rows) < 2 or not typed.isfinite().all() or not typed[1:].any():
-            return adapter.by_rule("the typed gradient is zero or not finite")
-        if _difference(whole(), typed) > tolerance / 2:
-            return adapter.by_rule("the typed gradient is not repeatable")
-        singles = [batch([place]) for place in everything]
-        # At half weight, so that a step which does not take its weight through accelerate is found out.
-        parts = [2 * self._run([batch()], Piece(single, 0.5)) for single in singles]
-        sums = {name: _weighted(parts, weights(name, singles, [1] * len(rows))) for name in WEIGHTINGS}
-        weighting = min(sums, key=lambda name: max(_difference(sums[name], typed), tolerance / 10))
-        differences = {"pieces": _difference(sums[weighting], typed), "flags": _difference(self._run(singles), typed)}
-        # A difference says nothing unless the gradient is the loss's at all. Sharded ranks could not part ways here.
-        if min(differences.values()) > tolerance and not adapter.is_sharded:
-            halved = self._run([batch()], Piece(batch(), 0.5))
-            if _difference(2 * halved, typed) > tolerance:
-                return adapter.by_rule("the typed gradient does not follow the loss")
-        if not adapter.is_checkpointing and not adapter.why_irreversible():
-            differences["checkpointing"] = self._with_checkpointing(lambda: _difference(whole(), typed))
-            if differences["checkpointing"] > tolerance:
-                with contextlib.suppress(Exception):  # a model that does not have it
-                    adapter.apply({"checkpointing": False})
-        is_tied = adapter.balances_experts() or _is_added_aside(self._run([batch()], Piece(batch(), 0.0)), typed)
-        savers = SaverCheck(
-            adapter,
-            batch(),
-            lambda: _difference(whole(), typed),
-            tolerance,
-            balances_experts=is_tied,
-            has_collectives=self.has_collectives,
-        )
-        savers.run()
-        differences.update(savers.differences)
-        can_be_cut = is_repeatable and not is_tied and not adapter.why_unguarded()
+    def _check(self, source: Source) -> Check:
+        batch = self._first_that_runs(source)
+        with self._adapters_off_zero():
+            typed = self._side([Cut.whole(batch)], self._typed)
+            sketches = typed.take(1)[0].sketches
+            if self._observer.any_rank(not any(own.any() for own in sketches.values())):
+                raise Unmeasurable("the typed gradient is zero")
+            is_tied = self._adapter.balances_experts() or self._comparer.is_added_aside(typed)
+            plan, pieces = self._in_pieces(batch, typed)
+            if is_tied:
+                pieces = pieces._replace(objection="a router's loss balances the experts within each batch")
+            found = {"pieces": pieces}
+            if not pieces.objection and not plan.keeps_width:
+                found["flags"] = self._by_flags(batch, typed)
+            switched = self._typed
+            if not self._adapter.checkpoints_under(switched) and not self._adapter.why_irreversible():
+                found["checkpointing"] = self._switched(batch, typed, replace(switched, checkpointing=True))
+                switched = replace(switched, checkpointing=not found["checkpointing"].objection)
+            compare = functools.partial(self._switched, batch, typed)
+            savers = SaverCheck(self._stepper, compare, ruled_out(self._adapter, balances_experts=is_tied))
+            savers.run(switched)
+        differences = {**{name: own.difference for name, own in found.items()}, **savers.differences}
+        merges_nothing = set(self._stepper.rules.values()) <= {KEPT}  # a mean for each micro-batch would change
         return Check(
-            weighting if differences["pieces"] <= tolerance and can_be_cut else None,
-            differences["flags"] <= tolerance and not is_tied,
-            differences.get("checkpointing", 0) <= tolerance,
+            None if pieces.objection or self._adapter.why_unguarded() else plan.weighting,
+            "flags" in found and not found["flags"].objection and merges_nothing and batch.can_collate,
+            "checkpointing" not in found or not found["checkpointing"].objection,
             {name: float(f"{value:.2g}") for name, value in differences.items()},
             savers=savers.reasons,
+            why_whole=pieces.objection,
+            keeps_width=plan.keeps_width,
+            moves_buffers=any(name.startswith("the buffer") for name in sketches) or self._moves_own_buffers(typed),
         )
 
-    def _with_checkpointing(self, compare: Callable[[], float]) -> float:
-        try:
-            self._adapter.apply({"checkpointing": True})
-            return compare()
-        except Exception as error:  # a model may not have it, or lose its gradients under it
-            if oom.is_oom(error, self._trainer.args.device):
-                raise
-            return 1.0
+    def _first_that_runs(self, source: Source) -> Batch:
+        failure: Exception = Unmeasurable("its collator takes none of the check's batches")
+        for batch in samples_of(source, self._trainer.args.per_device_train_batch_size, self._comparer):
+            try:
+                self._first_loss = self._side([Cut.whole(batch)], self._typed).take(1)[0].loss
+            except Exception as error:
+                if self._observer.has_collectives or isinstance(error, Irreversible):
+                    raise
+                oom.described(error)
+                oom.release()
+                failure = error
+            else:
+                self.sample = batch
+                return batch
+        raise failure
 
-    def _tolerance(self) -> float:
-        args, types = self._trainer.args, {weight.dtype for weight in self._trainer.model.parameters()}
-        if args.bf16 or torch.bfloat16 in types:
-            return 0.1
-        if args.fp16 or torch.float16 in types:
-            return 0.03
-        return 0.01 if args.device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32 else 0.001
+    def _in_pieces(self, batch: Batch, typed: Side) -> tuple[Plan, Finding]:
+        """The first weighting that agrees. Without one, the finding is that of the closest."""
+        if batch.count < 2 or not (batch.can_collate or batch.can_slice):
+            return self._typed, Finding(1.0, _NOT_CUT if batch.count > 1 else "it takes one row at a time")
+        tried: dict[Any, Finding] = {}
+        for keeps_width in (False, True) if batch.can_collate and batch.can_slice else (False,):
+            for weighting in WEIGHTINGS:
+                plan = replace(self._typed, weighting=weighting, keeps_width=keeps_width)
+                cut = Cut.into(batch, uneven_groups(batch.count), plan)
+                key = (keeps_width, *(piece.weight for piece in cut.pieces))
+                if key not in tried:
+                    tried[key] = self._comparer.compare(typed, self._side([cut], plan), is_hasty=True)
+                    if not tried[key].objection:
+                        return plan, tried[key]
+        return self._typed, min(tried.values())
 
-    def _rows(self, source: Source) -> tuple[list[Any], bool]:
-        """Three that differ in length and labels, and whether fetching a row again gives the same."""
-        indices = sorted({len(source) * place // _CANDIDATES for place in range(_CANDIDATES)})
-        with self._adapter.capped(_PIXELS, _FRAMES):
-            known = list(filter(None, map(source.measure, indices)))
-            known = [shape for shape in known if shape.supervised] or known  # audio and images may have no tokens
-            known = sorted(known, key=lambda shape: shape.length)[: _CANDIDATES - 2]
-            known.sort(key=lambda shape: -shape.supervised)
-            chosen = dict.fromkeys(known[place].index for place in (0, len(known) // 2, -1))
-            rows, again = ([source.item(index) for index in chosen] for _ in range(2))
-        is_repeatable = not source.is_stream and is_same(source.collate(rows), source.collate(again))
-        return list(map(shapes.shortened, rows, _LENGTHS, _LABELS)), is_repeatable
+    def _by_flags(self, batch: Batch, typed: Side) -> Finding:
+        """The trainer's own accumulation over the fewest equal parts."""
+        size = divisors(batch.count)[1]
+        parts = batch.cut([range(start, start + size) for start in range(0, batch.count, size)], keeps_width=False)
+        cuts = [Cut.whole(Batch(inputs, size, self._stepper.reach)) for inputs in parts]
+        return self._comparer.compare(typed, self._side(cuts, self._typed), is_hasty=True)
 
-    def _run(self, batches: list[Any], instead: Piece | None = None) -> Any:
-        """The loss and a sample of the gradient of one step. A piece is run `instead`, with that step's token count."""
-        self._progress("checking which changes give the same gradient")
-        trainer, found = self._trainer, {}  # type: ignore[var-annotated]
+    def _switched(self, batch: Batch, typed: Side, plan: Plan) -> Finding:
+        return self._comparer.compare(
+            typed, self._side([Cut.whole(batch)], in_small_slices(plan, batch)), is_hasty=True
+        )
 
-        def keep(place: int) -> Callable[[Any], None]:
-            def hook(gradient: Any) -> None:
-                found[place] = found.get(place, 0) + sample_of(gradient).float()
+    def _moves_own_buffers(self, typed: Side) -> bool:
+        return any("_buffers" in path for path in typed.take(1)[0].changes)
 
-            return hook
-
-        trainer.model.zero_grad()
-        trainer.args.gradient_accumulation_steps = len(batches)
-        batches, counts = self._adapter.fetch(batches)
-        pieces = [
-            Piece(inputs, weight * self._scale) for inputs, weight in ([instead] if instead else map(Piece, batches))
-        ]
-        gathers, collectives = len(self._gathers), ranks.collectives_so_far()
-        with contextlib.ExitStack() as hooks:
-            for place, weight in enumerate(self._trained):
-                hooks.callback(weight.register_hook(keep(place)).remove)
-            losses = run_pieces(trainer, lambda inputs: self._adapter.step(inputs, counts, is_last=False), pieces)
-        self._has_gathers |= len(self._gathers) > gathers
-        self.has_collectives |= ranks.collectives_so_far() > collectives
-        vector = torch.zeros(1 + len(self._trained) * MOST_SAMPLED)
-        vector[0] = float(sum(losses))
-        for place, sample in found.items():
-            vector[1 + place * MOST_SAMPLED :][: len(sample)] = sample.cpu()
-        return vector
+    def _side(self, cuts: Sequence[Cut], plan: Plan) -> Side:
+        return Side(self._observer, cuts, plan, self._calling)
 
     @contextlib.contextmanager
-    def _prepared(self) -> Iterator[None]:
-        """Dropout is off, and adapters are off their zero start, at which half of them get no gradient."""
-        trainer, noise = self._trainer, torch.randn(_NOISE, generator=torch.Generator().manual_seed(0)) * 0.02
-        models = [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]
-        modules = [module for model in models for module in model.modules()]
+    def _calling(self, cuts: Sequence[Cut]) -> Iterator[Call]:
+        with replaced(self._trainer.args, gradient_accumulation_steps=len(cuts)):
+            _, call = self._adapter.fetch([cut.batch.inputs for cut in cuts])
+            with self._adapter.micro_batch(is_last=False):
+                yield call
+
+    @contextlib.contextmanager
+    def _adapters_off_zero(self) -> Iterator[None]:
+        """At their zero start, half of them get no gradient."""
+        noise = torch.randn(_NOISE, generator=torch.Generator().manual_seed(0)) * 0.02
         with contextlib.ExitStack() as undo:
-            undo.enter_context(replaced(trainer.args, gradient_accumulation_steps=1))
-            for owner in (
-                *modules,
-                *(module.config for module in modules if hasattr(vars(module).get("config"), "to_dict")),
-            ):
-                for name, value in list(vars(owner).items()):
-                    is_rate = _RANDOM.search(name) or (name == "p" and "Drop" in type(owner).__name__)
-                    if is_rate and isinstance(value, (int, float)) and value and not isinstance(value, bool):
-                        undo.enter_context(replaced(owner, **{name: 0.0}))
-            for weight in self._trained:
+            for weight in trained_weights(self._trainer):
                 data = getattr(weight, "ds_tensor", weight).data  # ZeRO-3 keeps only a shard
                 is_adapter = len(getattr(weight, "ds_shape", weight.shape)) > 1 and data.numel() <= _LARGEST_ADAPTER
                 if is_adapter and not sample_of(data).any() and not data.any():
-                    undo.callback(data.copy_, torch.zeros((), dtype=data.dtype).expand(data.shape))
+                    undo.callback(data.zero_)
                     data.copy_(noise.to(data).repeat(data.numel() // len(noise) + 1)[: data.numel()].view(data.shape))
             yield
-
-
-def _uneven_labels(sample: Any, rows: int, classes: int) -> Callable[[Any, Sequence[int]], Any]:
-    """Gives each row of a collated batch a class or a label count of its own. With equal ones, any weighting agrees."""
-    labels = sample.get("labels")
-    has_one_for_each = torch.is_tensor(labels) and labels.dtype == torch.long and labels.shape[:1] == (rows,)
-    are_classes = has_one_for_each and labels.ndim == 1
-    may_be_ignored = has_one_for_each and labels.ndim == 2 and bool((labels == IGNORED).any())
-
-    def relabel(batch: Any, places: Sequence[int]) -> Any:
-        if are_classes:
-            batch["labels"] = labels.new_tensor([(0, 1, max(classes - 1, 0))[place] for place in places])
-        elif may_be_ignored:
-            to_the_end = (batch["labels"] != IGNORED).flip(1).cumsum(1).flip(1)
-            most = labels.new_tensor([[_LABELS[place]] for place in places])
-            batch["labels"] = batch["labels"].masked_fill(to_the_end > most, IGNORED)
-        return batch
-
-    return relabel
-
-
-def _is_added_aside(weightless: Any, typed: Any) -> bool:
-    """Whether a layer adds a gradient that is no part of the loss, as some routers do. Each piece would add it anew.
-
-    It is too small to show in a comparison, but is all that is left of a loss with weight 0. If most is left, the
-    step does not take that weight.
-    """
-    return bool(0 < weightless[1:].norm() < typed[1:].norm() / 2)
-
-
-def _weighted(parts: list[Any], factors: list[float]) -> Any:
-    return sum(part * factor for part, factor in zip(parts, factors))
-
-
-def _difference(found: Any, typed: Any) -> float:
-    """Relative: the larger of the loss's and the gradient's."""
-    of_the_loss = abs(found[0] - typed[0]) / abs(typed[0]).clamp(min=1e-6)
-    of_the_gradient = (found[1:] - typed[1:]).norm() / typed[1:].norm()
-    return float(torch.stack([of_the_loss, of_the_gradient]).nan_to_num(1.0, 1.0).max())

@@ -1,21 +1,22 @@
-"""Which savers may be used on this model: what rules one out, and whether the others give the typed gradient."""
+"""Which switches may be used on this model: what rules one out, and whether the others give the typed step."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Iterable
+from dataclasses import replace
+from typing import Callable, Iterable
 
 import torch
 
 from ..patches import replaced
-from ..protocol import IN_STEP_SAVERS
-from ..redo import oom
-from ..shapes import tokens_in
+from ..protocol import IN_STEP_SAVERS, Plan
+from ..shapes import IGNORED, tokens_in
+from ..step.batches import Batch
 from ..step.logits import Chunking
-from ..step.pieces import IGNORED
-from ..step.savers import frozen_towers, models_of
-
-if TYPE_CHECKING:
-    from ..trainers.hf import TrainerAdapter
+from ..step.run import Stepper
+from ..step.savers import frozen_towers
+from ..trainers.hf import TrainerAdapter
+from ..weights import modules_of
+from .comparing import Finding
 
 _ONLY_IN_EAGER = ("attn_logit_softcapping", "sinks")  # short rows may not show what leaving these out does
 _UNUSED = {
@@ -28,22 +29,25 @@ _UNUSED = {
 def ruled_out(adapter: TrainerAdapter, *, balances_experts: bool) -> dict[str, str]:
     """For each saver the reason, or an empty one."""
     trainer = adapter.trainer
-    has_a_file = getattr(trainer, "takes_savers_from_a_file", False)
-    everywhere = adapter.why_unguarded() or "a recipe's file turns the savers" * has_a_file
-    reasons = {
-        "chunked_loss": "its torch is older than 2.4" * (not hasattr(torch, "get_autocast_dtype")),
-        "attention": _why_attention_stays(adapter),
-        "detached_tower": _UNUSED["detached_tower"] * (not frozen_towers(trainer.model)),
-        "tiled_mlp": "the router's loss reads all positions at once" * balances_experts,
-        "activation_offload": "the run is in host memory already" * (trainer.args.device.type == "cpu"),
-    }
-    return {name: everywhere or why for name, why in reasons.items()}
+    reasons = dict.fromkeys(IN_STEP_SAVERS, "")
+    reasons["attention"] = _why_attention_stays(adapter)
+    if not hasattr(torch, "get_autocast_dtype"):
+        reasons["chunked_loss"] = "its torch is older than 2.4"
+    if not frozen_towers(trainer.model):
+        reasons["detached_tower"] = _UNUSED["detached_tower"]
+    if balances_experts:
+        reasons["tiled_mlp"] = "the router's loss reads all positions at once"
+    if trainer.args.device.type == "cpu":
+        reasons["activation_offload"] = "the run is in host memory already"
+    if getattr(trainer, "takes_savers_from_a_file", False):  # that of a recipe of release 0.1
+        return dict.fromkeys(reasons, "a recipe's file turns the savers")
+    return {name: adapter.why_unguarded() or why for name, why in reasons.items()}
 
 
 def _why_attention_stays(adapter: TrainerAdapter) -> str:
     if not adapter.has_eager_attention():
         return "it is not eager"
-    modules = [module for model in models_of(adapter.trainer) for module in model.modules()]
+    modules = modules_of(adapter.trainer)
     if any(getattr(module, name, None) is not None for module in modules for name in _ONLY_IN_EAGER):
         return "sdpa would leave out this model's soft-capping or attention sinks"
     models = [module for module in modules if hasattr(type(module), "_supports_sdpa")]
@@ -53,57 +57,51 @@ def _why_attention_stays(adapter: TrainerAdapter) -> str:
     return "" if can_switch else "this model cannot be switched to sdpa once it is loaded"
 
 
+def without(plan: Plan, names: Iterable[str]) -> Plan:
+    gone = set(names).intersection(plan.switches)
+    plan = replace(plan, savers={name: above for name, above in plan.savers.items() if name not in gone})
+    if "checkpointing" in gone:
+        plan = replace(plan, checkpointing=False, vision_checkpointing=plan.vision_checkpointing and False)
+    return replace(plan, attention=False) if "attention" in gone else plan
+
+
+def in_small_slices(plan: Plan, batch: Batch) -> Plan:
+    """So that even short rows have several of each."""
+    tokens = tokens_in(batch.inputs)
+    labels = batch.inputs.get("labels")
+    labelled = int((labels != IGNORED).sum()) if torch.is_tensor(labels) else tokens // 4
+    return replace(plan, savers=dict.fromkeys(plan.savers, 0), chunk=max(1, labelled // 4), tile=max(1, tokens // 4))
+
+
 class SaverCheck:
-    def __init__(
-        self,
-        adapter: TrainerAdapter,
-        batch: Any,
-        difference: Callable[[], float],
-        tolerance: float,
-        *,
-        balances_experts: bool,
-        has_collectives: bool,
-    ) -> None:
-        """`difference` runs that batch, and compares it with the typed run."""
-        self._has_collectives = has_collectives
-        self._adapter, self._difference, self._tolerance = adapter, difference, tolerance
-        tokens, labels = tokens_in(batch), batch.get("labels")
-        labelled = int((labels != IGNORED).sum()) if hasattr(labels, "sum") else tokens // 4
-        self._chunk, self._tile = max(1, labelled // 3), max(1, tokens // 3)  # so that there are several of each
-        self.reasons = ruled_out(adapter, balances_experts=balances_experts)
+    def __init__(self, stepper: Stepper, compare: Callable[[Plan], Finding], reasons: dict[str, str]) -> None:
+        """`compare` runs the check's batch under a plan. `reasons` are those of `ruled_out`."""
+        self._savers = stepper.savers
+        self._compare = compare
+        self.reasons = reasons
         self.differences: dict[str, float] = {}
 
-    def run(self) -> None:
-        """All at once, since a command that fits pays too. Ranks that talk could not agree on a second round."""
+    def run(self, plan: Plan) -> None:
+        """All at once, since a command that fits pays too."""
         names = [name for name, why in self.reasons.items() if not why]
-        if names and (self._has_collectives or not self._passes(names)):
+        if names and not self._passes(plan, names) and len(names) > 1:
             for name in names:
-                self._passes([name])
+                self._passes(plan, [name])
 
-    def _passes(self, names: list[str]) -> bool:
-        savers, chunking = self._adapter.savers, Chunking(self._chunk)
-        try:
-            with replaced(savers, chunking=chunking, tile=self._tile, used=set()):
-                self._turn(names, on=True)
-                difference, unused = self._difference(), set(IN_STEP_SAVERS) - savers.used
-        except Exception as error:
-            is_oom = oom.is_oom(error, self._adapter.trainer.args.device)
-            if is_oom and self._has_collectives:  # it may be this rank's alone, and the others are waiting
-                raise
-            why = "there was no memory for its check" if is_oom else oom.described(error).strip().rpartition("\n")[2]
-            self.reasons.update(dict.fromkeys(names, why if is_oom else f"it failed in the check ({why[:200]})"))
-            return False
-        finally:
-            self._turn(names, on=False)
-        agrees = difference <= self._tolerance
+    def _passes(self, plan: Plan, names: list[str]) -> bool:
+        chunking = Chunking(plan.chunk)
+        with replaced(self._savers, chunking=chunking, used=set()):
+            found = self._compare(plan.with_switches(dict.fromkeys(names, "sdpa")))
+            unused = set(IN_STEP_SAVERS) - self._savers.used
         for name in names:
-            self.differences.update({} if name in unused else {name: difference})
+            self.differences.update({} if name in unused else {name: found.difference})
             self.reasons[name] = _UNUSED.get(name, "") if name in unused else ""  # offload waits for checkpointing
-            if not agrees:
-                self.reasons[name] = f"the check found that it changes this model's gradient, by {difference:.0e}"
+            if found.objection:
+                self.reasons[name] = why_refused(found.objection)
             elif name == "chunked_loss" and chunking.needed_whole:
                 self.reasons[name] = f"the loss or a metric needs all logits at once, for `{chunking.needed_whole[0]}`"
-        return agrees
+        return not found.objection
 
-    def _turn(self, names: Iterable[str], *, on: bool) -> None:
-        self._adapter.apply({name: on if name in IN_STEP_SAVERS else "sdpa" * on for name in names})
+
+def why_refused(objection: str) -> str:
+    return f"the check found that it changes this model's gradient or numbers: {objection}"

@@ -7,11 +7,12 @@ import re
 import resource
 import threading
 import time
-from typing import Any, Iterable, Union
+from typing import Any, Union
 
 import torch
 
 from ..protocol import Parts
+from ..weights import plain_optimizer, trained_weights
 from . import gpu_limit
 
 
@@ -135,21 +136,6 @@ def room(device: Any) -> int:
         used = _data_segment(file.fileno())
     limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
     return 1 << 60 if limit == resource.RLIM_INFINITY else limit - used
-
-
-def size_of(tensors: Iterable[Any]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-
-
-def trained_weights(trainer: Any) -> list[Any]:
-    return [weight for weight in trainer.model.parameters() if weight.requires_grad]
-
-
-def plain_optimizer(trainer: Any) -> Any:
-    optimizer = trainer.optimizer
-    for _ in range(3):  # accelerate and DeepSpeed each wrap it
-        optimizer = getattr(optimizer, "optimizer", optimizer)
-    return optimizer
 
 
 def state_of(optimizer: Any) -> list[Any]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Callable
 
-from .. import shapes
-from ..protocol import Answer, Batch, Measure, Rehearse, RunBatches
-from ..trainers.hf import TrainerAdapter
+from .. import shortening
+from ..protocol import Answer, Batch, Measure, Plan, Rehearse, RunBatches
+from ..step.run import Stepper
 from ..trainers.hf_rows import BrokenData, Source
+from ..weights import plain_optimizer
 from . import allocator
-from .meters import meter_for, plain_optimizer, state_of, static_parts
+from .meters import meter_for, state_of, static_parts
 from .sizing import Sizer
 from .steps import StepRunner
 from .survey import Surveyor
@@ -21,8 +22,12 @@ _MOST_KEPT = 0.1  # of the limit
 
 class Rehearsal:
     def __init__(
-        self, adapter: TrainerAdapter, config: Rehearse, gpus_file: str | None, progress: Callable[[str], None]
+        self, stepper: Stepper, plan: Plan, config: Rehearse, gpus_file: str | None, progress: Callable[[str], None]
     ) -> None:
+        """`plan` is a recipe's, on top of which the requests turn their knobs."""
+        adapter = stepper.adapter
+        self._stepper = stepper
+        self._plan = plan
         self._trainer = trainer = adapter.trainer
         if trainer.args.n_gpu > 1:
             raise NotImplementedError("torch.nn.DataParallel cannot be rehearsed")
@@ -30,11 +35,13 @@ class Rehearsal:
             raise NotImplementedError(f"it trains on {trainer.args.device}, which is not the device being watched")
         self._adapter, self._progress = adapter, progress
         self._meter = meter_for(trainer, gpus_file)
-        # A step would change the state that an earlier training has left in the optimizer.
-        self._may_step = adapter.is_sharded or not state_of(plain_optimizer(trainer))
-        self.runner = StepRunner(adapter, self._meter, progress, may_step=self._may_step)
+        # A step would change the state that an earlier training has left. A paged state is never freed, and gives way.
+        optimizer = plain_optimizer(trainer)
+        self._may_step = adapter.is_sharded or not (state_of(optimizer) or getattr(optimizer, "is_paged", False))
+        self.runner = StepRunner(stepper, self._meter, progress, may_step=self._may_step)
         self._surveyor = Surveyor(adapter, config, progress)
         self.rows = self._surveyor.train
+        self.eval_rows = self._surveyor.eval
         self._is_warm, self._resident = False, 0
         self._items: dict[tuple[int, int], Any] = {}
 
@@ -44,7 +51,7 @@ class Rehearsal:
 
     def start_anew(self) -> None:
         """After the trainer has been put back as it was."""
-        self.runner = StepRunner(self._adapter, self._meter, self._progress, may_step=self._may_step)
+        self.runner = StepRunner(self._stepper, self._meter, self._progress, may_step=self._may_step)
         self._is_warm, self._items = False, {}
 
     def holds_a_failed_batch(self) -> bool:
@@ -58,11 +65,13 @@ class Rehearsal:
 
     def run(self, request: RunBatches) -> Answer:
         self._request = request
-        self._adapter.apply(request.knobs)
+        is_asked = request.knobs["gradient_sync"] == "each-batch"
+        self._adapter.syncs_each_batch = is_asked or self._adapter.is_told_to_sync()
         if (request.mode == "sizing") != isinstance(self.runner, Sizer):
             self.start_anew()
             if request.mode == "sizing":
-                self.runner = Sizer(self._adapter, self._meter, self._progress, request.limit or 0)
+                self.runner = Sizer(self._stepper, self._meter, self._progress, request.limit or 0)
+        self.runner.plan = self._plan.with_switches(request.knobs)
         if not self._is_warm:  # nothing is measured before the optimizer state exists
             self.runner.measure(lambda: [self._batch(self._surveyor.train, request.typical_batch[:1])])
             self._is_warm = True
@@ -93,11 +102,11 @@ class Rehearsal:
         return replace(self.runner.evaluate(lambda: self._batch(source, rows)), batch=self._shapes(source, rows))
 
     def _time(self, batches: tuple[Batch, ...], slots: int) -> Answer:
-        timer = Timer(self._adapter, self._meter, self.runner, self.rows)
+        timer = Timer(self._stepper, self._meter, self.runner, self.rows)
         steps = [batches[start : start + slots] for start in range(0, len(batches), slots)]
         if budget := self._request.budget:
             budget = replace(budget, overhead=timer.overhead([row for rows in steps[0] for row in rows], budget))
-        seconds = [timer.step(step, [self._batch(self.rows, rows) for rows in step], budget) for step in steps]
+        seconds = [timer.step(step, budget) for step in steps]
         return self._answer(timings=tuple(seconds[self._request.warms_up :]), overhead=budget and budget.overhead)
 
     def _item(self, source: Source, index: int) -> Any:
@@ -110,7 +119,7 @@ class Rehearsal:
                 if (request.pixels or request.frames) and broken.__cause__:
                     raise broken.__cause__ from None  # under the probe's own cap, an error is not the user's
                 raise
-            self._items[key] = shapes.cut(item, request.cut, request.keep_head) if request.cut else item
+            self._items[key] = shortening.cut(item, request.cut, request.keep_head) if request.cut else item
         return self._items[key]
 
     def _batch(self, source: Source, rows: Batch) -> Any:

@@ -10,19 +10,20 @@ from typing import Any, Callable
 import torch
 
 from ..protocol import Measure
-from ..trainers.hf import TrainerAdapter
-from .meters import Meter, plain_optimizer, size_of, state_of, trained_weights
+from ..step.run import Stepper
+from ..weights import plain_optimizer, size_of, trained_weights
+from .meters import Meter, state_of
 from .steps import StepRunner, zero_the_learning_rate
 
 _SAMPLE_SHARE = 8  # the sample takes this part of the free memory at most, and each weight this part of the sample
 
 
 class Sizer(StepRunner):
-    def __init__(self, adapter: TrainerAdapter, meter: Meter, progress: Callable[[str], None], limit: int) -> None:
-        trainer = adapter.trainer
-        if adapter.is_sharded:
+    def __init__(self, stepper: Stepper, meter: Meter, progress: Callable[[str], None], limit: int) -> None:
+        trainer = stepper.trainer
+        if stepper.adapter.is_sharded:
             raise NotImplementedError("a sharded optimizer cannot be sized")
-        super().__init__(adapter, meter, progress, may_step=True)
+        super().__init__(stepper, meter, progress, may_step=True)
         self._trained = trained_weights(trainer)
         self._accumulates = False
         self.stage = "optimizer"
@@ -43,14 +44,14 @@ class Sizer(StepRunner):
     def measure(self, make_batches: Callable[[], list[Any]], position: int = 0) -> Measure:
         batches = make_batches()
         self._accumulates = len(batches) > 1
-        (batch,), counts = self._adapter.fetch([batches[position]])
+        (batch,), call = self._adapter.fetch([batches[position]])
         self.stage = "forward"
         self._progress("sizing")
         with contextlib.ExitStack() as stack:
             for parameter in self._trained:
                 stack.callback(parameter.register_post_accumulate_grad_hook(_drop_gradient).remove)
             stack.enter_context(self._measuring())
-            self._adapter.step(batch, counts, is_last=False)
+            self.run(self._whole(batch), call, is_last=False)
         return self._result()
 
     def _result(self) -> Measure:

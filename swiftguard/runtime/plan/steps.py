@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any, Callable, Iterator
 
 import torch
 
-from ..protocol import Measure
-from ..trainers.hf import TrainerAdapter
+from ..protocol import Measure, Plan
+from ..step.batches import Batch
+from ..step.pieces import Cut
+from ..step.run import Call, Stepper
 from .measurement import Measurement
 from .meters import Meter
 
@@ -21,15 +24,15 @@ def zero_the_learning_rate(optimizer: Any) -> None:
 
 
 class StepRunner:
-    def __init__(
-        self, adapter: TrainerAdapter, meter: Meter, progress: Callable[[str], None], *, may_step: bool
-    ) -> None:
-        self._adapter = adapter
-        self._trainer = trainer = adapter.trainer
+    def __init__(self, stepper: Stepper, meter: Meter, progress: Callable[[str], None], *, may_step: bool) -> None:
+        self._stepper = stepper
+        self._adapter = stepper.adapter
+        self._trainer = trainer = stepper.trainer
         self._meter = meter
         self._progress = progress
         self._model = trainer.model_wrapped
         self._may_step = may_step
+        self.plan = Plan()
         self.stage = "forward"
         self.step_peaks = [0] * len(meter.devices)
         head = getattr(trainer.model, "get_output_embeddings", lambda: None)()
@@ -43,23 +46,21 @@ class StepRunner:
                 return self._result()
         raise NotImplementedError("every optimizer step was skipped")
 
-    def step(
-        self, batches: list[Any], measured: int | None = None, regroup: Callable[[list[Any]], list[Any]] | None = None
-    ) -> None:
+    def step(self, batches: list[Any], measured: int | None = None, regrouped: Cut | None = None) -> None:
         """With no batch `measured`, it takes the time that the Trainer's own loop would."""
         trainer, is_metered = self._trainer, measured is not None
-        batches, counts = self._adapter.fetch(batches)
-        batches = regroup(batches) if regroup else batches
-        for position, batch in enumerate(batches):
+        batches, call = self._adapter.fetch(batches)
+        cuts = [regrouped] if regrouped else list(map(self._whole, batches))
+        for position, cut in enumerate(cuts):
             self.stage = "forward"
-            self._progress(f"micro-batch {position + 1} of {len(batches)}")
-            is_last = position == len(batches) - 1
+            self._progress(f"micro-batch {position + 1} of {len(cuts)}")
+            is_last = position == len(cuts) - 1
             steps_inside = is_last and is_metered and trainer.is_deepspeed_enabled
             with self._measuring() if position == measured else self._measuring_step(steps_inside):
-                loss = self._adapter.step(batch, counts, is_last=is_last)
+                loss = self.run(cut, call, is_last=is_last)
             if not is_metered:  # a wait for the device, and a walk over all weights
                 bool(trainer.args.logging_nan_inf_filter and torch.isnan(loss))
-                trainer.floating_point_ops(batch)
+                trainer.floating_point_ops(batches[position])
         self.stage = "optimizer"
         with self._measuring_step(is_metered):
             if self._may_step:
@@ -67,15 +68,23 @@ class StepRunner:
             self._model.zero_grad()
         self.stage = "forward"
 
+    def run(self, cut: Cut, call: Call, *, is_last: bool) -> Any:
+        with self._adapter.micro_batch(is_last=is_last):
+            return self._stepper.run_step([cut], self.plan, call)[0]
+
+    def _whole(self, inputs: Any) -> Cut:
+        return Cut.whole(Batch(inputs, 0, self._stepper.reach))
+
     def _step_without_effect(self) -> None:
         """With no gradient and no learning rate the weights stay as they are, and need no copy."""
         trainer = self._trainer
         if not trainer.is_deepspeed_enabled:
             self._model.zero_grad(set_to_none=False)
             zero_the_learning_rate(trainer.optimizer)
-            if trainer.args.max_grad_norm:
+        with self._adapter.micro_batch(is_last=True):  # accelerate steps only then
+            if trainer.args.max_grad_norm and not trainer.is_deepspeed_enabled:
                 trainer.accelerator.clip_grad_norm_(self._model.parameters(), trainer.args.max_grad_norm)
-        trainer.optimizer.step()
+            trainer.optimizer.step()
 
     def evaluate(self, make_batch: Callable[[], Any]) -> Measure:
         trainer = self._trainer
@@ -83,8 +92,11 @@ class StepRunner:
         self._progress("evaluating")
         trainer.model.eval()
         batch, loss_only = make_batch(), trainer.compute_metrics is None or trainer.args.prediction_loss_only
+        evaluator = Stepper(self._adapter, evaluation=True)
+        evaluator.keeps_logits = not loss_only
         with self._measuring():
-            trainer.prediction_step(trainer.model, batch, loss_only)
+            step = functools.partial(trainer.prediction_step, trainer.model, prediction_loss_only=loss_only)
+            evaluator.run_step([self._whole(batch)], self.plan, step)
         trainer.model.train()
         return self._result()
 
@@ -95,7 +107,7 @@ class StepRunner:
             self._adapter.gather_state()
 
     def _measuring(self) -> Measurement:
-        head = None if self._adapter.chunks_the_loss else self._head
+        head = None if "chunked_loss" in self.plan.savers else self._head
         self._measurement = Measurement(self._meter, head, self._adapter.watching_the_head)
         return self._measurement
 

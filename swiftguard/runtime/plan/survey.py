@@ -13,7 +13,7 @@ from ..cost import divisors, eval_sizes, positions
 from ..protocol import Batch, Parts, Rehearse, Split, Survey
 from ..trainers.hf import TrainerAdapter
 from ..trainers.hf_rows import Source
-from .meters import size_of, trained_weights
+from ..weights import size_of, trained_weights
 from .row_shapes import RowShapes
 
 _MOST_REPLAYED = 20_000_000  # rows for one batch size; beyond that, the planner builds an upper bound

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Callable, Sequence
+from dataclasses import replace
+from typing import Callable, Sequence
 
 from ..cost import cost_of
-from ..protocol import Batch, Budget, Row
+from ..protocol import Batch as Rows
+from ..protocol import Budget, Plan, Row
 from ..step.allowance import Allowance
-from ..step.pieces import Origin, TypedBatch, on_the_device
-from ..step.splitter import Collation, Splitter
-from ..trainers.hf import TrainerAdapter
+from ..step.batches import Batch
+from ..step.pieces import Cut
+from ..step.run import Stepper
+from ..step.splitter import Splitter
 from ..trainers.hf_rows import Source
 from .meters import Meter
 from .steps import StepRunner
@@ -20,24 +23,30 @@ _REPEATS = 3  # of the short piece, whose time is the noisier
 
 
 class Timer:
-    def __init__(self, adapter: TrainerAdapter, meter: Meter, runner: StepRunner, source: Source) -> None:
-        self._adapter, self._meter, self._runner, self._source = adapter, meter, runner, source
+    def __init__(self, stepper: Stepper, meter: Meter, runner: StepRunner, source: Source) -> None:
+        self._adapter = stepper.adapter
+        self._reach = stepper.reach
+        self._splitter = Splitter(stepper.adapter)
+        self._meter = meter
+        self._runner = runner
+        self._source = source
 
-    def step(self, rows: Sequence[Batch], batches: list[Any], budget: Budget | None) -> float:
-        """Fetching and collating the rows again is part of what regrouping costs."""
-        source, trainer = self._source, self._adapter.trainer
-        origins = [Origin(source.dataset, source.collator, [row.index for row in batch]) for batch in rows]
+    def step(self, rows: Sequence[Rows], budget: Budget | None) -> float:
+        """Collating the rows again is part of what regrouping costs."""
+        batches = list(map(self._batch, rows))
+        plan = replace(self._runner.plan, weighting="scaled", budget=budget)
 
-        def regroup(fetched: list[Any]) -> list[Any]:
-            parts = Splitter(self._adapter, "scaled", budget).regrouped(list(map(TypedBatch, fetched, origins)))
-            return [on_the_device(trainer, part.piece.inputs) for part in parts] or fetched
+        def step() -> None:
+            regrouped = self._splitter.regrouped(batches, plan) if budget else None
+            self._runner.step([batch.inputs for batch in batches], regrouped=regrouped)
 
-        return self._seconds(lambda: self._runner.step(batches, regroup=regroup if budget else None))
+        return self._seconds(step)
 
     def overhead(self, rows: Sequence[Row], budget: Budget) -> int:
         """What one more piece costs, in tokens. From the times of a short piece and of a large one."""
-        collation = Collation.of(self._adapter)
-        groups = Allowance(budget, collation, self._adapter.trainer.args.device).groups(rows)
+        collation = self._splitter.collation
+        by_index = {row.index: row for row in rows}
+        groups = [map(by_index.__getitem__, own) for own in Allowance(Plan(budget=budget), collation).groups(rows)]
         small = (min(rows, key=lambda row: row.length),)
         large = max(map(tuple, groups), key=lambda group: cost_of(group, collation).tokens)
         least, most = (cost_of(group, collation).tokens for group in (small, large))
@@ -47,9 +56,13 @@ class Timer:
             return _NEVER_SPLIT
         return max(1, round(short * (most - least) / (long - short) - least))
 
-    def _piece(self, rows: Batch) -> float:
-        (batch,), counts = self._adapter.fetch([self._source.collate([self._source.item(row.index) for row in rows])])
-        return self._seconds(lambda: self._adapter.step(batch, counts, is_last=False))
+    def _batch(self, rows: Rows) -> Batch:
+        return Batch.of([self._source.item(row.index) for row in rows], self._source.collator, self._reach)
+
+    def _piece(self, rows: Rows) -> float:
+        batch = self._batch(rows)
+        _, call = self._adapter.fetch([batch.inputs])
+        return self._seconds(lambda: self._runner.run(Cut.whole(batch), call, is_last=False))
 
     def _seconds(self, work: Callable[[], object]) -> float:
         self._meter.synchronize()

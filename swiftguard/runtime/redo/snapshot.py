@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import functools
+import pickle
 import random
 import types
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, Iterator
 
 import numpy as np
 import torch
 
-from ..step.pieces import random_state
+from .reach import GENERATORS, SEQUENCES, Reach, assign, entries
 
-_MOST_ITEMS = 10_000  # a larger container is data or a vocabulary, which is only read
-_MOST_VISITED = 512  # of one container's items
+_MOST_ITEMS = 10_000  # of a larger container, only a list's growth is undone
 _MOST_ELEMENTS = 1 << 18  # a larger tensor is not copied; a change to it is noticed
-MOST_SAMPLED = 2048  # elements of a tensor
-_PLAIN = (str, bytes, int, float, type(None), type, types.ModuleType, types.FunctionType, torch.nn.Parameter)
-# Other threads use these libraries' objects, or they are only read.
-_SHARED = frozenset({"threading", "_thread", "queue", "multiprocessing", "concurrent", "asyncio"})
-_NOT_VISITED = _SHARED | {"logging", "datasets", "pyarrow", "tokenizers", "deepspeed", "tqdm", "wandb", "swanlab"}
+_MOST_SAMPLED = 2048  # elements of a weight
 
 
 class Irreversible(Exception):
@@ -29,62 +25,71 @@ class Irreversible(Exception):
 
 def sample_of(tensor: Any) -> Any:
     flat = tensor.detach().reshape(-1)
-    return flat[:: len(flat) // MOST_SAMPLED + 1 | 1].clone()
+    return flat[:: len(flat) // _MOST_SAMPLED + 1 | 1].clone()
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
 
 
 class Snapshot:
-    """The random states, and what can be reached from `roots` within `depth` steps. It may be restored many times."""
+    """The random states, and all within a reach. It may be restored many times, and waits for no device until then."""
 
-    def __init__(self, roots: Iterable[Any], depth: int, weights: Iterable[Any] = ()) -> None:
-        """`weights` are not copied, and must not change."""
-        self._undo: list[Callable[[], object]] = [random_state()]
+    def __init__(self, reach: Reach, modules: Iterable[Any] = (), weights: Iterable[Any] = ()) -> None:
+        """The buffers and attributes of `modules` count too. `weights` are not copied, and must not change."""
+        cards = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        self._states = [(own, state_of(own)) for own in (random, np.random, torch.default_generator, *cards)]
+        self._undo: list[Callable[[], object]] = []
         self._weights = [(weight, sample_of(weight)) for weight in weights]
-        seen, level = set(), list(roots)
-        for distance in range(depth + 1):
-            found = []
-            for value in level:
-                if not isinstance(value, _PLAIN) and id(value) not in seen:
-                    seen.add(id(value))
-                    found += self._note(value, is_root=not distance)
-            level = found
+        for _, value in reach:
+            self._note(value)
+        for module in modules:
+            for value in (module, module._buffers, *module._buffers.values()):
+                self._note(value)
 
     def restore(self) -> None:
         for undo in self._undo:
             undo()
+        for generator, state in self._states:
+            set_state(generator, state)
         if not all(sample_of(weight).allclose(sample, 0, 0, equal_nan=True) for weight, sample in self._weights):
             raise Irreversible("the weights have changed")
 
-    def _note(self, value: Any, *, is_root: bool) -> list[Any]:
-        """Returns what it leads to."""
-        if isinstance(value, (dict, list, set, collections.deque, tuple)):
-            return self._note_container(value) if len(value) <= _MOST_ITEMS else []
-        if torch.is_tensor(value):
-            self._note_tensor(value)
-        elif isinstance(value, (torch.Generator, np.random.RandomState)):
-            self._undo.append(functools.partial(value.set_state, value.get_state()))
-        elif isinstance(value, np.random.Generator):
-            self._undo.append(functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state))
-        elif type(value) is random.Random:
-            self._undo.append(functools.partial(value.setstate, value.getstate()))
-        elif isinstance(value, functools.partial):
-            return [value.func, *value.args, *value.keywords.values()]
-        elif isinstance(value, types.MethodType):
-            return [value.__self__]
-        elif _library(value) not in _NOT_VISITED and isinstance(getattr(value, "__dict__", None), dict):
-            is_shared = not is_root and not _SHARED.isdisjoint(map(_library, vars(value).values()))
-            return [] if is_shared else self._note_container(vars(value))
-        return []
+    def has_drawn(self) -> bool:
+        """Whether a random number was drawn since."""
+        return any(_comparable(state_of(generator)) != _comparable(state) for generator, state in self._states)
 
-    def _note_container(self, container: Any) -> list[Any]:
-        items = _items(container)
-        if not isinstance(container, tuple):
-            self._undo.append(lambda: _refill(container, items))
-        return items if len(items) <= 2 * _MOST_VISITED else []
+    def _note(self, value: Any) -> None:
+        if isinstance(value, GENERATORS):
+            if not isinstance(value, random.SystemRandom):
+                self._states.append((value, state_of(value)))
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable and value.size <= _MOST_ITEMS:
+                self._undo.append(functools.partial(np.copyto, value, value.copy()))
+        elif torch.is_tensor(value) and not isinstance(value, torch.nn.Parameter):
+            self._note_tensor(value)
+        elif isinstance(value, (*SEQUENCES, set)):
+            if len(value) <= _MOST_ITEMS:
+                self._undo.append(functools.partial(_refill, value, list(value)))
+            elif isinstance(value, list):
+                self._undo.append(functools.partial(value.__delitem__, slice(len(value), None)))
+        elif len(own := entries(value)) <= _MOST_ITEMS:
+            self._undo.append(functools.partial(_reassign, value, dict(own)))
 
     def _note_tensor(self, tensor: Any) -> None:
         if tensor.is_meta or tensor.is_inference() or tensor.layout is not torch.strided:
             return
-        version, kept = tensor._version, tensor.detach().clone() if tensor.numel() <= _MOST_ELEMENTS else None
+        version = tensor._version
+        kept = tensor.detach().clone() if tensor.numel() <= _MOST_ELEMENTS else None
 
         def undo() -> None:
             if kept is None and tensor._version != version:
@@ -95,21 +100,33 @@ class Snapshot:
         self._undo.append(undo)
 
 
-def _library(value: Any) -> str:
-    return str(type(value).__module__).partition(".")[0]
+@contextlib.contextmanager
+def rewinding(reach: Reach) -> Iterator[Snapshot]:
+    snapshot = Snapshot(reach)
+    try:
+        yield snapshot
+    finally:
+        snapshot.restore()
 
 
-def _items(container: Any) -> list[Any]:
-    return [part for pair in container.items() for part in pair] if isinstance(container, dict) else list(container)
+def _comparable(state: Any) -> bytes:
+    return bytes(state.cpu().numpy()) if torch.is_tensor(state) else pickle.dumps(state)
 
 
 def _refill(container: Any, items: list[Any]) -> None:
-    now = _items(container)
-    if len(now) == len(items) and all(new is old for new, old in zip(now, items)):
-        return
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in zip(items[::2], items[1::2]):
-            container[key] = value
-    else:
+    if len(container) != len(items) or any(new is not old for new, old in zip(container, items)):
+        container.clear()
         (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _reassign(holder: Any, before: dict[Any, Any]) -> None:
+    """Key by key, since other threads may be reading it. What an import has added stays, as the import does."""
+    now = entries(holder)
+    for key in [key for key in now if key not in before and not isinstance(now[key], types.ModuleType)]:
+        if isinstance(holder, type):
+            delattr(holder, key)
+        elif not isinstance(holder, types.CellType):
+            del now[key]  # type: ignore[attr-defined]
+    for key, value in before.items():
+        if key not in now or now[key] is not value:
+            assign(holder, key, value)

@@ -1,7 +1,4 @@
-"""The savers: ways to run a step in less memory, with the same gradient. They patch the model only during a step.
-
-A recipe may carry a copy of this package after one of `patches.py`, so it imports nothing else of the probe.
-"""
+"""The savers: ways to run a step in less memory, with the same gradient. They patch the model only during a step."""
 
 from __future__ import annotations
 
@@ -12,54 +9,45 @@ from typing import Any, Callable, Iterator
 import torch
 
 from ..offload.host_memory import HostStore
-from ..patches import replaced, wrap
+from ..patches import replaced
+from ..protocol import CHUNK, Plan
+from ..weights import models_of
 from .logits import Chunking, LazyLogits, as_now
 from .slices import in_tiles, positions_in
 
-_ATTENTION = "_attn_implementation_internal"
 _MLP_NAMES = ("mlp", "feed_forward", "ffn", "block_sparse_moe", "shared_mlp")
 _TOWER_NAMES = ("visual", "vision_tower", "vision_model", "vpm")
 
 
 class Savers:
-    def __init__(self, trainer: Any, chunk: int, tile: int) -> None:
-        """`chunk` and `tile` are the positions in a slice of the logits and of an MLP."""
-        self._trainer, self.chunking, self.tile = trainer, Chunking(chunk), tile
-        self.above: dict[str, int] = {}  # those that are on, each with the tokens up to which a batch runs without it
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.chunking = Chunking(CHUNK)
         self.used: set[str] = set()
+        self._plan = Plan()
         self._is_zero3 = False
-        trainer.memory_savers = self
-        wrap(trainer, "training_step", self._training_step)
-        wrap(trainer, "prediction_step", self._prediction_step)
-
-    def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._patched(keeps_logits=False):
-            return original(*args, **kwargs)
-
-    def _prediction_step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._patched(keeps_logits=not (args[0] if args else kwargs.get("prediction_loss_only"))):
-            return original(model, inputs, *args, **kwargs)
 
     @contextlib.contextmanager
-    def _patched(self, *, keeps_logits: bool) -> Iterator[None]:
+    def patched(self, plan: Plan, *, keeps_logits: bool) -> Iterator[None]:
+        self._plan = plan
+        self.chunking.size = plan.chunk
         with contextlib.ExitStack() as undo:
 
             def around(module: Any, name: str, wrapper: Callable[..., Any]) -> None:
                 undo.enter_context(replaced(module, **{name: functools.partial(wrapper, getattr(module, name))}))
 
-            # Looked up for each step, since `train` may build a new model, or shard it.
-            store, models = HostStore(), models_of(self._trainer) if self.above else []
+            store, models = HostStore(), models_of(self._trainer) if plan.savers else []
             self._is_zero3 = any(hasattr(weight, "ds_id") for model in models for weight in model.parameters())
             for model in models:
                 head = head_of(model)
-                if "chunked_loss" in self.above and head is not None and not keeps_logits:
+                if "chunked_loss" in plan.savers and head is not None and not keeps_logits:
                     around(head, "_call_impl", functools.partial(self._head, head))  # outside the module's hooks
-                for mlp in _outermost(model, _MLP_NAMES) if "tiled_mlp" in self.above else ():
+                for mlp in _outermost(model, _MLP_NAMES) if "tiled_mlp" in plan.savers else ():
                     around(mlp, "forward", self._mlp)
-                for tower in frozen_towers(model) if "detached_tower" in self.above else ():
+                for tower in frozen_towers(model) if "detached_tower" in plan.savers else ():
                     for part in (part for part in tower.modules() if part._forward_hooks):
                         around(part, "_call_impl", self._detached)
-                for layer in model.modules() if "activation_offload" in self.above else ():
+                for layer in model.modules() if "activation_offload" in plan.savers else ():
                     if "_gradient_checkpointing_func" in vars(layer):
                         around(layer, "_gradient_checkpointing_func", functools.partial(self._checkpoint, store))
             yield
@@ -78,7 +66,7 @@ class Savers:
 
     def _mlp(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         positions = positions_in(args[0]) if len(args) == 1 and not kwargs else 0
-        count = -(-positions // self.tile) if positions > self.above["tiled_mlp"] else 1
+        count = -(-positions // self._plan.tile) if positions > self._plan.savers["tiled_mlp"] else 1
         if self._is_zero3 and positions:  # each tile gathers the weights, so all ranks run as many
             most = torch.tensor(count, device=args[0].device)
             torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
@@ -97,35 +85,18 @@ class Savers:
         return output.detach()
 
     def _checkpoint(self, store: HostStore, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if len(args) < 2 or positions_in(args[1]) <= self.above["activation_offload"] or not torch.is_grad_enabled():
+        if (
+            len(args) < 2
+            or positions_in(args[1]) <= self._plan.savers["activation_offload"]
+            or not torch.is_grad_enabled()
+        ):
             return original(*args, **kwargs)
         self.used.add("activation_offload")
         return store.checkpoint(original, *args, **kwargs)
 
 
-def models_of(trainer: Any) -> list[Any]:
-    """The trained model and its reference, without what DeepSpeed or DDP wrap them in."""
-    models = (trainer.model, getattr(trainer, "ref_model", None))
-    return [getattr(model, "_modules", {}).get("module", model) for model in models if model is not None]
-
-
 def head_of(model: Any) -> Any:
     return getattr(model, "get_output_embeddings", lambda: None)()
-
-
-def fuse_attention(trainer: Any) -> Callable[[], None]:
-    """Returns what puts it back, for each part of the model as it was."""
-    configs = [vars(module).get("config") for model in models_of(trainer) for module in model.modules()]
-    configs += [getattr(config, name, None) for config in configs for name in getattr(config, "sub_configs", ())]
-    before = [(config, vars(config)[_ATTENTION]) for config in configs if _ATTENTION in getattr(config, "__dict__", ())]
-    for model in models_of(trainer):
-        model.set_attn_implementation("sdpa")
-
-    def put_back() -> None:
-        for config, kind in before:
-            vars(config)[_ATTENTION] = kind
-
-    return put_back
 
 
 def frozen_towers(model: Any) -> list[Any]:
@@ -149,16 +120,3 @@ def _gathered_once(head: Any, call: Callable[..., Any], hidden: Any) -> tuple[An
     with replaced(head, forward=lambda own: (own.view_as(own), *(weight.clone() for weight in head.parameters()))):
         hidden, *weights = call(hidden)
     return hidden, lambda rows: torch.nn.functional.linear(rows, *weights)
-
-
-def use_savers(trainer: Any, above: dict[str, int], chunk: int, tile: int) -> None:
-    """For a recipe, as `train` is called. That may yet build a new model."""
-
-    def loop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        fuse_attention(trainer)
-        return original(*args, **kwargs)
-
-    if "attention" in above:
-        wrap(trainer, "_inner_training_loop", loop)
-    if above.keys() - {"attention"}:
-        Savers(trainer, chunk, tile).above.update(above)

@@ -1,95 +1,72 @@
-"""Turning typed batches into pieces that fit."""
+"""Cutting typed batches into the pieces that a plan allows."""
 
 from __future__ import annotations
 
 from typing import NamedTuple, Sequence
 
-from ..protocol import Budget, Row
-from ..redo.snapshot import Snapshot
-from ..shapes import is_encoded, shape_of
+from .. import ranks
+from ..cost import cost_of
+from ..protocol import Plan, Row
 from ..trainers.hf import TrainerAdapter
 from .allowance import Allowance
-from .pieces import Piece, TypedBatch, collated, pieces_of
+from .batches import Batch
+from .pieces import Cut, Piece
+
+_WHOLE = 1 << 30  # as the size of a piece
 
 
 class Collation(NamedTuple):
     padded: bool
     logits: str
 
-    @classmethod
-    def of(cls, adapter: TrainerAdapter) -> Collation:
-        return cls(adapter.is_padded(), adapter.logits())
-
-
-class Part(NamedTuple):
-    piece: Piece
-    batch: TypedBatch
-    rows: Sequence[Row] = ()  # empty: the whole batch
-
-    @classmethod
-    def whole(cls, batch: TypedBatch) -> Part:
-        return cls(Piece(batch.inputs), batch)
-
-    @property
-    def size(self) -> int:
-        """0 if unknown."""
-        return len(self.rows or (self.batch.origin.indices if self.batch.origin else ()))
-
 
 class Splitter:
-    def __init__(self, adapter: TrainerAdapter, weighting: str | None, budget: Budget | None) -> None:
-        self.weighting, self._patch = weighting, adapter.patch_size()
-        self._allowance = Allowance(budget, Collation.of(adapter), adapter.trainer.args.device)
-        self.recover = self._allowance.recover
-        self.proven_rows: int | None = None  # see `Tally.rows`
+    def __init__(self, adapter: TrainerAdapter) -> None:
+        self.collation = Collation(adapter.is_padded(), adapter.logits())
+        self._patch = adapter.patch_size()
+        self._device = adapter.trainer.args.device
 
-    def parts(self, batch: TypedBatch) -> list[Part]:
-        whole = [Part.whole(batch)]
-        if not (self.weighting and batch.origin) or self._allowance.surely_fits(
-            batch.inputs, len(batch.origin.indices)
-        ):
-            return whole
-        shapes = self._shapes([batch])
-        return (
-            whole if not shapes or self._allowance.fits(shapes) else self._cut([batch], self._allowance.groups(shapes))
-        )
+    def shapes(self, batch: Batch, plan: Plan) -> list[Row]:
+        """Empty if it cannot be cut."""
+        return batch.shapes(self._patch, keeps_width=plan.keeps_width)
 
-    def evenly(self, batch: TypedBatch, size: int) -> list[Part]:
-        """Empty if its rows cannot be had."""
-        rows = sorted(self._shapes([batch]), key=lambda row: -row.length)
-        return self._cut([batch], [rows[start : start + size] for start in range(0, len(rows), size)]) if rows else []
+    def cut(self, batch: Batch, plan: Plan) -> Cut:
+        allowance = Allowance(plan, self.collation)
+        if not plan.weighting or allowance.surely_fits(batch.inputs, batch.size):
+            return Cut.whole(batch)
+        shapes = self.shapes(batch, plan)
+        if not shapes or allowance.fits(shapes):
+            return Cut.whole(batch)
+        return Cut.into(batch, allowance.groups(shapes), plan)
 
-    def regrouped(self, batches: Sequence[TypedBatch]) -> list[Part]:
-        """The rows of a whole step. Empty if they cannot be had."""
-        shapes = self._shapes(batches) if self.weighting == "scaled" else []
-        return self._cut(batches, self._allowance.groups(shapes)) if shapes else []
+    def regrouped(self, batches: Sequence[Batch], plan: Plan) -> Cut | None:
+        """The rows of a whole step, as those of one batch."""
+        if plan.weighting != "scaled" or plan.keeps_width or not all(batch.can_collate for batch in batches):
+            return None
+        merged = Batch.joined(batches)
+        return Cut.into(merged, Allowance(plan, self.collation).groups(self.shapes(merged, plan)), plan)
 
-    def shrink(self, failed: Part) -> bool:
-        """Whether the next attempt will be in smaller pieces."""
-        rows = failed.rows or (self._shapes([failed.batch]) if self.weighting else ())
-        if len(rows) > 1:
-            self._allowance.lower(rows)
-        return len(rows) > 1
+    def agreed(self, cuts: Sequence[Cut], plan: Plan) -> list[Cut]:
+        """All ranks cut a batch alike, since a loss may gather a value for each row. If one cannot, none does."""
+        sizes = ranks.least([min(len(piece.places) or _WHOLE for piece in cut.pieces) for cut in cuts], self._device)
+        agreed = []
+        for cut, size in zip(cuts, sizes):
+            if size != _WHOLE:
+                cut = self._evenly(cut.batch, size, plan)
+                fewest, most = ranks.least([len(cut.pieces), -len(cut.pieces)], self._device)
+                cut = cut if fewest == -most else Cut.whole(cut.batch)
+            agreed.append(cut)
+        return agreed
 
-    def note_a_pass(self, parts: Sequence[Part]) -> None:
-        if parts[0].rows and self._allowance.tokens is not None:
-            self.proven_rows = min(len(parts[0].rows), self.proven_rows or len(parts[0].rows))
+    def halved(self, batch: Batch, piece: Piece, plan: Plan) -> int | None:
+        """Half its tokens. None if it is one row, or cannot be cut."""
+        shapes = self.shapes(batch, plan) if plan.weighting else []
+        own = tuple(shape for shape in shapes if not piece.places or shape.index in piece.places)
+        return cost_of(own, self.collation).tokens // 2 if len(own) > 1 else None
 
-    def _shapes(self, batches: Sequence[TypedBatch]) -> list[Row]:
-        origin = batches[0].origin
-        if origin is None:
-            return []
-        snapshot = Snapshot([origin.dataset], depth=2)  # a data set may count, or draw from a generator of its own
+    def _evenly(self, batch: Batch, size: int, plan: Plan) -> Cut:
         try:
-            rows = [row for batch in batches for row in batch.rows()] if all(batch.rows() for batch in batches) else []
-            encoded = [row if is_encoded(row) else collated(origin.collate, [row]) for row in rows]
-        finally:
-            snapshot.restore()
-        return [shape_of(place, row, self._patch) for place, row in enumerate(encoded)]
-
-    def _cut(self, batches: Sequence[TypedBatch], groups: list[list[Row]]) -> list[Part]:
-        assert batches[0].origin and self.weighting
-        rows = [row for batch in batches for row in batch.rows()]
-        chosen = [[rows[shape.index] for shape in group] for group in groups]
-        pieces = pieces_of(batches[0].origin.collate, chosen, self.weighting)
-        return [Part(piece, batches[0], group) for piece, group in zip(pieces, groups)]
+            groups = Allowance(plan, self.collation).evenly(self.shapes(batch, plan), size)
+            return Cut.into(batch, groups, plan) if groups else Cut.whole(batch)
+        except Exception:  # the other ranks are waiting for a count
+            return Cut.whole(batch)

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import os
-import re
 import sys
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from ..patches import replaced
-from ..protocol import CHUNK, IN_STEP_SAVERS, TILE, Check, Resolved
+from ..protocol import Plan, Resolved
 from ..shapes import is_stream
+from ..weights import models_of, modules_of
 from . import rollouts
 
 if TYPE_CHECKING:
-    from ..step.savers import Savers
     from .hf_rows import Source
 
 _TRL_FUSED_HEAD = "_ChunkedLogProbFunction"
-_METRICS = ("custom_metrics", "_custom_metrics", "_stored_metrics", "_metrics")
+_ATTENTION = "_attn_implementation_internal"
 
 
 def _current(model: Any, name: str) -> Any:
@@ -30,23 +30,16 @@ def _current(model: Any, name: str) -> Any:
 
 
 class TrainerAdapter:
-    def __init__(self, trainer: Any, checkpointing: bool) -> None:
-        """`checkpointing` is what the trainer's arguments said when it was built."""
+    def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
-        self._checkpointing = [checkpointing or bool(_current(trainer.model, "is_gradient_checkpointing")), None]
-        self._put_attention_back: Callable[[], None] | None = None
-        self._syncs_each_batch = False
+        self.syncs_each_batch = False  # for FSDP's rehearsal
+        self._as_launched = self._checkpointing = self._checkpointing_as_launched()
+        self._eager_configs: list[tuple[Any, Any]] = []  # while sdpa has taken its place
 
-    @property
-    def savers(self) -> Savers:
-        """Those of a recipe's file, if there is one."""
-        from ..step.savers import Savers
-
-        return getattr(self.trainer, "memory_savers", None) or Savers(self.trainer, CHUNK, TILE)
-
-    @property
-    def chunks_the_loss(self) -> bool:
-        return hasattr(self.trainer, "memory_savers") and "chunked_loss" in self.savers.above
+    def _checkpointing_as_launched(self) -> tuple[bool, bool | None]:
+        """Of the model, and of a vision tower that has a switch of its own."""
+        is_on = _current(self.trainer.model, "is_gradient_checkpointing")
+        return bool(is_on or getattr(self.trainer, "_was_built_to_checkpoint", False)), None
 
     @property
     def is_fsdp(self) -> bool:
@@ -56,9 +49,8 @@ class TrainerAdapter:
     def is_sharded(self) -> bool:
         return self.is_fsdp or bool(self.trainer.is_deepspeed_enabled)
 
-    @property
-    def is_checkpointing(self) -> bool:
-        return bool(self._checkpointing[0])
+    def checkpoints_under(self, plan: Plan) -> bool:
+        return self._as_launched[0] if plan.checkpointing is None else plan.checkpointing
 
     @property
     def effective_batch(self) -> int:
@@ -80,7 +72,7 @@ class TrainerAdapter:
             "its optimizer steps in the backward pass": steps_in_backward and not self.is_sharded,
             "DDP has a static graph": getattr(trainer.model_wrapped, "static_graph", False),
             "auto_find_batch_size is on": args.auto_find_batch_size,
-            "a recipe's file splits its batches": getattr(trainer, "splits_its_batches", False),
+            "a recipe's file splits its batches": getattr(trainer, "splits_its_batches", False),  # of release 0.1
             f"it trains on {args.device}": args.device.type not in ("cpu", "cuda"),
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
@@ -95,21 +87,7 @@ class TrainerAdapter:
             return "its data is streamed"
         return "it uses DeepSpeed" if self.trainer.is_deepspeed_enabled else self.why_unguarded()
 
-    def why_flags_differ(self) -> str | None:
-        """What a smaller batch with more accumulation would change, although a full step has the same gradient."""
-        args = self.trainer.args
-        if getattr(args, "generation_batch_size", None):  # its loader fetches that many, whatever the micro-batch
-            return None
-        if args.dataloader_drop_last:
-            return "dataloader_drop_last would drop other rows"
-        by_strategy = re.search("length|rebalance", str(getattr(args, "train_sampling_strategy", "")))
-        if getattr(args, "group_by_length", False) or by_strategy:
-            return "group_by_length would put the rows in another order"
-        return None
-
     def has_a_short_step(self) -> bool:
-        if getattr(self.trainer.args, "generation_batch_size", None):  # its sampler leaves out an incomplete one
-            return False
         dataset, rows_a_step = self.trainer.train_dataset, self.effective_batch
         size = len(dataset) if hasattr(dataset, "__len__") else 0
         return bool(size % rows_a_step and self.trainer.state.max_steps > size // rows_a_step)
@@ -129,47 +107,39 @@ class TrainerAdapter:
         has_another = getattr(trainer, "compute_loss_func", None) or trainer.label_smoother
         return bool(is_plain and not has_another and getattr(trainer, "model_accepts_loss_kwargs", False))
 
-    def by_rule(self, reason: str) -> Check:
-        """Where nothing could be measured."""
-        from ..check.savers import ruled_out
-
-        weighting = self._known_weighting()
-        unknown = "" if weighting else f"it could not be checked, since {reason}"
-        may_split = weighting is not None and not self.balances_experts()
-        reasons = ruled_out(self, balances_experts=self.balances_experts())
-        may_gather = weighting != "scaled" or type(self.trainer).compute_loss.__module__.startswith("trl.")
-        by_flags, why_stays = may_split, None
-        if rollouts.generates(self.trainer):
-            why_stays = rollouts.why_batch_stays(self.trainer)
-            by_flags = why_stays is None
-        return Check(
-            weighting if may_split and not self.why_unguarded() else None,
-            by_flags,
-            inconclusive=why_stays or reason,
-            in_lockstep=self.is_sharded or (may_gather and self.trainer.args.world_size > 1),
-            savers={name: why or unknown for name, why in reasons.items()},
-        )
-
-    def _known_weighting(self) -> str | None:
+    def known_weighting(self) -> str | None:
         return "scaled" if self.has_the_usual_loss() else None
 
-    def metrics(self) -> list[Any]:
-        """What a step adds to, besides the gradients."""
-        return [getattr(self.trainer, name) for name in _METRICS if hasattr(self.trainer, name)]
+    def resolution(self) -> float:
+        """The relative step between the numbers of the coarsest format that it computes in."""
+        import torch
+
+        args = self.trainer.args
+        formats = {weight.dtype for weight in self.trainer.model.parameters() if weight.element_size() == 2}
+        formats |= {own for own, is_on in ((torch.bfloat16, args.bf16), (torch.float16, args.fp16)) if is_on}
+        return max((float(torch.finfo(own).eps) for own in formats if own.is_floating_point), default=0.0)
+
+    def samples_answers(self) -> bool:
+        """In an evaluation that generates."""
+        config = getattr(self.trainer.model, "generation_config", None)
+        return bool(getattr(self.trainer, "_gen_kwargs", {}).get("do_sample", getattr(config, "do_sample", False)))
+
+    def generation_padding(self) -> int:
+        return getattr(getattr(self.trainer.model, "generation_config", None), "pad_token_id", None) or 0
 
     @contextlib.contextmanager
-    def counting_once(self, inputs: Any) -> Iterator[list[Any]]:
+    def counting_once(self, inputs: Any) -> Iterator[None]:
         """Newer versions count an evaluation batch's tokens over all ranks. Its pieces share that one count."""
         trainer, counts = self.trainer, []  # type: ignore[var-annotated]
-        count = getattr(trainer, "_get_num_items_in_batch", None)
+        count = getattr(type(trainer), "_get_num_items_in_batch", None)
 
         def once(_: Any, *args: Any) -> Any:
             if count and not counts:
-                counts.append(count([inputs], *args))
+                counts.append(count(trainer, [inputs], *args))
             return counts[0]
 
         with replaced(trainer, **{"_get_num_items_in_batch": once} if count else {}):
-            yield counts
+            yield
 
     def save_checkpoint(self, folder: str) -> None:
         """Of the last completed step, apart from the user's checkpoints and their hub."""
@@ -188,7 +158,7 @@ class TrainerAdapter:
             "batch_size": args.per_device_train_batch_size,
             "grad_accum": args.gradient_accumulation_steps,
             "eval_batch_size": args.per_device_eval_batch_size,
-            "checkpointing": self._checkpointing[0],
+            "checkpointing": self._as_launched[0],
             "zero_stage": int(plugin.zero_stage) if plugin is not None else 0,
         }
         return Resolved(settings, args.world_size, os.path.abspath(args.output_dir))
@@ -212,30 +182,36 @@ class TrainerAdapter:
         finally:
             self.trainer._train_batch_size = usual
 
-    def fetch(self, batches: list[Any]) -> tuple[list[Any], tuple[Any, ...]]:
-        """A step's batches as the trainer holds them, and the token count that newer versions pass with each."""
+    def fetch(self, batches: list[Any]) -> tuple[list[Any], Callable[[Any], Any]]:
+        """A step's batches as the trainer holds them, and its step on one of them, with that step's count of tokens."""
         from accelerate.utils import send_to_device  # type: ignore[import-not-found,unused-ignore]
 
         trainer = self.trainer
         trainer.current_gradient_accumulation_steps = len(batches)
-        if not hasattr(trainer, "get_batch_samples"):
-            return batches, ()
-        # An override may take *args, so the signature is read from transformers' own class.
-        base = sys.modules["transformers.trainer"].Trainer
-        device = [trainer.args.device] if "device" in inspect.signature(base.get_batch_samples).parameters else []
-        on_device = (send_to_device(batch, trainer.args.device) for batch in batches)
-        batches, count = trainer.get_batch_samples(on_device, len(batches), *device)
-        return batches, (count,)
+        counts = []
+        if hasattr(trainer, "get_batch_samples"):
+            # An override may take *args, so the signature is read from transformers' own class.
+            base = sys.modules["transformers.trainer"].Trainer
+            device = [trainer.args.device] if "device" in inspect.signature(base.get_batch_samples).parameters else []
+            on_device = (send_to_device(copy.copy(batch), trainer.args.device) for batch in batches)
+            batches, *counts = trainer.get_batch_samples(on_device, len(batches), *device)
+        return batches, lambda inputs: trainer.training_step(trainer.model_wrapped, inputs, *counts)
 
-    def step(self, batch: Any, counts: tuple[Any, ...], *, is_last: bool) -> Any:
-        """One micro-batch forward and backward. DeepSpeed applies the optimizer inside the last one."""
-        trainer, model = self.trainer, self.trainer.model_wrapped
-        trainer.accelerator.gradient_state._set_sync_gradients(is_last)
+    @contextlib.contextmanager
+    def micro_batch(self, *, is_last: bool) -> Iterator[None]:
+        """As the Trainer's loop sets it up. DeepSpeed applies the optimizer inside the last one."""
+        trainer = self.trainer
+        state = trainer.accelerator.gradient_state
+        usual = state.sync_gradients
+        state._set_sync_gradients(is_last)
         if trainer.is_deepspeed_enabled:
-            model.set_gradient_accumulation_boundary(is_last)
-        syncs = is_last or trainer.is_deepspeed_enabled or self._syncs_each_batch
-        with contextlib.nullcontext() if syncs else trainer.accelerator.no_sync(model):
-            return trainer.training_step(model, batch, *counts)
+            trainer.model_wrapped.set_gradient_accumulation_boundary(is_last)
+        syncs = is_last or trainer.is_deepspeed_enabled or self.syncs_each_batch
+        try:
+            with contextlib.nullcontext() if syncs else trainer.accelerator.no_sync(trainer.model_wrapped):
+                yield
+        finally:
+            state._set_sync_gradients(usual)
 
     def gather_state(self) -> None:
         """The part of a save that takes memory."""
@@ -291,33 +267,32 @@ class TrainerAdapter:
         return "all"
 
     def has_eager_attention(self) -> bool:
-        return getattr(getattr(self.trainer.model, "config", None), "_attn_implementation", None) == "eager"
+        """As it was launched."""
+        kind = getattr(getattr(self.trainer.model, "config", None), "_attn_implementation", None)
+        return kind == "eager" or bool(self._eager_configs)
 
-    def apply(self, knobs: Mapping[str, Any]) -> None:
-        """Turns the knobs that need no restart, but not the training batch. No `attention` is the typed one."""
-        if "gradient_sync" in knobs:
-            self._syncs_each_batch = knobs["gradient_sync"] == "each-batch" or self._is_told_to_sync()
-        if "eval_batch_size" in knobs:
-            self.trainer.args.per_device_eval_batch_size = knobs["eval_batch_size"]
-        enabled, vision = knobs.get("checkpointing", self._checkpointing[0]), knobs.get("vision_checkpointing")
-        vision = self._checkpointing[1] if vision is None else vision
+    def turn(self, plan: Plan) -> None:
+        """The model's own switches. They stay so until another plan."""
+        enabled = self.checkpoints_under(plan)
+        vision = self._as_launched[1] if plan.vision_checkpointing is None else plan.vision_checkpointing
         if enabled != self._checkpointing[0] or self._checkpointing[1] not in (None, vision):
             self._switch_checkpointing(enabled, vision)
-        self._checkpointing = [enabled, vision]
-        for name in knobs.keys() & IN_STEP_SAVERS:
-            if knobs[name]:
-                self.savers.above.setdefault(name, 0)
-            elif hasattr(self.trainer, "memory_savers"):
-                self.savers.above.pop(name, None)
-        if knobs.get("attention") and not self._put_attention_back:
-            from ..step.savers import fuse_attention
+        self._checkpointing = enabled, vision
+        if plan.attention and not self._eager_configs and self.has_eager_attention():
+            self._fuse_attention()
+        while not plan.attention and self._eager_configs:
+            config, kind = self._eager_configs.pop()
+            vars(config)[_ATTENTION] = kind
 
-            self._put_attention_back = fuse_attention(self.trainer)
-        elif not knobs.get("attention", True) and self._put_attention_back:
-            self._put_attention_back()
-            self._put_attention_back = None
+    def _fuse_attention(self) -> None:
+        configs = [vars(module).get("config") for module in modules_of(self.trainer)]
+        configs += [getattr(config, name, None) for config in configs for name in getattr(config, "sub_configs", ())]
+        owners = (config for config in configs if _ATTENTION in getattr(config, "__dict__", ()))
+        self._eager_configs = [(config, vars(config)[_ATTENTION]) for config in owners]
+        for model in models_of(self.trainer):
+            model.set_attn_implementation("sdpa")
 
-    def _is_told_to_sync(self) -> bool:
+    def is_told_to_sync(self) -> bool:
         """By accelerate's own option, which only newer Trainers obey."""
         is_set = self.trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
         return bool(is_set) and '"sync_each_batch"' in inspect.getsource(sys.modules["transformers.trainer"])

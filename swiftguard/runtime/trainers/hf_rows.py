@@ -12,7 +12,7 @@ import numpy as np
 from .. import ranks
 from ..protocol import Row
 from ..shapes import is_encoded, is_stream, shape_of
-from ..step.pieces import collated
+from ..step.keeping import collated
 
 _STREAM_ROWS = 2000
 _STREAM_SECONDS = 15

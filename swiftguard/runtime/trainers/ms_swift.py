@@ -14,9 +14,12 @@ _FRAME_CAPS = ("video_segments", "max_num_frames", "nframes", "num_frames")  # o
 
 
 class SwiftAdapter(TrainerAdapter):
-    def __init__(self, trainer: Any, checkpointing: bool) -> None:
-        super().__init__(trainer, checkpointing)
-        self._checkpointing = [checkpointing, getattr(trainer.args, "vit_gradient_checkpointing", None)]
+    def _checkpointing_as_launched(self) -> tuple[bool, bool | None]:
+        is_on = getattr(self.trainer, "_was_built_to_checkpoint", False)
+        return is_on, getattr(self.trainer.args, "vit_gradient_checkpointing", None)
+
+    def generation_padding(self) -> int:
+        return 0
 
     @property
     def _template(self) -> Any:
@@ -26,7 +29,7 @@ class SwiftAdapter(TrainerAdapter):
         is_moe = getattr(getattr(self.trainer.model, "model_info", None), "is_moe_model", False)
         return bool(is_moe and getattr(self.trainer.args, "router_aux_loss_coef", 0))
 
-    def _known_weighting(self) -> str | None:
+    def known_weighting(self) -> str | None:
         trainer, owner = self.trainer, type(self.trainer).compute_loss.__qualname__.partition(".")[0]
         if not type(trainer).compute_loss.__module__.startswith(("swift.", "trl.")):
             return None

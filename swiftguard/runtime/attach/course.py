@@ -1,0 +1,79 @@
+"""The plan that one Trainer follows, and all that may change it: the check, and the remedies for an OOM."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Mapping
+
+from ..check.savers import ruled_out, without
+from ..plan.remedies import Switches
+from ..protocol import Check, Guard, Plan
+from ..trainers.hf import TrainerAdapter
+from .reporter import Reporter
+
+if TYPE_CHECKING:
+    from .evaluation import EvaluationGuard
+
+_CHECKPOINTING_DIFFERS = "the check found that it changes this model's gradient or numbers"
+
+
+class Course:
+    def __init__(
+        self, adapter: TrainerAdapter, reporter: Reporter, guard: Guard | None, plan: Plan, check: Check
+    ) -> None:
+        """Without a `guard`, the plan is followed and no OOM is redone."""
+        self.adapter = adapter
+        self.reporter = reporter
+        self.guard = guard
+        self.check = check
+        plan = replace(plan, attention=plan.attention and adapter.has_eager_attention())  # else a flag has turned it
+        self.plan = plan
+        self.evaluation: EvaluationGuard | None = None
+        # What could not be measured yet is allowed until its first step, which is compared before it counts.
+        balances = adapter.balances_experts()
+        reasons = dict(ruled_out(adapter, balances_experts=balances) if check.inconclusive else check.savers)
+        reasons["checkpointing"] = "" if check.checkpointing else _CHECKPOINTING_DIFFERS
+        offered = guard.savers if guard else ()
+        self.switches = Switches(adapter, [own for own in offered if any(reasons.get(name) == "" for name in own)])
+        refusals = {name: reasons[name] for name in plan.switches if reasons.get(name)}
+        if check.inconclusive and not balances:
+            weighting: str | None = check.weighting or plan.weighting or "scaled"
+        else:
+            weighting = check.weighting
+        if not (plan.budget or (guard and guard.may_split)):
+            weighting = None
+        elif plan.budget and not weighting:
+            refusals["pieces"] = check.why_whole or "they could not be checked"
+        self.refuse(refusals)
+        self.plan = replace(self.plan, weighting=weighting, keeps_width=check.keeps_width or plan.keeps_width)
+
+    def refuse(self, refusals: Mapping[str, str]) -> None:
+        args = self.adapter.trainer.args
+        typed = {
+            "pieces": {"batch_size": args.per_device_train_batch_size, "grad_accum": args.gradient_accumulation_steps},
+            "evaluation": {"eval_batch_size": args.per_device_eval_batch_size},
+            "attention": {"attention": None},
+        }
+        for name, reason in refusals.items():
+            why = f"in pieces, {reason}" if name == "pieces" else reason
+            self.reporter.refused(typed.get(name, {name: False}), why)
+        self.plan = without(self.plan, refusals)
+
+    def learn(self, refusals: Mapping[str, str], differences: Mapping[str, float]) -> None:
+        """Tells the supervisor where a comparison in the run has gone beyond the check before step 1."""
+        check = self.check
+        new = {name: float(f"{value:.2g}") for name, value in differences.items() if name not in check.differences}
+        savers = {name: refusals.get(name, "" if name in new else why) for name, why in check.savers.items()}
+        check = replace(check, differences={**check.differences, **new}, savers=savers)
+        if "checkpointing" in refusals:
+            check = replace(check, checkpointing=False)
+        if "evaluation" in refusals:
+            check = replace(check, why_evaluation_whole=refusals["evaluation"])
+        way = self.plan.weighting, self.plan.keeps_width
+        if "pieces" in {*refusals, *differences} and way != (check.weighting, check.keeps_width):
+            check = replace(check, weighting=way[0], keeps_width=way[1], by_flags=False)
+            check = replace(check, why_whole=refusals.get("pieces"))
+        self.refuse(refusals)
+        if check != self.check:
+            self.check = replace(check, step=self.adapter.trainer.state.global_step + 1)
+            self.reporter.listener.try_to_send(self.check)

@@ -1,0 +1,69 @@
+"""The next plan after an OOM: smaller pieces, or one more switch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Mapping, NamedTuple, Sequence
+
+from ..protocol import CHUNK, SLOW_SAVERS, TILE, Plan
+from ..shapes import tokens_in
+from ..trainers.hf import TrainerAdapter
+from .meters import room
+
+_IN_EVALUATION = ("chunked_loss", "attention", "tiled_mlp")
+_LEAST_TOKENS = {"chunked_loss": CHUNK, "tiled_mlp": TILE}
+# With this much more room than at the OOM, its limit no longer holds.
+_RECOVERY = 1.1
+_LEAST_RECOVERY = 64 << 20
+
+
+class Remedy(NamedTuple):
+    plan: Plan
+    words: str
+    knobs: Mapping[str, Any] = {}  # that it turns
+
+
+class Shortage:
+    """The limit on a piece's tokens that an OOM has set, for as long as memory is that short."""
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._room = 0
+
+    def lowered(self, plan: Plan, tokens: int) -> Plan:
+        self._room = room(self._device)
+        return replace(plan, tokens=tokens)
+
+    def recovered(self, plan: Plan) -> Plan:
+        is_over = plan.tokens is not None and room(self._device) > self._room * _RECOVERY + _LEAST_RECOVERY
+        return replace(plan, tokens=None) if is_over else plan
+
+
+class Switches:
+    """For when a single row is too much."""
+
+    def __init__(self, adapter: TrainerAdapter, offered: Sequence[Mapping[str, Any]]) -> None:
+        self._adapter = adapter
+        self._left = list(offered)
+
+    def turn_the_next(self, plan: Plan, inputs: Any, *, evaluation: bool = False) -> Remedy | None:
+        """`inputs` ran out of memory."""
+        tokens = tokens_in(inputs)
+        for name in SLOW_SAVERS:
+            if 0 < tokens <= plan.savers.get(name, 0) and self._may_help(name, plan, tokens, evaluation):
+                lowered = replace(plan, savers={**plan.savers, name: tokens // 2})
+                return Remedy(lowered, f"with {name} on shorter rows too")
+        for knobs in self._left:
+            turned = plan.with_switches(knobs)
+            if turned != plan and all(self._may_help(name, plan, tokens, evaluation) for name in knobs):
+                self._left.remove(knobs)
+                slow = {name: tokens // 2 for name in SLOW_SAVERS if name in knobs}
+                words = " and ".join(value if isinstance(value, str) else name for name, value in knobs.items())
+                return Remedy(replace(turned, savers={**turned.savers, **slow}), f"with {words}", knobs)
+        return None
+
+    def _may_help(self, name: str, plan: Plan, tokens: int, evaluation: bool) -> bool:
+        checkpoints = self._adapter.checkpoints_under(plan)
+        if name == ("checkpointing" if checkpoints else "activation_offload"):
+            return False
+        return (name in _IN_EVALUATION or not evaluation) and not 0 < tokens <= _LEAST_TOKENS.get(name, 0)

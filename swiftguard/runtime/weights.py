@@ -1,0 +1,30 @@
+"""A trainer's models, weights and optimizer, without what libraries wrap them in."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable
+
+
+def models_of(trainer: Any) -> list[Any]:
+    """The trained model and its reference, without what DeepSpeed or DDP wrap them in."""
+    models = (trainer.model, getattr(trainer, "ref_model", None))
+    return [getattr(model, "_modules", {}).get("module", model) for model in models if model is not None]
+
+
+def modules_of(trainer: Any) -> list[Any]:
+    return [module for model in models_of(trainer) for module in model.modules()]
+
+
+def size_of(tensors: Iterable[Any]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def trained_weights(trainer: Any) -> list[Any]:
+    return [weight for weight in trainer.model.parameters() if weight.requires_grad]
+
+
+def plain_optimizer(trainer: Any) -> Any:
+    optimizer = trainer.optimizer
+    for _ in range(3):  # accelerate and DeepSpeed each wrap it
+        optimizer = getattr(optimizer, "optimizer", optimizer)
+    return optimizer
