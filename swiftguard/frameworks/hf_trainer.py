@@ -73,7 +73,7 @@ def source_of(invocation: Invocation) -> str:
     if _parses(own) or _builds(own):
         return own
     used = used_source(Modules(invocation))
-    return f"{own}\n{used}" if _shows_a_trainer(used) else own
+    return f"{own}\n{used}" if re.search(r"Trainer[()]", used) and _shows_a_trainer(used) else own
 
 
 def _shows_a_trainer(source: str) -> bool:
@@ -298,6 +298,8 @@ class ScriptCommand(TrainingCommand):
             return True
         if arguments.boolean("do_train"):
             return False
+        if source != self._invocation.script_source() and not _has_flags(self._invocation):
+            return True  # the imported code that builds the Trainer may not be run at all
         if re.search(r"\.do_train\b", source) or (re.search(_EVALUATES, source) and ".train(" not in source):
             return True
         return any(map(arguments.boolean, ("do_eval", "do_predict"))) and not self._evaluates_during_training()

@@ -127,19 +127,21 @@ def _changed(trainer: Any, arguments: Any, changes: dict[str, Any]) -> Iterator[
 
 
 def _kind_of(trainer: Any) -> tuple[Any, ...]:
-    """What decides whether a smaller batch gives the same gradient."""
+    """What decides whether a smaller batch gives the same gradient. It is kept, since training may wrap the model."""
     parts = (trainer, trainer.model, getattr(trainer, "data_collator", None), trainer.train_dataset)
     options = (getattr(trainer.args, name, None) for name in _SHAPE_THE_LOSS)
-    return (*map(type, parts), getattr(trainer, "compute_loss_func", None), *options)
+    kind = (*map(type, parts), getattr(trainer, "compute_loss_func", None), *options)
+    return tuple(vars(trainer).setdefault("_kind_for_overrides", kind))
 
 
 def override_arguments(values: dict[str, Any], training: int = 1, **own: Any) -> None:
-    """Gives `values` to the Trainer of that call of `train`, if it has the batch size and accumulation of `own`.
+    """Gives `values` to the first Trainer, from that call of `train` on, with the batch and accumulation of `own`.
 
     Later ones of the same kind get them too, as in a loop over folds. Any other is left alone. They hold only while
     that Trainer works, since the script may go on to build another from the same arguments.
     """
     changes = {name: value for name, value in values.items() if value != own[name]}
+    but_the_split = {name: value for name, value in changes.items() if name not in _SPLIT}
     most_accumulation = max(own[_ACCUMULATION], values[_ACCUMULATION])
     calls = 0
     searched: tuple[Any, ...] | None = None
@@ -156,21 +158,24 @@ def override_arguments(values: dict[str, Any], training: int = 1, **own: Any) ->
             original(trainer, *args, **kwargs)
             return
         # Some versions copy the accumulation into the accelerator here, which only one above 1 can show.
-        with _changed(trainer, arguments, changes if values[_ACCUMULATION] == most_accumulation else {}):
+        with _changed(trainer, arguments, changes if values[_ACCUMULATION] == most_accumulation else but_the_split):
             original(trainer, *args, **kwargs)
             copied = getattr(trainer.accelerator, _ACCUMULATION, 1)
             trainer._accelerator_accumulates = copied == most_accumulation > 1
 
+    def is_meant(trainer: Any) -> bool:
+        if not (getattr(trainer, "_takes_overrides", False) and has_the_split(trainer.args)):
+            return False
+        return calls + 1 >= training if searched is None else _kind_of(trainer) == searched
+
     def work(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        is_meant = _kind_of(trainer) == searched if searched else calls + 1 == training
-        sets_its_own = kwargs.get("trial") is not None  # a hyperparameter search
-        applies = is_meant and getattr(trainer, "_takes_overrides", False) and has_the_split(trainer.args)
-        with _changed(trainer, trainer.args, changes) if applies and not sets_its_own else contextlib.nullcontext():
+        applies = is_meant(trainer) and kwargs.get("trial") is None  # a hyperparameter search sets its own
+        with _changed(trainer, trainer.args, changes) if applies else contextlib.nullcontext():
             return original(trainer, *args, **kwargs)
 
     def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal calls, searched
-        if calls + 1 == training:
+        if is_meant(trainer):
             searched = _kind_of(trainer)
         try:
             return work(original, trainer, *args, **kwargs)

@@ -32,7 +32,7 @@ def run_once(
             launch.wait()
         finally:
             launch.kill()
-        has_trained = channel is not None and _has_trained(channel)
+        has_trained = channel is not None and _has_one_training(channel)
     console.tell_leftovers(launch.leftovers)
     if signals.stop is None and has_trained and _ran_out(launch.failure(), on_cpu=on_cpu):
         tell_diagnosis(launch, console, "It builds a Trainer after all, so it is started again, and guarded.")
@@ -42,9 +42,10 @@ def run_once(
     return Result(launch.tree.exit_code or (EXIT_HUNG if launch.failure() else 0))
 
 
-def _has_trained(channel: Channel) -> bool:
+def _has_one_training(channel: Channel) -> bool:
+    """Starting again would repeat any that had finished."""
     channel.listen()
-    return bool(channel.events(Resolved))
+    return len(channel.first_ranks(Resolved)) == 1
 
 
 def _ran_out(failure: Failure | None, *, on_cpu: bool) -> bool:

@@ -7,6 +7,9 @@ from transformers import HfArgumentParser, Trainer, TrainingArguments
 
 def tidy(): ...
 
+def parse():
+    return HfArgumentParser(TrainingArguments).parse()
+
 def main():
     Trainer(args=TrainingArguments("out")).train()
 
@@ -34,6 +37,7 @@ ONE = "from transformers import *\nargs = HfArgumentParser(TrainingArguments).pa
         ("def go():\n    from pkg import inner\n    inner.main()\ngo()", True),
         ("from lib import tidy\ndef main(): tidy()\nmain()", False),
         ("import lib\nlib.tidy()", False),
+        ("from lib import parse\nparse()", False),
         ("import broken, loop", False),
         ("from trl import SFTTrainer\nSFTTrainer('m').train()", True),
         ("from transformers import (\n    Trainer,\n)\nTrainer(model).train()", True),
@@ -49,7 +53,8 @@ def test_a_script_trains_if_the_code_that_it_uses_builds_a_trainer(work, code, t
     work.write("loop.py", "from loop import x\nx()")
     work.write("t.py", code)
     training = work.read("python t.py")
-    assert (training is not None and training.job.set_in_code) == trains
+    assert (training is not None) == trains
+    assert training is None or training.job.set_in_code
 
 
 @pytest.mark.parametrize("folder", ["env/lib/python3.11/site-packages", "checkout"])

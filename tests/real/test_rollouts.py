@@ -9,6 +9,7 @@ from examples.tiny import rig
 from examples.tiny.rig import succeeded
 from swiftguard.runtime.rollout_rules import RULES
 from tests.conftest import Trainer
+from tests.real.checks import LIMIT
 
 pytestmark = pytest.mark.extended
 

@@ -259,8 +259,12 @@ import json, transformers
 from datasets import Dataset
 from trl import SFTTrainer
 
-transformers.training_args.is_torch_bf16_gpu_available = lambda: True  # TRL's defaults are for a GPU
-rows = Dataset.from_dict({"text": [f"count {n} " * 200 for n in range(8)]})
+def on_the_cpu(args, original=transformers.TrainingArguments.__post_init__):  # TRL's defaults are for a GPU
+    args.use_cpu, args.bf16, args.num_train_epochs = True, False, 2
+    original(args)
+
+transformers.TrainingArguments.__post_init__ = on_the_cpu
+rows = Dataset.from_dict({"text": [f"count {n} " * 120 for n in range(8)]})
 trainer = SFTTrainer("./tiny", train_dataset=rows)
 trainer.train()
 json.dump(trainer.state.log_history[-1], open("end.json", "w"))

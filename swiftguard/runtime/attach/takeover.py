@@ -39,7 +39,7 @@ def _may_be_training(arguments: list[str], launchers: str) -> bool:
         return True
     script = next((word for word in arguments if word.endswith(".py")), program)
     if "-m" in arguments[: arguments.index(program) if program else 0]:
-        return _is_the_users(program.partition(".")[0], os.curdir)
+        return program.partition(".")[0] not in ("pip", *getattr(sys, "stdlib_module_names", ()))
     if not os.path.isfile(script):
         return False
     try:
