@@ -26,7 +26,7 @@ def builds_several(modules: Sequence[Module]) -> bool:
 
 
 def _nodes(modules: Sequence[Module]) -> list[ast.AST]:
-    return [node for module in modules for node in ast.walk(module.tree)]
+    return [node for module in modules for node in module.nodes]
 
 
 def _sets(node: ast.AST) -> bool:

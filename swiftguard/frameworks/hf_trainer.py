@@ -59,15 +59,21 @@ _QUANTISES = r"BitsAndBytesConfig\(|load_in_[48]bit\s*=\s*True|prepare_model_for
 
 
 def _match(invocation: Invocation) -> int:
-    invocation = copy.deepcopy(invocation)
     if invocation.arguments.flags.find("help"):
         return 0
     source = source_of(invocation)
+    invocation = copy.deepcopy(invocation)
     attach_config(invocation, strict=_parses(source))
     return int(_shows_a_trainer(source) or (_has_flags(invocation) and not _has_its_own_batch(invocation)))
 
 
 def source_of(invocation: Invocation) -> str:
+    if invocation.source is None:
+        invocation.source = _read_source(invocation)
+    return invocation.source
+
+
+def _read_source(invocation: Invocation) -> str:
     """The script's own. Where that does not show the Trainer's arguments, also what it uses of its modules."""
     own = invocation.script_source()
     if _parses(own) or _builds(own):

@@ -50,6 +50,7 @@ class Invocation:
     notes: list[str] = field(default_factory=list)  # warnings met while taking it apart
     # Where the program starts the launcher itself, the launcher's options come last, after these words.
     before_options: list[str] | None = None
+    source: str | None = None  # the script's with what it uses of its modules, once that has been read
 
     @classmethod
     def split(cls, command: Command, environ: Mapping[str, str], programs: Collection[str]) -> Invocation | None:

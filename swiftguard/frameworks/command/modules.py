@@ -26,10 +26,14 @@ _LIBRARIES = frozenset(
 _IMPORTING_CALLS = ("import_module", "__import__", "run_module", "run_path", "spec_from_file_location", "exec")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Module:
     path: str
     tree: ast.Module
+
+    @functools.cached_property
+    def nodes(self) -> list[ast.AST]:
+        return list(ast.walk(self.tree))
 
 
 class Modules:
@@ -66,13 +70,13 @@ class Modules:
 
     def imported_by(self, node: ast.AST, importer: Module) -> list[Module]:
         """What a statement or a call imports, with the packages above it."""
-        names, level = [], 0
+        level = 0
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             names = [".".join(filter(None, (node.module, alias.name))) for alias in node.names]
             level = node.level
-        elif _imports(node):
+        else:
             names = list(filter(None, [_literal_name(node)]))
         lengths = ((name.split("."), end) for name in names for end in range(0 if level else 1, name.count(".") + 2))
         return list(filter(None, (self.named(".".join(parts[:end]), importer, level) for parts, end in lengths)))
@@ -81,9 +85,9 @@ class Modules:
         """Every one that the program may import. A name that it computes may be that of any file beside it."""
         found = [self.main] if self.main else []
         for module in found:
-            for node in ast.walk(module.tree):
+            for node in filter(imports, module.nodes):
                 imported = self.imported_by(node, module)
-                if _imports(node) and not _literal_name(node):
+                if isinstance(node, ast.Call) and not _literal_name(node):
                     imported = list(self._beside(module))
                 found += [other for other in dict.fromkeys(imported) if other not in found]
         return found
@@ -120,8 +124,10 @@ def called_name(call: ast.Call) -> str:
     return str(getattr(call.func, "attr", getattr(call.func, "id", "")))
 
 
-def _imports(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and called_name(node) in _IMPORTING_CALLS
+def imports(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return called_name(node) in _IMPORTING_CALLS
+    return isinstance(node, ast.Import | ast.ImportFrom)
 
 
 def _literal_name(call: ast.AST) -> str | None:

@@ -7,7 +7,7 @@ import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 
-from swiftguard.frameworks.command.modules import MOST_MODULES, Module, Modules
+from swiftguard.frameworks.command.modules import MOST_MODULES, Module, Modules, imports
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _IMPORTS = (ast.Import, ast.ImportFrom)
@@ -25,13 +25,13 @@ def used_source(modules: Modules) -> str:
 class _Reach:
     def __init__(self, modules: Modules) -> None:
         self._modules = modules
-        self._imported: dict[str, list[Module]] = {}  # by the path of each module that has run
+        self._imported: dict[str, dict[Module, None]] = {}  # by the path of each module that has run
         self._used: set[tuple[str, str]] = set()
         self.texts: list[str] = []
 
     def run(self, module: Module, *, is_main: bool = False) -> None:
         if module.path not in self._imported:
-            self._imported[module.path] = []
+            self._imported[module.path] = {}
             self._follow(module.tree.body if is_main else _run_on_import(module.tree.body), module)
 
     def _follow(self, statements: Iterable[ast.stmt], module: Module) -> None:
@@ -39,8 +39,10 @@ class _Reach:
             if not isinstance(statement, _IMPORTS):
                 self.texts.append(ast.unparse(statement))
             nodes = list(ast.walk(statement))
-            for imported in (found for node in nodes for found in self._modules.imported_by(node, module)):
-                self._imported[module.path].append(imported)
+            for imported in (
+                found for node in filter(imports, nodes) for found in self._modules.imported_by(node, module)
+            ):
+                self._imported[module.path][imported] = None
                 self.run(imported)
             for node in nodes:
                 if isinstance(node, ast.Name):
@@ -50,12 +52,13 @@ class _Reach:
                         self._use(node.attr, imported)
 
     def _use(self, name: str, module: Module) -> None:
-        if (module.path, name) in self._used:
+        nodes = _bindings(module).get(name, []) + _bindings(module).get("*", [])
+        if not nodes or (module.path, name) in self._used:
             return
         self._used.add((module.path, name))
         self.run(module)
-        for node in _bindings(module.tree):
-            if isinstance(node, _DEFINITIONS) and node.name == name:
+        for node in nodes:
+            if isinstance(node, _DEFINITIONS):
                 self._follow([node], module)
             elif isinstance(node, _IMPORTS):
                 self._use_an_import(node, name, module)
@@ -71,10 +74,16 @@ class _Reach:
 
 
 @functools.lru_cache(MOST_MODULES)
-def _bindings(tree: ast.Module) -> list[ast.AST]:
-    """Its imports, wherever they stand, and the definitions outside any other."""
-    imports = (node for node in ast.walk(tree) if isinstance(node, _IMPORTS))
-    return [*imports, *(node for node in _unnested(tree.body) if isinstance(node, _DEFINITIONS))]
+def _bindings(module: Module) -> dict[str, list[ast.AST]]:
+    """By name: its imports, wherever they stand, and the definitions outside any other."""
+    found: dict[str, list[ast.AST]] = {}
+    for node in module.nodes:
+        for alias in node.names if isinstance(node, _IMPORTS) else ():
+            found.setdefault(alias.asname or alias.name, []).append(node)
+    for statement in _unnested(module.tree.body):
+        if isinstance(statement, _DEFINITIONS):
+            found.setdefault(statement.name, []).append(statement)
+    return found
 
 
 def _run_on_import(body: list[ast.stmt]) -> list[ast.stmt]:
