@@ -33,7 +33,7 @@ def test_the_command_that_a_real_script_builds(work, case):
 
     job = read(Command(tuple(argv), {}, str(folder)), variables, 0).job
 
-    found = vars(job.settings) | vars(job) | {"effective_batch": job.effective_batch}
+    found = vars(job.settings) | vars(job) | {"effective_batch": job.effective_batch, "trainer": job.trainer}
     assert {key: found[key] for key in EXPECTED[case]} == EXPECTED[case]
 
 
