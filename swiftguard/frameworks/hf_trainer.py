@@ -59,21 +59,27 @@ _QUANTISES = r"BitsAndBytesConfig\(|load_in_[48]bit\s*=\s*True|prepare_model_for
 
 
 def _match(invocation: Invocation) -> int:
-    invocation = copy.deepcopy(invocation)
     if invocation.arguments.flags.find("help"):
         return 0
     source = source_of(invocation)
+    invocation = copy.deepcopy(invocation)
     attach_config(invocation, strict=_parses(source))
     return int(_shows_a_trainer(source) or (_has_flags(invocation) and not _has_its_own_batch(invocation)))
 
 
 def source_of(invocation: Invocation) -> str:
+    if invocation.source is None:
+        invocation.source = _read_source(invocation)
+    return invocation.source
+
+
+def _read_source(invocation: Invocation) -> str:
     """The script's own. Where that does not show the Trainer's arguments, also what it uses of its modules."""
     own = invocation.script_source()
     if _parses(own) or _builds(own):
         return own
     used = used_source(Modules(invocation))
-    return f"{own}\n{used}" if _shows_a_trainer(used) else own
+    return f"{own}\n{used}" if re.search(r"Trainer[()]", used) and _shows_a_trainer(used) else own
 
 
 def _shows_a_trainer(source: str) -> bool:
@@ -298,6 +304,8 @@ class ScriptCommand(TrainingCommand):
             return True
         if arguments.boolean("do_train"):
             return False
+        if source != self._invocation.script_source() and not _has_flags(self._invocation):
+            return True  # the imported code that builds the Trainer may not be run at all
         if re.search(r"\.do_train\b", source) or (re.search(_EVALUATES, source) and ".train(" not in source):
             return True
         return any(map(arguments.boolean, ("do_eval", "do_predict"))) and not self._evaluates_during_training()
