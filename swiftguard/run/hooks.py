@@ -11,6 +11,7 @@ from pathlib import Path
 from swiftguard import runtime
 from swiftguard.core import Command
 from swiftguard.runtime.attach.takeover import DECLINED_VARIABLE
+from swiftguard.runtime.plan.gpu_limit import PROMISE
 from swiftguard.runtime.protocol import Envelope, GpuLimit, Hooks, write
 from swiftguard.supervise import Launch, Output, Signals
 from swiftguard.supervise.devices import Monitor
@@ -37,8 +38,10 @@ def hooked_launch(
 ) -> Launch:
     if hooks.gpus:
         monitor.share(Path(hooks.gpus))
+    if limit := hooks.gpu_limit:
+        monitor.may_guess = lambda: not os.path.exists(limit.marker + PROMISE)
     launch = Launch(with_hooks(command, environ, hooks), environ, output, monitor, signals)
-    launch.enforces_limit = lambda: not (hooks.gpu_limit and os.path.exists(hooks.gpu_limit.marker))
+    launch.enforces_limit = lambda: not (limit and os.path.exists(limit.marker))
     return launch
 
 

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from swiftguard.core import MIB, Failure, Kind
+from swiftguard.runtime.plan.holders import marked_ids
 from swiftguard.supervise import host
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ _NVIDIA_FILE = "/dev/nvidia0"
 _ACCELERATOR_FILES = (_NVIDIA_FILE, "/dev/kfd", "/dev/davinci_manager")
 _RELEASE_SECONDS = 15
 _SLACK = 128 * MIB
+_SANDBOX_PID = 1  # under which some sandboxes list any process
 _TIMELINE_POINTS = 240
 
 
@@ -36,6 +38,7 @@ class Monitor:
         self.limit = limit
         self.data_limit = data_limit  # RLIMIT_DATA for each process
         self.peak: int | None = None
+        self.may_guess: Callable[[], bool] = lambda: True  # that new memory of an unknown owner is the command's
         self.timeline: list[tuple[float, int]] = []
         self._seconds_a_point = 0.2
         self._segments: dict[int, host.DataSegment] = {}
@@ -60,9 +63,9 @@ class Monitor:
         return min(used, self.data_limit or used) or None
 
     def share(self, path: Path) -> None:
-        """Keep the probe informed, through this file, of how much of each GPU is the command's to use."""
+        """Name the GPUs to the probe in this file, beside which it marks the ids that NVML gives its processes."""
 
-    def excess(self, processes: Sequence[psutil.Process]) -> Failure | None:
+    def excess(self) -> Failure | None:
         """The failure to end the launch with, if it is over a limit that nothing else enforces."""
         return None
 
@@ -76,17 +79,19 @@ class Monitor:
 
 
 class GpuMonitor(Monitor):
-    """Counts from each device's free memory, which holds in a container too."""
+    """Counts what NVML lists for the command's processes, or else the fall in each device's free memory."""
 
     def __init__(self, gpus: Sequence[Gpu], memory_limit: int | None) -> None:
         self._gpus = gpus
         self._memory_limit = memory_limit
         self._totals, self._free_at_start = zip(*(gpu.memory() for gpu in gpus), strict=True)
-        self._used = [0] * len(gpus)
+        self._used = [0] * len(gpus)  # since the start, by anyone
+        self._own = [0] * len(gpus)
         self._peaks = [0] * len(gpus)
         self._release_deadline = inf
-        self._others_at_start = [sum(gpu.processes().values()) for gpu in gpus]
-        self._available = list(self._free_at_start)
+        self._holders_at_start = [gpu.processes() for gpu in gpus]
+        self._pids: set[int] = set()
+        self._is_listed = False  # NVML has been seen to list a process of the command
         self._shared: Path | None = None
         super().__init__(self._limit_of(min(self._free_at_start)))
 
@@ -107,44 +112,54 @@ class GpuMonitor(Monitor):
     def _read(self, processes: Sequence[psutil.Process]) -> int | None:
         before = self._used
         self._refresh()
-        if self._shared and self._used != before:
-            self._follow_neighbours({process.pid for process in processes})
-        self._peaks = list(map(max, self._peaks, self._used))
+        pids = {process.pid for process in processes}
+        if self._used != before or pids != self._pids:
+            self._pids = pids
+            self._tell_whose_it_is()
+        self._peaks = list(map(max, self._peaks, self._own))
         tightest = min(
             self._in_use(), key=lambda device: self._limit_of(self._free_at_start[device]) - self._peaks[device]
         )
         self.limit = self._limit_of(self._free_at_start[tightest])
-        return self._used[tightest]
+        return self._own[tightest]
+
+    def _tell_whose_it_is(self) -> None:
+        ids = self._pids | marked_ids(str(self._shared)) if self._shared else self._pids
+        holders = [gpu.processes() for gpu in self._gpus]
+        if not self._is_listed and any(ids & listed.keys() for listed in holders):
+            self._is_listed = True
+            self._forget_the_guesses()
+        if self._is_listed:
+            self._own = [sum(size for pid, size in listed.items() if pid in ids) for listed in holders]
+        elif self.may_guess():
+            self._own = [self._guess(device, listed) for device, listed in enumerate(holders)]
+        else:
+            self._forget_the_guesses()
+
+    def _guess(self, device: int, holders: Mapping[int, int]) -> int:
+        """All that has been taken since the start, but by processes that are known to be others."""
+        if not holders:
+            return self._used[device]
+        others = {*self._holders_at_start[device], *filter(psutil.pid_exists, holders.keys() - {_SANDBOX_PID})}
+        return sum(size for pid, size in holders.items() if pid not in others)
+
+    def _forget_the_guesses(self) -> None:
+        self._own = [0] * len(self._gpus)
+        self._peaks = [0] * len(self._gpus)
+        self.peak = None
+        self.timeline = []
 
     def share(self, path: Path) -> None:
         self._shared = path
-        sizes = zip(self._gpus, self._totals, self._available, strict=True)
-        with contextlib.suppress(OSError):  # the probe then takes the whole of each GPU as the command's
-            draft = path.with_suffix(".new")
-            draft.write_text(
-                json.dumps([{"uuid": gpu.uuid, "total": total, "free": free} for gpu, total, free in sizes])
-            )
-            draft.replace(path)
+        gpus = [{"uuid": gpu.uuid, "total": total} for gpu, total in zip(self._gpus, self._totals, strict=True)]
+        with contextlib.suppress(OSError):  # the probe then does without NVML
+            path.write_text(json.dumps(gpus))
 
-    def _follow_neighbours(self, own: set[int]) -> None:
-        """Or the probe would take what a neighbour has allocated since the start for the command's own."""
-        before = list(self._available)
-        for device, gpu in enumerate(self._gpus):
-            holders = gpu.processes()
-            if own & holders.keys():
-                others = sum(size for pid, size in holders.items() if pid not in own)
-                self._available[device] = self._free_at_start[device] - others + self._others_at_start[device]
-        if self._shared and self._available != before:
-            self.share(self._shared)
-
-    def excess(self, processes: Sequence[psutil.Process]) -> Failure | None:
-        for gpu, used in zip(self._gpus, self._used, strict=True):
-            if self._memory_limit and used > self._memory_limit:
-                holders = gpu.processes()
-                own = sum(holders.get(process.pid, 0) for process in processes)
-                if not own or own > self._memory_limit:
-                    message = f"used {(own or used) // MIB} MiB of {gpu.name}, over the --memory-limit"
-                    return Failure(Kind.GPU_OOM, capacity=self._memory_limit, message=message)
+    def excess(self) -> Failure | None:
+        for gpu, own in zip(self._gpus, self._own, strict=True):
+            if self._memory_limit and own > self._memory_limit:
+                message = f"used {own // MIB} MiB of {gpu.name}, over the --memory-limit"
+                return Failure(Kind.GPU_OOM, capacity=self._memory_limit, message=message)
         return None
 
     def wait_for_release(self, should_stop: Callable[[], object]) -> None:

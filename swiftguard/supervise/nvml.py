@@ -41,10 +41,12 @@ class Gpu:
         return info.total, info.free
 
     def processes(self) -> dict[int, int]:
-        """What each holds. In a container NVML may list the host's ids, or no sizes."""
+        """What each holds. In a container NVML may list the host's ids, no sizes, or one id for all."""
         try:
             processes = pynvml.nvmlDeviceGetComputeRunningProcesses(self.handle)
         except pynvml.NVMLError:
+            return {}
+        if len({process.pid for process in processes}) < len(processes):
             return {}
         return {process.pid: process.usedGpuMemory for process in processes if process.usedGpuMemory}
 

@@ -109,3 +109,74 @@ def test_the_memory_limit_covers_what_is_taken_outside_the_allocator_later(cards
     assert set(changed(workspace.recipe())) == SMALLER_BATCH
     assert workspace.recipe()["memory"]["peak_gib"] <= workspace.recipe()["memory"]["limit_gib"]
     assert 1536 * MIB < workspace.emulator.peaks()[0] <= 2300 * MIB
+
+
+NEIGHBOURS = pytest.mark.parametrize(
+    "card",
+    [Card(80 * 1024), Card(80 * 1024, pid_offset=5_000_000), Card(80 * 1024, processes_error=NO_PERMISSION)],
+    ids=["on the host", "in a container", "with no list of processes"],
+)
+# The neighbour takes more than the limit while torch is imported, more before the context is made, and more after it.
+CROWDED = """
+import os, struct, time
+
+def neighbour(gib):
+    with open(os.environ["EMULATED_GPU"] + "/ledger", "r+b") as ledger:
+        ledger.seek(64)
+        ledger.write(struct.pack("Q", gib << 30))
+
+neighbour(9)
+import torch
+time.sleep(1)
+neighbour(14)
+torch.cuda.init()
+weight = torch.nn.Parameter(torch.zeros(4, device="cuda"))
+neighbour(16)
+torch.optim.SGD([weight]).step()
+blocks = []
+try:
+    while True:
+        blocks.append(torch.empty(256 << 20, dtype=torch.uint8, device="cuda"))
+except torch.OutOfMemoryError:
+    print(len(blocks) / 4)
+"""
+
+
+@pytest.mark.extended
+@NEIGHBOURS
+def test_a_neighbour_that_loads_at_the_same_moment_takes_nothing_from_the_cap(cards, card):
+    workspace = cards(card)
+    (workspace.folder / "crowded.py").write_text(CROWDED)
+    result = succeeded(workspace.guarded("--memory-limit", "8GiB", "python", "crowded.py"))
+    assert 7 <= float(result.stdout) <= 7.25
+
+
+@pytest.mark.extended
+@NEIGHBOURS
+def test_a_neighbour_that_loads_at_the_same_moment_is_not_in_the_recipe(cards, card):
+    workspace = cards(card)
+    workspace.write_rows("rows.jsonl", MIXED[:16])
+    words = ["search", "--memory-limit", "24GiB", "--recipe", "r.yaml", *command(MODEL, "rows.jsonl", 1, 1)]
+    with subprocess.Popen([sys.executable, "-m", "swiftguard", *words], cwd=workspace.folder, env=workspace.env) as run:
+        wait_until(lambda: list(workspace.folder.glob(".swiftguard/runs/*/launch-1.log")))
+        workspace.emulator.install(replace(card, neighbour_mib=14 * 1024))
+        wait_until(lambda: workspace.emulator.peaks()[0] > 20 * GIB or run.poll() is not None, seconds=300)
+        workspace.emulator.install(replace(card, neighbour_mib=16 * 1024))
+    assert run.returncode == 0
+    assert changed(workspace.recipe()) == {}
+    assert workspace.recipe()["peak_parts_gib"]["runtime"] < 1
+    assert 17 < workspace.recipe()["memory"]["peak_gib"] < 18
+
+
+OWN_BUFFER = """
+ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), 1 << 30)
+neighbour(16)
+"""
+
+
+@pytest.mark.extended
+def test_in_a_container_a_buffer_of_its_own_is_told_from_a_neighbours(cards):
+    workspace = cards(Card(80 * 1024, pid_offset=5_000_000))
+    (workspace.folder / "crowded.py").write_text("import ctypes" + CROWDED.replace("neighbour(16)", OWN_BUFFER))
+    result = succeeded(workspace.guarded("--memory-limit", "8GiB", "python", "crowded.py"))
+    assert 6 <= float(result.stdout) <= 6.25

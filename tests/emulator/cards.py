@@ -64,6 +64,10 @@ class Emulator:
         """The most that was ever in use on each card, cached memory and neighbours included."""
         return _SIZES.unpack_from(self._ledger.read_bytes())[: len(self.cards)]
 
+    def readings(self):
+        """How often NVML has been asked for a card's memory."""
+        return int.from_bytes(self._ledger.read_bytes()[2 * _SIZES.size :][:8], "little")
+
     def with_nvml(self, env):
         """`env` for programs that need no CUDA."""
         return env | {"EMULATED_GPU": str(self.folder)} | _put_first(env, "LD_LIBRARY_PATH", build.nvml())

@@ -71,6 +71,7 @@ class SimulatedMachine:
         self.folder.mkdir()
         cards = emulator.Emulator(self.state, Card())
         self.install, self.remove_driver = cards.install, cards.remove_driver
+        self.nvml_readings = cards.readings
         self.env = cards.with_nvml(
             {"PATH": f"{environment}/bin:/usr/bin:/bin", "HOME": str(folder), "TMPDIR": str(folder), "LANG": "C.UTF-8"}
         )

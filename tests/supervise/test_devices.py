@@ -9,7 +9,7 @@ from swiftguard.core import Command, Kind
 from swiftguard.supervise import Capture, Launch, Signals, host
 from swiftguard.supervise.devices import Monitor
 from tests.emulator.cards import GPU_IS_LOST, NO_PERMISSION, NOT_SUPPORTED
-from tests.fakes.machine import MIB, Card
+from tests.fakes.machine import MIB, Card, wait_until
 
 TRAIN = "--no-rehearse --recipe r.yaml swift sft --model m --gradient_checkpointing false"
 SIZES = """
@@ -103,3 +103,19 @@ def test_a_sigkill_that_the_cgroup_counted_is_a_host_oom(tmp_path, monkeypatch):
     )
     launch.wait()
     assert (launch.failure().kind, launch.failure().killed) == (Kind.HOST_OOM, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pid_offset", [0, 5_000_000], ids=["host", "container"])
+def test_a_neighbour_that_was_there_and_grows_is_not_held_against_the_limit(machine, pid_offset):
+    machine.install(Card(16384, neighbour_mib=100, pid_offset=pid_offset))
+    machine.workload(weights=2048, row=512, waits_to_be_seen=True, fault="pause")
+    process = machine.start(f"--memory-limit 4GiB {TRAIN} --per_device_train_batch_size 2")
+    machine.wait_for_pause()
+    machine.install(Card(16384, neighbour_mib=8192, pid_offset=pid_offset))
+    seen = machine.nvml_readings()
+    wait_until(lambda: machine.nvml_readings() > seen + 3)
+    machine.unpause()
+    assert process.wait(60) == 0
+    assert len(machine.events("launch")) == 1
+    assert machine.recipe()["memory"]["peak_gib"] == 3.0

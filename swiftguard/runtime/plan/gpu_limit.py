@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import json
+import functools
+import importlib.util
 import os
-import time
 from typing import Any
 
 from ..patches import after_import
 from ..protocol import GpuLimit
+from .holders import Holders
+
+PROMISE = ".promised"  # added to the marker's name: torch is installed, so a cap will come before any of its memory
 
 # cuBLAS, cuDNN and NCCL allocate outside the allocator, and only later.
 _LATER_OUTSIDE = 256 << 20
-_MOST_GROWTH = 3 << 30  # more than this is a neighbour that NVML does not list
+_USUAL_CONTEXT = 512 << 20  # stands in where NVML does not say what a process holds
+_MOST_GROWTH = 3 << 30
 _WATCHED_STEPS = 2
-_SUPERVISOR_SECONDS = 0.6  # in which it sees whether new memory is a neighbour's
 
 caps: dict[int, Cap] = {}
+_holders = functools.lru_cache(maxsize=None)(Holders)
 
 
 def own_devices(torch: Any) -> range:
@@ -29,23 +33,15 @@ def own_devices(torch: Any) -> range:
 
 
 def available(torch: Any, device: int, gpus_file: str | None) -> int:
-    """How much of the device is the command's to use, as the supervisor reads it."""
-    properties = torch.cuda.get_device_properties(device)
-    try:
-        with open(gpus_file or "") as file:
-            gpus = json.load(file)
-    except OSError:
-        gpus = []
-    # Old versions of torch give no UUID, and a MIG instance may give its card's.
-    alike = [gpu for gpu in gpus[device : device + 1] if abs(gpu["total"] / properties.total_memory - 1) < 0.1]
-    found = [gpu for gpu in gpus if str(getattr(properties, "uuid", "?")) in gpu["uuid"]] or alike
-    return int(found[0]["free"] if found else properties.total_memory)
+    """How much of the device is the command's to use: what it holds, and what is free."""
+    held = outside(torch, device, gpus_file) + torch.cuda.memory_reserved(device)
+    return int(held + torch.cuda.mem_get_info(device)[0])
 
 
 def outside(torch: Any, device: int, gpus_file: str | None) -> int:
     """What the command holds on the device beside this process's allocator: contexts, libraries and buffers."""
-    used = available(torch, device, gpus_file) - torch.cuda.mem_get_info(device)[0]
-    return max(0, int(used - torch.cuda.memory_reserved(device)))
+    own = _holders(torch, device, gpus_file).own()
+    return _USUAL_CONTEXT if own is None else max(0, int(own - torch.cuda.memory_reserved(device)))
 
 
 class Cap:
@@ -56,8 +52,6 @@ class Cap:
 
     def follow(self) -> int:
         """Move the cap by what has since been taken outside the allocator, or given back."""
-        if self._wanted() > self.set_aside:
-            time.sleep(_SUPERVISOR_SECONDS)
         if (wanted := self._wanted()) != self.set_aside:
             self.set_aside = wanted
             self._apply()
@@ -78,15 +72,23 @@ class Cap:
 def enforce(limit: GpuLimit, gpus_file: str | None) -> None:
     def cap(torch: Any) -> None:
         caps.update({device: Cap(torch, device, limit.size, gpus_file) for device in own_devices(torch)})
-        open(limit.marker, "a").close()
+        _touch(limit.marker)
         with contextlib.suppress(ImportError):  # torch 1
             _follow_the_first_steps()
 
+    installed = importlib.util.find_spec("torch")
+    if installed and installed.has_location:  # and not just a folder of that name
+        _touch(limit.marker + PROMISE)
     after_import("torch", lambda torch: torch.cuda._lazy_call(lambda: cap(torch)))
 
 
+def _touch(path: str) -> None:
+    with contextlib.suppress(OSError):  # a job that has outlived its launch finds the folder gone
+        open(path, "a").close()
+
+
 def _follow_the_first_steps() -> None:
-    """By then every rank has its contexts and buffers, and later growth is more likely a neighbour's."""
+    """By then every rank has its contexts and buffers."""
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     steps = 0
