@@ -81,3 +81,33 @@ def test_ms_swift_3_is_rehearsed(trainer):
     succeeded(trainer.guarded("search", *LIMIT, *rig.LATE_OOM))
     assert launches(trainer.recipe()) == [("rehearsal", "host_oom")]
     assert trainer.recipe()["evidence"] == "worst-case"
+
+
+BY_CHANCE = """
+import os
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+steps = []
+
+def run_out_once(*_):
+    steps.append(None)
+    if len(steps) == 6 and not os.path.exists("ran-out"):
+        open("ran-out", "w").close()
+        torch.empty(1 << 58)
+
+register_optimizer_step_pre_hook(run_out_once)
+"""
+
+
+@pytest.mark.extended
+@swift4
+def test_one_oom_in_the_optimizer_costs_only_the_steps_since_the_checkpoint(trainer, unlimited_steps):
+    command = sft("short.jsonl", 2, 1, "--max_steps", "8")
+    unlimited = unlimited_steps(command)
+    (trainer.folder / "chance.py").write_text(BY_CHANCE)
+    flags = ["--save_steps", "4", "--external_plugins", "chance.py"]
+    guarded = succeeded(trainer.guarded("--no-rehearse", "--recipe", "r.yaml", *command, *flags))
+    assert "resuming from step 4" in guarded.stderr
+    assert changed(trainer.recipe()) == {}
+    assert dict(rig.logged_steps(trainer.folder / "out")) == pytest.approx(dict(unlimited), abs=1e-3)
