@@ -52,6 +52,7 @@ class ProcessExecutor:
     def start(self, spec: LaunchSpec) -> LiveLaunch:
         signals = self._shared.signals
         if self.last is not None:
+            self.last.process.end_spared_jobs()
             self.last.process.monitor.wait_for_release(lambda: signals.stop)
         signals.raise_if_stopped()
         monitor = self.monitor(spec.resolved.job, is_trial=spec.purpose is not Purpose.TRAIN)

@@ -63,6 +63,8 @@ class ProcessLaunch:
         output = PassThrough() if self.purpose is Purpose.TRAIN else Capture()
         output.copy_to = self._log.write
         self.process = hooked_launch(spec.command, shared.environ, spec.hooks, output, monitor, shared.signals)
+        # After an OOM the command is started again. A launcher that was killed has not ended its ranks.
+        self.process.leaves_ranks = lambda failure: failure.killed or (failure.is_oom and not self._job.unsearchable)
 
     def short_trial(self) -> Outcome:
         self._wait("running the first steps", lambda: False)

@@ -20,6 +20,8 @@ from swiftguard.frameworks import LAUNCH_PATTERN, PROGRAMS
 from swiftguard.run import hooks
 from swiftguard.runtime.protocol import Hooks, Takeover
 
+ENTRY = "takeover.py"
+SESSION = "session.json"  # nothing is taken over once this file is gone
 _PYTHONS = ("python", "python3", *(f"python3.{minor}" for minor in range(8, 16)))
 
 # A Ctrl-C while it starts ends it without a traceback.
@@ -31,12 +33,13 @@ from swiftguard.shell.takeover import main
 main({folder!r}, sys.argv[1:])
 """
 
-# A script that asks where a program is gets the true answer. The last argument keeps `$_` as it was.
+# A script that asks where a program is gets the true answer. So does a job that has outlived swiftguard.
+# The last argument keeps `$_` as it was.
 _BASH_ENV = r"""
 __swiftguard() {{
     local launchers={launchers}: pythons={pythons}: installed={installed}: boot={boot} path=${{PATH-}}
     path=${{path//"$launchers"/}} path=${{path//"$pythons"/}} path=${{path//"$installed"/}}
-    case $BASH_COMMAND in
+    [[ -e {session} ]] && case $BASH_COMMAND in
         command\ -[vV]* | which\ * | type\ * | hash\ *) ;;
         *PYTHONPATH=* | *python*\ -[IES]\ *) path=$pythons$launchers$path ;;
         *) path=$launchers$path ;;
@@ -73,7 +76,7 @@ def intercepted(command: Command, environ: Mapping[str, str], folder: Path, *, o
     }
     bash_env = folder / hooks.SHIM_MARK / "bash-env"
     quoted = {name: shlex.quote(place) for name, place in places.items()}
-    bash_env.write_text(_BASH_ENV.format(own=hooks.OWN_BASH_ENV, **quoted))
+    bash_env.write_text(_BASH_ENV.format(own=hooks.OWN_BASH_ENV, session=shlex.quote(str(folder / SESSION)), **quoted))
     last_resort = [shims("missing", (*PROGRAMS, *_PYTHONS))] if only_reads else []
     env = {**command.env, "PATH": os.pathsep.join((places["installed"], path, *last_resort)), "BASH_ENV": str(bash_env)}
     if "BASH_ENV" in usual:
@@ -84,6 +87,6 @@ def intercepted(command: Command, environ: Mapping[str, str], folder: Path, *, o
 def _write_entry(folder: Path) -> tuple[str, ...]:
     """Isolated, so that what the script does to PYTHONPATH cannot break swiftguard."""
     path = [str(Path(swiftguard.__file__).parent.parent), *map(os.path.abspath, sys.path[1:])]
-    entry = folder / "takeover.py"
+    entry = folder / ENTRY
     entry.write_text(_ENTRY.format(path=path, folder=str(folder)))
     return sys.executable, "-I", "-S", str(entry)

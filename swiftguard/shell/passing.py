@@ -27,7 +27,6 @@ def run_once(
             launch.wait()
         finally:
             launch.kill()
-    console.tell_leftovers(launch.leftovers)
     if signals.stop is None:
         tell_diagnosis(launch, console, "swiftguard does not know this command, so it was not searched.")
     return Result(launch.tree.exit_code or (EXIT_HUNG if launch.failure() else 0))

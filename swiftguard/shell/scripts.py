@@ -17,13 +17,13 @@ import psutil
 
 from swiftguard.core import Command, UserError
 from swiftguard.frameworks.command.invocation import PLACING_VARIABLE
-from swiftguard.frameworks.command.program_kind import SHELLS
 from swiftguard.report.console import Console
 from swiftguard.run.channel import Channel
 from swiftguard.run.request import Request, Result, TimedOut
 from swiftguard.runtime.codec import decode, encode
 from swiftguard.runtime.protocol import Ended, Line, TookOver
-from swiftguard.shell.interception import intercepted
+from swiftguard.shell.background import is_being_taken_over, seconds_to_start
+from swiftguard.shell.interception import ENTRY, SESSION, intercepted
 from swiftguard.shell.passing import tell_diagnosis
 from swiftguard.shell.script_text import ScriptText
 from swiftguard.store.files import writing
@@ -31,9 +31,7 @@ from swiftguard.supervise import Launch, PassThrough, Signals
 from swiftguard.supervise.devices import Monitor
 from swiftguard.supervise.scratch import temporary_folder
 
-# How long a background job has, once the script has ended, to reach its training command.
-_START_SECONDS = 5
-_SHELL_START_SECONDS = 60  # a shell, when nothing has trained yet: it may have an environment to activate first
+_HANDING_BACK_SECONDS = 0.2  # for a command that was already on its way through the shims
 _RELAY_SECONDS = 0.02
 
 
@@ -45,7 +43,7 @@ class Script:
         self._signals, self._console = signals, console
         self._text = ScriptText.of(command)
         self._warnings = self._text.check({**environ, **command.env})
-        self._ended_at, self._last_wanted = inf, 0.0
+        self._last_wanted: float | None = None
         self._announced = False
         self._subshells: set[psutil.Process] = set()
 
@@ -54,7 +52,6 @@ class Script:
             self._console.warn(warning)
         launch, channel = self._supervise("run" if self._request.policy.train else "search")
         started, results = channel.events(TookOver), [decode(Result, end.result) for end in channel.events(Ended)]
-        self._console.tell_leftovers(launch.leftovers)
         for result in results:
             self._text.show_edits(result.edits, self._console)
         if not started and self._signals.stop is None:
@@ -90,7 +87,7 @@ class Script:
                 command = intercepted(self._command, self._environ, folder, only_reads=action == "explain")
             output = PassThrough(stdout=2 if action == "explain" else 1)  # standard output is for the explanation
             launch = Launch(command, self._environ, output, Monitor(), self._signals, ends_hangs=False)
-            launch.is_held_open = lambda: self._has_background_training(launch, channel)
+            launch.is_held_open = lambda: self._has_background_training(launch, channel, folder)
             try:
                 relayed = 0.0
                 while not launch.is_over:
@@ -105,6 +102,9 @@ class Script:
             finally:
                 launch.kill()
             self._relay(launch, channel)
+            if launch.has_spared_jobs:
+                folder.joinpath(SESSION).unlink(missing_ok=True)
+                time.sleep(_HANDING_BACK_SECONDS)
         return launch, channel
 
     def _write_session(self, folder: Path, action: str) -> None:
@@ -115,7 +115,7 @@ class Script:
         )
         session = {"action": action, "request": encode(request), "path": self._environ.get("PATH"), "cwd": os.getcwd()}
         session["placing"] = {name: value for name, value in self._environ.items() if PLACING_VARIABLE.fullmatch(name)}
-        folder.joinpath("session.json").write_text(json.dumps(session))
+        folder.joinpath(SESSION).write_text(json.dumps(session))
 
     def _relay(self, launch: Launch, channel: Channel) -> None:
         channel.listen()
@@ -130,7 +130,7 @@ class Script:
         if any(event.ignores_hangup for event in active):
             self._signals.ignore_hangup()
 
-    def _has_background_training(self, launch: Launch, channel: Channel) -> bool:
+    def _has_background_training(self, launch: Launch, channel: Channel, folder: Path) -> bool:
         if self._signals.stop is not None:
             return False
         left, active = launch.tree.processes(), _active(channel)
@@ -141,12 +141,10 @@ class Script:
             with contextlib.suppress(psutil.Error):  # a subshell around the training may have more to run
                 self._subshells |= set(psutil.Process(event.pid).parents()) & set(left)
         now = time.monotonic()
-        self._ended_at = min(self._ended_at, now)
-        has_time = not channel.events(TookOver) and now - self._ended_at < _SHELL_START_SECONDS
-        is_preparing = has_time and not SHELLS.isdisjoint(launch.tree.names())
-        if active or is_preparing or any(process.is_running() for process in self._subshells):
+        if active or self._last_wanted is None or any(process.is_running() for process in self._subshells):
             self._last_wanted = now
-        return now - max(self._ended_at, self._last_wanted) < _START_SECONDS
+        has_time = now - self._last_wanted < seconds_to_start(left, has_trained=bool(channel.events(TookOver)))
+        return has_time or any(is_being_taken_over(process, str(folder / ENTRY)) for process in left)
 
 
 def _active(channel: Channel) -> list[TookOver]:

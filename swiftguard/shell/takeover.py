@@ -28,6 +28,7 @@ from swiftguard.runtime.attach.takeover import DECLINED_VARIABLE
 from swiftguard.runtime.codec import decode, encode
 from swiftguard.runtime.protocol import Ended, Line, TookOver
 from swiftguard.shell import entry
+from swiftguard.shell.interception import SESSION
 from swiftguard.store.files import is_stream
 from swiftguard.store.recipe import check_replaceable
 
@@ -56,8 +57,11 @@ class _Relay(Console):
 
 def main(session_folder: str, argv: list[str]) -> NoReturn:
     folder = Path(session_folder)
-    session = json.loads(folder.joinpath("session.json").read_text())
     environ = hooks.own_environment()
+    try:
+        session = json.loads(folder.joinpath(SESSION).read_text())
+    except FileNotFoundError:  # a background job, whose script has just ended
+        _become(argv, environ)
     # The devices and ports that the script chose count as typed, so that the recipe keeps them.
     placing = {name: value for name, value in environ.items() if PLACING_VARIABLE.fullmatch(name)}
     chosen = {name: value for name, value in placing.items() if value != session["placing"].get(name)}

@@ -1,12 +1,13 @@
-"""The parent of a supervised command. It sees to it that no descendant outlives the supervisor.
+"""The parent of a supervised command. It sees to it that no descendant outlives the supervisor unless told to.
 
 torchrun puts each rank in a session of its own, so neither a process group nor a parent-death signal reaches them all.
 The keeper is a child subreaper instead: every orphan becomes its child. It holds a socket to the supervisor, and when
 that closes, for whatever reason, it kills them all. It runs as a script, with the standard library only.
 
-Orders are marshalled tuples: the command first, then ("signal", number, *other pids), ("term",) or ("kill",). Reports
-are lines: `failed ERRNO` or `exited CODE`. The socket closes when the tree is gone. Every launch waits for this file's
-imports, which is why json, socket and typing are not among them.
+Orders are marshalled tuples: the command first, then ("signal", number, *other pids), ("term",), ("kill",) or
+("spare",), after which only a "kill" ends anything. Reports are lines: `failed ERRNO` or `exited CODE`. The socket
+closes when the tree is gone. Every launch waits for this file's imports, which is why json, socket and typing are not
+among them.
 """
 
 from __future__ import annotations
@@ -76,6 +77,7 @@ class Keeper:
         self._group = os.getpgrp()
         self._terminated: set[int] = set()
         self._terminating = False
+        self.spares = False
         self._command: int | None = None
 
     def run(self) -> None:
@@ -150,6 +152,7 @@ class Keeper:
         if order == "signal":
             self._pass_on(*arguments)
         self._terminating |= order == "term"
+        self.spares = order == "spare" or (self.spares and order != "kill")
         return order != "kill"
 
     def _terminate_children(self) -> None:
@@ -225,5 +228,6 @@ if __name__ == "__main__":
         with contextlib.suppress(EOFError, ConnectionError):  # the supervisor has died
             keeper.run()
     finally:
-        keeper.kill_all()
+        if not keeper.spares:
+            keeper.kill_all()
     os._exit(0)

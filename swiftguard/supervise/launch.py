@@ -1,4 +1,4 @@
-"""One run of a command, from its start until nothing of it is left."""
+"""One run of a command, from its start until nothing of it is left but the user's own background jobs."""
 
 from __future__ import annotations
 
@@ -65,16 +65,18 @@ class Launch:
         self.monitor = monitor
         self.scanner = Scanner(replace(command, env={**environ, **command.env}))
         self.is_held_open: Callable[[], bool] = lambda: False  # what the command left running is still wanted
+        self.leaves_ranks: Callable[[Failure], bool] = lambda _: False  # whether what outlasts it may be ranks
         self.enforces_limit: Callable[[], bool] = lambda: True
         self.also_signal: list[int] = []
         self.is_watched = True  # False: another swiftguard inside it scans the output and samples the memory
         self.leftovers: list[str] = []  # the names of what the command left running, and was ended
+        self.has_spared_jobs = False  # the command has ended by itself, and they run on
         self._command = command
         self._signals = signals
         self._ends_hangs = ends_hangs
         self._oom_kills = host.oom_kills()
         self._excess: Failure | None = None
-        self._hung = self._terminating = False
+        self._hung = self._terminating = self._is_killed = False
         self._started = self._last_output = self._step_began = self._next_sample = time.monotonic()
         self._alarm_since = self._kill_at = self._exited_at = inf
         self._step: int | None = None
@@ -94,7 +96,7 @@ class Launch:
 
     @property
     def is_over(self) -> bool:
-        return self.tree.is_gone
+        return self.tree.is_gone or self.has_spared_jobs
 
     def pump(self, timeout: float = inf) -> None:
         """Pass on the output that is ready, and check memory, hangs and leftover processes."""
@@ -107,10 +109,10 @@ class Launch:
         if self.tree.link.fileno() in ready:
             self.tree.read_reports()
             self._next_sample = 0
+        if not self.is_over and time.monotonic() >= self._next_sample:
+            self._check()
         if self.is_over:
             self._finish()
-        elif time.monotonic() >= self._next_sample:
-            self._check()
 
     def wait(self) -> None:
         while not self.is_over:
@@ -118,15 +120,22 @@ class Launch:
 
     def kill(self) -> None:
         if not self.is_over:
-            self.tree.order("kill")
+            self._kill()
             self.wait()
+
+    def end_spared_jobs(self) -> None:
+        """Before the command is started again: its workers cannot be told from them."""
+        if self.has_spared_jobs:
+            self.tree.order("kill")
+        while self.has_spared_jobs and not self.tree.is_gone:
+            self.tree.read_reports()
 
     def end_soon(self, *, gently: bool) -> None:
         """It may first finish a checkpoint. `gently`: it is asked to stop, and gets the time to save a new one."""
         if self._signals.stop is not None:  # it has been asked already
-            self._kill_after(_GRACE_SECONDS)
+            self._kill_after(self._grace)
         elif gently:
-            self._terminate(_GRACE_SECONDS)
+            self._terminate(self._grace)
         else:
             self._kill_after(_WINDING_UP_SECONDS)
 
@@ -140,6 +149,9 @@ class Launch:
         """Once the launch is over. None if it succeeded."""
         if self.tree.exit_code == 0 and not self._hung and self._excess is None:
             return None
+        return self.explained(self._unexplained_failure())
+
+    def _unexplained_failure(self) -> Failure:
         failure = replace(self._excess, step=self.scanner.step) if self._excess else self.scanner.failure
         if failure.kind is Kind.NONE:
             killed = self.tree.exit_code in (128 + signal.SIGKILL, 256 - signal.SIGKILL)  # DeepSpeed exits with -9
@@ -147,7 +159,7 @@ class Launch:
             failure = replace(failure, kind=kind, killed=killed, message=f"exit code {self.tree.exit_code}")
         if failure.kind is Kind.KILLED and host.oom_kills() > self._oom_kills:
             failure = replace(failure, kind=Kind.HOST_OOM, message="the kernel's OOM killer ended it")
-        return self.explained(failure)
+        return failure
 
     def explained(self, failure: Failure) -> Failure:
         if failure.kind is Kind.GPU_OOM:
@@ -170,26 +182,36 @@ class Launch:
         if self.scanner.step != self._step:
             self._step_seconds = max(now - self._step_began, self._step_seconds * 0.9) if self._step else 0
             self._step, self._step_began = self.scanner.step, now
-        if self._excess is None and (excess := self.monitor.excess(processes)) and self.enforces_limit():
+        if self.tree.exit_code is not None:
+            self._settle_leftovers(now)
+        elif self._excess is None and (excess := self.monitor.excess()) and self.enforces_limit():
             self._excess = excess
-            self.tree.order("kill")
-        elif self.tree.exit_code is not None:
-            self._end_leftovers(now)
+            self._kill()
         elif self._ends_hangs and self._hangs(now):
             self._hung = True
             self._terminate(_LEFTOVER_SECONDS)
         if now >= self._kill_at and not self._is_writing():
             self.tree.order("kill")
 
-    def _end_leftovers(self, now: float) -> None:
+    def _settle_leftovers(self, now: float) -> None:
         self._exited_at = min(self._exited_at, now)
         if self._terminating or self.is_held_open():
             return
         if self._signals.stop is not None:
             self._terminate(_GRACE_SECONDS)
         elif now - self._exited_at > _WINDING_UP_SECONDS:
-            self.leftovers = self.tree.names(anew=True)
-            self._terminate(_LEFTOVER_SECONDS)
+            self.has_spared_jobs = self._has_ended_by_itself()
+            if self.has_spared_jobs:
+                self.tree.order("spare")
+            else:
+                self.leftovers = self.tree.names(anew=True)
+                self._terminate(_LEFTOVER_SECONDS)
+
+    def _has_ended_by_itself(self) -> bool:
+        """And for good, as far as can be told yet. A trial's end is always swiftguard's doing."""
+        if not isinstance(self.output, PassThrough) or self._is_killed or self._kill_at < inf:
+            return False
+        return self.tree.exit_code == 0 or not self.leaves_ranks(self._unexplained_failure())
 
     def _hangs(self, now: float) -> bool:
         """A program may catch an OOM and go on. If it shows no steps, only silence says that it has not."""
@@ -197,6 +219,15 @@ class Launch:
         timeout = max(HANG_SECONDS, 3 * self._step_seconds)
         is_silent = now - max(self._alarm_since, self._last_output) > timeout
         return is_silent or (self._step is not None and now - self._alarm_since > 2 * timeout)
+
+    @property
+    def _grace(self) -> float:
+        """A trainer that is told to stop finishes its step before it saves."""
+        return max(_GRACE_SECONDS, 3 * self._step_seconds)
+
+    def _kill(self) -> None:
+        self._is_killed = True
+        self.tree.order("kill")
 
     def _terminate(self, grace: float) -> None:
         if not self._terminating:
@@ -233,11 +264,11 @@ class Launch:
             if self._signals.stop is not None:
                 self.output.drops_if_stalled = self._drops_stalled_output
             if number == signal.SIGTERM:
-                self._kill_after(_GRACE_SECONDS)
+                self._kill_after(self._grace)
 
     def _finish(self) -> None:
         self._signals.listener = None
-        deadline = time.monotonic() + _DRAIN_SECONDS
+        deadline = time.monotonic() + (0 if self.has_spared_jobs else _DRAIN_SECONDS)
         for reader in list(self.output.readers):
             # A process outside the tree can hold a pipe open, so the end of the output may never come.
             waiting, drained = select.poll(), 0
@@ -246,7 +277,9 @@ class Launch:
                 self._read(reader)
                 if time.monotonic() > deadline and (drained := drained + 1) > _DRAIN_READS:
                     break
-            if reader in self.output.readers:
+            if reader in self.output.readers and self.has_spared_jobs:
+                self.output.hand_over(reader)
+            elif reader in self.output.readers:
                 self.output.close_reader(reader)
         self.scanner.finish()
         if self.tree.exec_errno is not None:

@@ -6,6 +6,8 @@ import contextlib
 import fcntl
 import os
 import select
+import shutil
+import subprocess
 import termios
 from collections.abc import Callable, Mapping
 
@@ -68,6 +70,19 @@ class Output:
     def close_reader(self, reader: int) -> None:
         del self.readers[reader]
         os.close(reader)
+
+    def hand_over(self, reader: int) -> None:
+        """To a relay that lasts as long as anything can write to it, whatever becomes of swiftguard and its group."""
+        with contextlib.suppress(OSError):
+            subprocess.Popen(
+                [shutil.which("cat") or "/bin/cat"],
+                stdin=reader,
+                stdout=self._targets[self.readers[reader]],
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                start_new_session=True,
+            )
+        self.close_reader(reader)
 
     def _deliver(self, stream: int, data: bytes) -> bool:
         raise NotImplementedError

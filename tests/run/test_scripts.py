@@ -161,14 +161,6 @@ def test_a_signal_to_swiftguard_leaves_nothing_of_a_script(machine, number):
 
 
 @pytest.mark.slow
-def test_what_a_script_leaves_running_is_ended_with_a_note(machine):
-    result = run(machine, f"sleep 600 &\nswift {SFT}\n")
-    assert result.returncode == 0
-    assert "outlive swiftguard: sleep" in result.stderr
-    assert not machine.processes()
-
-
-@pytest.mark.slow
 def test_a_search_stops_the_script_at_its_training(machine):
     result = run(machine, f"swift {SFT}\ntouch after\n", "search --recipe r.yaml bash train.sh")
     assert (result.returncode, machine.recipe()["evidence"], machine.trained_steps()) == (0, "first-steps", [])

@@ -1,10 +1,14 @@
 import contextlib
 import os
 import signal
+import sys
 
 import psutil
 import pytest
 
+from swiftguard.core import Command
+from swiftguard.supervise import Launch, PassThrough, Signals, launch
+from swiftguard.supervise.devices import Monitor
 from tests.fakes.machine import Card, wait_until
 from tests.fakes.terminal import Terminal
 
@@ -43,6 +47,26 @@ def test_a_run_that_stops_cleanly_on_sigterm_makes_no_recipe(machine):
     process.terminate()
     assert process.wait(60) == 0
     assert not (machine.folder / "r.yaml").exists()
+
+
+SLOW_STEPS = """
+import signal, sys, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+for step in range(4):
+    print(f"Train: {step * 25}%|#| {step}/4 [00:01<00:01,  1.00it/s]", file=sys.stderr, flush=True)
+    time.sleep(1)
+"""
+
+
+@pytest.mark.slow
+def test_a_trainer_that_is_told_to_stop_may_finish_a_long_step(monkeypatch):
+    monkeypatch.setattr(launch, "_GRACE_SECONDS", 0.1)
+    with Signals() as signals:
+        running = Launch(Command((sys.executable, "-c", SLOW_STEPS)), os.environ, PassThrough(), Monitor(), signals)
+        wait_until(lambda: running.pump() or running.scanner.step == 3)
+        signal.raise_signal(signal.SIGTERM)
+        running.wait()
+    assert running.tree.exit_code == 0
 
 
 def test_ctrl_c_arrives_once(machine):

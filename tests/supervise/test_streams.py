@@ -114,14 +114,6 @@ def test_a_terminal_stays_a_terminal(machine):
     assert terminal.screen == "[True, True, True] 100\r\nname? ada\r\nADA\r\n"
 
 
-def test_what_is_left_running_is_ended_with_a_note(machine):
-    result = machine.guard("python -c", "import subprocess; subprocess.Popen(['sleep', '600'], start_new_session=True)")
-    assert result.returncode == 0
-    assert "left running" in result.stderr
-    assert "sleep" in result.stderr
-    assert not machine.processes()
-
-
 def test_sighup_stays_ignored_under_nohup(machine):
     code = "import os, time\nopen('ready', 'w')\nwhile not os.path.exists('go'): time.sleep(0.01)"
     process = machine.start(sys.executable, "-c", code, prepare=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
