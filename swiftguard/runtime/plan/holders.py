@@ -75,15 +75,20 @@ class Holders:
 
     def _moved_by_a_block(self, size: int) -> list[int]:
         cuda = self._torch.cuda
-        cuda.empty_cache()
+        native = self._torch._C  # torch's public calls for these do nothing while CUDA starts, as it may now
+
+        def reserved() -> int:
+            return int(native._cuda_memoryStats(self._device)["reserved_bytes"]["all"]["current"])
+
+        native._cuda_emptyCache()
         before = self._listed()
-        reserved = cuda.memory_reserved(self._device)
+        reserved_before = reserved()
         # On a stream of its own it cannot be cut from memory that the allocator already has.
         block = cuda.caching_allocator_alloc(size, self._device, cuda.Stream(self._device))
         during = self._listed()
-        taken = cuda.memory_reserved(self._device) - reserved
+        taken = reserved() - reserved_before
         cuda.caching_allocator_delete(block)
-        cuda.empty_cache()
+        native._cuda_emptyCache()
         after = self._listed()
 
         def has_moved(pid: int) -> bool:
