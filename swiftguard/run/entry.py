@@ -39,8 +39,8 @@ def run_training(
         hardware = machine.describe(job.env.get("CUDA_VISIBLE_DEVICES"), on_cpu=job.on_cpu)
         state = StateFolder(Path(request.state_dir).absolute())
         keys = keys_of(job, policy, hardware, state.path, team.name)
-        key = keys.remembered
-        journal = RunJournal.open(state, keys.journals, job, policy, hardware, secrets, console, team)
+        key = keys[0]
+        journal = RunJournal.open(state, keys, job, policy, hardware, secrets, console, team)
         narrator = Narrator(console, job, policy, request.verbose)
         deadline = time.monotonic() + (request.timeout or inf)
         shared = Supervision(environ, signals, secrets, journal.folder, deadline, narrator, team)
