@@ -48,7 +48,7 @@ class Watcher:
 
     def _watch(self) -> None:
         while not self._closed.wait(_LOOK_SECONDS):
-            with contextlib.suppress(OSError, MemoryError, RuntimeError):
+            with contextlib.suppress(OSError, MemoryError, RuntimeError, KeyError):  # the last: its thread has ended
                 if self.is_idle or self._waits_for_a_rank():
                     open(self._mark, "a").close()
                 else:
