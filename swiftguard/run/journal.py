@@ -47,7 +47,7 @@ class RunJournal:
         console: Console,
         team: Team,
     ) -> RunJournal:
-        """That of the same command if it was left unfinished, else a new one."""
+        """The one left unfinished under any of these keys, else a new one under the first."""
         state.tidy()
         remove_abandoned_folders()
         kind = "o" if job.is_a_lone_part else "r" if policy.train else "s"

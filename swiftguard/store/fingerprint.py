@@ -8,10 +8,9 @@ import itertools
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from swiftguard import __version__
 from swiftguard.core import Job, Policy
 from swiftguard.runtime.codec import encode
 
@@ -22,14 +21,8 @@ _FIRST_KNOBS = 10
 _FIRST_RELEASE = "0.1.0"
 
 
-@dataclass(frozen=True)
-class Keys:
-    remembered: str  # of what fitted, which another version of swiftguard measures again
-    journals: tuple[str, ...]  # a new journal gets the first, and an unfinished one may have any
-
-
-def keys_of(job: Job, policy: Policy, hardware: object, state_dir: Path, member: str = "") -> Keys:
-    """`member` names this node, if there are several."""
+def keys_of(job: Job, policy: Policy, hardware: object, state_dir: Path, member: str = "") -> tuple[str, str]:
+    """The run's key, and the one that the first release gave it. `member` names this node, if there are several."""
     ours = [os.path.abspath(path) for path in (state_dir, job.output_dir) if path]
     command = [
         job.command.argv,
@@ -44,8 +37,7 @@ def keys_of(job: Job, policy: Policy, hardware: object, state_dir: Path, member:
         return hashlib.sha256(json.dumps([*facts, *place], sort_keys=True).encode()).hexdigest()[:12] + member
 
     chosen = _chosen(policy)
-    journals = key(*command, chosen), key(_FIRST_RELEASE, *command, _as_first_released(chosen))
-    return Keys(key(__version__, *command, chosen), journals)
+    return key(*command, chosen), key(_FIRST_RELEASE, *command, _as_first_released(chosen))
 
 
 def _chosen(policy: Policy) -> dict[str, object]:

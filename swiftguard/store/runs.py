@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from swiftguard import __version__
 from swiftguard.core import Job, Outcome, Policy, UserError, Verdict
 from swiftguard.knobs import Settings
 from swiftguard.runtime.codec import decode, encode
@@ -176,13 +177,13 @@ class StateFolder:
 
     def remember(self, key: str, verdict: Verdict, original: Settings, trials: list[Record]) -> None:
         entry = {"format": FORMAT, "verdict": encode(verdict), "typed": encode(original), "trials": trials}
-        write_atomically(self._memory(key), json.dumps(entry))
+        write_atomically(self._memory(key), json.dumps({**entry, "version": __version__}))
 
     def recall(self, key: str) -> tuple[Verdict, Settings, list[Record]] | None:
-        """What cannot be read is simply measured again."""
+        """What cannot be read, or another version of swiftguard has found, is simply measured again."""
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             entry = json.loads(self._memory(key).read_bytes())
-            if entry["format"] == FORMAT:
+            if entry["format"] == FORMAT and entry.get("version", __version__) == __version__:
                 return decode(Verdict, entry["verdict"]), decode(Settings, entry["typed"]), list(entry["trials"])
         return None
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from swiftguard.core import Command, Job, Policy
+from swiftguard.core import Command, Job, Policy, Status, Verdict
 from swiftguard.knobs import Settings
-from swiftguard.store import fingerprint
+from swiftguard.store import fingerprint, runs
 from tests.fakes.machine import Card
 from tests.run.test_resume import GUARD, SWIFT, kill_at_the_pause, steps
 
@@ -22,11 +22,16 @@ def keys(policy):
     return fingerprint.keys_of(JOB, policy, HARDWARE, Path("/project/.swiftguard"))
 
 
-def test_only_what_is_remembered_goes_with_the_version(monkeypatch):
-    before = keys(Policy())
-    monkeypatch.setattr(fingerprint, "__version__", "99.0")
-    assert keys(Policy()).journals == before.journals
-    assert keys(Policy()).remembered != before.remembered
+def test_a_key_stays_the_same_in_every_release():
+    assert keys(Policy())[0] == "3e6a30379f2e"
+
+
+def test_what_another_version_remembered_is_measured_again(tmp_path, monkeypatch):
+    state = runs.StateFolder(tmp_path)
+    state.remember("key", Verdict(Status.FITS, JOB.settings), JOB.settings, [])
+    assert state.recall("key") is not None
+    monkeypatch.setattr(runs, "__version__", "99.0")
+    assert state.recall("key") is None
 
 
 @pytest.mark.parametrize(
@@ -39,11 +44,11 @@ def test_only_what_is_remembered_goes_with_the_version(monkeypatch):
     ],
 )
 def test_the_key_that_the_first_release_computed_is_looked_for(policy, released_key):
-    assert released_key in keys(policy).journals
+    assert released_key in keys(policy)
 
 
 def test_a_run_with_other_options_is_another_run():
-    assert set(keys(Policy()).journals).isdisjoint(keys(replace(Policy(), headroom=0.2)).journals)
+    assert set(keys(Policy())).isdisjoint(keys(replace(Policy(), headroom=0.2)))
 
 
 @pytest.fixture
