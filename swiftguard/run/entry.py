@@ -24,7 +24,7 @@ from swiftguard.run.recipes import RecipeKeeper
 from swiftguard.run.request import Request, Result, TimedOut
 from swiftguard.run.team import Disagreement, Team
 from swiftguard.search.losses import accepting_percent
-from swiftguard.store.fingerprint import Keys, keys_of
+from swiftguard.store.fingerprint import keys_of
 from swiftguard.store.runs import End, StateFolder
 from swiftguard.store.secrets import Secrets
 from swiftguard.supervise import Capture, Interrupted, Machine, Signals
@@ -51,8 +51,8 @@ def run_training(
         hardware = machine.describe(job.env.get("CUDA_VISIBLE_DEVICES"), on_cpu=job.on_cpu)
         state = StateFolder(Path(request.state_dir).absolute())
         keys = _keys(job, policy, hardware, state, team)
-        key = keys.remembered
-        journal = RunJournal.open(state, keys.journals, job, policy, hardware, secrets, console, team)
+        key = keys[0]
+        journal = RunJournal.open(state, keys, job, policy, hardware, secrets, console, team)
         narrator = Narrator(console, job, policy, request.verbose)
         deadline = time.monotonic() + (request.timeout or inf)
         shared = Supervision(environ, signals, secrets, journal.folder, deadline, narrator, team)
@@ -87,12 +87,12 @@ def run_training(
     return run_together(training, job, request, environ, signals, console, run)
 
 
-def _keys(job: Job, policy: Policy, hardware: object, state: StateFolder, team: Team) -> Keys:
+def _keys(job: Job, policy: Policy, hardware: object, state: StateFolder, team: Team) -> tuple[str, ...]:
     """The line that accepts a loss has the key of the run that printed it, so it finds that recipe and journal."""
     default = Policy().max_data_loss
     if policy.max_data_loss > default:
         asking = keys_of(job, replace(policy, max_data_loss=default), hardware, state.path, team.name)
-        recalled = state.recall(asking.remembered)
+        recalled = state.recall(asking[0])
         if recalled and accepting_percent(recalled[0].loss) / 100 == policy.max_data_loss:
             return asking
     return keys_of(job, policy, hardware, state.path, team.name)

@@ -33,7 +33,6 @@ def run_once(
         finally:
             launch.kill()
         has_trained = channel is not None and _has_one_training(channel)
-    console.tell_leftovers(launch.leftovers)
     if signals.stop is None and has_trained and _ran_out(launch.failure(), on_cpu=on_cpu):
         tell_diagnosis(launch, console, "It builds a Trainer after all, so it is started again, and guarded.")
         return None
