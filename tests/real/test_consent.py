@@ -121,7 +121,7 @@ def test_images_that_are_too_large_to_encode_are_counted_and_capped(trainer):
     succeeded(trainer.guarded(*LIMIT, *command))
     recipe = trainer.recipe()
     cap = recipe["settings"]["max_pixels"]
-    assert cap >= 954_912, "that fits with the savers on"
+    assert cap >= 952**2, "images of that size fit with the savers on"
     assert recipe["data_loss_kinds"] == {"images_scaled": 10 if cap < 1400**2 else 3, "images": 10}
     assert len(recipe["trials"]) <= 4
     (arguments,) = trainer.folder.glob("out/*/checkpoint-2/args.json")

@@ -100,3 +100,18 @@ def test_the_oom_of_a_far_longer_row_does_not_condemn_the_short_ones(room):
     world = CoarseWorld(job_of(LEAN), [100] * 96 + [40_000] * 4, per_token=MIB // 8, per_logit=0, survives_oom=True)
     world = replace(world, limit=world.resident(LEAN) + room)
     assert search(world, Policy()).verdict.status is Status.FINISHED
+
+
+class SwellingHeap(World):
+    """After any but a light batch, the optimizer step reads as nearly the whole limit."""
+
+    def measurement(self, trial, number):
+        outcome = super().measurement(trial, number)
+        is_swollen = number == 1 and outcome.passed and outcome.peak > self.resident(trial.settings) + GIB
+        return replace(outcome, step_peak=self.limit - MIB) if is_swollen else outcome
+
+
+def test_what_a_batch_left_in_the_hosts_heap_does_not_lower_a_cap():
+    steady = replace(PICTURED, job=replace(PICTURED.job, on_cpu=True, on_cuda=False))
+    cap = search(steady, Policy()).verdict.settings.max_pixels
+    assert search(SwellingHeap(**vars(steady)), Policy()).verdict.settings.max_pixels == cap

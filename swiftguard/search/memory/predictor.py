@@ -33,7 +33,9 @@ class PeakPredictor:
         self.costs = [cost_of(batch, data.survey) for batch in self.batches]
         rehearsed = (outcome for outcome in history.valid if outcome.trial.work)
         sharded_alike = [o for o in rehearsed if o.trial.settings.is_modelled_like(data.settings, Saves.STATE)]
-        self._step_peak = max((outcome.step_peak or 0 for outcome in sharded_alike), default=0)
+        # The host's heap keeps what the heaviest batch so far has left, and later readings of the step include that.
+        pick = min if history.job.on_cpu and not data.settings.zero_stage else max
+        self._step_peak = pick((outcome.step_peak for outcome in sharded_alike if outcome.step_peak), default=0)
         self._parts = next((o.parts for o in reversed(sharded_alike) if o.parts), data.survey.parts)
         self.alike = [outcome for outcome in sharded_alike if self._is_alike(outcome.trial.settings)]
         runs = [(o, [measure for measure in o.measures if measure.evaluation == evaluation]) for o in self.alike]
