@@ -19,7 +19,7 @@ demo-gpu: .venv/installed $(call trainers,vision)
 	$(BIN)/python -m examples.demo_gpu
 
 test:
-	@$(MAKE) --no-print-directory -j 3 lint $(call trainers,vision swift4)
+	@$(MAKE) --no-print-directory -j 3 lint $(call trainers,vision swift4 trl bitsandbytes)
 	$(PYTEST) -m "not ($(LATER))" $(ARGS)
 
 quick: .venv/installed
@@ -79,9 +79,9 @@ dist: .venv/installed
 	$(BIN)/pip install --quiet --constraint tests/envs/dev.txt --editable '.[cluster,dev]'
 	touch $@
 
-# Not environments, but folders that a test adds to one: DeepSpeed to the CUDA one, and other trainers to swift4.
+# Not environments, but folders that a test adds to one: DeepSpeed to the CUDA one, and the others to swift4.
 # torchaudio's compiled parts do not load beside the CPU build of torch, and LLaMA-Factory only imports it.
-LAYERS := deepspeed trl llamafactory axolotl
+LAYERS := deepspeed trl bitsandbytes llamafactory axolotl
 $(call trainers,deepspeed): $(call trainers,vision)
 $(call trainers,$(filter-out deepspeed,$(LAYERS))): $(call trainers,swift4)
 $(call trainers,$(LAYERS)): $(SWIFTGUARD_ENVS)/%/lock.txt: tests/envs/%.txt FORCE

@@ -6,18 +6,31 @@ import time
 
 import transformers
 
+from swiftguard.runtime.patches import wrap
+from swiftguard.runtime.protocol import Plan
+from swiftguard.runtime.step.batches import Batch
+from swiftguard.runtime.step.pieces import Cut
+from swiftguard.runtime.step.run import Stepper
 from swiftguard.runtime.trainers import adapter_for
 
-NAME = os.environ["SAVER"]
+PLANS = Plan(), Plan().with_switches({os.environ["SAVER"]: "sdpa"})
 
 
 class Turns(transformers.TrainerCallback):
     def __init__(self, trainer):
-        self.adapter, self.times = adapter_for(trainer, True), []
+        self.trainer = trainer
+        self.times = []
+
+    def on_train_begin(self, args, state, control, **_):
+        stepper = Stepper(adapter_for(self.trainer))
+
+        def step(original, model, inputs, *args):
+            cut = Cut.whole(Batch(inputs, 0, stepper.reach))
+            return stepper.run_step([cut], PLANS[state.global_step % 2], lambda own: original(model, own, *args))[0]
+
+        wrap(self.trainer, "training_step", step)
 
     def on_step_begin(self, args, state, control, **_):
-        is_on = bool(state.global_step % 2)
-        self.adapter.apply({NAME: "sdpa" * is_on if NAME == "attention" else is_on})
         self.began = time.process_time()
 
     def on_step_end(self, args, state, control, **_):
@@ -27,6 +40,7 @@ class Turns(transformers.TrainerCallback):
 
 
 def train(self, *args, original=transformers.Trainer.train, **kwargs):
+    self._was_built_to_checkpoint = self.args.gradient_checkpointing
     self.add_callback(Turns(self))
     return original(self, *args, **kwargs)
 

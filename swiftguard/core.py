@@ -111,8 +111,6 @@ class Job:
     may_not_train: bool = False  # it may only evaluate or predict
     started_outside: bool = False  # it is one of several ranks, and something else started them
     fixed: Mapping[str, str] = field(default_factory=dict)  # knobs that must not change, each with the reason
-    batch_multiple: int = 1  # a micro-batch must be a multiple of this
-    eval_batch_multiple: int = 1
     zero_stages: tuple[int, ...] = ()  # the stages that can work here, lower ones too
     offload_stages: tuple[int, ...] = ()  # the stages at which offload can work
     truncation: str = "delete"  # what befalls a row over max_length: delete, left, right, split

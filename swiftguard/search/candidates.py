@@ -43,14 +43,14 @@ class Candidates:
             size
             for size in divisors(base.rows_per_step)
             if size == base.batch_size or (self.job.batch_divides or size) % size == 0
-            if size == base.batch_size or (size % self.job.batch_multiple == 0 and (upward or size < base.batch_size))
+            if size == base.batch_size or upward or size < base.batch_size
         ]
 
     def eval_batch_sizes(self, base: Settings) -> list[int]:
         original = base.eval_batch_size
         if not self.allows("eval_batch_size"):
             return [original]
-        return [size for size in eval_sizes(original) if size == original or size % self.job.eval_batch_multiple == 0]
+        return eval_sizes(original)
 
     def chains(self, base: Settings) -> list[list[Settings]]:
         """The micro-batches, with one more switch on each time, until one needs a restart. Memory falls along each."""

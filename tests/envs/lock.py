@@ -7,7 +7,13 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
-WITHOUT_DEPENDENCIES = {"deepspeed", "trl", "llamafactory", "axolotl"}  # folders that are added to an environment
+WITHOUT_DEPENDENCIES = {
+    "deepspeed",
+    "trl",
+    "bitsandbytes",
+    "llamafactory",
+    "axolotl",
+}  # folders that are added to an environment
 
 
 def canonical(package):

@@ -104,10 +104,10 @@ def test_an_evaluation_before_the_training_is_not_taken_for_its_steps(device, wh
 @pytest.mark.parametrize(
     ("fault", "launches"),
     [
-        ("check.before:Checker:_compare", 1),
+        ("check.before:Checker:_check", 1),
         pytest.param("plan.survey:Surveyor:survey", 1, marks=pytest.mark.extended),
         ("plan.steps:StepRunner:_step_without_effect", 1),
-        ("step.splitter:Splitter:parts", 1),
+        ("step.splitter:Splitter:cut", 1),
         pytest.param("attach.training:TrainingGuard:__init__", 1, marks=pytest.mark.extended),
         pytest.param("attach.start:Start:prepare", 1, marks=pytest.mark.extended),
         pytest.param("redo.snapshot:Snapshot:__init__", 2, marks=pytest.mark.extended),

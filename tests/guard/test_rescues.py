@@ -156,10 +156,11 @@ def test_one_row_that_is_too_much_gets_checkpointing_in_the_same_step(device, wh
 
 
 @on("swift4", "swift3")
-def test_a_step_that_cannot_be_split_is_saved_and_resumed_by_flags(device, where):
-    """Streamed rows cannot be fetched again."""
+def test_a_streams_step_is_redone_in_pieces(device, where):
     command = device.sft("late.jsonl", 12, 1, *FAST, *rig.IN_ORDER, "--streaming", "true", "--max_steps", "12")
     result = succeeded(device.guarded("--no-rehearse", *command))
-    assert "resuming from step 9" in result.stderr
+    assert starts(result) == 1
+    assert set(rescues(result)) == {"step 10"}
     assert_same_training(device.folder, device.unlimited(command))
-    assert not [*device.folder.glob("out/*/checkpoint-9"), *device.folder.glob(".swiftguard/runs/*/saved-*")]
+    device.alone()
+    assert_same_training(device.folder, device.unlimited(command))

@@ -42,9 +42,10 @@ def assert_kept(device, command, *, metrics=("token_acc",), env=None, prepare=la
 
 
 def add_saver(recipe, saver):
-    (hook,) = (Path(name) for name in recipe["files"] if name.endswith("sitecustomize.py"))
-    before, after = hook.read_text().split("'chunked_loss': 0")
-    hook.write_text(f"{before}'chunked_loss': 0, '{saver}': 0{after}")
+    (path,) = (Path(name) for name in recipe["files"] if name.endswith("plan.json"))
+    plan = json.loads(path.read_text())
+    plan["savers"][saver] = 0
+    path.write_text(json.dumps(plan))
 
 
 def write_rows(folder, length=2000):

@@ -170,3 +170,28 @@ def test_checkpointing_is_turned_on_by_its_new_name(tmp_path):
     succeeded(trainer.plain(*command.argv))
     saved = "import torch; print(torch.load('out/training_args.bin', weights_only=False).activation_checkpointing)"
     assert succeeded(trainer.plain("python", "-c", saved)).stdout.endswith("True\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "packing"),
+    [
+        ("trl", {"packing": True, "max_length": 400}),
+        ("llamafactory", {"packing": True, "cutoff_len": 400}),
+        ("llamafactory", {"neat_packing": True, "cutoff_len": 400}),
+    ],
+    ids=["trl", "llamafactory", "llamafactory, neat"],
+)
+def test_packed_rows_are_checked_and_split(tmp_path, name, packing):
+    def train(folder, *guard):
+        folder.mkdir()
+        trainer = laid_out(folder, name, **packing, num_train_epochs=3)
+        result = guarded(trainer, name) if guard else succeeded(trainer.plain(*COMMANDS[name].split()))
+        (state,) = folder.glob("out/checkpoint-*/trainer_state.json")
+        return trainer, result, [own["loss"] for own in json.loads(state.read_text())["log_history"] if "loss" in own]
+
+    _, _, wanted = train(tmp_path / "unlimited")
+    trainer, result, found = train(tmp_path / "guarded", True)
+    assert found == pytest.approx(wanted, abs=1e-4)
+    assert trainer.recipe()["guard"]["steps_split"] >= 3
+    assert trainer.recipe()["checked"]["batch_size"] < 1e-4
+    assert "swiftguard: warning" not in result.stderr

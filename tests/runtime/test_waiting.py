@@ -1,5 +1,6 @@
 """Telling ranks that wait for each other from one that is only slow."""
 
+import sys
 import threading
 import time
 
@@ -19,6 +20,11 @@ HANDLE = "class Work:\n    wait = gate.acquire\nWork().wait()"
 def rank(tmp_path, monkeypatch):
     """Runs code as one of two ranks, as if from this file, until its `gate` opens. Gives the supervisor's end."""
     monkeypatch.setattr(waiting, "_LOOK_SECONDS", 0.01)
+    # A worker of pytest has a thread that `threading` does not know, which would pass for torch's own.
+    frames = sys._current_frames
+    known = {thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
+    foreign = frames().keys() - known
+    monkeypatch.setattr(sys, "_current_frames", lambda: {at: own for at, own in frames().items() if at not in foreign})
     supervisor = Channel(tmp_path / "channel")
     gate = threading.Lock()
     gate.acquire()

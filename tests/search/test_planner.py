@@ -228,12 +228,6 @@ def test_the_size_requested_rules_out_batches():
     )
 
 
-def test_grpo_keeps_its_divisibility():
-    job = job_of(Settings(12, 1, checkpointing=True), batch_multiple=4, unrehearsable="GRPO")
-    result = search(World(job, [3000] * 48), Policy())
-    assert {outcome.trial.settings.batch_size for outcome in result.outcomes} == {12, 4}
-
-
 def test_another_error_rules_out_one_candidate_but_ends_the_typed_command():
     job, policy = job_of(Settings(8, 1, checkpointing=True)), Policy(rehearse=False)
     error, original = Failure(Kind.OTHER_ERROR), Trial(Mode.REAL, job.settings)

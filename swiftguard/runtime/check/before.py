@@ -18,7 +18,6 @@ from ..redo import oom
 from ..redo.snapshot import Irreversible, sample_of
 from ..shortening import shortened
 from ..step.batches import Batch
-from ..step.ledger import KEPT
 from ..step.pieces import WEIGHTINGS, Cut
 from ..step.run import Call
 from ..trainers.hf_rows import Source
@@ -146,10 +145,9 @@ class Checker:
             savers = SaverCheck(self._stepper, compare, ruled_out(self._adapter, balances_experts=is_tied))
             savers.run(switched)
         differences = {**{name: own.difference for name, own in found.items()}, **savers.differences}
-        merges_nothing = set(self._stepper.rules.values()) <= {KEPT}  # a mean for each micro-batch would change
         return Check(
             None if pieces.objection or self._adapter.why_unguarded() else plan.weighting,
-            "flags" in found and not found["flags"].objection and merges_nothing and batch.can_collate,
+            "flags" in found and not found["flags"].objection and self._stepper.merges_nothing and batch.can_collate,
             "checkpointing" not in found or not found["checkpointing"].objection,
             {name: float(f"{value:.2g}") for name, value in differences.items()},
             savers=savers.reasons,

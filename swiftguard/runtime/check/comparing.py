@@ -84,13 +84,14 @@ class Comparer:
             raise Unmeasurable("the typed gradient does not follow the loss")
 
     def _learn(self, found: Judgement) -> None:
-        """Of the rules that hold now, each number gets the one that has been closest so far."""
+        """Of the rules that hold now, each number gets those that have been closest so far."""
         for path, errors in found.errors.items():
             totals = self._errors[path]
             worst = max(errors.values())
             for rule in {*totals, *errors}:
                 totals[rule] += round(errors.get(rule, 1 + worst), 5)  # type: ignore[assignment]
-            self._stepper.rules[path] = min(errors, key=totals.__getitem__)
+            least = min(map(totals.__getitem__, errors))
+            self._stepper.rules[path] = [rule for rule in errors if totals[rule] == least]
 
 
 def _size(seen: Observation) -> float:

@@ -17,6 +17,7 @@ import torch
 from ..redo.reach import GENERATORS, SEQUENCES, Path, Reach, assign, entries
 
 KEPT = "as they are"
+_PADDED = "with the padding that pieces leave out"
 _MOST_ELEMENTS = 4096  # a larger tensor is no metric
 _MOST_LISTED = 16  # numbers in a list that changes otherwise than by growing
 _NOT_THE_TRAININGS = re.compile(r"(?i)(?<![a-z])(time|elapsed|duration|seconds?|speed|mem(ory)?|vram)|runtime")
@@ -84,29 +85,50 @@ class Change:
 
     start: Any  # None for a list that has grown
     values: list[Any]  # after each piece, or what each has added to the list
-    shares: Mapping[str, Any]  # of each piece, in what a mean may be over
+    counts: Mapping[str, Sequence[int]]  # of each piece, in all that a mean may be over
+    padding: float = 1.0  # the batch's positions, in those of its pieces
 
     def under(self, rule: str) -> Any:
         """By how much it has changed, or what the list has gained. None if the rule cannot apply."""
         is_list = self.start is None
         if rule == KEPT:
             return np.concatenate(self.values) if is_list else self.values[-1] - self.start
+        if rule == _PADDED:
+            return None if is_list else (self.values[-1] - self.start) * self.padding
         how, _, over = rule.partition(" over ")
-        if len({len(value) for value in self.values}) > 1 or (over and over not in self.shares):
+        if len({len(value) for value in self.values}) > 1 or (over and not any(self.counts.get(over, ()))):
             return None
-        values = np.stack(self.values) - (0 if is_list else self.start)
-        if how == "added":
-            values = np.diff(values, axis=0, prepend=0)
+        values = self._each(how)
         if over:
-            shares = self.shares[over]
+            shares = np.array(self.counts[over]) / sum(self.counts[over])
             return shares[shares > 0] @ values[shares > 0]
         return {"sum": values.sum(0), "most": values.max(0), "least": values.min(0), "last": values[-1]}[how]
 
+    def is_a_ratio_under(self, rule: str) -> bool:
+        """Whether each piece's value is a whole number over that rule's count, as an accuracy is."""
+        how, _, over = rule.partition(" over ")
+        if not over or self.under(rule) is None:
+            return False
+        hits = np.nan_to_num(self._each(how)) * np.array(self.counts[over])[:, None]
+        return bool(np.allclose(hits, hits.round(), rtol=1e-6, atol=1e-4))
+
+    def _each(self, how: str) -> Any:
+        values = np.stack(self.values) - (0 if self.start is None else self.start)
+        return np.diff(values, axis=0, prepend=0) if how == "added" else values
+
     def rules(self, usual: str) -> list[str]:
         """The likeliest first."""
-        overs = dict.fromkeys(name for name in (usual, "tokens", "rows", *self.shares) if name in self.shares)
+        overs = dict.fromkeys(name for name in (usual, "tokens", "rows", *self.counts) if name in self.counts)
         hows = ("mean",) if self.start is None else ("added", "mean")
-        return [KEPT, *(f"{how} over {over}" for over in overs for how in hows), "sum", "most", "least", "last"]
+        return [
+            KEPT,
+            *(f"{how} over {over}" for over in overs for how in hows),
+            _PADDED,
+            "sum",
+            "most",
+            "least",
+            "last",
+        ]
 
 
 class Account:
@@ -123,31 +145,31 @@ class Account:
         gains = ((path, _gained(before.get(path), entry)) for path, entry in self._readings[-1].items())
         self._gains.append({path: items for path, items in gains if items is not None})
 
-    def changes(self, shares: Mapping[str, Any]) -> dict[Path, Change]:
+    def changes(self, counts: Mapping[str, Sequence[int]], padding: float) -> dict[Path, Change]:
         found = {}
         for path, last in self._readings[-1].items():
             first = self._readings[0].get(path)
             if first and first.copy is last.copy and first.length == last.length:
                 continue
-            change = self._growth(path, shares) or self._other_change(path, shares)
+            change = self._growth(path) or self._other_change(path)
             if change and is_the_trainings(path[-1]):
-                found[path] = change
+                found[path] = Change(*change, counts, padding)
         return found
 
-    def _growth(self, path: Path, shares: Mapping[str, Any]) -> Change | None:
+    def _growth(self, path: Path) -> tuple[Any, list[Any]] | None:
         if not all(path in gains or path not in reading for gains, reading in zip(self._gains, self._readings[1:])):
             return None
         values = [np.array(numbers_in(gains.get(path, []))) for gains in self._gains]
-        return Change(None, values, shares) if any(map(len, values)) else None
+        return (None, values) if any(map(len, values)) else None
 
-    def _other_change(self, path: Path, shares: Mapping[str, Any]) -> Change | None:
+    def _other_change(self, path: Path) -> tuple[Any, list[Any]] | None:
         found = [np.array(numbers_in(own[path].copy if path in own else None)) for own in self._readings]
         last = found[-1]
         if not len(last) or any(len(own) not in (0, len(last)) for own in found):
             return None  # what takes the batch's shape is a cache
         start, *values = (own if len(own) else np.zeros_like(last) for own in found)
         is_changed = any(not np.array_equal(start, own, equal_nan=True) for own in values)
-        return Change(start, values, shares) if is_changed else None
+        return (start, values) if is_changed else None
 
     def settle(self, path: Path, change: Change, merged: Any) -> None:
         """Leaves it as if the batch had run whole."""
@@ -173,7 +195,3 @@ def _gained(before: Entry | None, after: Entry) -> list[Any] | None:
     kept = before.copy if before else []
     lost = next(at for at in range(len(kept) + 1) if all(a is b for a, b in zip(kept[at:], after.copy)))
     return list(after.copy[len(kept) - lost :])
-
-
-def shares_of(counts: Mapping[str, Sequence[int]]) -> dict[str, Any]:
-    return {name: np.array(own) / sum(own) for name, own in counts.items() if sum(own)}

@@ -16,15 +16,16 @@ from ..patches import replaced
 from ..protocol import Plan
 from ..redo.reach import Path, of_a_step
 from ..redo.snapshot import Snapshot
-from ..shapes import width_of
+from ..shapes import tokens_in, width_of
 from ..trainers.hf import TrainerAdapter
 from ..weights import modules_of
-from .ledger import KEPT, Account, Change, shares_of
+from .ledger import KEPT, Account, Change
 from .pieces import Cut, Piece
 from .savers import Savers
 
 Call = Callable[[Any], Any]  # the trainer's own training or prediction step, on these inputs
-EVALUATION_LOSS = ("noted", "eval_loss")
+_TYPED = "tokens as typed"
+_RUN = "tokens run"
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Stepper:
         self.trainer = trainer = adapter.trainer
         self.evaluation = evaluation
         self.savers = Savers(trainer)
-        self.rules: dict[Path, str] = {}  # by which the numbers of pieces are merged; the check finds them
+        self.rules: dict[Path, list[str]] = {}  # for each number, those that merged it best in the checks
         self.gathers = False  # those numbers are of all ranks
         self.keeps_logits = False
         self.current: tuple[Cut, Piece] | None = None
@@ -59,9 +60,14 @@ class Stepper:
         return Snapshot(self.reach, self.buffered)
 
     @property
+    def merges_nothing(self) -> bool:
+        """Whether all numbers are sums. A mean for each batch depends on which rows share one."""
+        return all(rules[0] == KEPT for rules in self.rules.values())
+
+    @property
     def may_regroup(self) -> bool:
         """Whether nothing but the gradient depends on which batch a row came in."""
-        return not self._noisy and set(self.rules.values()) <= {KEPT}
+        return not self._noisy and self.merges_nothing
 
     def run_step(self, cuts: Sequence[Cut], plan: Plan, call: Call, watch: Watch | None = None) -> list[Any]:
         """For each batch its loss, or in evaluation that and what each piece gave.
@@ -104,10 +110,12 @@ class Stepper:
 
     def _merge(self, account: Account, cut: Cut, plan: Plan, watch: Watch | None) -> None:
         counts = {} if cut.is_whole else cut.counts()
+        counts[_TYPED] = [tokens_in(cut.batch.inputs)]
+        counts[_RUN] = [sum(tokens_in(piece.inputs) for piece in cut.pieces)]
         if self.gathers and watch is None:
             everyones = ranks.from_all(counts)
             counts = {name: list(map(sum, zip(*(own.get(name, counts[name]) for own in everyones)))) for name in counts}
-        changes = account.changes(shares_of(counts))
+        changes = account.changes(counts, counts.pop(_TYPED)[0] / (counts.pop(_RUN)[0] or 1))
         if watch is not None:
             watch.changes.append(changes)
             return
@@ -117,8 +125,12 @@ class Stepper:
                 account.settle(path, change, merged)
 
     def rule_for(self, path: Path, change: Change, plan: Plan) -> str:
-        """One that no check has seen is most likely a count, or in a list a mean like the loss."""
-        return self.rules.get(path) or change.rules(plan.weighting or "tokens")[change.start is None]
+        """One that no check has seen is most likely a count, or in a list a mean like the loss.
+
+        An accuracy that was 0 in the checks agreed under every rule. Its own shows once a piece has a hit.
+        """
+        rules = self.rules.get(path) or [change.rules(plan.weighting or "tokens")[change.start is None]]
+        return rules[0] if rules[0] == KEPT else next(filter(change.is_a_ratio_under, rules), rules[0])
 
     def _run_piece(self, cut: Cut, piece: Piece, plan: Plan, call: Call, watch: Watch | None, *, is_last: bool) -> Any:
         inputs = copy.copy(piece.inputs)

@@ -1,6 +1,7 @@
 """Run by the trainer's Python. For tiny models of several families it prints, as JSON, what the check says of each
 saver, and how far a whole gradient with that saver alone is from the typed one."""
 
+import functools
 import json
 import sys
 import tempfile
@@ -10,8 +11,13 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 from swiftguard.runtime.check.before import Checker
+from swiftguard.runtime.check.comparing import Comparer
+from swiftguard.runtime.check.observing import Observer
+from swiftguard.runtime.protocol import Plan
 from swiftguard.runtime.step import logits
-from swiftguard.runtime.step.savers import Savers
+from swiftguard.runtime.step.batches import Batch
+from swiftguard.runtime.step.pieces import Cut
+from swiftguard.runtime.step.run import Stepper
 from swiftguard.runtime.trainers.hf import TrainerAdapter
 
 IMAGE, START = 250, 251
@@ -95,33 +101,34 @@ def adapter_of(name, tuning, kind=transformers.Trainer, **arguments):
     args = transformers.TrainingArguments(tempfile.mkdtemp(dir="."), use_cpu=True, **options)
     rows = [row(name, length) for length in (40, 23, 31, 17, 12, 29, 35, 20)]
     trainer = kind(model, args, data_collator=collate, train_dataset=rows)
-    Savers(trainer, chunk=7, tile=11)
-    return TrainerAdapter(trainer, True)
+    return TrainerAdapter(trainer)
 
 
-def gradient(adapter):
-    trainer = adapter.trainer
+def gradient(stepper, plan):
+    trainer = stepper.trainer
     trainer.model.zero_grad()
-    (batch,), counts = adapter.fetch([collate(trainer.train_dataset[:2])])
-    loss = adapter.step(batch, counts, is_last=True)
+    (batch,), call = stepper.adapter.fetch([collate(trainer.train_dataset[:2])])
+    (loss,) = stepper.run_step([Cut.whole(Batch(batch, 2, stepper.reach))], plan, call)
     found = [weight.grad.flatten() for weight in trainer.model.parameters() if weight.grad is not None]
-    evaluated, _, _ = trainer.prediction_step(trainer.model, collate(trainer.train_dataset[2:4]), True)
+    cut = Cut.whole(Batch(collate(trainer.train_dataset[2:4]), 2, stepper.reach))
+    evaluate = functools.partial(trainer.prediction_step, trainer.model, prediction_loss_only=True)
+    ((evaluated, _),) = Stepper(stepper.adapter, evaluation=True).run_step([cut], plan, evaluate)
     return torch.cat([loss[None], evaluated[None], *found])
 
 
 def examine(adapter):
-    checker = Checker(adapter, lambda _: None)
+    stepper = Stepper(adapter)
+    checker = Checker(Comparer(Observer(stepper, lambda _: None)), Plan())
     check = checker.check(None)
     assert not (checker.fault or check.inconclusive), checker.fault or check.inconclusive
-    typed, found = gradient(adapter), {}
+    typed, found = gradient(stepper, Plan()), {}
     for name, on in SAVERS.items():
         found[name] = check.savers[name]
         if not found[name]:
-            adapter.savers.used.clear()
-            adapter.apply({name: on})
-            found[name] = float((gradient(adapter) - typed).norm() / typed.norm())
-            assert name in adapter.savers.used or not adapter.has_eager_attention(), name
-            adapter.apply({name: None})
+            stepper.savers.used.clear()
+            plan = Plan(chunk=7, tile=11).with_switches({name: on})
+            found[name] = float((gradient(stepper, plan) - typed).norm() / typed.norm())
+            assert name in stepper.savers.used or adapter.trainer.model.config._attn_implementation == "sdpa", name
     return found
 
 

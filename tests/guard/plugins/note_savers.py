@@ -1,15 +1,18 @@
-"""An ms-swift plugin: prints each training batch's tokens, and the savers that it used."""
+"""An ms-swift plugin for a recipe that runs alone: prints each training batch's tokens, and the savers that it used."""
 
 import json
 
-import transformers.trainer
+from swiftguard_runtime.step.run import Stepper
 
 
-def step(self, model, inputs, *args, original=transformers.trainer.Trainer.training_step, **kwargs):
-    self.memory_savers.used.clear()
-    tokens, loss = inputs["input_ids"].numel(), original(self, model, inputs, *args, **kwargs)
-    print("used", json.dumps([tokens, sorted(self.memory_savers.used)]))
-    return loss
+def run_step(self, cuts, plan, call, watch=None, original=Stepper.run_step):
+    if watch is not None or self.evaluation:
+        return original(self, cuts, plan, call, watch)
+    self.savers.used.clear()
+    tokens = cuts[0].batch.inputs["input_ids"].numel()
+    losses = original(self, cuts, plan, call)
+    print("used", json.dumps([tokens, sorted(self.savers.used)]))
+    return losses
 
 
-transformers.trainer.Trainer.training_step = step
+Stepper.run_step = run_step

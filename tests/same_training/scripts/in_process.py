@@ -1,7 +1,7 @@
 """python in_process.py MODULE [CASE ...]: each case of that module trains alone, and under the guard in little memory.
 
-A case is a function that returns a Trainer and the keywords of `run`. Each run is a fork, so that the imports are paid for
-once, and leaves result.json in CASE/alone or CASE/guarded. The guard's events are in the latter too.
+A case is a function that returns a Trainer and the keywords of `run`. Each run is a fork, so that the imports are paid
+for once, and leaves result.json in CASE/alone or CASE/guarded. The guard's events are in the latter too.
 """
 
 import contextlib

@@ -1,0 +1,50 @@
+"""A real model, whose large activations make bfloat16 far noisier than a random one's. It is downloaded once."""
+
+import json
+import random
+
+import pytest
+
+from examples.tiny import rig
+from examples.tiny.rig import succeeded
+from tests.guard.checks import logged
+from tests.real.checks import changed
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DOWNLOAD = f"""
+import sys, huggingface_hub
+files = ["*.json", "*.txt", "model.safetensors"]
+huggingface_hub.snapshot_download({MODEL!r}, local_dir=sys.argv[1], allow_patterns=files)
+"""
+WORDS = "the a small large red quiet dog river house sees finds follows near under and then".split()  # noqa: SIM905
+
+
+@pytest.mark.extended
+@pytest.mark.trainer(env="swift4")
+def test_smollm2_in_bfloat16_is_split(trainer):
+    online = trainer.env | {"HF_HUB_OFFLINE": "0"}
+    model = rig.built_once("models/smollm2", lambda to: succeeded(rig.run(["python", "-c", DOWNLOAD, to], to, online)))
+    draw = random.Random(0)
+    with (trainer.folder / "rows.jsonl").open("w") as file:
+        for place in range(12):
+            answer = " ".join(draw.choices(WORDS, k=200 if place % 4 == 1 else draw.randint(5, 30)))
+            turns = [{"role": "user", "content": "Say some words."}, {"role": "assistant", "content": answer}]
+            print(json.dumps({"messages": turns}), file=file)
+    command = ["swift", "sft", *rig.TEXT, "--model", model, "--torch_dtype", "bfloat16", "--bf16", "true"]
+    command += ["--dataset", "rows.jsonl", *rig.batch(4, 1), *rig.IN_ORDER, "--gradient_checkpointing", "false"]
+    (trainer.folder / "alone").mkdir()
+    succeeded(trainer.plain(*command, "--output_dir", "alone/out"))
+    result = succeeded(
+        trainer.guarded("--memory-limit", "3300MiB", "--recipe", "r.yaml", *command, "--output_dir", "out")
+    )
+    recipe = trainer.recipe()
+    print(
+        result.stderr[-3000:],
+        recipe["checked"],
+        logged(trainer.folder, "loss"),
+        logged(trainer.folder / "alone", "loss"),
+    )
+    assert changed(recipe).keys() == {"batch_size", "grad_accum"}
+    assert recipe["guard"]["steps_split"] == 3
+    found, wanted = ([loss for (loss,) in logged(own, "loss")] for own in (trainer.folder, trainer.folder / "alone"))
+    assert found == pytest.approx(wanted, rel=0.005)
