@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import torch
 
@@ -82,14 +82,24 @@ class Reduction:
         has_own_rules = ddp is None or getattr(ddp, "_comm_hooks", None) or getattr(ddp, "parameters_to_ignore", None)
         self._waits = may_wait and not has_own_rules and trained < max(_SMALL_BYTES, everything * _SMALL_SHARE)
 
-    @property
-    def is_under_way(self) -> bool:
-        """Whether a backward pass that began now would reduce."""
-        return self._ddp is not None and bool(self._ddp.require_backward_grad_sync)
+    @contextlib.contextmanager
+    def watched(self, on_its_way: Callable[[], None]) -> Iterator[None]:
+        """Tells when a forward pass has ended whose backward pass reduces. Until then, DDP has not noticed it."""
+
+        def after_forward(*_: Any) -> None:
+            if self._ddp.require_backward_grad_sync:
+                on_its_way()
+
+        with self._ddp.module.register_forward_hook(after_forward) if self._ddp else contextlib.nullcontext():
+            yield
 
     def begin_step(self) -> None:
-        """DDP shares its buffers in a step's first forward pass, and would do so again in a second attempt."""
-        if self._ddp is not None and self._ddp.will_sync_module_buffers():
+        """What DDP shares in a step's first forward pass, since that may be a check's, or be run again."""
+        if self._ddp is None:
+            return
+        if self._ddp.reducer._rebuild_buckets():
+            self._ddp._has_rebuilt_buckets = True
+        if self._ddp.will_sync_module_buffers():
             self._ddp._sync_buffers()
             self._ddp.require_forward_param_sync = False
 

@@ -72,6 +72,13 @@ def test_two_ranks(device, where):
     assert_bit_for_bit(device, device.sft("short.jsonl", 3, 2, *RANDOM, "--ddp_backend", "gloo"), two_ranks())
 
 
+@on("swift4")
+def test_three_ranks(device, where):
+    """Here the order in which the gradients are added shows."""
+    env = two_ranks() | {"NPROC_PER_NODE": "3"}
+    assert_bit_for_bit(device, device.sft("short.jsonl", 2, 2, *RANDOM, "--ddp_backend", "gloo"), env)
+
+
 @on("swift4", "swift3")
 def test_dpo(device, where):
     flags = device.sft("pairs.jsonl", 1, 4, *RANDOM, "--max_steps", "3")[2:]

@@ -110,6 +110,20 @@ def test_it_is_taken_from_one_of_two_ranks_in_forward_backward_and_evaluation(de
     assert processes_in(device.folder) == []
 
 
+@on("swift4")
+def test_a_rank_of_three_is_checked_and_redone_alone_while_ddp_reduces_by_itself(device, where):
+    """DDP builds its buckets anew in the second step's first forward pass."""
+    flags = "--ddp_backend gloo --ddp_find_unused_parameters false --num_train_epochs 4"
+    command = device.sft("short.jsonl", 12, 1, *FAST, *flags.split())
+    device.more_host_mib = 200
+    three = {"NPROC_PER_NODE": "3"}
+    env = two_ranks() | three | {"TAKE": "1:forward", "TAKE_STEPS": "3", "TAKE_RANK": "1"}
+    result = succeeded(device.guarded("--no-rehearse", *command, *NEIGHBOUR, env=env))
+    assert starts(result) == 1
+    assert "step 1" in rescues(result)
+    assert_same_training(device.folder, device.unlimited(command, two_ranks() | three))
+
+
 @on("swift4", "vision")
 def test_a_hundred_rescues_leak_nothing(device, where):
     device.more_host_mib = 150

@@ -20,6 +20,7 @@ from ..step.keeping import Keeper
 from ..step.pieces import Cut
 from ..step.run import Call, Stepper, joined
 from ..step.splitter import Splitter
+from ..trainers.authors import is_users
 from ..trainers.hf_rows import Source
 from .course import Course
 
@@ -32,12 +33,14 @@ class EvaluationGuard:
         self._adapter = course.adapter
         self._trainer = trainer = course.adapter.trainer
         self._reporter = course.reporter
-        self._in_lockstep = course.check.in_lockstep and trainer.args.world_size > 1
+        # ms-swift gathers what it has generated, and a step of the script's own may gather anything.
+        may_gather = getattr(trainer.args, "predict_with_generate", False) or is_users(type(trainer).prediction_step)
+        self._in_lockstep = (course.check.in_lockstep or may_gather) and trainer.args.world_size > 1
         self._stepper = Stepper(course.adapter, evaluation=True)
         self._stepper.gathers = course.check.gathers
         self._splitter = Splitter(course.adapter)
         self._shortage = Shortage(trainer.args.device)
-        self._keeper = Keeper(trainer.args.world_size)
+        self._keeper = Keeper(2 * trainer.args.world_size)
         may_split = course.plan.eval_rows or (course.guard and course.guard.may_split_evaluation)
         self._own = Plan("scaled" if may_split and not course.check.why_evaluation_whole else None)
         self._proven_rows: int | None = None
@@ -91,6 +94,7 @@ class EvaluationGuard:
         is_loss_only = args[0] if args else kwargs.pop("prediction_loss_only")
         stepper.keeps_logits = not is_loss_only
         batch = Batch(inputs, self._trainer.args.per_device_eval_batch_size, stepper.reach, self._keeper.latest)
+        self._keeper.forget_all_but(self._trainer.args.world_size)
         start = None
         with self._adapter.counting_once(batch.inputs):
             with self._reporter.own_work():
@@ -101,7 +105,7 @@ class EvaluationGuard:
                 cut = self._cut(batch)
                 stepper.current = None
                 try:
-                    if not cut.is_whole:
+                    if not cut.is_whole or self._course.plan.switches:
                         cut = self._vetted(cut, functools.partial(_call, original, model), args[1:], kwargs)
                     call = _call(original, model, is_loss_only, *args[1:], **kwargs)
                     call = call if cut.is_whole else self._processed(call)
@@ -136,7 +140,7 @@ class EvaluationGuard:
         """Generating may write files, and is too slow to compare. Only its loss is."""
         generates = self._stepper.keeps_logits and getattr(self._trainer.args, "predict_with_generate", False)
         plan = self._plan()
-        if generates and self._adapter.samples_answers():
+        if generates and not cut.is_whole and self._adapter.samples_answers():
             refusal: str | None = "it would sample other answers"
         elif generates and "labels" not in cut.batch.inputs:
             return cut

@@ -16,6 +16,7 @@ from ..plan.remedies import Remedy, Shortage
 from ..protocol import Tally
 from ..redo import oom
 from ..redo.snapshot import Snapshot
+from ..shapes import is_stream
 from ..step.batches import Batch
 from ..step.keeping import Keeper
 from ..step.pieces import Cut, Piece
@@ -37,9 +38,13 @@ class TrainingGuard:
         self._comparer = comparer
         self._sample = sample
         self._vetter: Vetter | None = None
-        self.keeper = Keeper(trainer.args.gradient_accumulation_steps * trainer.args.world_size)
+        # The first rank fetches a stream's batches for all.
+        self._fetched = trainer.args.world_size if is_stream(trainer.train_dataset) else 1
+        self.keeper = Keeper((trainer.args.gradient_accumulation_steps + 1) * self._fetched)
         self._redoes = course.guard is not None and not self._in_lockstep
-        self._reduction = ranks.Reduction(trainer, may_wait=self._redoes)
+        # Past two ranks, another order of adding would show in the last bit of a run that is otherwise as typed.
+        is_exact = trainer.args.world_size <= 2 or course.plan.changes_steps
+        self._reduction = ranks.Reduction(trainer, may_wait=self._redoes and is_exact)
         self._shortage = Shortage(trainer.args.device)
         self._turns_allocator = course.guard is not None and {"expandable_segments": True} in course.guard.savers
         self._first_weight = next(weight for weight in trainer.model.parameters() if weight.requires_grad)
@@ -67,6 +72,7 @@ class TrainingGuard:
             self._course.plan = self._shortage.recovered(self._course.plan)
         size = self._trainer.args.per_device_train_batch_size
         self._batches = [Batch(inputs, size, self._stepper.reach, self.keeper.latest) for inputs in result[0]]
+        self.keeper.forget_all_but(self._fetched)
         self._cut()
         return result
 
@@ -123,14 +129,12 @@ class TrainingGuard:
         cuts = [cut for cut in self._cuts[first : last + 1] if cut is not None]
         if len(cuts) == 1 and cuts[0].is_whole and not self._attempts:
             cuts = [Cut(cuts[0].batch, [Piece(inputs)])]
-
-        def noting_the_reduction(batch: Any) -> Any:
-            if self._reduction.is_under_way:
-                self._start = None
-            return call(batch)
-
-        losses = self._stepper.run_step(cuts, self._course.plan, noting_the_reduction)
+        with self._reduction.watched(self._pass_the_point_of_no_return):
+            losses = self._stepper.run_step(cuts, self._course.plan, call)
         return losses[-1] if self._cuts[last] else torch.zeros((), device=self._trainer.args.device)
+
+    def _pass_the_point_of_no_return(self) -> None:
+        self._start = None
 
     def _vet(self, call: Call) -> None:
         course = self._course
@@ -172,7 +176,9 @@ class TrainingGuard:
         self._trainer.model.zero_grad()
         self._attempts += 1
         with self._reporter.own_work():
+            flos = self._trainer.current_flos  # the loop counts a batch once
             start.restore()
+            self._trainer.current_flos = flos
             if not is_oom:  # a piece may have caused it, and the typed batch be fine
                 self._reporter.fault(text)
                 self._cut()

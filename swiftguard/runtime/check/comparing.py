@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..redo import oom
 from ..redo.reach import Path
+from ..trainers.authors import wrote_the_loss
 from .judging import Judgement, Noise, judge
 from .observing import Observation, Observer, Side
 
@@ -19,6 +20,10 @@ MOST_DRIFT = 2e-3  # of the loss, between two runs that are alike but for the or
 
 class Unmeasurable(Exception):
     """The typed way gave nothing to compare with. The text says why."""
+
+
+class NotFinite(Unmeasurable):
+    """Shortened rows may cause that, or float16."""
 
 
 class Finding(NamedTuple):
@@ -37,7 +42,7 @@ class Comparer:
         """`is_hasty`: a wrong objection would cost little, so a plain difference is not looked at again."""
         any_rank = self.observer.any_rank
         if any_rank(not _is_finite(typed.take(1)[0])):
-            raise Unmeasurable("the typed gradient is not finite")
+            raise NotFinite("the typed gradient is not finite")
         for ours, theirs in _ROUNDS:
             try:
                 seen = changed.take(theirs)
@@ -52,7 +57,8 @@ class Comparer:
         if any_rank(found.noise.typical > _MOST_NOISE) or self._drifts(typed, found.noise):
             raise Unmeasurable("the typed gradient is not repeatable")
         if any_rank(found.excess > 1):
-            self._must_follow_the_loss(typed)
+            if not wrote_the_loss(self._stepper.trainer):  # whose step may well clip or normalise it
+                self._must_follow_the_loss(typed)
             return Finding(found.difference, found.what if found.excess > 1 else "it differs on another rank")
         if is_short and found.noise is not self.noise:
             self.noise = self.noise.pooled(found.noise)

@@ -22,7 +22,7 @@ from ..step.pieces import WEIGHTINGS, Cut
 from ..step.splitter import Splitter
 from ..trainers.authors import callbacks_and_hooks, wrote_the_loss
 from .before import uneven_groups
-from .comparing import Comparer, Finding, Unmeasurable
+from .comparing import Comparer, Finding, NotFinite, Unmeasurable
 from .observing import Calling, Side
 from .savers import in_small_slices, why_refused, without
 
@@ -40,6 +40,11 @@ class Pair(NamedTuple):
     changed_plan: Plan
     is_short: bool
 
+    @property
+    def shows_ties(self) -> bool:
+        """Whether some rows share a piece on the typed side."""
+        return self.typed.batch.count > len(self.typed.pieces)
+
 
 class Verdict(NamedTuple):
     plan: Plan  # that may be run
@@ -52,7 +57,8 @@ class Vetter:
         """`check` and its `sample` are those from before step 1."""
         self._comparer = comparer
         self._observer = comparer.observer
-        self._observer.has_collectives |= check.has_collectives
+        self._observer.has_collectives = check.has_collectives
+        self._observer.is_settled = True
         self._stepper = stepper = comparer.observer.stepper
         self._splitter = splitter
         self._sample = sample
@@ -63,6 +69,8 @@ class Vetter:
         self._may_change = wrote_the_loss(stepper.trainer) or bool(callbacks_and_hooks(stepper.trainer))
         # These are of the model, and slow to turn, so they are compared once.
         self._proven = {"attention", "checkpointing"}.intersection(check.differences)
+        if stepper.evaluation:
+            self._proven = {"checkpointing", "detached_tower", "activation_offload", *check.differences} - {"pieces"}
         self._steps = 0
         self._widest = 0
         self._passed: set[str] = set()
@@ -78,16 +86,19 @@ class Vetter:
         width = 0 if cut.is_whole else math.ceil(4 * math.log2(width_of(cut.batch.inputs)))
         is_thorough = not self._steps & self._steps - 1 or width > self._widest or not changes <= self._passed
         if self._in_lockstep:
-            is_thorough = not ranks.least([int(not is_thorough)], self._stepper.trainer.args.device)[0]
+            doubts = ranks.least([-is_thorough, -self._may_change], self._stepper.trainer.args.device)
+            is_thorough, self._may_change = map(bool, doubts)
         if not is_thorough and not self._may_change:
             return Verdict(plan, {}, {})
         self._calling = calling
         with self._observer.quietly():
             verdict = self._verdict(cut, plan, is_thorough)
-        self._widest = max(self._widest, width)
-        self._passed |= changes
-        self._proven |= changes & {"attention", "checkpointing"}
-        return _allowing_least(ranks.from_all(verdict)) if self._in_lockstep else verdict
+        verdict = _allowing_least(ranks.from_all(verdict)) if self._in_lockstep else verdict
+        if verdict.differences or not self._stepper.trainer.args.fp16:  # else it may have overflowed, and is still due
+            self._widest = max(self._widest, width)
+            self._passed |= changes
+            self._proven |= changes & {"attention", "checkpointing"}
+        return verdict
 
     def _verdict(self, cut: Cut, plan: Plan, is_thorough: bool) -> Verdict:
         switches = [name for name in plan.switches if name not in self._proven]
@@ -124,6 +135,8 @@ class Vetter:
     def _finding(self, cut: Cut, plan: Plan, is_thorough: bool, *, is_hasty: bool) -> Finding | None:
         """None if nothing could be compared, and a rule or the check before step 1 allows the change."""
         found = []
+        # A row alone shows no tie.
+        has_seen_company = cut.is_whole or self._is_known
         failure: Exception = Unmeasurable("no part of its batch can be run two ways")
         for pair in self._pairs(cut, plan, is_thorough):
             if not self._is_matched(pair) or pair is None:
@@ -136,18 +149,22 @@ class Vetter:
                         return Finding(1.0, "a layer adds a gradient of its own for each batch")
                     self._is_measured = True
                 found.append(self._comparer.compare(typed, changed, is_short=pair.is_short, is_hasty=is_hasty))
+                has_seen_company |= pair.shows_ties
             except Exception as error:
                 if self._observer.has_collectives and not isinstance(error, Unmeasurable):
                     raise
                 oom.described(error)
                 oom.release()
                 failure = error
-            if found and (found[-1].objection or not is_thorough):
+                if type(error) is Unmeasurable and not self._is_known:
+                    return Finding(1.0, str(error))
+            if found and (found[-1].objection or (has_seen_company and not is_thorough)):
                 return found[-1]
-        if found:
+        if found and has_seen_company:
             return max(found)
-        if self._is_known or (self._is_measured and cut.is_whole) or "not finite" in str(failure):
-            return None  # under float16, a step that overflows is skipped
+        may_overflow = self._stepper.trainer.args.fp16 and not self._stepper.evaluation  # and the step is then skipped
+        if self._is_known or (self._is_measured and cut.is_whole) or (may_overflow and isinstance(failure, NotFinite)):
+            return None
         if oom.is_oom(failure, self._stepper.trainer.args.device) and not self._in_lockstep:
             raise failure
         return Finding(1.0, f"it could not be checked ({str(failure)[:200]})")
@@ -167,8 +184,7 @@ class Vetter:
             rows = sorted(self._splitter.shapes(cut.batch, plan), key=_heaviness)
             wide = self._wide_pair(cut, plan, rows) if is_thorough else None
             yield wide
-            shows_ties = wide and wide.typed.batch.count > len(wide.typed.pieces)
-            yield None if shows_ties else self._light_pair(cut.batch, plan, rows)
+            yield None if wide and wide.shows_ties else self._light_pair(cut.batch, plan, rows)
 
     def _short_pair(self, cut: Cut, plan: Plan, is_thorough: bool) -> Pair | None:
         batch = self._shortened(cut.batch, plan)

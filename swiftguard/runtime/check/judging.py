@@ -14,8 +14,8 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 import numpy as np
 import torch
 
-from ..redo.reach import Path
-from ..step.ledger import KEPT, Change
+from ..redo.reach import Path, name_of
+from ..step.ledger import KEPT, Change, is_the_trainings
 from .observing import Observation
 
 # Times the noise between two runs. A length over many elements varies less than a single number does.
@@ -99,11 +99,11 @@ def judge(
     ]
     slack = _FOR_A_LENGTH * noise.typical + resolution + _LEAST_OF_A_TENSOR
     errors = {}
-    paths = (path for seen in (*typed, *changed) for path in seen.changes)
+    paths = (path for seen in (*typed, *changed) for path in seen.changes if is_the_trainings(path[-1]))
     for path in dict.fromkeys(paths) if changed[0].batches == 1 else ():
         own, tolerance = _errors(path, typed, changed, rule_for)
         errors[path] = {rule: error for rule, error in own.items() if error <= tolerance + slack}
-        gaps.append((min(own.values()) / (tolerance + slack), f"the number `{_name(path)}`", min(own.values())))
+        gaps.append((min(own.values()) / (tolerance + slack), f"the number `{name_of(path)}`", min(own.values())))
     excess, what, gap = max(gaps, key=lambda own: np.nan_to_num(own[0], nan=np.inf))
     whole = np.linalg.norm(distances * sizes) / (np.linalg.norm(sizes) + _TINY)
     difference = float(np.nan_to_num(np.max([abs(_gap(losses)), whole]), nan=1))
@@ -172,7 +172,3 @@ def _aligned(sides: Sequence[Sequence[Any]], *, is_list: bool) -> list[Any] | No
 
 def _in_words(name: str) -> str:
     return name if " " in name else f"the gradient of {name}"
-
-
-def _name(path: Path) -> str:
-    return ".".join(key for key in path if isinstance(key, str) and key != "noted")

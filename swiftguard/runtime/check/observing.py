@@ -12,12 +12,14 @@ import torch
 from .. import ranks
 from ..patches import replaced
 from ..protocol import Plan
-from ..redo.reach import Path
-from ..step.ledger import Change
+from ..redo.reach import Path, name_of
+from ..redo.snapshot import MOST_COPIED
+from ..step.ledger import MOST_ELEMENTS, Change
 from ..step.pieces import Cut
 from ..step.run import Call, Stepper, Watch, joined
+from ..step.savers import head_of
 from ..trainers.authors import is_users
-from ..weights import modules_of, trained_weights
+from ..weights import models_of, modules_of, trained_weights
 from .rounding import linear_layers, loss_scale, rerounded, resolution_of
 
 Calling = Callable[[Sequence[Cut]], ContextManager[Call]]  # gives the trainer's own step, ready for these batches
@@ -38,7 +40,7 @@ class Observation(NamedTuple):
 
 def sketch_of(tensor: Any) -> Any:
     """Every element is added to one of a few. That is linear, and keeps lengths and angles."""
-    flat = tensor.detach().reshape(-1)
+    flat = tensor.detach().to_dense().reshape(-1)
     rows, rest = divmod(len(flat), _SKETCH)
     sketch = flat[: rows * _SKETCH].view(rows, _SKETCH).sum(0, dtype=torch.float32)
     sketch[:rest] += flat[rows * _SKETCH :]
@@ -67,13 +69,16 @@ class Observer:
         self.stepper = stepper
         self.has_collectives = stepper.adapter.is_sharded  # ones that cannot be left out
         self.has_gathers = False
+        self.is_settled = False  # all ranks have agreed on those two, and none may change its mind
         self._trainer = trainer = stepper.trainer
         self._progress = progress
         modules = modules_of(trainer)
         names = {id(weight): name for name, weight in trainer.model.named_parameters()}
         self._trained = {names[id(weight)]: weight for weight in trained_weights(trainer) if not stepper.evaluation}
         self._names = {id(module): name for name, module in trainer.model.named_modules()}
-        self._layers = linear_layers(modules)
+        # Scaling the output layer would copy the logits. The noise of the others reaches it anyway.
+        heads = [head_of(model) for model in models_of(trainer)]
+        self._layers = linear_layers([own for own in modules if own not in heads]) or linear_layers(modules)
         configs = (module.config for module in modules if hasattr(vars(module).get("config"), "to_dict"))
         owners = {id(owner): owner for owner in (*modules, *configs)}
         self._rates = [(owner, name) for owner in owners.values() for name in vars(owner) if _is_a_rate(owner, name)]
@@ -87,7 +92,6 @@ class Observer:
     @contextlib.contextmanager
     def quietly(self) -> Iterator[None]:
         """Dropout is off, no callback or other rank hears of the steps inside, and they leave nothing behind."""
-        had_none = [weight for weight in self._trained.values() if weight.grad is None]
         with contextlib.ExitStack() as undo:
             undo.callback(self.stepper.snapshot().restore)
             self._gathers = undo.enter_context(ranks.on_its_own(self._trainer))
@@ -95,11 +99,7 @@ class Observer:
             undo.enter_context(replaced(torch.nn.functional, dropout=lambda inputs, *_, **__: inputs))
             for owner, name in self._rates:
                 undo.enter_context(replaced(owner, **{name: 0.0}))
-            try:
-                yield
-            finally:
-                for weight in had_none:
-                    weight.grad = None
+            yield
 
     def observe(self, cuts: Sequence[Cut], plan: Plan, calling: Calling, variant: int, scale: float) -> Observation:
         self._progress("checking which changes give the same gradient")
@@ -107,23 +107,24 @@ class Observer:
         watch = Watch(scale * (_FLOAT16_SCALE if self._trainer.args.fp16 else 1))
         sketches: dict[str, Any] = {}
         start = stepper.snapshot()
-        buffers = self._buffers()
+        before = {name: own.clone() if own.numel() <= MOST_COPIED else own for name, own in self._state().items()}
         try:
             with contextlib.ExitStack() as stack:
                 call = stack.enter_context(calling(cuts))
                 gathers = len(self._gathers)
                 collectives = ranks.collectives_so_far()
                 stack.enter_context(rerounded(self._layers, variant))
-                for name, weight in self._trained.items():
-                    stack.callback(weight.register_hook(_taking(name, sketches)).remove)
-                results = stepper.run_step(cuts, plan, call, watch)
-                self.has_gathers |= len(self._gathers) > gathers
-                self.has_collectives |= ranks.collectives_so_far() > collectives
+                stack.enter_context(self._taking_the_gradients(sketches))
+                results = stepper.run_step(cuts, plan, stack.enter_context(self._unlike_twice(call)), watch)
+                if not self.is_settled:
+                    self.has_gathers |= len(self._gathers) > gathers
+                    self.has_collectives |= ranks.collectives_so_far() > collectives
             if watch.losses and watch.scale:
                 sketches = {name: sketch / watch.scale for name, sketch in sketches.items()}
-            after = self._buffers()
-            moved = (name for name in after.keys() & buffers.keys() if not after[name].equal(buffers[name]))
-            sketches.update({f"the buffer {name}": after[name] - buffers[name] for name in moved})
+            for name, now in self._state().items():
+                kept = before.get(name, now)
+                if kept is not now and kept.shape == now.shape and not kept.equal(now):
+                    sketches[f"the buffer {name}"] = sketch_of(now) - sketch_of(kept)
         finally:
             start.restore()
         changes = watch.changes[0]
@@ -133,22 +134,67 @@ class Observer:
         resolution = max(map(resolution_of, watch.losses), default=0.0)
         return Observation(float(sum(results)), resolution, sketches, changes, cuts[0].is_whole, len(cuts))
 
-    def _buffers(self) -> dict[str, Any]:
-        """The libraries'. The user's own are among the numbers."""
-        return {
-            f"{self._names[id(module)]}.{name}": sketch_of(buffer)
+    def _state(self) -> dict[str, Any]:
+        """The libraries' buffers, and the user's tensors that are too large to be among the numbers."""
+        buffers = {
+            f"{self._names[id(module)]}.{name}": buffer
             for module in self.stepper.buffered
             if id(module) in self._names and not is_users(module)
             for name, buffer in module._buffers.items()
-            if buffer is not None and buffer.ndim < 2 and name not in module._non_persistent_buffers_set
+            if buffer is not None and name not in module._non_persistent_buffers_set
         }
+        tensors = ((path, own) for path, own in self.stepper.reach if type(own) is torch.Tensor and not own.is_meta)
+        return {**buffers, **{name_of(path): own for path, own in tensors if own.numel() > MOST_ELEMENTS}}
+
+    @contextlib.contextmanager
+    def _taking_the_gradients(self, sketches: dict[str, Any]) -> Iterator[None]:
+        """As the optimizer would find them, since a step may read or clip them. ZeRO takes them away sooner."""
+        usual = [(weight, weight.grad) for weight in self._trained.values()]
+        with contextlib.ExitStack() as undo:
+            if self.stepper.adapter.is_sharded:
+                for name, weight in self._trained.items():
+                    undo.callback(weight.register_hook(_taking(name, sketches)).remove)
+                yield
+                return
+            for weight, gradient in usual:
+                undo.callback(setattr, weight, "grad", gradient)
+                weight.grad = None
+            yield
+            sketches.update({name: sketch_of(own.grad) for name, own in self._trained.items() if own.grad is not None})
+
+    @contextlib.contextmanager
+    def _unlike_twice(self, call: Call) -> Iterator[Call]:
+        """Dropout makes two passes over the same rows differ, and a loss may be made of that. So they still differ."""
+        embedding = _embedding_of(self._trainer.model) if self._rates else None
+        seen: list[Any] = []
+
+        def perturbed(_: Any, inputs: tuple[Any, ...], output: Any) -> Any:
+            if not (inputs and torch.is_tensor(inputs[0]) and torch.is_tensor(output) and torch.is_grad_enabled()):
+                return None
+            is_repeated = any(inputs[0].equal(earlier) for earlier in seen)
+            seen.append(inputs[0])
+            return output * (torch.arange(output.shape[-1], device=output.device) % 5 > 0) if is_repeated else None
+
+        def anew(inputs: Any) -> Any:
+            seen.clear()
+            return call(inputs)
+
+        with embedding.register_forward_hook(perturbed) if embedding is not None else contextlib.nullcontext():
+            yield anew
+
+
+def _embedding_of(model: Any) -> Any:
+    try:
+        return model.get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        return next((module for module in model.modules() if not any(module.children())), None)
 
 
 def _taking(name: str, sketches: dict[str, Any]) -> Callable[[Any], Any]:
-    """A hook that leaves zeros in a gradient's place, so that a step under way is not disturbed, under ZeRO too."""
+    """A hook that leaves zeros in a gradient's place, so that nothing of it reaches the optimizer."""
 
     def take(gradient: Any) -> Any:
-        sketches[name] = sketches.get(name, 0) + sketch_of(gradient.to_dense())
+        sketches[name] = sketches.get(name, 0) + sketch_of(gradient)
         return torch.zeros_like(gradient)
 
     return take
@@ -157,7 +203,8 @@ def _taking(name: str, sketches: dict[str, Any]) -> Callable[[Any], Any]:
 def _outputs(cut: Cut, results: Sequence[Any]) -> dict[str, Any]:
     places = [place for piece in cut.pieces for place in piece.places]
     whole = joined([result[1:] for result in results], places, 0)
-    return {f"output {number}": sketch_of(own) for number, own in enumerate(_tensors_in(whole), start=1)}
+    tensors = (own.nan_to_num(0, 0, 0) for own in _tensors_in(whole))  # logits may be masked with infinities
+    return {f"output {number}": sketch_of(own) for number, own in enumerate(tensors, start=1)}
 
 
 def _tensors_in(value: Any) -> list[Any]:

@@ -24,8 +24,9 @@ _CODE = (type, types.FunctionType, types.MethodType, types.CellType, functools.p
 _PLAIN = (str, bytes, int, float, type(None), types.ModuleType)
 # Other threads use these libraries' objects, or they are only read.
 _SHARED = frozenset({"threading", "_thread", "queue", "multiprocessing", "concurrent", "asyncio"})
-_NEVER = _SHARED | {"logging", "datasets", "pyarrow", "pandas", "tokenizers", "deepspeed", "tqdm", "wandb", "swanlab"}
-_NOT_IN_A_STEP = _NEVER | OURS | {"torch", "transformers", "accelerate", "peft"}
+_READ = frozenset({"logging", "datasets", "pyarrow", "pandas", "tokenizers", "deepspeed", "tqdm", "wandb", "swanlab"})
+_NEVER = _SHARED | _READ | OURS
+_NOT_IN_A_STEP = _NEVER | {"torch", "transformers", "accelerate", "peft"}
 _OF_ANY_MODULE = frozenset(vars(torch.nn.Module())) - {"_buffers"}
 
 
@@ -82,6 +83,10 @@ class Reach:
             return None
         left_out = _OF_ANY_MODULE if is_light_module else ()
         return [("__class__", type(value)), *(pair for pair in own.items() if pair[0] not in left_out)]
+
+
+def name_of(path: Path) -> str:
+    return ".".join(key for key in path if isinstance(key, str) and key not in ("noted", "__class__", _CELL))
 
 
 def _captured(function: types.FunctionType) -> Iterable[tuple[Any, Any]]:

@@ -15,7 +15,7 @@ import torch
 from .reach import GENERATORS, SEQUENCES, Reach, assign, entries
 
 _MOST_ITEMS = 10_000  # of a larger container, only a list's growth is undone
-_MOST_ELEMENTS = 1 << 18  # a larger tensor is not copied; a change to it is noticed
+MOST_COPIED = 1 << 18  # elements of a tensor; a change to a larger one is noticed
 _MOST_SAMPLED = 2048  # elements of a weight
 
 
@@ -89,7 +89,7 @@ class Snapshot:
         if tensor.is_meta or tensor.is_inference() or tensor.layout is not torch.strided:
             return
         version = tensor._version
-        kept = tensor.detach().clone() if tensor.numel() <= _MOST_ELEMENTS else None
+        kept = tensor.detach().clone() if tensor.numel() <= MOST_COPIED else None
 
         def undo() -> None:
             if kept is None and tensor._version != version:

@@ -16,7 +16,6 @@ from ..patches import replaced, wrap
 Collate = Callable[[list], Any]  # type: ignore[type-arg]
 
 _LARGE = 1 << 16  # elements
-_AHEAD = 2  # batches that a loader may have fetched before they are asked for
 
 
 def copied(row: Any) -> Any:
@@ -120,13 +119,18 @@ class Keeper:
     _listening: Keeper | None = None
     _is_installed = False
 
-    def __init__(self, batches: int) -> None:
-        self.latest: collections.deque[Kept] = collections.deque(maxlen=batches + _AHEAD)
+    def __init__(self, most: int) -> None:
+        self.latest: collections.deque[Kept] = collections.deque(maxlen=most)
         if not Keeper._is_installed:  # for good, since a loader's workers may outlive the training
             Keeper._is_installed = True
             module = sys.modules["torch.utils.data.dataloader"]
             wrap(module.DataLoader, "_get_iterator", Keeper._start)
             wrap(module._BaseDataLoaderIter, "__next__", Keeper._next)
+
+    def forget_all_but(self, ahead: int) -> None:
+        """A loader fetches that many batches before they are asked for."""
+        while len(self.latest) > ahead:
+            self.latest.popleft()
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:

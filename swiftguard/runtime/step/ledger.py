@@ -18,20 +18,22 @@ from ..redo.reach import GENERATORS, SEQUENCES, Path, Reach, assign, entries
 
 KEPT = "as they are"
 _PADDED = "with the padding that pieces leave out"
-_MOST_ELEMENTS = 4096  # a larger tensor is no metric
+MOST_ELEMENTS = 4096  # a larger tensor is no metric, and is only compared
 _MOST_LISTED = 16  # numbers in a list that changes otherwise than by growing
-_NOT_THE_TRAININGS = re.compile(r"(?i)(?<![a-z])(time|elapsed|duration|seconds?|speed|mem(ory)?|vram)|runtime")
+_OF_THE_MACHINE = re.compile(
+    r"(?i)(?!.*(loss|acc|bank))(.*[^a-z])?((run)?time(r|stamp)?|elapsed|seconds|per_sec\w*|speed|mem(ory)?|vram)(?![a-z])"
+)
 _LEAVES = (torch.Tensor, np.ndarray, *SEQUENCES, tuple, set, *GENERATORS)
 
 
 def is_the_trainings(name: Any) -> bool:
     """Times and sizes in memory differ from run to run anyway."""
-    return not _NOT_THE_TRAININGS.search(str(name))
+    return not _OF_THE_MACHINE.match(str(name))
 
 
 def numbers_in(value: Any) -> list[float]:
     if isinstance(value, (torch.Tensor, np.ndarray)):
-        is_small = int(np.prod(value.shape)) <= _MOST_ELEMENTS and str(value.dtype)[:1] in "tfiu"
+        is_small = int(np.prod(value.shape)) <= MOST_ELEMENTS and str(value.dtype)[:1] in "tfiu"
         return list(map(float, value.reshape(-1).tolist())) if is_small else []
     if isinstance(value, Mapping):
         value = [item for key, item in value.items() if is_the_trainings(key)]
@@ -73,7 +75,7 @@ def read(reach: Reach) -> dict[Path, Entry]:
             elif isinstance(value, SEQUENCES):
                 is_copied = len(value) <= _MOST_LISTED or isinstance(value, collections.deque)
                 found[(*path, key)] = Entry(holder, value, len(value), list(value) if is_copied else None)
-            elif type(value) in (torch.Tensor, np.ndarray) and np.prod(value.shape) <= _MOST_ELEMENTS:
+            elif type(value) in (torch.Tensor, np.ndarray) and np.prod(value.shape) <= MOST_ELEMENTS:
                 copy = value.detach().clone() if torch.is_tensor(value) else value.copy()
                 found[(*path, key)] = Entry(holder, value, 0, copy)
     return found
@@ -87,6 +89,7 @@ class Change:
     values: list[Any]  # after each piece, or what each has added to the list
     counts: Mapping[str, Sequence[int]]  # of each piece, in all that a mean may be over
     padding: float = 1.0  # the batch's positions, in those of its pieces
+    earlier: Any = 0  # of a new copy of a running total: what that was before the batch
 
     def under(self, rule: str) -> Any:
         """By how much it has changed, or what the list has gained. None if the rule cannot apply."""
@@ -94,7 +97,7 @@ class Change:
         if rule == KEPT:
             return np.concatenate(self.values) if is_list else self.values[-1] - self.start
         if rule == _PADDED:
-            return None if is_list else (self.values[-1] - self.start) * self.padding
+            return None if is_list else (self.values[-1] - self.start - self.earlier) * self.padding + self.earlier
         how, _, over = rule.partition(" over ")
         if len({len(value) for value in self.values}) > 1 or (over and not any(self.counts.get(over, ()))):
             return None
@@ -152,8 +155,11 @@ class Account:
             if first and first.copy is last.copy and first.length == last.length:
                 continue
             change = self._growth(path) or self._other_change(path)
-            if change and is_the_trainings(path[-1]):
+            if change:
                 found[path] = Change(*change, counts, padding)
+        totals = [own for path, own in found.items() if path in self._readings[0] and own.start is not None]
+        for own in (own for path, own in found.items() if path not in self._readings[0]):
+            own.earlier = next((total.start for total in totals if _are_equal(total.values, own.values)), 0)
         return found
 
     def _growth(self, path: Path) -> tuple[Any, list[Any]] | None:
@@ -184,6 +190,10 @@ class Account:
         else:
             entry.value.clear()
             entry.value.extend([*(first.copy if first else ()), *items])
+
+
+def _are_equal(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    return all(map(np.array_equal, ours, theirs))
 
 
 def _gained(before: Entry | None, after: Entry) -> list[Any] | None:

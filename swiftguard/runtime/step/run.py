@@ -15,7 +15,7 @@ from .. import ranks
 from ..patches import replaced
 from ..protocol import Plan
 from ..redo.reach import Path, of_a_step
-from ..redo.snapshot import Snapshot
+from ..redo.snapshot import MOST_COPIED, Snapshot
 from ..shapes import tokens_in, width_of
 from ..trainers.hf import TrainerAdapter
 from ..weights import modules_of
@@ -163,7 +163,7 @@ class Stepper:
         for module in self.buffered:
             for name, buffer in module._buffers.items():
                 is_saved = buffer is not None and name not in module._non_persistent_buffers_set
-                if is_saved and buffer.ndim < 2:  # larger ones are masks, or quantised weights
+                if is_saved and buffer.numel() <= MOST_COPIED:  # larger ones are masks, or quantised weights
                     yield buffer
 
     @contextlib.contextmanager

@@ -108,21 +108,53 @@ def schedule_by_calls():
 
 
 @case
+def a_step_that_clips():
+    class Clipping(Trainer):
+        def training_step(self, model, *args, **kwargs):
+            loss = super().training_step(model, *args, **kwargs)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            return loss
+
+    return Clipping(llama(), arguments(), common.collate, common.mixed_rows()), {}
+
+
+@case
+def a_term_that_only_dropout_makes():
+    """The rate is so low that the masks of two runs hardly differ."""
+
+    def loss(trainer, inputs, outputs):
+        return outputs.loss + (outputs.logits - trainer.model(**inputs).logits).square().mean()
+
+    return with_loss(loss, llama(attention_dropout=1e-12)), {"mib": 0.5}
+
+
+@case
+def large_running_statistics():
+    def loss(trainer, inputs, outputs):
+        trainer.centres.lerp_(outputs.hidden_states[-1].detach()[:, 0].mean(0), 0.1)
+        return outputs.loss
+
+    trainer = with_loss(loss)
+    trainer.centres = torch.zeros(256, common.HIDDEN)
+    return trainer, {"more": lambda: {"centres": {"end": trainer.centres.norm().item()}}}
+
+
+@case
 def own_metrics():
     def loss(trainer, inputs, outputs):
         labels = inputs["labels"][:, 1:]
         hits = (outputs.logits[:, :-1].softmax(-1).gather(-1, labels.clamp(min=0)[..., None])[..., 0])[labels >= 0]
-        trainer.log({"chance": hits.mean().item(), "first": outputs.logits[:, 0, 5].mean().item()})
-        trainer.calls += 1
+        trainer.log({"chance": hits.mean().item(), "second_loss": outputs.logits[:, 0, 5].mean().item()})
+        trainer.timestep += 1
         trainer.widest = max(trainer.widest, labels.shape[1])
         trainer.recent.append(outputs.loss.item())
         return outputs.loss
 
     trainer = with_loss(loss, gradient_accumulation_steps=2)
-    vars(trainer).update(calls=0, widest=0, recent=collections.deque(maxlen=3))
+    vars(trainer).update(timestep=0, widest=0, recent=collections.deque(maxlen=3))
 
     def more():
-        found = {"calls": trainer.calls, "widest": trainer.widest, "recent": sum(trainer.recent)}
+        found = {"timestep": trainer.timestep, "widest": trainer.widest, "recent": sum(trainer.recent)}
         return {name: {"end": value} for name, value in found.items()}
 
     return trainer, {"more": more}
