@@ -222,6 +222,6 @@ class Checker:
                 data = getattr(weight, "ds_tensor", weight).data  # ZeRO-3 keeps only a shard
                 is_adapter = len(getattr(weight, "ds_shape", weight.shape)) > 1 and data.numel() <= _LARGEST_ADAPTER
                 if is_adapter and not sample_of(data).any() and not data.any():
-                    undo.callback(data.zero_)
+                    undo.callback(data.copy_, torch.zeros((), dtype=data.dtype).expand(data.shape))
                     data.copy_(noise.to(data).repeat(data.numel() // len(noise) + 1)[: data.numel()].view(data.shape))
             yield

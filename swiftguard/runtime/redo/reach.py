@@ -6,7 +6,7 @@ import collections
 import functools
 import random
 import types
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Iterable, Iterator, Mapping, Tuple
 
 import numpy as np
@@ -38,6 +38,7 @@ class Reach:
     apart: frozenset[int] = frozenset()  # the ids of objects that are left out
     depth: int = 5  # from the trainer to the numbers inside its metrics
     most_keyed: int = 1024  # a larger mapping is a vocabulary
+    _dead_ends: set[type] = field(default_factory=set)  # classes found to be closed; a step makes several walks
 
     def __iter__(self) -> Iterator[tuple[Path, Any]]:
         """Each tensor, array, generator and holder once, with the keys that lead to it."""
@@ -50,12 +51,15 @@ class Reach:
                 if id(value) not in seen and (held := self._held(value, is_root=is_root)) is not None:
                     seen.add(id(value))
                     yield path, value
-                    found = [((*path, key), item) for key, item in held if not isinstance(item, _PLAIN)]
+                    found = [((*path, key), own) for key, own in held if type(own) not in self._dead_ends]
                     (level if isinstance(value, _CODE) else further).extend(found)
             level = further
 
     def _held(self, value: Any, *, is_root: bool) -> Iterable[tuple[Any, Any]] | None:
         """None for what is not looked into."""
+        if isinstance(value, _PLAIN):
+            self._dead_ends.add(type(value))
+            return None
         if isinstance(value, dict):
             return list(value.items()) if is_root or len(value) <= self.most_keyed else ()
         if isinstance(value, (*SEQUENCES, tuple, set)):
@@ -77,12 +81,14 @@ class Reach:
     def _attributes(self, value: Any, is_root: bool) -> Iterable[tuple[Any, Any]] | None:
         is_light_module = isinstance(value, torch.nn.Module) and "torch" in self.closed
         if not is_root and (is_light_module or package_of(value) in self.closed):
+            self._dead_ends.add(type(value))
             return None
         own = entries(value)
         if not own or (not is_root and not _SHARED.isdisjoint(type(item).__module__ for item in own.values())):
             return None
         left_out = _OF_ANY_MODULE if is_light_module else ()
-        return [("__class__", type(value)), *(pair for pair in own.items() if pair[0] not in left_out)]
+        pairs = [pair for pair in own.items() if pair[0] not in left_out] if left_out else own.items()
+        return [("__class__", type(value)), *pairs]
 
 
 def name_of(path: Path) -> str:

@@ -36,9 +36,10 @@ class Batch:
 
     @classmethod
     def of(cls, rows: Sequence[Any], collate: Collate, reach: Reach) -> Batch:
-        with rewinding(reach):
+        with rewinding(reach) as before:
             batch = cls(collated(collate, rows), len(rows), reach)
-        vars(batch)["given"] = list(rows), collate
+            can_collate = _is_same(batch.inputs, collated(collate, rows)) and not before.has_drawn()
+        vars(batch).update(given=(list(rows), collate), can_collate=can_collate)
         return batch
 
     @classmethod
@@ -110,6 +111,8 @@ class Batch:
         """Empty if it cannot be cut that way."""
         if self._is_sliced(keeps_width):
             items = [self._sliced([place]) for place in range(self.count)] if self.can_slice else []
+        elif all(map(is_encoded, self.rows)):
+            items = self.rows
         else:
             assert self.given is not None
             rows, collate = self.given
