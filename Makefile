@@ -10,7 +10,7 @@ LOCKS ?= $(basename $(notdir $(wildcard tests/envs/*.in)))
 PYTEST := $(BIN)/pytest -n 2 --dist load --maxschedchunk 1 --durations 15
 LATER := trainer(env='swift2') or trainer(env='swift3') or extended
 
-.PHONY: demo demo-gpu test quick lint test-versions lock gpu-check gpu-wheels bench bench-cuda bench-savers bench-rehearsal bench-overhead recipes dist FORCE
+.PHONY: demo demo-gpu test quick lint test-versions lock gpu-check gpu-wheels bench bench-cuda bench-savers bench-checks bench-rehearsal bench-overhead recipes dist FORCE
 
 demo: .venv/installed $(call trainers,swift4)
 	$(BIN)/python -m examples.demo
@@ -58,6 +58,9 @@ bench-cuda: .venv/installed $(call trainers,vision)
 
 bench-savers: .venv/installed $(call trainers,swift4 vision)
 	$(BIN)/python -m benchmarks.savers $(ARGS)
+
+bench-checks: .venv/installed $(call trainers,swift4)
+	$(BIN)/python -m benchmarks.checks $(ARGS)
 
 bench-rehearsal: .venv/installed $(call trainers,swift4 peers)
 	$(BIN)/python -m benchmarks.rehearsal $(ARGS)

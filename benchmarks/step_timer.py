@@ -25,7 +25,7 @@ def time_the_calls(trainer, side):
     for owner, name in (
         (trainer, "training_step"),
         (trainer, "get_batch_samples"),
-        (_BaseDataLoaderIter, "_next_index"),
+        (_BaseDataLoaderIter, "__next__"),
     ):
         setattr(owner, name, timed(getattr(owner, name)))
 
