@@ -14,7 +14,7 @@ from typing import Any
 from swiftguard.core import Command, UserError
 from swiftguard.documents import DOCUMENT_SUFFIXES, parse_document, to_json, to_text
 from swiftguard.store.secret_names import ISSUED, is_secret, looks_generated
-from swiftguard.store.urls import without_access
+from swiftguard.store.urls import tokens_in_paths, without_access
 
 _FLAG = r"--?[A-Za-z][\w.-]*"
 # --flag=..., VARIABLE=... and a.key=value. A sentence that happens to begin with `word=` is none of them.
@@ -111,6 +111,9 @@ class Omission:
             return self._leave_out(f"{header[1]} in {owner}", header[2])
         if issued := re.search(_ISSUED_ALONE, text) or re.fullmatch(r"Bearer \S{8,}", text):
             return self._leave_out(owner, issued[0])
+        if tokens := tokens_in_paths(text):  # without it, the URL leads elsewhere
+            self.values.update(tokens)
+            return self._leave_out(owner, tokens[0])
         if known := next((value for value in self._known if value in text), None):
             return self._leave_out(owner, known)
         return text

@@ -11,7 +11,7 @@ _ALWAYS = (
     r"|(?:api|access|private)_?keys?|connection_string)(?:_|$)"
 )
 # Training has tokens, keys and passes of its own, so these need a second sign.
-_SOMETIMES = r"\w*token|keys?|(?:ssh|pg|db)?pass|\w*pwd|pw|pat|auth|jwt|sas|dsn"
+_SOMETIMES = r"\w*token|keys?|(?:ssh|pg|db)?pass|\w*pwd|pw|pswd?|pat|auth|jwt|sas|dsn|ak|sk|aksk"
 _OF_A_SERVICE = (
     r"api|auth|access|account|app|bot|client|db|deploy|encryption|license|master|refresh|security|service|session"
     r"|signing|storage|subscription|hub|hf|huggingface|ms|modelscope|wandb|swanlab|comet|neptune|mlflow|openai|dashscope"
@@ -24,6 +24,7 @@ _OF_TRAINING = (
 )
 # HF_TOKEN_PATH and pad_token_id say something about a token, and hold none.
 _ABOUT_ONE = r"_(?:file|path|dir|name|type|mode|env|num|count|len|length|size|limit|(?<!key_)ids?)$"
+_ALSO_A_PREFIX = ("ak", "sk")  # OSS_SK is a secret key, and SK_MODEL is not
 _NOTHING = ("", "none", "null", "true", "false")
 _VOCABULARY_OR_NUMBER = r"<.*>|\[.*\]|-?\d{1,5}(?:\.\d+)?"
 
@@ -31,6 +32,7 @@ _VOCABULARY_OR_NUMBER = r"<.*>|\[.*\]|-?\d{1,5}(?:\.\d+)?"
 ISSUED = (
     r"(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{0,80}[A-Za-z0-9]{20}[\w-]*|ms-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
     r"|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|xox[abp]-[\w-]{20,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}"
+    r"|\d{6,12}:AA[\w-]{30,}"
     r"|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]{10,}|Bearer (?=[\w.~+/-]{0,200}\d)[\w.~+/=-]{12,}"
     r"|https://(?:hooks\.slack\.com|[\w./]{1,60}/(?:hook|webhooks))/[\w/-]{20,}"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w\s+/=\\]*)"
@@ -66,7 +68,8 @@ def _is_credential(words: list[str], position: int, value: str, *, is_variable: 
         return False
     is_opaque = bool(re.fullmatch(r"(?![A-Za-z]{1,15}$)[\w.+/=~:-]{8,}", value))  # and no plain word
     if not is_last:
-        return is_opaque and (is_variable or bool(re.fullmatch(_OF_A_SERVICE, before)))
+        is_telling = is_variable and word not in _ALSO_A_PREFIX
+        return is_opaque and (is_telling or bool(re.fullmatch(_OF_A_SERVICE, before)))
     if is_variable or looks_generated(value):
         return True
     return not is_key and (not before or (is_opaque and word.endswith("token")))

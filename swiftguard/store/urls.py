@@ -1,10 +1,11 @@
-"""The parts of a URL that grant access: its login, and the parameters that sign it."""
+"""The parts of a URL that grant access: its login, the parameters that sign it, and a token in its path."""
 
 from __future__ import annotations
 
+import itertools
 import re
 
-from swiftguard.store.secret_names import is_secret
+from swiftguard.store.secret_names import ISSUED, is_secret, looks_generated
 
 _URL = r"""(?<![\w+.-])[A-Za-z][\w+.-]{0,30}://[^\s"<>]{1,8000}"""
 # urllib ends the host at the first `/`, but people paste passwords that hold one, or an `@`.
@@ -15,6 +16,8 @@ _LOGINS = (
 )
 _PROXY = r"[\w.-]+:(?!//)(\S+)@([\w.-]+:\d+)"  # often written with no scheme
 _SIGNATURE = r"(?i)(?:.*[_-])?(?:sig|sign|signature|hmac)"
+_TOKEN_SEGMENT = rf"bot\d+:[\w-]{{6,}}|{ISSUED}"
+_BEFORE_A_TOKEN = r"(?i)(?:access|api|auth)?[_-]?(?:token|key|secret)|(?:web)?hooks?"
 
 
 def without_access(text: str) -> tuple[str, list[tuple[str, str]]]:
@@ -28,6 +31,18 @@ def without_access(text: str) -> tuple[str, list[tuple[str, str]]]:
     if proxy := re.fullmatch(_PROXY, text):
         return proxy[2], [("login", proxy[1])]
     return re.sub(_URL, cleaned, text) if "://" in text else text, removed
+
+
+def tokens_in_paths(text: str) -> list[str]:
+    """Those that say what they are, or follow a name that does. Any other segment may be the id of a data set."""
+    tokens = []
+    for url in re.findall(_URL, text) if "://" in text else ():
+        segments = re.split(r"[?#',;)\\]", url)[0].split("/")[2:]
+        for before, segment in itertools.pairwise(segments):
+            is_named = re.fullmatch(_BEFORE_A_TOKEN, before) and looks_generated(segment) and "." not in segment
+            if is_named or re.fullmatch(_TOKEN_SEGMENT, segment):
+                tokens.append(segment)
+    return tokens
 
 
 def _without_login(url: str, removed: list[tuple[str, str]]) -> str:

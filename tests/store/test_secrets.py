@@ -1,4 +1,6 @@
+import json
 import shlex
+from urllib.parse import quote
 
 import pytest
 import yaml
@@ -52,6 +54,7 @@ def stripped(*words, env=None, environ=None):
         *("HF_TOKEN", "HF_TOKEN_WRITE", "HF_TOKEN2", "JUPYTER_TOKEN", "NGROK_AUTHTOKEN", "GITHUB_PAT", "DB_PASS"),
         *("AZURE_STORAGE_KEY", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "OPENAI_APIKEY", "PGPASSWORD", "SSHPASS"),
         *("MYSQL_PWD", "REDIS_AUTH", "SENTRY_DSN", "SLACK_WEBHOOK_URL", "AZURE_STORAGE_CONNECTION_STRING"),
+        *("OSS_SK", "OSS_AK", "OSS_SK_PROD", "VOLC_SK", "SK", "MY_AKSK", "REGISTRY_PSW"),
     ],
 )
 def test_a_secret_variable_is_left_out_named_and_masked(name):
@@ -74,6 +77,10 @@ def test_a_secret_variable_is_left_out_named_and_masked(name):
         (["--kwargs", f"{{token: {X}, a: 1}}"], ["--kwargs", '{"a": 1}'], "token in --kwargs"),
         (["--judges", f'[{{"api_key": "{X}"}}]'], ["--judges", "[{}]"], "api_key in --judges"),
         (["--notify", f"https://chat.invalid/api/webhooks/12345678/{X}"], [], "--notify"),
+        (["--notify", f"https://bots.invalid/bot123:{X}/sendMessage?chat=1"], [], "--notify"),
+        (["--notify", f"http://push.invalid/with/key/{X}9x8y7z"], [], "--notify"),
+        (["--dataset", f"https://h.invalid/t/{ISSUED}/rows"], [], "--dataset"),
+        (["--bot", f"123456789:AA{X * 3}"], [], "--bot"),
         (["--hf_token_write", X], [], "--hf_token_write"),
         (["--login", ISSUED], [], "--login"),
         (["--header", f"Authorization: Basic {X}"], [], "Authorization in --header"),
@@ -124,6 +131,8 @@ def test_a_url_loses_only_what_grants_access(typed, kept, part):
         ("--dataset", "home/ubuntu/rows.jsonl", "--user", "ubuntu"),
         ("--dataset", "hf://datasets/me/rows@v1.2/a", "http://localhost:80/a@2x.png", "abfs://rows@store.invalid/a"),
         ("--dataset", "https://h.invalid/a?key=text&&split=train"),
+        ("--dataset", "https://h.invalid/file/d/1aB2cD3eF4gH5iJ6kL/view", "s3://b/key/part1of2-rows-2024.jsonl"),
+        ("SK_MODEL=Qwen2.5-7B", "--lang", "sk", "--weight_sk", "0.5"),
         ("--response_token", "x", "--trigger_token", "<|go|>", "--pad_token_id", "151643", "--use_auth_token", "true"),
         ("--initializer_token", "photograph", "--template", "{question} token: {answer}", "--extra", "--n  'a b'"),
         ("--prompt_key", "instruction", "--key", "messages", "--pass_at_k", "8", "--token_weights", "uniform_2"),
@@ -176,3 +185,23 @@ def test_the_recipe_the_journal_and_the_line_to_copy_are_exact(machine):
     assert shlex.join(words) in result.stderr
     assert shlex.join(words) in shlex.join(machine.recipe()["command"])
     assert list(read_run(next(machine.folder.glob(".swiftguard/runs/*"))).job.command.argv[-4:]) == words
+
+
+@pytest.mark.parametrize("password", ["it's\\madeup0", "a\"b'madeup0", "p\xe4ss madeup0", "madeup0\tmadeup1"])
+@pytest.mark.parametrize(
+    "spell", [repr, json.dumps, shlex.quote, quote, lambda text: json.dumps(shlex.quote(text)), lambda t: repr(t + '"')]
+)
+def test_a_secret_is_masked_however_it_is_escaped(password, spell):
+    hide = Secrets(Command(("swift", "--db_password", password)), {}).hide
+    assert "madeup" not in hide(f"sent {spell(password)} twice")
+
+
+@pytest.mark.parametrize(
+    ("line", "masked"),
+    [
+        (r"""{"password": "it's\"a\\b", "n": "1"}""", """{"password": "[secret]", "n": "1"}"""),
+        (r"""{\"password\": \"it's\", \"n\": 1}""", r"""{\"password\": \"[secret]\", \"n\": 1}"""),
+    ],
+)
+def test_an_unknown_password_is_masked_up_to_its_closing_quote(line, masked):
+    assert Secrets(Command(("swift",)), {}).hide(line) == masked
