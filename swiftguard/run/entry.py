@@ -50,6 +50,8 @@ def run_training(
         policy, secrets = request.policy, Secrets(job.command, environ)
         hardware = machine.describe(job.env.get("CUDA_VISIBLE_DEVICES"), on_cpu=job.on_cpu)
         state = StateFolder(Path(request.state_dir).absolute())
+        if request.placement is None:  # a night's folder is for its driver and its readers too
+            state.make_private()
         keys = _keys(job, policy, hardware, state, team)
         key = keys[0]
         journal = RunJournal.open(state, keys, job, policy, hardware, secrets, console, team)

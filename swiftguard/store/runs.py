@@ -16,10 +16,12 @@ from swiftguard import __version__
 from swiftguard.core import Job, Outcome, Policy, UserError, Verdict
 from swiftguard.knobs import Settings
 from swiftguard.runtime.codec import decode, encode
-from swiftguard.store.files import write_atomically
+from swiftguard.store.files import write_atomically, writing
 from swiftguard.store.journal import FORMAT, Busy, Journal, Record, read_journal
 
 JOURNAL = "journal.jsonl"
+_PARTS = ("runs", "remembered")
+_PRIVATE = 0o700
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,20 @@ class StateFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
+    def make_private(self) -> None:
+        """Logs may quote the data, or a secret that was not known for one. A folder with other uses keeps its mode."""
+        with writing(self.path):
+            if not self.path.exists():
+                write_atomically(self.path / ".gitignore", "*\n")
+            names = set(os.listdir(self.path))
+        folders = [self.path / name for name in _PARTS]
+        if names.difference(_PARTS) == {".gitignore"}:
+            folders.append(self.path)
+        for folder in folders:
+            with contextlib.suppress(OSError):  # not every file system has permissions
+                folder.mkdir(_PRIVATE, exist_ok=True)
+                folder.chmod(_PRIVATE)
+
     def runs(self, key: str = "") -> list[Path]:
         """Oldest first."""
         return sorted(journal.parent for journal in self.path.glob(f"runs/*{key}*/{JOURNAL}"))
@@ -172,8 +188,6 @@ class StateFolder:
         return None
 
     def new_journal(self, key: str) -> Journal:
-        if not self.path.exists():
-            write_atomically(self.path / ".gitignore", "*\n")
         while True:
             now = time.time()
             name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}.{int(now % 1 * 1000):03}-{key}-{os.getpid()}"

@@ -9,6 +9,7 @@ import yaml
 from swiftguard.core import UserError
 from swiftguard.store import files
 from swiftguard.store.files import write_atomically
+from swiftguard.store.runs import StateFolder
 from tests.fakes.machine import Card, wait_until
 
 SFT = "swift sft --model m --per_device_train_batch_size 2"
@@ -84,3 +85,24 @@ def test_a_page_replaces_only_a_page(machine):
     machine.guard(f"{GUARD} {SFT}")
     assert [machine.guard(f"report --output {name}").returncode for name in ("page", "page", "r.yaml")] == [0, 0, 125]
     assert machine.recipe()["format"] == 1
+
+
+def mode_of(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+@pytest.mark.parametrize("is_from_before", [False, True])
+def test_the_state_folder_is_the_users_alone(machine, is_from_before):
+    if is_from_before:
+        machine.write(".swiftguard/.gitignore", "*\n").parent.chmod(0o755)
+    machine.guard(f"{GUARD} {SFT}")
+    assert mode_of(machine.folder / ".swiftguard") == 0o700
+
+
+def test_a_state_folder_with_other_uses_closes_only_its_own_parts(tmp_path):
+    tmp_path.chmod(0o755)
+    (tmp_path / "rows.jsonl").touch()
+    StateFolder(tmp_path).make_private()
+    assert mode_of(tmp_path) == 0o755
+    assert mode_of(tmp_path / "runs") == 0o700
+    assert mode_of(tmp_path / "remembered") == 0o700
