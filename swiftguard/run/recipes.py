@@ -23,7 +23,7 @@ from swiftguard.runtime.protocol import Check
 from swiftguard.search import may_fragment, why_unguarded
 from swiftguard.search.losses import is_within_budget
 from swiftguard.store import recipe
-from swiftguard.store.files import is_stream, write_side_files
+from swiftguard.store.files import is_stream, taking_turns, write_side_files
 from swiftguard.store.journal import Record
 from swiftguard.store.runs import StateFolder
 
@@ -47,9 +47,6 @@ class RecipeKeeper:
         self._own_path = journal.folder.path / "recipe.yaml"
         self.destination = Path(request.recipe).absolute() if request.recipe else self._own_path
         self.path = self.destination  # where `document` is
-        # What the destination holds from before stays there until a new recipe is certain.
-        is_this_runs = journal.recipe is not None and recipe.holds(self.destination, journal.recipe)
-        self._has_earlier = os.path.exists(self.destination) and not is_this_runs
         self.document: Record | None = None
         self.remembered_original: Settings | None = None
         self.remembered_check: Check | None = None
@@ -60,7 +57,15 @@ class RecipeKeeper:
 
     @property
     def keeps_an_earlier_one(self) -> bool:
-        return self._has_earlier and not is_stream(self.destination) and self.destination != self._own_path
+        return self._is_taken(self.destination) and not is_stream(self.destination)
+
+    def _is_taken(self, path: Path) -> bool:
+        """Asked anew each time, since another run or node may have written there meanwhile."""
+        return path != self._own_path and os.path.exists(path) and not self._is_this_runs(path)
+
+    def _is_this_runs(self, path: Path) -> bool:
+        written = self.document or self._journal.recipe
+        return written is not None and recipe.holds(path, written)
 
     def recall(self, job: Job) -> Verdict | None:
         """What an earlier run of the same command found, if it still holds on every node."""
@@ -127,8 +132,9 @@ class RecipeKeeper:
         )
         write_side_files(document.get("files", {}))
         is_to_be_trained = verdict.status is Status.FITS and self._policy.train
-        path = self._own_path if self._has_earlier and is_to_be_trained else self.destination
-        recipe.write_recipe(path, document)
+        with taking_turns(self.destination):  # what is there stays until the new recipe is certain
+            path = self._own_path if is_to_be_trained and self._is_taken(self.destination) else self.destination
+            recipe.write_recipe(path, document)
         self.path, self.document = path, document
         self._journal.add_verdict(verdict, document)
         if any(outcome.settled or outcome.saves_above for outcome in self._journal.outcomes[-1:]):
@@ -140,8 +146,8 @@ class RecipeKeeper:
     def retract(self) -> None:
         """The real run has shown it to be wrong."""
         self._state.forget(self._key)
-        disproved, self.document = self.document or self._journal.recipe, None
-        path = self._own_path if self._has_earlier else self.destination
-        if disproved and recipe.holds(path, disproved):
-            with contextlib.suppress(OSError):
-                path.resolve().unlink()
+        for path in (self.destination, self._own_path):
+            with taking_turns(path), contextlib.suppress(OSError):
+                if self._is_this_runs(path):
+                    path.resolve().unlink()
+        self.document = None

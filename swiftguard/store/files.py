@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import os
 import stat
 import time
@@ -14,6 +15,7 @@ from swiftguard import runtime
 from swiftguard.core import UserError
 
 _READER_SECONDS = 3  # that the reader of a named pipe may take to open it
+_TURN_SECONDS = 2
 
 
 @contextlib.contextmanager
@@ -25,6 +27,28 @@ def writing(path: Path) -> Iterator[None]:
             f"cannot write {path}: {error.strerror}. What was stored before is intact. "
             "Make room there, or choose another place (--state-dir, --recipe, --output), and run the command again."
         ) from None
+
+
+@contextlib.contextmanager
+def taking_turns(path: Path) -> Iterator[None]:
+    """To look at a file and then change it, with no other swiftguard in between."""
+    folder = os.path.dirname(os.path.realpath(path))  # the file itself is replaced, and a lock would go with it
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # no folder yet, or no locks
+            descriptor = os.open(folder, os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            _lock(descriptor)
+        yield
+
+
+def _lock(descriptor: int) -> None:
+    """It gives up in the end, since `flock . COMMAND` holds the folder for good."""
+    deadline = time.monotonic() + _TURN_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        time.sleep(0.01)
 
 
 def is_stream(path: Path) -> bool:

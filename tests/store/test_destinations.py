@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 
 import pytest
 import yaml
@@ -106,3 +107,24 @@ def test_a_state_folder_with_other_uses_closes_only_its_own_parts(tmp_path):
     assert mode_of(tmp_path) == 0o755
     assert mode_of(tmp_path / "runs") == 0o700
     assert mode_of(tmp_path / "remembered") == 0o700
+
+
+@pytest.mark.slow
+def test_a_recipe_that_another_run_wrote_meanwhile_outlasts_a_disproved_fit(machine):
+    machine.install(Card(2200))
+    machine.workload(heavy_step=6, fault="pause", fault_step=1)
+    process = machine.start(f"{GUARD} {ONLY_THE_BATCH} {SFT}")
+    machine.wait_for_pause()
+    path = machine.write("r.yaml", EARLIER)
+    machine.unpause()
+    process.communicate()
+    assert process.returncode == 123
+    assert path.read_text() == EARLIER
+
+
+def test_a_folder_that_stays_locked_is_written_to_all_the_same(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_TURN_SECONDS", 0.2)
+    with files.taking_turns(tmp_path / "r.yaml"):
+        started = time.monotonic()
+        with files.taking_turns(tmp_path / "r.yaml"):
+            assert time.monotonic() - started >= 0.2
