@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -59,7 +60,9 @@ def run_training(
         deadline = time.monotonic() + (request.timeout or inf)
         shared = Supervision(environ, signals, secrets, journal.folder, deadline, narrator, team)
         executor = ProcessExecutor(machine, policy.memory_limit, shared)
-        recipes = RecipeKeeper(request, training, job, journal, state, key, lambda: executor.monitor(job).limit, team)
+        recipes = RecipeKeeper(
+            request, training, job, journal, state, key, lambda: executor.monitor(job).limit, team, console
+        )
         controller = Controller(training, job, policy, journal, recipes, executor, narrator, Consent(policy, ask), team)
         result: Result | None = None
         try:
@@ -124,11 +127,13 @@ def _conclude(controller: Controller, verdict: Verdict, request: Request) -> Res
         return Result(EXIT_NO_FIT, verdict, str(folder), recipes.document)
     closing.found(console, job, verdict, original, checkpoint)
     typed = journal.secrets.strip(job.command)[0]
+    code = EXIT_NO_FIT if verdict.status is Status.CANNOT_RESUME else 0
+    if not all(map(os.path.exists, command.files)):
+        console.warn("no command is given to repeat it with, since its side files could not be written")
+        return Result(code, verdict, str(folder), recipes.document)
     closing.lines_to_edit(console, typed, command, recipes.edits_to_the_file(verdict, resolved))
     closing.how_to_repeat(console, command if verdict.settings != original else None, omitted, path)
-    edits = wording.edits(typed, command)
-    code = EXIT_NO_FIT if verdict.status is Status.CANNOT_RESUME else 0
-    return Result(code, verdict, str(folder), recipes.document, edits)
+    return Result(code, verdict, str(folder), recipes.document, wording.edits(typed, command))
 
 
 def _end(controller: Controller, result: Result) -> End | None:

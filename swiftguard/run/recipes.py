@@ -9,11 +9,13 @@ from dataclasses import replace
 from math import inf
 from pathlib import Path
 
-from swiftguard.core import Command, Job, Status, Verdict
+from swiftguard.core import Command, Job, Status, UserError, Verdict
 from swiftguard.frameworks import TrainingCommand
 from swiftguard.frameworks.command.invocation import PLACING_VARIABLE
 from swiftguard.frameworks.file_edits import FileEdits
 from swiftguard.knobs import Settings
+from swiftguard.report import wording
+from swiftguard.report.console import Console
 from swiftguard.run.journal import RunJournal
 from swiftguard.run.request import Request
 from swiftguard.run.resolved import ResolvedJob
@@ -42,11 +44,14 @@ class RecipeKeeper:
         key: str,
         limit: Callable[[], int | None],
         team: Team,
+        console: Console,
     ) -> None:
         """`limit` reads how much memory a launch would have now."""
         self._own_path = journal.folder.path / "recipe.yaml"
         self.destination = Path(request.recipe).absolute() if request.recipe else self._own_path
         self.path = self.destination  # where `document` is
+        self._side_dir = self._side_dir_of(self.destination)
+        self._console = console
         self.document: Record | None = None
         self.remembered_original: Settings | None = None
         self.remembered_check: Check | None = None
@@ -108,40 +113,64 @@ class RecipeKeeper:
         settings = as_flags(resolved, verdict.settings)
         return self._training.edits_to_the_file(settings, self._side_dir, resolved.original)
 
-    @property
-    def _side_dir(self) -> Path:
-        return (self._own_path if is_stream(self.destination) else self.destination).with_suffix(".files")
+    def _side_dir_of(self, path: Path) -> Path:
+        return (self._own_path if is_stream(path) else path).with_suffix(".files")
 
     def store(self, verdict: Verdict, resolved: ResolvedJob) -> None:
-        assert verdict.settings is not None
-        job, original, command = resolved.job, resolved.original, self.command(verdict, resolved)
         verdict = replace(verdict, check=resolved.check)
+        trials = [*self._earlier_trials, *recipe.trials_of(self._journal.outcomes, resolved.original)]
+        failure = None
+        try:
+            self._write(self.destination, verdict, resolved, trials)
+        except UserError as error:
+            if self.destination == self._own_path:
+                raise
+            self._write(self._own_path, verdict, resolved, trials)
+            failure = f"{error} The recipe is in {wording.short_path(self._own_path)} instead."
+        self._journal.add_verdict(verdict, self.document)
+        self._remember(verdict, resolved.original, trials)
+        if failure and not self._policy.train:  # that file is all that a search is asked for
+            raise UserError(failure)
+        if failure:
+            self._console.warn(failure)
+
+    def _write(self, path: Path, verdict: Verdict, resolved: ResolvedJob, trials: list[Record]) -> None:
+        self._side_dir = self._side_dir_of(path)
+        document = self._compose(verdict, resolved, trials)
+        write_side_files(document.get("files", {}))
+        is_to_be_trained = verdict.status is Status.FITS and self._policy.train
+        with taking_turns(path):
+            if is_to_be_trained and self._is_taken(path):  # what is there stays until the new recipe is certain
+                path = self._own_path
+            recipe.write_recipe(path, document)
+        self.path = path
+        self.document = document
+
+    def _compose(self, verdict: Verdict, resolved: ResolvedJob, trials: list[Record]) -> Record:
+        job = resolved.job
+        command = self.command(verdict, resolved)
         # Devices and ports are kept only if they were typed. An empty list of devices chooses the CPU, on any machine.
         shaping = {name: value for name, value in job.env.items() if not (value and PLACING_VARIABLE.fullmatch(name))}
-        command = replace(command, env={**shaping, **command.env})
-        trials = [*self._earlier_trials, *recipe.trials_of(self._journal.outcomes, original)]
-        document = recipe.compose(
+        return recipe.compose(
             job,
-            original,
+            resolved.original,
             verdict,
-            command,
+            replace(command, env={**shaping, **command.env}),
             trials,
             self._journal.hardware,
             self._journal.secrets,
             not resolved.by_flags,
         )
-        write_side_files(document.get("files", {}))
-        is_to_be_trained = verdict.status is Status.FITS and self._policy.train
-        with taking_turns(self.destination):  # what is there stays until the new recipe is certain
-            path = self._own_path if is_to_be_trained and self._is_taken(self.destination) else self.destination
-            recipe.write_recipe(path, document)
-        self.path, self.document = path, document
-        self._journal.add_verdict(verdict, document)
+
+    def _remember(self, verdict: Verdict, original: Settings, trials: list[Record]) -> None:
         if any(outcome.settled or outcome.saves_above for outcome in self._journal.outcomes[-1:]):
             self._state.forget(self._key)  # the memory may have been taken only for a while
         elif self._remembers:
             kept = replace(verdict, loss=replace(verdict.loss, examples=()), tally=None)
-            self._state.remember(self._key, kept, original, trials)
+            try:
+                self._state.remember(self._key, kept, original, trials)
+            except UserError as error:
+                self._console.warn(f"the next run will search again: {error}")
 
     def retract(self) -> None:
         """The real run has shown it to be wrong."""

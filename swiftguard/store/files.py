@@ -57,6 +57,19 @@ def is_stream(path: Path) -> bool:
     return is_descriptor or (os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path))
 
 
+def check_writable(path: Path) -> None:
+    """Before the work whose result goes there. It leaves nothing behind."""
+    import tempfile
+
+    if is_stream(path):
+        return
+    real = Path(os.path.realpath(path))
+    with writing(path):
+        with contextlib.suppress(FileNotFoundError):
+            real.stat()  # a name that is too long, or that leads through a file
+        tempfile.TemporaryFile(dir=next(folder for folder in real.parents if folder.exists())).close()
+
+
 def write_atomically(path: Path, text: str, mode: int = 0o666) -> None:
     """A link is followed, and a stream is written to. A file that is replaced keeps its owner and permissions."""
     data = text.encode(errors="surrogateescape")

@@ -17,7 +17,7 @@ from swiftguard.core import Command, Job, Mode, Outcome, UserError, Verdict
 from swiftguard.documents import read_document
 from swiftguard.knobs import DATA_KNOBS, KNOBS, Saves, Settings, Tier
 from swiftguard.runtime.codec import encode
-from swiftguard.store.files import is_stream, write_atomically
+from swiftguard.store.files import check_writable, is_stream, write_atomically
 from swiftguard.store.secrets import Secrets
 from swiftguard.units import to_gib
 
@@ -180,6 +180,7 @@ def is_recipe(path: Path) -> bool:
 
 def check_replaceable(path: Path) -> None:
     """Only a recipe is ever replaced by one."""
+    check_writable(path)
     if is_stream(path) or not os.path.isfile(path) or not os.path.getsize(path) or is_recipe(path):
         return
     raise UserError(

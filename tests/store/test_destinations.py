@@ -1,6 +1,7 @@
 """What is already there, where a recipe, an export or a page is to go."""
 
 import os
+import shutil
 import stat
 import time
 
@@ -128,3 +129,52 @@ def test_a_folder_that_stays_locked_is_written_to_all_the_same(tmp_path, monkeyp
         started = time.monotonic()
         with files.taking_turns(tmp_path / "r.yaml"):
             assert time.monotonic() - started >= 0.2
+
+
+@pytest.mark.parametrize("name", ["file/r.yaml", "file/new/r.yaml", "r" * 300], ids=["file", "deeper", "long"])
+def test_an_unwritable_recipe_is_named_before_any_launch(machine, name):
+    machine.write("file", "")
+    result = machine.guard(f"--recipe {name} {SFT}")
+    assert result.returncode == 125
+    assert f"cannot write {name}" in result.stderr
+    assert machine.events("launch") == []
+
+
+def with_a_side_file(machine):
+    machine.install(Card(2200))
+    machine.write("ds.json", '{"zero_optimization": {"stage": 1}, "train_micro_batch_size_per_gpu": 2}')
+    return f"{GUARD} {SFT} --deepspeed ds.json"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("action", "code"), [("run", 0), ("search", 125)])
+def test_a_recipe_that_cannot_be_written_goes_to_the_runs_folder(machine, action, code):
+    machine.write("r.files", "in the way")
+    result = machine.guard(f"{action} {with_a_side_file(machine)}")
+    (path,) = machine.folder.glob(".swiftguard/runs/*/recipe.yaml")
+    (side_file,) = machine.recipe(path)["files"]
+    assert result.returncode == code
+    assert f"The recipe is in {path.relative_to(machine.folder)} instead" in result.stderr
+    assert os.path.isfile(side_file)
+
+
+@pytest.mark.slow
+def test_no_command_is_printed_whose_side_file_is_missing(machine):
+    machine.workload(fault="pause", fault_step=5)
+    process = machine.start(with_a_side_file(machine), text=True)
+    wait_until(lambda: (machine.folder / "r.yaml").exists())
+    shutil.rmtree(machine.folder / "r.files")
+    machine.write("r.files", "in the way")
+    machine.write(next(machine.folder.glob(".swiftguard/runs/*")) / "recipe.files", "in the way")
+    machine.unpause()
+    said = process.communicate()[1]
+    assert process.returncode == 0
+    assert "to run it without swiftguard" not in said
+
+
+def test_a_fit_that_cannot_be_remembered_is_trained(machine):
+    machine.install(Card(2200))
+    machine.write(".swiftguard/remembered", "in the way")
+    result = machine.guard(f"{GUARD} {SFT}")
+    assert result.returncode == 0
+    assert "the next run will search again" in result.stderr
