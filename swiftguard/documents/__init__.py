@@ -40,9 +40,9 @@ def parse_document(data: bytes, place: str, *, as_json: bool) -> dict[str, Any]:
 def to_text(content: dict[str, Any], suffix: str) -> str:
     if suffix == ".json":
         return to_json(content, indent=2) + "\n"
-    import yaml
+    from swiftguard.documents.dumping import to_yaml
 
-    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+    return to_yaml(content)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import shlex
 from dataclasses import asdict
@@ -171,15 +172,29 @@ def savers_left_alone(job: Job, policy: Policy) -> list[str]:
 
 
 def shell_line(command: Command) -> str:
-    variables = (f"{name}={shlex.quote(text)}" for name, text in command.env.items())
-    return " ".join((*variables, shlex.join(command.argv)))
+    variables = (f"{name}={_quoted(text)}" for name, text in command.env.items())
+    return " ".join((*variables, *map(_quoted, command.argv)))
+
+
+def _quoted(word: str) -> str:
+    """A tab or a wide space would not survive being shown and copied. Not every sh has $'…', so printf makes them."""
+    parts = []
+    for is_visible, run in itertools.groupby(word, key=lambda char: char.isprintable() or char == "\n"):
+        text = "".join(run)
+        if is_visible:
+            parts.append(shlex.quote(text))
+        else:
+            octal = "".join(f"\\{byte:03o}" for byte in text.encode(errors="surrogateescape"))
+            parts.append(f"\"$(printf '{octal}')\"")
+    return "".join(parts) or "''"
 
 
 def edits(original: Command, chosen: Command) -> dict[str, str]:
     """For each variable and flag that differs, what to type in its place."""
-    found = {name: f"{name}={shlex.quote(text)}" for name, text in chosen.env.items() if original.env.get(name) != text}
+    found = {name: f"{name}={_quoted(text)}" for name, text in chosen.env.items() if original.env.get(name) != text}
     before = _flags(original.argv)
-    return found | {name: shlex.join(words) for name, words in _flags(chosen.argv).items() if before.get(name) != words}
+    flags = _flags(chosen.argv)
+    return found | {name: " ".join(map(_quoted, words)) for name, words in flags.items() if before.get(name) != words}
 
 
 def _flags(argv: tuple[str, ...]) -> dict[str, list[str]]:

@@ -164,9 +164,9 @@ def holds(path: Path, document: Mapping[str, Any]) -> bool:
 
 
 def _text_of(document: Mapping[str, Any]) -> str:
-    import yaml
+    from swiftguard.documents.dumping import to_yaml
 
-    text = yaml.safe_dump(dict(document), sort_keys=False, default_flow_style=None, allow_unicode=True, width=110)
+    text = to_yaml(dict(document), default_flow_style=None, width=110)
     return f"{_HEADING} Train with it: swiftguard replay RECIPE\n{text}"
 
 
