@@ -41,7 +41,7 @@ def _put_the_path_first(flags: Flags) -> bool:
     """Of the config, which may stand anywhere among the flags. False if there is none."""
     places = [(item, index) for item in flags.items for index in range(len(item.values))]
     free = [(item, index) for item, index in places if index or item.name not in _TAKE_A_FILE]
-    named = [(item, index) for item, index in free if item.values[index].endswith((".yml", ".yaml"))]
+    named = [(item, index) for item, index in free if item.values[index].lower().endswith((".yml", ".yaml"))]
     for item, index in (*named, *(place for place in free if not place[0].spelling)):
         path = item.values.pop(index)
         flags.items = [other for other in flags.items if other.values or other.name not in ("", "config")]

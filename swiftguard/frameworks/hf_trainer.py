@@ -129,7 +129,7 @@ def attach_config(invocation: Invocation, *, strict: bool) -> None:
     items = arguments.flags.items
     first = items[0] if items and not items[0].spelling else None
     item = first or arguments.flags.find("config")
-    if item is None or not item.values or not item.values[0].endswith(DOCUMENT_SUFFIXES):
+    if item is None or not item.values or not item.values[0].lower().endswith(DOCUMENT_SUFFIXES):
         return
     try:
         config = ConfigFile.load(invocation.path(item.values[0]), "the config", arguments.problems if strict else [])

@@ -74,14 +74,14 @@ class Arguments:
         name = self.given(*names)
         if name is None:
             return None
-        number = whole_number(self.text(name))
+        number = whole_number(self._single(name))
         if number is None or (minimum is not None and number < minimum):
             self._reject(name, "a whole number" if minimum is None else f"a whole number of at least {minimum}")
             return None
         return number
 
     def number(self, name: str, default: float) -> float:
-        text = self.text(name)
+        text = self._single(name)
         try:
             return default if text is None else float(text)
         except ValueError:
@@ -92,7 +92,7 @@ class Arguments:
         values = self.values(name)
         if values is None:
             return default
-        word = values[0].lower() if values else "true"
+        word = (self._single(name) or "").lower() if values else "true"
         if word not in TRUE_WORDS | FALSE_WORDS:
             self._reject(name, "true or false")
             return default
@@ -149,8 +149,15 @@ class Arguments:
         keys = self.config.content if self.config else ()
         return next((key for key in keys if canonical(str(key)) == name), None)
 
+    def _single(self, name: str) -> str | None:
+        """Several values come as one text, which is no number. Other words after a flag may be the program's own."""
+        values = self.values(name) or []
+        if len(values) > 1 and (self.in_file(name) or not isinstance(as_scalar(values[1].strip(",")), str)):
+            return " ".join(values)
+        return self.text(name)
+
     def _reject(self, name: str, expected: str) -> None:
-        given = f"{self.origin(name)} is {self.text(name) or ''!r}, which is not "
+        given = f"{self.origin(name)} is {self._single(name) or ''!r}, which is not "
         if not any(problem.startswith(given) for problem in self.problems):
             self.problems.append(given + expected)
 

@@ -33,7 +33,7 @@ def attach(invocation: Invocation) -> None:
     """Loads the file first, since its keys may be all that tells the version."""
     arguments = invocation.arguments
     first = arguments.flags.items[0] if arguments.flags.items else None
-    if first and not first.spelling and first.values[0].endswith(DOCUMENT_SUFFIXES):
+    if first and not first.spelling and first.values[0].lower().endswith(DOCUMENT_SUFFIXES):
         arguments.config_flag = first
     elif (flag := arguments.flags.find("config")) and flag.values:
         arguments.config_flag = flag
@@ -55,7 +55,10 @@ def settle_precedence(invocation: Invocation, version: Version, *, through_cli: 
         accepted = through_cli if expanded else arguments.config.path.endswith(".json")
         invocation.env_block = ENV_BLOCK if expanded else None
         invocation.env_block_wins = history.at(version, history.ENV_BLOCK_WINS)
-    if not accepted:
+    if not arguments.config_flag.spelling and not arguments.config.path.endswith(DOCUMENT_SUFFIXES):
+        name = os.path.basename(arguments.config.path)
+        arguments.problems.append(f"ms-swift does not take {name} as its config. Write its ending in lower case")
+    elif not accepted:
         typed = " ".join(arguments.config_flag.words())
         form = "`--config FILE`" if history.at(version, history.CONFIG_FLAG) else "a file as its first argument"
         form = "only a JSON file, as its first argument" if version < (3, 10) else form
