@@ -25,6 +25,7 @@ def read_limited(path: Path, place: str) -> bytes:
 
 def check_size(root: Any, place: str) -> None:
     pending = [(root, 0)]
+    characters = 0
     for _ in range(MAX_VALUES):
         if not pending:
             return
@@ -32,12 +33,18 @@ def check_size(root: Any, place: str) -> None:
         if depth > MAX_DEPTH:
             raise too_deep(place)
         value = getattr(value, "value", value)  # a YAML node
-        if isinstance(value, dict):
+        if isinstance(value, str):
+            characters += len(value)
+        elif isinstance(value, dict):
             pending.extend((child, depth + 1) for child in value.values())
         elif isinstance(value, list):
             pending.extend((child, depth + 1) for child in value)
         elif isinstance(value, tuple):  # a YAML node's key and value
             pending.extend((child, depth) for child in value)
+        if characters > MAX_BYTES:
+            raise UserError(
+                f"{place} holds over {MAX_BYTES // MIB} MiB of text, with its aliases expanded. Use fewer aliases."
+            )
         if len(pending) > MAX_VALUES:
             break
     raise too_many(place)

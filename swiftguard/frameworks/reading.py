@@ -34,6 +34,9 @@ OUTPUT_FLAGS = (
 _FETCHES_WHOLE_STEPS_SINCE = (4, 46)
 _SMOOTHS_OVER_THE_STEP_SINCE = (5, 15)
 
+_COUNTS_OF_ROWS = ("batch_size", "grad_accum", "eval_batch_size")
+_MOST_ROWS = 1_000_000  # the search lists the divisors of batch × accumulation
+
 _CACHES = ("cache_dir", "dataset_prepared_path", "tokenized_path")
 _NOT_INPUTS = frozenset({"output_dir", *_CACHES, "resume_from_checkpoint", "run_name", *OUTPUT_FLAGS})
 _DATA_PARALLEL = "DataParallel spreads each batch over several GPUs"
@@ -218,6 +221,10 @@ class CommandReader(ABC):
         for knob, default in vars(Settings()).items():  # in this order, since a default may follow an earlier knob
             unbound = Binding(default, why_fixed="swiftguard knows no setting for it in this trainer")
             settings = replace(settings, **{knob: bindings.setdefault(knob, unbound).value_with(settings)})
+        for knob in _COUNTS_OF_ROWS:
+            if (getattr(settings, knob) or 0) > _MOST_ROWS:
+                arguments.problems.append(f"{knob} is over {_MOST_ROWS:,}, from {bindings[knob].origin}. Lower it")
+                settings = settings.with_values_of(Settings(), (knob,))  # as for any value that is refused
         if self._uses_fsdp and self._fsdp_checkpoints():
             settings, reason = replace(settings, checkpointing=True), "FSDP's activation checkpointing is on"
             by_fsdp = replace(bindings["checkpointing"], value=True, write=None, why_fixed=reason)

@@ -37,7 +37,9 @@ class Arguments:
     def names(self) -> list[str]:
         in_file = [canonical(str(key)) for key in self.config.content] if self.config else []
         typed = [item.name for item in self.flags.items if item.spelling and item is not self.config_flag]
-        return [name for name in dict.fromkeys(in_file + typed) if self.values(name) is not None]
+        return [
+            name for name in dict.fromkeys(in_file + typed) if not self.in_file(name) or self.values(name) is not None
+        ]
 
     def given(self, *names: str) -> str | None:
         return next((name for name in names if self.values(name) is not None), None)
@@ -121,10 +123,7 @@ class Arguments:
         if self.config and (
             self.edits_the_file or (self.in_file(name) and self.precedence is not Precedence.FLAGS_WIN)
         ):
-            key = self._key(name) or name
-            if self.config.content.get(key) != value:
-                self.config.content[key] = value
-                self.config.edited = True
+            self.config.set(name, value)
         elif self.text(name) != _word(value):
             self.flags.set(name, _word(value) if isinstance(value, dict) else value)
 
@@ -135,10 +134,9 @@ class Arguments:
 
     def remove(self, *names: str) -> None:
         self.flags.remove(*names)
-        for key in filter(None, map(self._key, names)):
-            assert self.config
-            del self.config.content[key]
-            self.config.edited = True
+        if self.config:
+            for name in names:
+                self.config.remove(name)
 
     def words(self, side: SideFiles) -> list[str]:
         if self.config and self.config_flag and self.config.edited:
@@ -146,8 +144,7 @@ class Arguments:
         return self.flags.words()
 
     def _key(self, name: str) -> str | None:
-        keys = self.config.content if self.config else ()
-        return next((key for key in keys if canonical(str(key)) == name), None)
+        return self.config.keys.get(name) if self.config else None
 
     def _single(self, name: str) -> str | None:
         """Several values come as one text, which is no number. Other words after a flag may be the program's own."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from swiftguard.documents import read_document, to_text
+from swiftguard.frameworks.command.flags import canonical
 
 
 def absolute(path: str, cwd: str) -> str:
@@ -53,6 +55,23 @@ class ConfigFile:
             problems.append(f"{what} {path} is not a file")
             return None
         return cls(path, read_document(Path(path), what))
+
+    @cached_property
+    def keys(self) -> dict[str, str]:
+        """By the name of the flag that each stands for. Of two spellings, the first counts."""
+        return {canonical(str(key)): key for key in reversed(self.content)}
+
+    def set(self, name: str, value: Any) -> None:
+        key = self.keys.setdefault(name, name)
+        if key not in self.content or self.content[key] != value:
+            self.content[key] = value
+            self.edited = True
+
+    def remove(self, name: str) -> None:
+        if name in self.keys:
+            del self.content[self.keys[name]]
+            del self.keys  # another spelling may be left
+            self.edited = True
 
     def copy_to(self, side: SideFiles) -> str:
         original = Path(self.path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ _SHORTEST_PREFIX = {
 _NEGATABLE = frozenset({"gradient_checkpointing", "add_version", "check_model", "check_model_is_latest", "freeze_vit"})
 
 
+@functools.cache  # every search for a flag asks it of all the others
 def canonical(spelling: str) -> str:
     name = spelling.lstrip("-").replace("-", "_")
     for full, prefix in _SHORTEST_PREFIX.items():

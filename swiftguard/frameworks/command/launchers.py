@@ -274,9 +274,9 @@ class Accelerate(Launcher):
             return
         self.options.remove(*self.MODES)
         if self.config:
-            self.config.content["distributed_type"] = mode
+            self.config.set("distributed_type", mode)
             for section in ("deepspeed_config", "fsdp_config"):
-                self.config.content.pop(section, None)
+                self.config.remove(section)
             self.config.edited = True
         elif mode == "MULTI_GPU":
             self.options.set("multi_gpu", [])
