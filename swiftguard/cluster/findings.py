@@ -32,6 +32,7 @@ class Finding:
     seconds: float = 0.0
     node: str | None = None
     devices: str | None = None
+    left_out: list[str] = field(default_factory=list)  # of the job's command, since the target has no GPU
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,8 @@ def measure(search: Search, environ: Mapping[str, str], part: Part | None = None
     log = LaunchLog(folder / "search.log", secrets)
     try:
         with _output_into(log):
-            finding = _conclude(search, _search(search, environ, part))
+            result = _search(search, environ, part)
+            finding = replace(_conclude(search, result), left_out=list(result.left_out))
     except TimedOut:
         finding = Finding(TIMED_OUT, f"it was stopped after {search.timeout:g} s, the plan's timeout")
     except UserError as error:
@@ -127,7 +128,8 @@ def _conclude(search: Search, result: Result) -> Finding:
         return Finding(FITS, "", recipe, verdict.peak, verdict.limit, recipe["versions"])
     cause = wording.failure(verdict.failure) if verdict.failure else "no trial passed"
     if verdict.status is Status.NO_FIT:
-        return Finding(DOES_NOT_FIT, f"nothing fits: {cause}", limit=verdict.limit)
+        without = "".join(f" without {name}" for name in result.left_out)
+        return Finding(DOES_NOT_FIT, f"nothing fits{without}: {cause}", limit=verdict.limit)
     if verdict.status is Status.OUT_OF_TRIALS:
         return Finding(ERROR, "it reached its most launches with settings left to try", limit=verdict.limit)
     return Finding(ERROR, cause, limit=verdict.limit)

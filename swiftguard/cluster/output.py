@@ -85,6 +85,7 @@ class Output:
             "message": finding.message or None,
             "last_good_recipe": str(path) if not recipe and path.exists() else None,
             **{key: recipe.get(key) for key in ("original", "settings", "evidence", "command", "env")},
+            "left_out": finding.left_out,
             **results.counts_of(recipe),
             "peak_bytes": finding.peak,
             "limit_bytes": finding.limit or pair.target.memory_limit,

@@ -126,7 +126,7 @@ class TrainingCommand(CommandReader):
         if ranks > 1 or not gpus:
             draft.arguments.remove("device_map", "device_map_config", "max_memory", "device_max_memory")
         self._write_knobs(draft, in_trainer=not self.job.set_in_code)
-        if not gpus and self._variables.get("DS_ACCELERATOR") != "cpu":
+        if self._moves_to_the_cpu(gpus):
             draft.side.texts.clear()
             self._move_to_cpu(draft)
             sharded = False
@@ -135,6 +135,14 @@ class TrainingCommand(CommandReader):
         if meeting:
             self._set_nodes(draft, meeting)
         return draft.join(draft.side)
+
+    def left_out_on(self, gpus: int) -> tuple[str, ...]:
+        """What `retarget` takes out of the command, since it needs a GPU."""
+        used = {"DeepSpeed": self._zero.used, "FSDP": self._uses_fsdp}
+        return tuple(name for name, is_used in used.items() if is_used and self._moves_to_the_cpu(gpus))
+
+    def _moves_to_the_cpu(self, gpus: int) -> bool:
+        return not gpus and self._variables.get("DS_ACCELERATOR") != "cpu"
 
     def as_config(self) -> TrainerConfig:
         raise UserError("a script has no config format that swiftguard knows. Export it as a shell script instead.")

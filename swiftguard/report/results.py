@@ -85,4 +85,9 @@ def keeps_all(entry: Mapping[str, Any]) -> bool:
 
 
 def settings_of(entry: Mapping[str, Any]) -> str:
-    return wording.changes(decode(Settings, entry["settings"]), decode(Settings, entry["original"]))
+    settings = decode(Settings, entry["settings"])
+    original = decode(Settings, entry["original"])
+    parts = [f"without {name}" for name in entry.get("left_out", ())]
+    if settings.changes_from(original) or not parts:
+        parts.append(wording.changes(settings, original))
+    return ", ".join(parts)

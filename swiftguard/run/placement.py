@@ -7,6 +7,7 @@ import socket
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from swiftguard import frameworks
 from swiftguard.core import Command, UserError
@@ -17,8 +18,14 @@ from swiftguard.store.files import write_side_files
 DEVICES, _DEVICE_ORDER = OWNED = DEVICE_VARIABLES
 
 
-def placed(command: Command, environ: Mapping[str, str], placement: Placement) -> tuple[Command, dict[str, str]]:
-    """The command and its environment. A shell script stays as it is: its training command comes here in its turn."""
+class Placed(NamedTuple):
+    command: Command
+    environ: dict[str, str]
+    left_out: tuple[str, ...]  # what the command asks for, and these devices cannot do
+
+
+def placed(command: Command, environ: Mapping[str, str], placement: Placement) -> Placed:
+    """A shell script stays as it is: its training command comes here in its turn."""
     # What a script has exported counts as typed, since only what is typed can be taken away.
     typed = {name: environ[name] for name in choosing_the_cpu(environ)}
     if environ.get(DEVICES, placement.devices) != placement.devices:
@@ -41,7 +48,8 @@ def placed(command: Command, environ: Mapping[str, str], placement: Placement) -
         moved = placement.meeting and frameworks.read(command, inherited, None, training.job.versions)
         if moved and moved.job.meeting != placement.meeting:
             raise UserError("its launcher cannot be moved onto several nodes. Start it with torchrun or accelerate.")
-    return command, {**inherited, DEVICES: placement.devices, _DEVICE_ORDER: "PCI_BUS_ID"}  # Ray counts as NVML does
+    devices = {DEVICES: placement.devices, _DEVICE_ORDER: "PCI_BUS_ID"}  # Ray counts as NVML does
+    return Placed(command, inherited | devices, training.left_out_on(placement.gpus) if training else ())
 
 
 def free_ports(count: int) -> list[int]:

@@ -53,6 +53,7 @@ class Result:
     recipe: Mapping[str, Any] | None = None
     edits: Mapping[str, str] = field(default_factory=dict)  # for each flag and variable that changed, its new text
     error: str | None = None  # why the training command of a shell script was refused
+    left_out: tuple[str, ...] = ()  # of the command, since its placement has no GPU
 
 
 class TimedOut(Exception):

@@ -23,10 +23,11 @@ def guard(command: Command, request: Request, console: Console, environ: Mapping
     environ = hooks.own_environment() if environ is None else environ
     machine = Machine({**environ, **command.env})
     console.hide = Secrets(command, environ).hide
+    left_out: tuple[str, ...] = ()
     if request.placement is not None:
         from swiftguard.run.placement import placed
 
-        command, environ = placed(command, environ, request.placement)
+        command, environ, left_out = placed(command, environ, request.placement)
     check_runnable(command, environ)
     training = frameworks.read(command, environ, machine.gpu_count)
     with Signals() as signals:
@@ -46,7 +47,7 @@ def guard(command: Command, request: Request, console: Console, environ: Mapping
         machine = Machine(training.job.env)
         job = _on_this_machine(training.job, machine)
         _introduce(job, request.policy, machine, console)
-        return run_training(training, job, request, environ, machine, signals, console)
+        return replace(run_training(training, job, request, environ, machine, signals, console), left_out=left_out)
 
 
 def explain(command: Command, policy: Policy, console: Console, *, run_script: bool = False) -> dict[str, Any]:
