@@ -39,6 +39,11 @@ _MEANINGS = {
     "bisected": ": only an OOM shows what does not fit, and each setting takes a launch",
     "run once": ", as typed",
 }
+_FROM_UNKNOWN_VALUES = {
+    "batch_size": "a smaller batch than the script sets, at the same effective batch",
+    "eval_batch_size": "a smaller eval batch than the script sets",
+    "checkpointing": "gradient checkpointing, if the script leaves it off",
+}
 _SET_IN_CODE = ("batch_size", "grad_accum", "effective_batch", "eval_batch_size", "checkpointing", "zero_stage")
 
 
@@ -123,6 +128,8 @@ def _would_try(job: Job, policy: Policy) -> list[str]:
     if sizes := candidates.batch_sizes(original)[1:]:
         splits = ", ".join(f"{size} × {original.rows_per_step // size}" for size in sizes)
         steps["batch_size"] = [f"batch × accumulation {splits}"]
+    if job.set_in_code:  # its sizes are known only once it has built its Trainer
+        steps |= {knob: [step] for knob, step in _FROM_UNKNOWN_VALUES.items() if knob in steps}
     plain, *shardings = candidates.shardings(original)
     for sharding in shardings:
         changed = sharding.changes_from(plain)
