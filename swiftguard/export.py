@@ -6,18 +6,29 @@ import contextlib
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from swiftguard import frameworks
 from swiftguard.core import Command, UserError
+from swiftguard.documents.limits import read_limited
 from swiftguard.frameworks.command.files import absolute
 from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES
 from swiftguard.report import wording
-from swiftguard.store.files import is_stream, with_the_runtime, write_side_files
+from swiftguard.store.files import is_stream, with_the_runtime, write_atomically, write_side_files
 from swiftguard.store.recipe import Recipe
 from swiftguard.store.secrets import Secrets
+
+_RESTORE = """restore() {  # a missing side file, whole or not at all
+    if [ ! -e "$1" ]; then
+        mkdir -p "${1%/*}"
+        unfinished=$(mktemp "$1.XXXXXX")
+        printf %s "$2" > "$unfinished" || { rm -f "$unfinished"; exit 1; }
+        chmod =rw "$unfinished"
+        mv "$unfinished" "$1"
+    fi
+}"""
 
 
 @dataclass(frozen=True)
@@ -48,14 +59,10 @@ def as_shell(recipe: Recipe) -> Export:
     if command.cwd != ".":
         folder = shlex.quote(os.path.abspath(command.cwd))
         lines.append(f'cd {folder} 2>/dev/null || echo "The recipe\'s folder is not here: training in this one." >&2')
+    if command.files:
+        lines.append(_RESTORE)
     for name, text in with_the_runtime(command.files).items():
-        path = shlex.quote(os.path.abspath(name))
-        lines += [
-            f"if [ ! -e {path} ]; then",
-            f"    mkdir -p {shlex.quote(os.path.dirname(os.path.abspath(name)))}",
-            f"    printf %s {shlex.quote(text)} > {path}",
-            "fi",
-        ]
+        lines.append(f"restore {shlex.quote(os.path.abspath(name))} {shlex.quote(text)}")
     if recipe.is_measured and (unset := [name for name in RANK_COUNT_VARIABLES if name not in command.env]):
         lines.append(f"unset {' '.join(unset)}  # other ranks would mean another effective batch")
     for name, value in command.env.items():
@@ -86,6 +93,7 @@ def as_config(recipe: Recipe, output: Path | None) -> Export:
         command = replace(command, argv=tuple(located[w] if located[w] in command.files else w for w in command.argv))
         old = Path(os.path.commonpath([os.path.dirname(os.path.abspath(name)) for name in command.files]))
         command = move_side_files(command, old, output.absolute().with_suffix(".files"))
+        _replace_earlier_copies(command, recipe)
     write_side_files(command.files)
     versions = recipe.document["versions"] or None
     training = frameworks.read(command, {"PATH": os.environ.get("PATH", "")}, None, versions=versions)
@@ -109,6 +117,14 @@ def as_config(recipe: Recipe, output: Path | None) -> Export:
     )
     comments = [] if config.suffix == ".json" else _comments((*_provenance(recipe), *notes))
     return Export("\n".join((*comments, text)), notes)
+
+
+def _replace_earlier_copies(command: Command, recipe: Recipe) -> None:
+    """An edit keeps a side file's name, so what an earlier export left under it may be out of date."""
+    own = {os.path.realpath(name) for name in recipe.command.files}
+    for name, text in command.files.items():
+        if os.path.exists(name) and os.path.realpath(name) not in own:
+            write_atomically(Path(name), text)
 
 
 def move_side_files(command: Command, old: Path, new: Path) -> Command:
@@ -136,8 +152,15 @@ def move_side_files(command: Command, old: Path, new: Path) -> Command:
 
 def _without_secrets(recipe: Recipe) -> tuple[Command, list[str]]:
     """A recipe holds none, unless it was edited."""
-    command, omitted = Secrets(recipe.command, {}).strip(recipe.command)
+    command = replace(recipe.command, files=_as_they_run(recipe.command.files))
+    command, omitted = Secrets(command, {}).strip(command)
     return command, [*recipe.omitted_secrets, *omitted]
+
+
+def _as_they_run(files: Mapping[str, str]) -> dict[str, str]:
+    """As in a replay, a side file that is there counts, and not its text in the recipe."""
+    found = {name: read_limited(Path(name), f"the side file {name}") for name in files if os.path.isfile(name)}
+    return {**files, **{name: data.decode(errors="surrogateescape") for name, data in found.items()}}
 
 
 def _secrets_note(names: list[str]) -> tuple[str, ...]:

@@ -1,4 +1,5 @@
 import json
+import resource
 import shlex
 import subprocess
 import sys
@@ -80,6 +81,33 @@ def test_the_config_is_the_one_that_its_version_reads(tmp_path, version, name, w
     assert Path(config["deepspeed"]).read_text() == "{}"
     assert f"side file {config['deepspeed']}" in exported.stderr
     assert shlex.split(run_line(exported))[3:] == ["swift", *words, str(tmp_path / "away" / name)]
+
+
+def with_a_side_file(side, text):
+    return {"command": ["swift", "sft", "--deepspeed", str(side)], "files": {str(side): text}}
+
+
+def test_a_config_export_takes_a_side_file_as_it_was_edited(tmp_path):
+    side = tmp_path / "ds.json"
+    side.write_text('{"overlap_comm": true, "hub_token": "first-t0ken"}')
+    export(tmp_path, "--as", "config", "--output", "to/c.yaml", **with_a_side_file(side, "{}"))
+    assert json.loads((tmp_path / "to/c.files/ds.json").read_text()) == {"overlap_comm": True}
+
+
+def test_a_second_config_export_replaces_the_side_files_of_the_first(tmp_path):
+    for text in ("{}", '{"overlap_comm": true}'):
+        export(tmp_path, "--as", "config", "--output", "to/c.yaml", **with_a_side_file(tmp_path / "ds.json", text))
+    assert (tmp_path / "to/c.files/ds.json").read_text() == text
+
+
+def test_a_script_that_failed_to_write_its_side_file_writes_it_the_next_time(tmp_path):
+    side = tmp_path / "r.files/ds.json"
+    export(tmp_path, "--output", "t.sh", command=["cat", str(side)], files={str(side): '{"a": 1}'})
+    failed = subprocess.run(
+        [tmp_path / "t.sh"], capture_output=True, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (3, 3))
+    )
+    assert failed.returncode != 0
+    assert subprocess.check_output([tmp_path / "t.sh"]) == b'{"a": 1}'
 
 
 @pytest.mark.parametrize(
