@@ -41,6 +41,7 @@ class Part:
 
     meeting: Meeting
     peer_port: int
+    peer_key: str = field(repr=False)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -40,8 +41,9 @@ class Gang:
             return _of_all(first, ray.get(ended))
         (host, (port, peer_port)), target = first, self._search.pair.target
         needs = {"num_gpus": self._bundle.get("GPU", 0), "num_cpus": self._bundle.get("CPU", 0)}
+        key = secrets.token_hex()
         for place in range(target.nodes):
-            part = Part(Meeting(host, port, target.nodes, place, max(target.gpus, 1)), peer_port)
+            part = Part(Meeting(host, port, target.nodes, place, max(target.gpus, 1)), peer_port, key)
             self._parts.append(self._start(part, scheduling_strategy=self._on(place), **needs))
         self.awaited = self._parts[0]
         return None

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from swiftguard.cluster.findings import Finding, Part, Search
 from swiftguard.core import Status, UserError
+from swiftguard.nodes.links import KEY_VARIABLE
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.report.excerpts import last_launch_log, log_tail
@@ -36,6 +37,8 @@ class Stopped(Exception):
 
 def measure(search: Search, environ: Mapping[str, str], part: Part | None = None) -> Finding:
     """`environ` selects the devices that were reserved."""
+    if part:
+        environ = {**environ, KEY_VARIABLE: part.peer_key}
     if part and part.meeting.place:
         search = replace(search, folder=os.path.join(search.folder, f"node-{part.meeting.place}"))
     started, secrets = time.monotonic(), Secrets(search.pair.job.command, environ)

@@ -12,7 +12,7 @@ from swiftguard.frameworks import allocator, objectives, pitfalls, vllm, zero
 from swiftguard.frameworks.bindings import Binding, by_side_file, gradient_sync
 from swiftguard.frameworks.command.arguments import FALSE_WORDS
 from swiftguard.frameworks.command.files import ConfigFile
-from swiftguard.frameworks.command.installation import Version, interpreter_of, parse_version
+from swiftguard.frameworks.command.installation import Version, parse_version
 from swiftguard.frameworks.command.invocation import SHAPING_VARIABLE, Invocation, choosing_the_cpu
 from swiftguard.frameworks.command.launchers import Accelerate
 from swiftguard.frameworks.command.topology import Topology, count_devices, outside_topology
@@ -87,10 +87,6 @@ class CommandReader(ABC):
             **self._bind(),
         }
         self.job = self._read_job()
-
-    @property
-    def interpreter(self) -> str | None:
-        return interpreter_of(self._invocation.launcher.program, self._invocation.environment)
 
     @property
     def saves_on_each_node(self) -> bool:

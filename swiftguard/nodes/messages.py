@@ -18,7 +18,7 @@ from swiftguard.knobs import Settings
 from swiftguard.runtime.codec import decode, encode
 from swiftguard.runtime.protocol import Answer, Tally
 
-MOST_BYTES = 6 << 20  # torch's store takes 8 MiB
+MOST_BYTES = 6 << 20
 MOST_CHARACTERS = 500
 _LARGEST = 1 << 62
 T = TypeVar("T")

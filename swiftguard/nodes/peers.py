@@ -1,7 +1,7 @@
 """Rounds in which every node says one thing and hears all the others, and the signs of life between them.
 
-A node writes only its own keys, and writes them again and again. So whatever else is put there, or a store that has
-been started anew, costs no more than a moment.
+A node writes only its own keys, and writes them again and again. So whatever else is put there, or a connection that
+has broken, costs no more than a moment.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from swiftguard.nodes import messages
 from swiftguard.nodes.messages import Beat, Said
 from swiftguard.nodes.store import NoStore, Store
 
-SILENCE_SECONDS = 45  # long enough for a store to be started again
+SILENCE_SECONDS = 45
 _PARTING_SECONDS = 10
 _EAGER_SECONDS, _IDLE_SECONDS = 0.03, 0.5  # between exchanges, when a round has just begun and otherwise
 _LONGEST_PAUSE = 5  # seconds between two readings of the clock, unless this process was suspended

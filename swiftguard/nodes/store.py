@@ -1,24 +1,21 @@
-"""The store in which the supervisors meet, reached through a process in the trainer's interpreter."""
+"""The store in which the supervisors meet: node 0's own, which the others reach over a socket."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import subprocess
-import threading
+import socket
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
-from swiftguard import runtime
-from swiftguard.nodes.messages import MOST_BYTES
-
-_PROGRAM = str(Path(runtime.__file__).with_name("peer_store.py"))
-_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+from swiftguard.nodes import links
+from swiftguard.nodes.server import Server
 
 
 class NoStore(Exception):
-    """This node cannot run torch's TCPStore at all."""
+    """This node cannot take part at all."""
 
 
 class Store(Protocol):
@@ -31,77 +28,87 @@ class Store(Protocol):
     def close(self) -> None: ...
 
 
-class TorchStore:
-    """The process is started again if it dies. Nothing is lost by that, since every node keeps repeating itself."""
+class SocketStore:
+    """A broken connection is made again. Nothing is lost by that, since every node keeps repeating itself."""
 
-    def __init__(self, python: str, environ: Mapping[str, str], host: str, port: int, *, hosts: bool | None) -> None:
-        # Node 0 may call itself 127.0.0.1 while the others come from afar, so the address does not say where to listen.
-        on_loopback = any(environ.get(name, "").lstrip("=") == "lo" for name in _INTERFACE_VARIABLES)
-        self._config = {"host": host, "port": port, "on_loopback": on_loopback, "most_bytes": MOST_BYTES}
-        self._python, self._environ, self._hosts = python, {**environ, "CUDA_VISIBLE_DEVICES": ""}, hosts
-        self._process: subprocess.Popen[bytes] | None = None
-        self._has_worked = self._is_closed = False
-        self._lock = threading.Lock()
+    def __init__(self, host: str, port: int, key: bytes, *, hosts: bool | None) -> None:
+        """With `hosts` unknown, node 0 is the one that has the address and gets the port, as for c10d."""
+        self.listens_on: str | None = None
+        self._host = host
+        self._port = port
+        self._key = key
+        self._hosts = hosts
+        self._server: Server | None = None
+        self._link: socket.socket | None = None
+        self._connection: Connection | None = None
+        self._hosts_will: Mapping[str, str] = {}
+        self._is_closed = False
 
     def place(self, counter: str) -> int | None:
-        if self._ask({"will": {}}) is None:
-            return None
-        if self._hosts:
+        found = self._ask({"set": {}, "get": (), "count": [counter], "will": {}})
+        if self._server is not None:
             return 0
-        answer = self._ask({"count": [counter], "will": {}})
-        return int(answer[counter]) if answer else None
+        return int(found[counter]) if counter in found else None
 
     def exchange(self, values: Mapping[str, str], keys: Sequence[str], will: Mapping[str, str]) -> Mapping[str, str]:
-        return self._ask({"set": values, "get": keys, "will": will}) or {}
+        return self._ask({"set": values, "get": keys, "count": (), "will": will})
 
     def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-            if self._process is not None:
-                self._process.kill()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._process.wait(5)
+        self._is_closed = True
+        if self._server is not None:
+            self._server.close()
+        if link := self._link:
+            links.hang_up(link)
 
-    def _ask(self, request: Mapping[str, object]) -> dict[str, str] | None:
+    def _ask(self, request: Mapping[str, Any]) -> Mapping[str, str]:
+        if self._is_closed:
+            return {}
+        if self._hosts is not False and self._server is None:
+            self._listen()
+        if self._server is not None:  # it has its place, and takes no number
+            return dict(self._server.answer({**request, "count": ()}, is_own=True)["found"])
+        return {} if self._hosts else self._ask_node_0(request)
+
+    def _listen(self) -> None:
+        address = links.own_address(self._host)
+        if address is not None:
+            family, own = address
+            with contextlib.suppress(OSError):  # an earlier run may be about to give up the port
+                self._server = Server(socket.create_server((own, self._port), family=family), self._key)
+                self.listens_on = own
+        elif self._hosts:
+            raise NoStore(f"node 0 cannot listen on {self._host}. Give it an address of its own as the master's")
+        if self._hosts is None:
+            self._hosts = self._server is not None
+
+    def _ask_node_0(self, request: Mapping[str, Any]) -> Mapping[str, str]:
+        """It waits for as long as the connection stands: to hang up on a slow store would be taken for a death."""
         try:
-            process = self._process or self._start()
-            assert process.stdin is not None
-            process.stdin.write(json.dumps(request).encode() + b"\n")
-            process.stdin.flush()
-            answer: dict[str, str] | None = self._read(process)
-            return answer
-        except (OSError, EOFError):
-            self._discard()
-            if not self._has_worked:
-                raise NoStore(f"{self._python} cannot run torch's TCPStore") from None
-            return None
+            connection = self._connection or self._connect()
+            connection.send_bytes(json.dumps(request).encode())
+            answer = json.loads(connection.recv_bytes())
+        except AuthenticationError:
+            self._disconnect()
+            raise NoStore(
+                f"what listens on {self._host}:{self._port} has another key. "
+                f"Give all nodes the same {links.KEY_VARIABLE}, and each job its own --peer-port"
+            ) from None
+        except (OSError, EOFError, UnicodeError) as error:
+            self._disconnect()
+            is_gone = isinstance(error, ConnectionRefusedError)  # its machine answers, and its supervisor does not
+            return self._hosts_will if is_gone else {}
+        self._hosts_will = answer["will"]
+        return dict(answer["found"])
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        with self._lock:
-            if self._is_closed:
-                raise EOFError
-            process = self._process = subprocess.Popen(
-                [self._python, _PROGRAM, json.dumps({**self._config, "hosts": self._hosts})],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env=self._environ,
-                start_new_session=True,  # it must outlast a Ctrl-C, to tell the others of it
-            )
-        self._hosts, self._has_worked = self._read(process)["hosts"], True
-        return process
+    def _connect(self) -> Connection:
+        self._link = socket.create_connection((self._host, self._port), links.HANDSHAKE_SECONDS)
+        self._connection = links.authenticated(self._link, self._key, is_the_server=False)
+        return self._connection
 
-    @staticmethod
-    def _read(process: subprocess.Popen[bytes]) -> Any:
-        for line in process.stdout or ():
-            if line.startswith((b"{", b"null")):
-                with contextlib.suppress(ValueError):  # what the interpreter printed as it started
-                    return json.loads(line)
-        raise EOFError
-
-    def _discard(self) -> None:
-        with self._lock:
-            process, self._process = self._process, None
-        if process is not None:
-            with contextlib.suppress(OSError), process:
-                process.kill()
+    def _disconnect(self) -> None:
+        if self._link is not None:
+            links.hang_up(self._link)
+        if self._connection is not None:
+            self._connection.close()
+        self._link = None
+        self._connection = None

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import ipaddress
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from swiftguard.core import EXIT_OWN_ERROR, Job, UserError
+from swiftguard.core import EXIT_OWN_ERROR, Job, Meeting, UserError
 from swiftguard.frameworks import TrainingCommand
+from swiftguard.nodes.links import key_of
 from swiftguard.nodes.peers import Lost, Peers
-from swiftguard.nodes.store import TorchStore
+from swiftguard.nodes.store import SocketStore
 from swiftguard.report.console import Console
 from swiftguard.run.request import Request, Result
 from swiftguard.run.several_nodes import SeveralNodes
@@ -42,10 +44,13 @@ def run_together(
         except Disagreement as disagreement:  # they stay in touch, so that one's failure still ends the others
             return as_typed(disagreement, team)
 
+    meeting = job.meeting
+    assert meeting is not None
     try:
-        peers = _open_peers(training, job, request, environ)
+        store = _open_store(meeting, request, {**environ, **job.command.env})
     except Lost as loss:
         return as_typed(loss, Team())
+    peers = Peers(store, f"swiftguard/{meeting.port}", meeting.count, meeting.place)
     team, result = SeveralNodes(peers, signals, console), Result(EXIT_OWN_ERROR)
     try:
         result = with_all(team)
@@ -57,16 +62,16 @@ def run_together(
         if team.has_met:
             raise
         reason = str(loss)
+        if store.listens_on and ipaddress.ip_address(store.listens_on).is_loopback:
+            reason += f". No other machine reaches {store.listens_on}: give node 0 the master address that they use"
     finally:
         peers.leave(result.exit_code, was_stopped=signals.stop is not None)
     return as_typed(reason, Team())
 
 
-def _open_peers(training: TrainingCommand, job: Job, request: Request, environ: Mapping[str, str]) -> Peers:
-    meeting, python = job.meeting, training.interpreter
-    assert meeting is not None
-    port, hosts = request.peer_port or meeting.port + 1, None if meeting.place is None else meeting.place == 0
-    if python is None or port == meeting.port or port > 65535:
-        raise Lost("the trainer's Python was not found" if python is None else f"--peer-port cannot be {port}")
-    store = TorchStore(python, {**environ, **job.command.env}, meeting.host, port, hosts=hosts)
-    return Peers(store, f"swiftguard/{meeting.port}", meeting.count, meeting.place)
+def _open_store(meeting: Meeting, request: Request, environ: Mapping[str, str]) -> SocketStore:
+    port = request.peer_port or meeting.port + 1
+    if port == meeting.port or port > 65535:
+        raise Lost(f"--peer-port cannot be {port}")
+    hosts = None if meeting.place is None else meeting.place == 0
+    return SocketStore(meeting.host, port, key_of(meeting, environ), hosts=hosts)

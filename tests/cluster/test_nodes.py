@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import shutil
 from pathlib import Path
 
 import psutil
@@ -10,7 +9,6 @@ import pytest
 import yaml
 
 from tests.cluster.team import is_alive, wait_until
-from tests.fakes import tcp_store
 
 pytestmark = pytest.mark.slow
 A100 = {"name": "a100", "gpus": 1, "accelerator": "A100"}
@@ -122,9 +120,7 @@ def test_the_same_command_finishes_the_night_of_a_killed_driver(team, network):
 def test_a_search_on_two_nodes_is_run_again_when_one_is_lost(team, network):
     for name in ("first", "second"):
         add_gpus(network, name, 2, "A100")
-    (team.folder / "torch").mkdir()
-    shutil.copy(tcp_store.__file__, team.folder / "torch/distributed.py")
-    job = team.job("job", waits_for="go") | {"env": {"PYTHONPATH": str(team.folder), "GLOO_SOCKET_IFNAME": "lo"}}
+    job = team.job("job", waits_for="go")
     team.plan([job], [{**A100, "gpus": 2, "nodes": 2}])
     driver = team.start()
     wait_until(lambda: len(team.events("start")) == 2)

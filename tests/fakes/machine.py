@@ -44,8 +44,6 @@ def build_environment(folder, **versions):
     site = next(folder.glob("lib/python*/site-packages"))
     for name in ("trainer", "megatron"):
         compileall.compile_file(shutil.copy(HERE / f"{name}.py", site / f"simulated_{name}.py"), quiet=1)
-    site.joinpath("torch").mkdir()
-    shutil.copy(HERE / "tcp_store.py", site / "torch/distributed.py")
     for name, version in (PACKAGES | versions).items():
         site.joinpath(f"{name}-{version}.dist-info").mkdir()
         site.joinpath(f"{name}-{version}.dist-info/METADATA").write_text(f"Version: {version}\n")

@@ -168,3 +168,13 @@ def test_a_shell_script_on_each_node(nodes):
         machine.write("train.sh", f"{SWIFT}\n")
     assert nodes.guard(f"{GUARD} bash train.sh") == [0, 0]
     assert batches(nodes[0]) == batches(nodes[1]) != [6]
+
+
+@extended
+def test_nodes_with_different_keys_run_as_typed(nodes):
+    for place, machine in enumerate(nodes.machines):
+        machine.env["SWIFTGUARD_PEER_KEY"] = f"made-up-key-{place}"
+        machine.write("train.sh", f"{SWIFT}\n")
+    assert nodes.guard("--peer-wait 4s bash train.sh") == [0, 0]
+    assert "no swiftguard answered on node 1" in nodes.said[0]
+    assert "has another key" in nodes.said[1]
