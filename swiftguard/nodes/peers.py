@@ -36,6 +36,10 @@ class Lost(UserError):
         self.stopped_with = stopped_with  # its exit code, if a signal told it to stop
 
 
+class Silent(Lost):
+    """It may be only the supervisors that are cut off from each other, and that may pass."""
+
+
 class _RunningClock:
     """Stands still while this process does. A scheduler may suspend all nodes, and none has then been silent."""
 
@@ -126,7 +130,7 @@ class Peers:
                 return Lost(f"swiftguard on node {place} {how}")
         silent = [place for place, peer, _ in known if self._clock.now() - peer.heard > SILENCE_SECONDS]
         if silent:  # without node 0 there is no store, and all seem silent
-            return Lost(f"{_named([0] if 0 in silent else silent)} gave no sign of life for {SILENCE_SECONDS} s")
+            return Silent(f"{_named([0] if 0 in silent else silent)} gave no sign of life for {SILENCE_SECONDS} s")
         return None
 
     def leave(self, exit_code: int, *, was_stopped: bool = False) -> None:

@@ -14,8 +14,9 @@ from typing import Any
 from swiftguard.core import DataLoss, Job, Mode, Outcome, Policy, Trial, Verdict
 from swiftguard.knobs import Settings
 from swiftguard.nodes import terms
+from swiftguard.nodes.headway import Headway
 from swiftguard.nodes.messages import Said, Saved, digest
-from swiftguard.nodes.peers import Lost, Peers
+from swiftguard.nodes.peers import Lost, Peers, Silent
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.run import pooling
@@ -42,6 +43,7 @@ class SeveralNodes(Team):
         self._ended: Launch | None = None
         self._step_elsewhere: int | None = None
         self._step_began = 0.0
+        self._headway = Headway(time.monotonic())
 
     def meet(self, job: Job, policy: Policy, seconds: float | None) -> tuple[Job, Policy]:
         """What holds for all. Raises Lost if they cannot keep in touch, and Disagreement if they differ."""
@@ -87,6 +89,7 @@ class SeveralNodes(Team):
     def wait_for_all(self, launch: int) -> None:
         if not self.all_have(launch):
             raise Disagreement("the nodes have lost count of each other's launches")
+        self._headway = Headway(time.monotonic())
 
     def watch(self, process: Launch) -> None:
         if self._ended is process:
@@ -95,6 +98,8 @@ class SeveralNodes(Team):
         loss, reports = self._peers.loss(), [said.report for said in self._peers.ahead() if said.report]
         if sum(report.has_finished for report in reports) == self.size - 1:  # it waits for none, and may be saving
             return
+        if isinstance(loss, Silent) and self._headway.may_be_training(time.monotonic()):
+            loss = None
         if loss or any(report.ends_the_launch for report in reports):
             self._ended = process
             process.end_soon(gently=bool(loss and loss.stopped_with is not None))
@@ -105,6 +110,7 @@ class SeveralNodes(Team):
     def _follow_the_steps(self, process: Launch) -> None:
         """Only one node shows them. Another that has caught an OOM is then silent, and would seem to hang."""
         step, now = self._peers.share_step(process.scanner.step), time.monotonic()
+        self._headway.note(process.scanner.step, step, now)
         if step != self._step_elsewhere:
             if step and self._step_elsewhere:
                 process.note_step_elsewhere(now - self._step_began)

@@ -15,8 +15,9 @@ from swiftguard.core import Command, Kind, Meeting, Policy
 from swiftguard.frameworks import CheckpointLayout
 from swiftguard.knobs import Settings
 from swiftguard.nodes import peers, terms
+from swiftguard.nodes.headway import Headway
 from swiftguard.nodes.messages import Report
-from swiftguard.nodes.peers import Lost, Peers
+from swiftguard.nodes.peers import Lost, Peers, Silent
 from swiftguard.run.channel import Channel
 from swiftguard.run.resuming import RunCheckpoints
 from swiftguard.run.several_nodes import SeveralNodes
@@ -115,8 +116,32 @@ def test_time_in_which_this_node_was_suspended_is_not_the_others_silence(pair, m
         seconds += 1
         assert seconds < 100
     assert seconds > 20
+    assert isinstance(loss, Silent)
     assert str(loss) == "node 1 gave no sign of life for 45 s"
     del pair.store.exchange
+
+
+@pytest.mark.parametrize(
+    ("step", "loss", "is_ended"),
+    [(5, Silent("silent"), False), (None, Silent("silent"), True), (5, Lost("dead"), True)],
+)
+def test_silence_alone_does_not_end_a_launch_that_trains(pair, monkeypatch, step, loss, is_ended):
+    pair.meet()
+    monkeypatch.setattr(pair.peers[0], "loss", lambda: loss)
+    process = showing(step)
+    pair.teams[0].watch(process)
+    assert process.end_soon.called == is_ended
+
+
+@pytest.mark.parametrize(
+    ("own", "elsewhere", "step_seconds", "patience"), [(1, None, 1, 45), (1, None, 100, 300), (None, 1, 1, 600)]
+)
+def test_a_launch_counts_as_training_for_a_while_after_its_last_step(own, elsewhere, step_seconds, patience):
+    headway = Headway(0)
+    headway.note(own, elsewhere, step_seconds)
+    headway.note(own, None, step_seconds + 40)
+    assert headway.may_be_training(step_seconds + patience - 1)
+    assert not headway.may_be_training(step_seconds + patience + 1)
 
 
 @pytest.mark.parametrize("has_finished", [True, False])
