@@ -13,6 +13,7 @@ from pathlib import Path
 
 from swiftguard.cluster.findings import Finding, Part, Search
 from swiftguard.core import Status, UserError
+from swiftguard.nodes.links import KEY_VARIABLE
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.report.excerpts import last_launch_log, log_tail
@@ -36,6 +37,8 @@ class Stopped(Exception):
 
 def measure(search: Search, environ: Mapping[str, str], part: Part | None = None) -> Finding:
     """`environ` selects the devices that were reserved."""
+    if part:
+        environ = {**environ, KEY_VARIABLE: part.peer_key}
     if part and part.meeting.place:
         search = replace(search, folder=os.path.join(search.folder, f"node-{part.meeting.place}"))
     started, secrets = time.monotonic(), Secrets(search.pair.job.command, environ)
@@ -45,7 +48,8 @@ def measure(search: Search, environ: Mapping[str, str], part: Part | None = None
     log = LaunchLog(folder / "search.log", secrets)
     try:
         with _output_into(log):
-            finding = _conclude(search, _search(search, environ, part))
+            result = _search(search, environ, part)
+            finding = replace(_conclude(search, result), left_out=list(result.left_out))
     except TimedOut:
         finding = Finding(TIMED_OUT, f"it was stopped after {search.timeout:g} s, the plan's timeout")
     except UserError as error:
@@ -127,7 +131,8 @@ def _conclude(search: Search, result: Result) -> Finding:
         return Finding(FITS, "", recipe, verdict.peak, verdict.limit, recipe["versions"])
     cause = wording.failure(verdict.failure) if verdict.failure else "no trial passed"
     if verdict.status is Status.NO_FIT:
-        return Finding(DOES_NOT_FIT, f"nothing fits: {cause}", limit=verdict.limit)
+        without = "".join(f" without {name}" for name in result.left_out)
+        return Finding(DOES_NOT_FIT, f"nothing fits{without}: {cause}", limit=verdict.limit)
     if verdict.status is Status.OUT_OF_TRIALS:
         return Finding(ERROR, "it reached its most launches with settings left to try", limit=verdict.limit)
     return Finding(ERROR, cause, limit=verdict.limit)

@@ -1,7 +1,7 @@
 """Rounds in which every node says one thing and hears all the others, and the signs of life between them.
 
-A node writes only its own keys, and writes them again and again. So whatever else is put there, or a store that has
-been started anew, costs no more than a moment.
+A node writes only its own keys, and writes them again and again. So whatever else is put there, or a connection that
+has broken, costs no more than a moment.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from swiftguard.nodes import messages
 from swiftguard.nodes.messages import Beat, Said
 from swiftguard.nodes.store import NoStore, Store
 
-SILENCE_SECONDS = 45  # long enough for a store to be started again
+SILENCE_SECONDS = 45
 _PARTING_SECONDS = 10
 _EAGER_SECONDS, _IDLE_SECONDS = 0.03, 0.5  # between exchanges, when a round has just begun and otherwise
 _LONGEST_PAUSE = 5  # seconds between two readings of the clock, unless this process was suspended
@@ -34,6 +34,10 @@ class Lost(UserError):
     def __init__(self, message: str, stopped_with: int | None = None) -> None:
         super().__init__(message)
         self.stopped_with = stopped_with  # its exit code, if a signal told it to stop
+
+
+class Silent(Lost):
+    """It may be only the supervisors that are cut off from each other, and that may pass."""
 
 
 class _RunningClock:
@@ -126,7 +130,7 @@ class Peers:
                 return Lost(f"swiftguard on node {place} {how}")
         silent = [place for place, peer, _ in known if self._clock.now() - peer.heard > SILENCE_SECONDS]
         if silent:  # without node 0 there is no store, and all seem silent
-            return Lost(f"{_named([0] if 0 in silent else silent)} gave no sign of life for {SILENCE_SECONDS} s")
+            return Silent(f"{_named([0] if 0 in silent else silent)} gave no sign of life for {SILENCE_SECONDS} s")
         return None
 
     def leave(self, exit_code: int, *, was_stopped: bool = False) -> None:

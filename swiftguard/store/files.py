@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import os
 import stat
 import time
@@ -14,6 +15,7 @@ from swiftguard import runtime
 from swiftguard.core import UserError
 
 _READER_SECONDS = 3  # that the reader of a named pipe may take to open it
+_TURN_SECONDS = 2
 
 
 @contextlib.contextmanager
@@ -27,10 +29,45 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
+@contextlib.contextmanager
+def taking_turns(path: Path) -> Iterator[None]:
+    """To look at a file and then change it, with no other swiftguard in between."""
+    folder = os.path.dirname(os.path.realpath(path))  # the file itself is replaced, and a lock would go with it
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # no folder yet, or no locks
+            descriptor = os.open(folder, os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            _lock(descriptor)
+        yield
+
+
+def _lock(descriptor: int) -> None:
+    """It gives up in the end, since `flock . COMMAND` holds the folder for good."""
+    deadline = time.monotonic() + _TURN_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        time.sleep(0.01)
+
+
 def is_stream(path: Path) -> bool:
     """A pipe, a device or an open descriptor: it can be neither replaced nor read twice, and has no folder."""
     is_descriptor = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
     return is_descriptor or (os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path))
+
+
+def check_writable(path: Path) -> None:
+    """Before the work whose result goes there. It leaves nothing behind."""
+    import tempfile
+
+    if is_stream(path):
+        return
+    real = Path(os.path.realpath(path))
+    with writing(path):
+        with contextlib.suppress(FileNotFoundError):
+            real.stat()  # a name that is too long, or that leads through a file
+        tempfile.TemporaryFile(dir=next(folder for folder in real.parents if folder.exists())).close()
 
 
 def write_atomically(path: Path, text: str, mode: int = 0o666) -> None:

@@ -17,7 +17,7 @@ from swiftguard.core import Command, Job, Mode, Outcome, UserError, Verdict
 from swiftguard.documents import read_document
 from swiftguard.knobs import DATA_KNOBS, KNOBS, Saves, Settings, Tier
 from swiftguard.runtime.codec import encode
-from swiftguard.store.files import is_stream, write_atomically
+from swiftguard.store.files import check_writable, is_stream, write_atomically
 from swiftguard.store.secrets import Secrets
 from swiftguard.units import to_gib
 
@@ -164,9 +164,9 @@ def holds(path: Path, document: Mapping[str, Any]) -> bool:
 
 
 def _text_of(document: Mapping[str, Any]) -> str:
-    import yaml
+    from swiftguard.documents.dumping import to_yaml
 
-    text = yaml.safe_dump(dict(document), sort_keys=False, default_flow_style=None, allow_unicode=True, width=110)
+    text = to_yaml(dict(document), default_flow_style=None, width=110)
     return f"{_HEADING} Train with it: swiftguard replay RECIPE\n{text}"
 
 
@@ -180,6 +180,7 @@ def is_recipe(path: Path) -> bool:
 
 def check_replaceable(path: Path) -> None:
     """Only a recipe is ever replaced by one."""
+    check_writable(path)
     if is_stream(path) or not os.path.isfile(path) or not os.path.getsize(path) or is_recipe(path):
         return
     raise UserError(

@@ -1,7 +1,9 @@
 """What is already there, where a recipe, an export or a page is to go."""
 
 import os
+import shutil
 import stat
+import time
 
 import pytest
 import yaml
@@ -9,6 +11,7 @@ import yaml
 from swiftguard.core import UserError
 from swiftguard.store import files
 from swiftguard.store.files import write_atomically
+from swiftguard.store.runs import StateFolder
 from tests.fakes.machine import Card, wait_until
 
 SFT = "swift sft --model m --per_device_train_batch_size 2"
@@ -84,3 +87,94 @@ def test_a_page_replaces_only_a_page(machine):
     machine.guard(f"{GUARD} {SFT}")
     assert [machine.guard(f"report --output {name}").returncode for name in ("page", "page", "r.yaml")] == [0, 0, 125]
     assert machine.recipe()["format"] == 1
+
+
+def mode_of(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+@pytest.mark.parametrize("is_from_before", [False, True])
+def test_the_state_folder_is_the_users_alone(machine, is_from_before):
+    if is_from_before:
+        machine.write(".swiftguard/.gitignore", "*\n").parent.chmod(0o755)
+    machine.guard(f"{GUARD} {SFT}")
+    assert mode_of(machine.folder / ".swiftguard") == 0o700
+
+
+def test_a_state_folder_with_other_uses_closes_only_its_own_parts(tmp_path):
+    tmp_path.chmod(0o755)
+    (tmp_path / "rows.jsonl").touch()
+    StateFolder(tmp_path).make_private()
+    assert mode_of(tmp_path) == 0o755
+    assert mode_of(tmp_path / "runs") == 0o700
+    assert mode_of(tmp_path / "remembered") == 0o700
+
+
+@pytest.mark.slow
+def test_a_recipe_that_another_run_wrote_meanwhile_outlasts_a_disproved_fit(machine):
+    machine.install(Card(2200))
+    machine.workload(heavy_step=6, fault="pause", fault_step=1)
+    process = machine.start(f"{GUARD} {ONLY_THE_BATCH} {SFT}")
+    machine.wait_for_pause()
+    path = machine.write("r.yaml", EARLIER)
+    machine.unpause()
+    process.communicate()
+    assert process.returncode == 123
+    assert path.read_text() == EARLIER
+
+
+def test_a_folder_that_stays_locked_is_written_to_all_the_same(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_TURN_SECONDS", 0.2)
+    with files.taking_turns(tmp_path / "r.yaml"):
+        started = time.monotonic()
+        with files.taking_turns(tmp_path / "r.yaml"):
+            assert time.monotonic() - started >= 0.2
+
+
+@pytest.mark.parametrize("name", ["file/r.yaml", "file/new/r.yaml", "r" * 300], ids=["file", "deeper", "long"])
+def test_an_unwritable_recipe_is_named_before_any_launch(machine, name):
+    machine.write("file", "")
+    result = machine.guard(f"--recipe {name} {SFT}")
+    assert result.returncode == 125
+    assert f"cannot write {name}" in result.stderr
+    assert machine.events("launch") == []
+
+
+def with_a_side_file(machine):
+    machine.install(Card(2200))
+    machine.write("ds.json", '{"zero_optimization": {"stage": 1}, "train_micro_batch_size_per_gpu": 2}')
+    return f"{GUARD} {SFT} --deepspeed ds.json"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("action", "code"), [("run", 0), ("search", 125)])
+def test_a_recipe_that_cannot_be_written_goes_to_the_runs_folder(machine, action, code):
+    machine.write("r.files", "in the way")
+    result = machine.guard(f"{action} {with_a_side_file(machine)}")
+    (path,) = machine.folder.glob(".swiftguard/runs/*/recipe.yaml")
+    (side_file,) = machine.recipe(path)["files"]
+    assert result.returncode == code
+    assert f"The recipe is in {path.relative_to(machine.folder)} instead" in result.stderr
+    assert os.path.isfile(side_file)
+
+
+@pytest.mark.slow
+def test_no_command_is_printed_whose_side_file_is_missing(machine):
+    machine.workload(fault="pause", fault_step=5)
+    process = machine.start(with_a_side_file(machine), text=True)
+    wait_until(lambda: (machine.folder / "r.yaml").exists())
+    shutil.rmtree(machine.folder / "r.files")
+    machine.write("r.files", "in the way")
+    machine.write(next(machine.folder.glob(".swiftguard/runs/*")) / "recipe.files", "in the way")
+    machine.unpause()
+    said = process.communicate()[1]
+    assert process.returncode == 0
+    assert "to run it without swiftguard" not in said
+
+
+def test_a_fit_that_cannot_be_remembered_is_trained(machine):
+    machine.install(Card(2200))
+    machine.write(".swiftguard/remembered", "in the way")
+    result = machine.guard(f"{GUARD} {SFT}")
+    assert result.returncode == 0
+    assert "the next run will search again" in result.stderr

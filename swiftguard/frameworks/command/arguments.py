@@ -37,7 +37,9 @@ class Arguments:
     def names(self) -> list[str]:
         in_file = [canonical(str(key)) for key in self.config.content] if self.config else []
         typed = [item.name for item in self.flags.items if item.spelling and item is not self.config_flag]
-        return [name for name in dict.fromkeys(in_file + typed) if self.values(name) is not None]
+        return [
+            name for name in dict.fromkeys(in_file + typed) if not self.in_file(name) or self.values(name) is not None
+        ]
 
     def given(self, *names: str) -> str | None:
         return next((name for name in names if self.values(name) is not None), None)
@@ -74,14 +76,14 @@ class Arguments:
         name = self.given(*names)
         if name is None:
             return None
-        number = whole_number(self.text(name))
+        number = whole_number(self._single(name))
         if number is None or (minimum is not None and number < minimum):
             self._reject(name, "a whole number" if minimum is None else f"a whole number of at least {minimum}")
             return None
         return number
 
     def number(self, name: str, default: float) -> float:
-        text = self.text(name)
+        text = self._single(name)
         try:
             return default if text is None else float(text)
         except ValueError:
@@ -92,7 +94,7 @@ class Arguments:
         values = self.values(name)
         if values is None:
             return default
-        word = values[0].lower() if values else "true"
+        word = (self._single(name) or "").lower() if values else "true"
         if word not in TRUE_WORDS | FALSE_WORDS:
             self._reject(name, "true or false")
             return default
@@ -121,10 +123,7 @@ class Arguments:
         if self.config and (
             self.edits_the_file or (self.in_file(name) and self.precedence is not Precedence.FLAGS_WIN)
         ):
-            key = self._key(name) or name
-            if self.config.content.get(key) != value:
-                self.config.content[key] = value
-                self.config.edited = True
+            self.config.set(name, value)
         elif self.text(name) != _word(value):
             self.flags.set(name, _word(value) if isinstance(value, dict) else value)
 
@@ -135,10 +134,9 @@ class Arguments:
 
     def remove(self, *names: str) -> None:
         self.flags.remove(*names)
-        for key in filter(None, map(self._key, names)):
-            assert self.config
-            del self.config.content[key]
-            self.config.edited = True
+        if self.config:
+            for name in names:
+                self.config.remove(name)
 
     def words(self, side: SideFiles) -> list[str]:
         if self.config and self.config_flag and self.config.edited:
@@ -146,11 +144,17 @@ class Arguments:
         return self.flags.words()
 
     def _key(self, name: str) -> str | None:
-        keys = self.config.content if self.config else ()
-        return next((key for key in keys if canonical(str(key)) == name), None)
+        return self.config.keys.get(name) if self.config else None
+
+    def _single(self, name: str) -> str | None:
+        """Several values come as one text, which is no number. Other words after a flag may be the program's own."""
+        values = self.values(name) or []
+        if len(values) > 1 and (self.in_file(name) or not isinstance(as_scalar(values[1].strip(",")), str)):
+            return " ".join(values)
+        return self.text(name)
 
     def _reject(self, name: str, expected: str) -> None:
-        given = f"{self.origin(name)} is {self.text(name) or ''!r}, which is not "
+        given = f"{self.origin(name)} is {self._single(name) or ''!r}, which is not "
         if not any(problem.startswith(given) for problem in self.problems):
             self.problems.append(given + expected)
 
