@@ -1,6 +1,6 @@
 """What a death or a polluted store does to a job on two nodes. Run: python -m benchmarks.nodes
 
-The store is torch's own, on loopback. The GPUs and the trainer are the stand-ins of tests/fakes, whose ranks wait for
+The nodes meet on loopback. The GPUs and the trainer are the stand-ins of tests/fakes, whose ranks wait for
 each other with no limit, as ms-swift's do. Each run has a late OOM on node 1, and so two launches and a resume.
 """
 
@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import itertools
 import random
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,9 +19,10 @@ import psutil
 
 from benchmarks.overhead import describe_host
 from benchmarks.results import print_table
-from examples.tiny import rig
+from swiftguard.core import Meeting
+from swiftguard.nodes.links import key_of
 from swiftguard.nodes.messages import MOST_BYTES
-from swiftguard.nodes.store import TorchStore
+from swiftguard.nodes.store import SocketStore
 from tests.fakes.machine import build_environment, wait_until
 from tests.fakes.nodes import SimulatedNodes
 
@@ -32,15 +32,8 @@ COMMAND = (
 )
 STEP_SECONDS, RUN_SECONDS = 0.4, 6  # the steps of both launches take a little longer than that
 HANG_SECONDS, CLEAN_UP_SECONDS = 120, 10
-VICTIMS = ("supervisor", "trainer", "store") * 3 + ("whole node",)
+VICTIMS = ("supervisor", "trainer") * 3 + ("whole node",)
 MALFORMED = ("", "null", "[]", "{", '{"token": 1}', "[" * 100_000, "\x80\x04cos\nsystem\n.", '{"round": NaN}')
-
-
-def environment_with_torch(folder):
-    site = next(build_environment(folder).glob("lib/python*/site-packages"))
-    shutil.rmtree(site / "torch")
-    site.joinpath("torch.pth").write_text(f"{next((rig.ENVS / 'swift4').glob('lib/python*/site-packages'))}\n")
-    return folder
 
 
 @contextlib.contextmanager
@@ -54,7 +47,7 @@ def started(environment, *options):
 def processes_of(nodes, place, victim):
     if victim == "supervisor":
         return [psutil.Process(nodes.running[place].pid)]
-    word = {"trainer": "bin/swift", "store": "peer_store.py", "whole node": ""}[victim]
+    word = {"trainer": "bin/swift", "whole node": ""}[victim]
     return [process for process in nodes[place].processes() if word in " ".join(process.cmdline())]
 
 
@@ -99,7 +92,8 @@ def kills(environment, count, workers):
 def with_pollution(environment, texts_for):
     """Node 1 keeps its batch size. Returns exit codes, each node's launches, what the store held, and the writes."""
     with started(environment, "", "--keep batch_size") as nodes:
-        store = TorchStore(str(environment / "bin/python"), nodes[0].env, "127.0.0.1", nodes.port + 1, hosts=False)
+        meeting = Meeting("127.0.0.1", nodes.port, 2, 1, 1)
+        store = SocketStore(meeting.host, meeting.port + 1, key_of(meeting, {}), hosts=False)
         keys = [f"swiftguard/{nodes.port}/{place}/{slot}" for place in (0, 1) for slot in ("beat", 0, 1)]
         chance, seen, writes = random.Random(0), {}, 0
         with contextlib.closing(store):
@@ -140,7 +134,7 @@ def main():
     arguments = parser.parse_args()
     describe_host()
     with tempfile.TemporaryDirectory() as name:
-        environment = environment_with_torch(Path(name))
+        environment = build_environment(Path(name))
         faults = pollution(environment)
         print()
         return int(faults + kills(environment, arguments.kills, arguments.workers) > 0)

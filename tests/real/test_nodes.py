@@ -1,4 +1,4 @@
-"""Real ms-swift on two nodes that meet on loopback, in torch's own store, and share no folder."""
+"""Real ms-swift on two nodes that meet on loopback, and share no folder."""
 
 from concurrent.futures import ThreadPoolExecutor
 
