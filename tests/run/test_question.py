@@ -10,11 +10,12 @@ import termios
 import pytest
 
 ASK = """
-import os, sys
+import os, signal, sys
 from swiftguard.report.console import Console
 from swiftguard.run.question import ask
 from swiftguard.supervise import Interrupted, Signals
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for tests that it runs in the background
 if "background" in sys.argv:
     if child := os.fork():
         sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
