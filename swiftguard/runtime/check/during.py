@@ -183,8 +183,10 @@ class Vetter:
         if not cut.is_whole:
             rows = sorted(self._splitter.shapes(cut.batch, plan), key=_heaviness)
             wide = self._wide_pair(cut, plan, rows) if is_thorough else None
+            # Only rows that run whole show how the pieces' numbers merge, and the short ones may have found no room.
+            is_enough = wide and wide.shows_ties and self._stepper.rules
+            yield None if is_enough else self._light_pair(cut.batch, plan, rows)
             yield wide
-            yield None if wide and wide.shows_ties else self._light_pair(cut.batch, plan, rows)
 
     def _short_pair(self, cut: Cut, plan: Plan, is_thorough: bool) -> Pair | None:
         batch = self._shortened(cut.batch, plan)
