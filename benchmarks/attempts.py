@@ -161,7 +161,7 @@ class Attempt:
 
 
 def training_seconds(folder):
-    """Of the last launch's steps. `train_runtime` would count a rehearsal in, but ms-swift's running mean does not."""
+    """Of the last launch's steps, by ms-swift's running mean."""
     log = max(Path(folder).glob("out*/*/logging.jsonl"), key=lambda log: log.stat().st_mtime)
     last = [entry for entry in map(json.loads, log.read_text().splitlines()) if "loss" in entry][-1]
     return last["train_speed(s/it)"] * int(last["global_step/max_steps"].partition("/")[0])

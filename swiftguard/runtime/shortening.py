@@ -10,7 +10,7 @@ from .shapes import IGNORED, as_list, images_in, is_encoded, is_sequence, shape_
 
 _IDS = ("input_ids", "_ids")  # trl names them chosen_ids and so on
 _LENGTHS = (16, 4, 11, 6, 14, 5, 9, 7)  # uneven, since under equal ones any weighting agrees
-_MOST_TOKENS = 512  # in a shortened batch, unless its rows would then be under four
+MOST_TOKENS = 512  # in a shortened batch, unless its rows would then be under four
 
 
 def cut(item: Any, length: int, keep_head: bool) -> Any:
@@ -28,13 +28,13 @@ def cut(item: Any, length: int, keep_head: bool) -> Any:
     return item
 
 
-def shortened(rows: Sequence[Any]) -> list[Any]:
+def shortened(rows: Sequence[Any], most_tokens: int = MOST_TOKENS) -> list[Any]:
     """A few tokens of each, up to its last label."""
     encoded = [row for row in rows if isinstance(row, Mapping) and is_encoded(row)]
     shapes = [shape_of(0, row, 1) for row in encoded]
     are_equal = len({shape.length for shape in shapes}) == 1
     have_equal_labels = len({shape.labels for shape in shapes}) == 1
-    share = min(1, _MOST_TOKENS / (len(rows) * max(_LENGTHS)))
+    share = min(1, most_tokens / (len(rows) * max(_LENGTHS)))
     lengths = [max(3 + place % 2, round(length * share)) for place, length in enumerate(_LENGTHS)]
     if are_equal and have_equal_labels and len(rows) > 1:
         lengths = lengths[:1]

@@ -15,7 +15,7 @@ from .. import ranks
 from ..protocol import Budget, Check, Plan, Row
 from ..redo import oom
 from ..shapes import width_of
-from ..shortening import shortened
+from ..shortening import MOST_TOKENS, shortened
 from ..step.allowance import Allowance
 from ..step.batches import Batch
 from ..step.pieces import WEIGHTINGS, Cut
@@ -27,6 +27,7 @@ from .observing import Calling, Side
 from .savers import in_small_slices, why_refused, without
 
 _SHORT = 64  # tokens in a row
+_CHEAP = 48  # tokens in the shortened batch that each step gets
 # The tokens that the real rows may take, in those of their batch.
 _FIRST_SHARE = 2.0
 _LATER_SHARE = 0.4
@@ -189,7 +190,7 @@ class Vetter:
             yield wide
 
     def _short_pair(self, cut: Cut, plan: Plan, is_thorough: bool) -> Pair | None:
-        batch = self._shortened(cut.batch, plan)
+        batch = self._shortened(cut.batch, plan, MOST_TOKENS if is_thorough else _CHEAP)
         groups = _groups(cut)
         if batch is None and self._sample is not None:
             batch = self._sample if is_thorough else self._sample.with_rows(self._sample.rows[:_MOST_SAMPLED])
@@ -203,9 +204,9 @@ class Vetter:
         changed = Cut.whole(batch) if cut.is_whole else Cut.into(batch, groups, plan)
         return Pair(Cut.whole(batch), typed_plan, changed, in_small_slices(plan, batch), is_short=True)
 
-    def _shortened(self, batch: Batch, plan: Plan) -> Batch | None:
+    def _shortened(self, batch: Batch, plan: Plan, most_tokens: int) -> Batch | None:
         try:
-            short = batch.with_rows(shortened(batch.rows)) if batch.rows else None
+            short = batch.with_rows(shortened(batch.rows, most_tokens)) if batch.rows else None
             shapes = self._splitter.shapes(short, plan) if short else []
         except Exception:  # the collator does not take them
             return None

@@ -121,7 +121,7 @@ class Observer:
                     self.has_collectives |= ranks.collectives_so_far() > collectives
             if watch.losses and watch.scale:
                 sketches = {name: sketch / watch.scale for name, sketch in sketches.items()}
-            for name, now in self._state().items():
+            for name, now in self._state().items() if before else ():
                 kept = before.get(name, now)
                 if kept is not now and kept.shape == now.shape and not kept.equal(now):
                     sketches[f"the buffer {name}"] = sketch_of(now) - sketch_of(kept)

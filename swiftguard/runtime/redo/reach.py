@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import collections
 import functools
 import random
@@ -42,7 +43,7 @@ class Reach:
 
     def __iter__(self) -> Iterator[tuple[Path, Any]]:
         """Each tensor, array, generator and holder once, with the keys that lead to it."""
-        seen = set(self.apart)
+        seen = {*self.apart, id(vars(builtins))}  # every module leads to the latter
         level: list[tuple[Path, Any]] = [((name,), root) for name, root in self.roots.items()]
         for distance in range(self.depth + 1):
             further: list[tuple[Path, Any]] = []

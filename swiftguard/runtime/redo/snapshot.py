@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import pickle
 import random
 import types
@@ -114,7 +115,7 @@ def _comparable(state: Any) -> bytes:
 
 
 def _refill(container: Any, items: list[Any]) -> None:
-    if len(container) != len(items) or any(new is not old for new, old in zip(container, items)):
+    if len(container) != len(items) or not all(map(operator.is_, container, items)):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(items)
 
