@@ -101,8 +101,7 @@ def test_a_gib_is_taken_away_in_mid_run(device, where):
 def test_it_is_taken_from_one_of_two_ranks_in_forward_backward_and_evaluation(device, where):
     flags = "--ddp_backend gloo --num_train_epochs 3 --val_dataset short.jsonl --per_device_eval_batch_size 24"
     command = device.sft("short.jsonl", 12, 1, *FAST, *flags.split(), "--eval_strategy", "steps", "--eval_steps", "5")
-    device.more_host_mib = 110 if where == "swift3" else 200  # ms-swift 3 loads less
-    env = two_ranks() | {"TAKE": "2:forward 4:backward 5:eval", "TAKE_RANK": "1"}
+    env = two_ranks() | {"TAKE": "2:forward 4:backward 5:eval", "TAKE_RANK": "1", "TAKE_ALL_BUT_MIB": "80"}
     result = succeeded(device.guarded("--no-rehearse", *command, *NEIGHBOUR, env=env))
     assert starts(result) == 1
     assert set(rescues(result)) >= {"step 2", "step 4", "the evaluation after step 5"}

@@ -34,7 +34,12 @@ WHOLE = {
     "batch_norm_under_checkpointing": (0, FLOAT32),
     "flattened_rows_under_linear_attention": (0, BFLOAT16),
 }
-EVALUATIONS = ("predictions", "an_evaluation_after_the_training", "an_evaluation_that_generates")
+EVALUATIONS = (
+    "predictions",
+    "an_evaluation_after_the_training",
+    "an_evaluation_that_generates",
+    "an_evaluation_with_no_room_for_its_shortened_rows",
+)
 STATE = ("state_in_odd_places", "state_that_cannot_be_put_back")
 LIBRARIES = {
     **dict.fromkeys(("packed_rows", "wrapped_rows", "padding_free", "dpo"), FLOAT32),

@@ -1,7 +1,8 @@
 """Imported by a trainer: memory is taken away for a while, as a neighbour would take it.
 
 TAKE lists when, as `step:phase` (forward, backward or eval), on the rank TAKE_RANK. Each time it comes back after
-TAKE_STEPS steps. `memory.jsonl` gets what the process holds at the end of each step.
+TAKE_STEPS steps. On the CPU, TAKE_ALL_BUT_MIB takes what is free but for that, since the heap differs from run to run.
+`memory.jsonl` gets what the process holds at the end of each step.
 """
 
 import json
@@ -13,6 +14,7 @@ import torch
 import transformers.trainer
 
 SIZE = int(os.environ.get("TAKE_MIB", "1024")) << 20
+LEFT = int(os.environ.get("TAKE_ALL_BUT_MIB", "0")) << 20
 STEPS = int(os.environ.get("TAKE_STEPS", "1"))
 IS_MINE = os.environ.get("RANK", "0") == os.environ.get("TAKE_RANK", "0")
 TIMES = {(int(step), phase) for step, phase in (time.split(":") for time in os.environ["TAKE"].split())}
@@ -29,6 +31,8 @@ class Neighbour(transformers.TrainerCallback):
 
     def leave(self, without):
         if not torch.cuda.is_initialized():
+            if without and LEFT:
+                without = LIMIT[0] - psutil.Process().memory_info().data - LEFT
             resource.setrlimit(resource.RLIMIT_DATA, (LIMIT[0] - without, LIMIT[1]))
         elif without:
             torch.cuda.empty_cache()

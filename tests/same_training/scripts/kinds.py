@@ -305,6 +305,20 @@ def evaluation(is_inside):
     return trainer, {} if is_inside else {"afterwards": trainer.evaluate}
 
 
+@case
+def an_evaluation_with_no_room_for_its_shortened_rows():
+    def overflow(module, inputs):
+        rows, width = inputs[0].shape
+        if not module.training and rows == WHOLE and width <= 16:
+            torch.empty(1 << 50)
+
+    draw = random.Random(0)
+    evaluated = [common.row(250 + 5 * place, draw) for place in range(WHOLE)]
+    trainer = Trainer(llama(), arguments(), common.collate, [common.row(20, draw) for _ in range(16)], evaluated)
+    trainer.model.get_input_embeddings().register_forward_pre_hook(overflow)
+    return trainer, {"afterwards": trainer.evaluate}
+
+
 @case(experts=False, experts_in_bfloat16=True)
 def experts(bf16):
     sizes = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16}
