@@ -45,12 +45,6 @@ class Command:
             name, _, typed[name] = argv.pop(0).partition("=")
         return cls(tuple(argv), typed, cwd)
 
-    @property
-    def extends_python_path(self) -> bool:
-        """Whether PYTHONPATH is set for a side file's sake, and so adds to that of whoever runs the command."""
-        first = self.env.get("PYTHONPATH", "").partition(":")[0]
-        return f"{first}/sitecustomize.py" in self.files
-
 
 @dataclass(frozen=True)
 class PixelControl:

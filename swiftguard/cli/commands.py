@@ -117,15 +117,22 @@ def diagnose(log: Any, as_json: bool) -> None:
 
 
 @cli.command()
+@option(
+    "--workdir",
+    metavar="DIR",
+    type=click.Path(exists=True, file_okay=False),
+    help="The folder to train in.  [default: the recipe's, or the one that it has been moved with]",
+)
 @search_options
 @click.argument("recipe_file", metavar="RECIPE", type=click.Path(path_type=Path))
-def replay(recipe_file: Path, **options: Any) -> int:
+def replay(recipe_file: Path, workdir: str | None, **options: Any) -> int:
     """Train with a recipe, guarded."""
+    from swiftguard.run.locating import open_recipe
     from swiftguard.run.replay import prepare
-    from swiftguard.store.recipe import read_recipe
 
-    recipe, console = read_recipe(recipe_file), Console()
+    console = Console()
+    recipe = open_recipe(recipe_file, console)
     request = request_of({**options, "no_rehearse": not options["fastest"]}, train=True)
     request = replace(request, typed=retyping.as_typed(), lowered=recipe.lowered)
-    command, environ = prepare(recipe, console)
+    command, environ = prepare(recipe, workdir, console)
     return entry.guard(command, request, console, environ).exit_code

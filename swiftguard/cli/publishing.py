@@ -74,14 +74,16 @@ def report(run: Path | None, state_dir: str, output: Path | None, lists: bool) -
 def export(recipe_file: Path, form: str, output: Path | None) -> None:
     """Turn a recipe into something that needs no swiftguard."""
     from swiftguard.export import as_config, as_shell, as_swift, check_output
+    from swiftguard.run.locating import open_recipe
     from swiftguard.run.replay import edits_without_effect
     from swiftguard.store.files import write_atomically
-    from swiftguard.store.recipe import read_recipe
 
-    recipe, console = read_recipe(recipe_file), Console()
+    console = Console()
+    recipe = open_recipe(recipe_file, console)
     if output is not None:
         check_output(output, recipe, recipe_file)
-    exported = as_shell(recipe) if form == "shell" else {"config": as_config, "swift": as_swift}[form](recipe, output)
+    warnings = edits_without_effect(recipe)
+    exported = {"shell": as_shell, "config": as_config, "swift": as_swift}[form](recipe, output)
     if output is None:
         print_result(exported.text)
     else:
@@ -89,7 +91,7 @@ def export(recipe_file: Path, form: str, output: Path | None) -> None:
         console.say(f"wrote {wording.short_path(output)}")
     for note in exported.notes:
         console.say_exactly(note)
-    for warning in edits_without_effect(recipe):
+    for warning in warnings:
         console.warn(warning)
 
 

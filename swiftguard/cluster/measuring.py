@@ -23,6 +23,7 @@ from swiftguard.run.request import Placement, Request, Result, TimedOut
 from swiftguard.shell.entry import guard
 from swiftguard.store.files import write_side_files, writing
 from swiftguard.store.logs import LaunchLog
+from swiftguard.store.recipe import command_of
 from swiftguard.store.runs import StateFolder, read_run
 from swiftguard.store.secrets import Secrets
 
@@ -57,7 +58,7 @@ def measure(search: Search, environ: Mapping[str, str], part: Part | None = None
     finally:
         shutil.rmtree(search.side_folder, ignore_errors=True)  # a copy of the user's config may hold a token
     if finding.recipe:
-        write_side_files(finding.recipe.get("files", {}))
+        write_side_files(command_of(finding.recipe, search.side_folder).files)
     run = next(reversed(StateFolder(folder).runs()), None)
     launch_log = last_launch_log(run) if run and finding.status != DOES_NOT_FIT else None
     return replace(

@@ -15,13 +15,13 @@ from swiftguard import __version__
 from swiftguard.cluster import changes
 from swiftguard.cluster.findings import FINDING, SIDE_FOLDER, Finding, Search
 from swiftguard.cluster.plan import Pair
-from swiftguard.core import Command, UserError
-from swiftguard.export import move_side_files
+from swiftguard.core import UserError
 from swiftguard.report import results
 from swiftguard.report.results import CONCLUSIVE
+from swiftguard.side_files.moving import SUFFIX, gathered
 from swiftguard.store.files import write_atomically, write_side_files
 from swiftguard.store.journal import Busy, Journal
-from swiftguard.store.recipe import write_recipe
+from swiftguard.store.recipe import command_of, with_command, write_recipe
 from swiftguard.store.runs import JOURNAL, StateFolder
 
 NIGHTS_KEPT = 7
@@ -74,7 +74,7 @@ class Output:
         pair, recipe = search.pair, finding.recipe or {}
         path = self.folder / "recipes" / f"{pair.name}.yaml"
         if recipe:
-            recipe = self._write_recipe(search, recipe, path)
+            recipe = self._write_recipe(recipe, path)
         entry = {
             "job": pair.job.name,
             "target": pair.target.name,
@@ -100,13 +100,10 @@ class Output:
         return entry
 
     @staticmethod
-    def _write_recipe(search: Search, recipe: dict[str, Any], path: Path) -> dict[str, Any]:
+    def _write_recipe(recipe: dict[str, Any], path: Path) -> dict[str, Any]:
         """Its side files move with it, since a night's own folder is deleted in the end."""
-        command = Command(tuple(recipe["command"]), recipe["env"], files=recipe.get("files", {}))
-        command = move_side_files(command, search.side_folder, path.with_suffix(".files"))
-        recipe = recipe | {"command": list(command.argv), "env": dict(command.env)}
-        if command.files:
-            recipe["files"] = dict(command.files)
+        command = gathered(command_of(recipe, path), path.with_suffix(SUFFIX))
+        recipe = with_command(recipe, command, path)
         write_side_files(command.files)
         write_recipe(path, recipe)
         return recipe

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
 from functools import partial
 
-from swiftguard.core import Command
+from swiftguard.core import Command, UserError
 from swiftguard.frameworks import axolotl, hf_trainer, llama_factory, megatron, ms_swift, trl
 from swiftguard.frameworks.command import program_kind
 from swiftguard.frameworks.command.installation import installed_versions
@@ -23,6 +24,7 @@ FRAMEWORKS = [
     *(trl.TRL_SCRIPT, trl.TRL, llama_factory.LLAMA_FACTORY, axolotl.AXOLOTL),
 ]
 
+_MOST_MARKS = 4
 _OWN_PROGRAMS = [program for framework in FRAMEWORKS for program in framework.programs]
 _MODULES = {name for name in LAUNCHERS if "." in name}.union(*(framework.packages for framework in FRAMEWORKS))
 # Every program that can start a training.
@@ -55,6 +57,21 @@ def read(
     if versions is None:
         versions = installed_versions(invocation.launcher.program, invocation.environment)
     return framework.parse(framework, invocation, versions, gpus)
+
+
+def inputs_of(command: Command) -> tuple[str, ...]:
+    """The local files and folders that it is known to read, apart from this machine's packages."""
+    with contextlib.suppress(UserError):
+        training = read(command, {}, None, versions={})
+        return training.job.inputs if training else ()
+    return ()
+
+
+def marks_of_the_project(command: Command) -> list[str]:
+    """A few of its inputs in its own folder, by their paths from there. A folder that has one is that project."""
+    cwd = os.path.abspath(command.cwd)
+    own = (path for path in inputs_of(command) if path.startswith(f"{cwd}/") and path not in command.files)
+    return [os.path.relpath(path, cwd) for path in own][:_MOST_MARKS]
 
 
 def runs_python_code(command: Command, environ: Mapping[str, str]) -> bool:

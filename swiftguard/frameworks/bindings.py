@@ -9,8 +9,8 @@ from typing import Any
 from swiftguard.frameworks.command.arguments import Arguments
 from swiftguard.frameworks.command.files import SideFiles
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.frameworks.overrides import plan_in, syncs_each_batch
 from swiftguard.knobs import Settings
+from swiftguard.side_files.plans import plans_in
 
 
 @dataclass(kw_only=True)
@@ -61,7 +61,7 @@ def by_side_file(name: str, files: Mapping[str, str], on: Any = True, off: Any =
     def write(draft: Draft, wanted: Any) -> None:
         draft.savers += [name] * (wanted == on)
 
-    if name in plan_in(files).switches:
+    if any(name in plan.step.switches for plan in plans_in(files).values()):
         return Binding(on, "a side file", why_fixed="it is already on", in_trainer=False)
     return Binding(off, write=write, in_trainer=False)
 
@@ -72,7 +72,7 @@ def gradient_sync(files: Mapping[str, str]) -> Binding:
     def write(draft: Draft, wanted: str | None) -> None:
         draft.syncs_each_batch = wanted == "each-batch"
 
-    if syncs_each_batch(files):
+    if any(plan.sync_each_batch for plan in plans_in(files).values()):
         return Binding("each-batch", "a side file", why_fixed="it is already on", in_trainer=False)
     return Binding("each-step", write=write, in_trainer=False)
 

@@ -23,7 +23,7 @@ from swiftguard.frameworks.models import find_family
 from swiftguard.frameworks.reading import NO_VISION_TOWER
 from swiftguard.frameworks.writing import TrainingCommand
 from swiftguard.knobs import KNOBS
-from swiftguard.runtime.patches import AS_REHEARSED, RENAMED
+from swiftguard.runtime.attach.arguments import AS_REHEARSED, RENAMED
 
 DEFAULT_BATCH = 8
 _RENAMED_SINCE = (5, 23)  # of transformers

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from swiftguard.core import Command, Meeting, UserError
-from swiftguard.frameworks import file_edits, objectives, overrides, zero
+from swiftguard.frameworks import file_edits, objectives, zero
 from swiftguard.frameworks.bindings import Draft
 from swiftguard.frameworks.command.arguments import Arguments
 from swiftguard.frameworks.command.files import SideFiles
@@ -21,6 +21,8 @@ from swiftguard.frameworks.file_edits import FileEdits
 from swiftguard.frameworks.reading import OUTPUT_FLAGS, CommandReader
 from swiftguard.knobs import Settings
 from swiftguard.runtime.protocol import Plan
+from swiftguard.runtime.recipe_plan import RecipePlan
+from swiftguard.side_files.plans import with_plan
 
 _SPLIT = ("batch_size", "grad_accum")
 _AS_TYPED = Plan()
@@ -69,24 +71,41 @@ class TrainingCommand(CommandReader):
         trial: TrialRun | None = None,
         resume: Path | None = None,
         plan: Plan = _AS_TYPED,
+        anew: bool = False,
     ) -> Command:
         """The command with the fewest changes. The files that it needs are returned in it, not written.
 
         `original` is what the trainer made of the typed command, where that is not `job.settings`. `plan` is for what
-        no setting says; a side file carries it, with the savers that have no flag.
+        no setting says; a side file carries it, with the savers that have no flag. `anew` leaves out the checkpoint
+        that the typed command merely goes on from.
         """
         parsed = self.job.settings
         original = original or parsed
+        anew = anew and self.goes_on_from is not None
         if settings.trains_like(original):  # the arguments stay as they were typed
             asked = parsed if settings == original else parsed.with_allocator_of(settings)
-            return self._edited(asked, side_dir, trial, resume, plan)
+            return self._edited(asked, side_dir, trial, resume, plan, anew)
         by_flags = self.splits_by_flags(settings, original)
-        command = self._edited(self._by_arguments(settings, original), side_dir, trial, resume, plan)
+        command = self._edited(self._by_arguments(settings, original), side_dir, trial, resume, plan, anew)
         if not self.framework.is_script or (by_flags and original.trains_like(parsed) and not self.ignores_flags):
             return command
         own = original.with_values_of(settings, _SPLIT) if by_flags else original
-        changes = {name: (getattr(own, knob), getattr(settings, knob)) for knob, name in self._overridable.items()}
-        return overrides.added(command, self._invocation.environment.inherited, changes, side_dir, plan.training)
+        changes = {
+            name: {"from": getattr(own, knob), "to": getattr(settings, knob)}
+            for knob, name in self._overridable.items()
+            if knob in _SPLIT or getattr(own, knob) != getattr(settings, knob)
+        }
+        return self._following(command, RecipePlan(Plan(training=plan.training), changes), side_dir)
+
+    @property
+    def goes_on_from(self) -> str | None:
+        """The typed checkpoint, unless the training would be another one without it."""
+        arguments = self._arguments
+        is_a_start = arguments.boolean("resume_only_model") or arguments.boolean("ignore_data_skip")
+        names_the_model = not (self.framework.is_script or arguments.given(*self._model_flags))
+        if is_a_start or names_the_model or self.job.set_in_code or not arguments.given("resume_from_checkpoint"):
+            return None
+        return self.job.resume_from
 
     def splits_by_flags(self, settings: Settings, original: Settings) -> bool:
         """A flag reaches every Trainer of a script, and is wrong for one that takes only half of the split from it."""
@@ -168,11 +187,14 @@ class TrainingCommand(CommandReader):
         trial: TrialRun | None,
         resume: Path | None,
         plan: Plan,
+        anew: bool,
     ) -> Command:
         job = self.job
-        if settings == job.settings and not (trial or resume):
-            return self._following(job.command, plan, side_dir)
+        if settings == job.settings and not (trial or resume or anew):
+            return self._following(job.command, RecipePlan(plan), side_dir)
         draft = self._draft(settings, job.world_size, side_dir)
+        if anew:
+            draft.arguments.remove("resume_from_checkpoint")
         in_trainer = not job.set_in_code and bool(trial or resume or not settings.trains_like(job.settings))
         self._write_knobs(draft, in_trainer=in_trainer)
         if trial:
@@ -186,15 +208,11 @@ class TrainingCommand(CommandReader):
             self._write_trial(draft, trial)
         if in_trainer and resume:
             self._write_resume(draft, resume)
-        command, inherited = draft.join(draft.side), self._invocation.environment.inherited
-        if draft.syncs_each_batch:
-            command = overrides.with_sync_each_batch(command, inherited, side_dir)
-        return self._following(command, plan.with_switches(dict.fromkeys(draft.savers, "sdpa")), side_dir)
+        plan = plan.with_switches(dict.fromkeys(draft.savers, "sdpa"))
+        return self._following(draft.join(draft.side), RecipePlan(plan, {}, draft.syncs_each_batch), side_dir)
 
-    def _following(self, command: Command, plan: Plan, side_dir: Path) -> Command:
-        if plan == Plan(training=plan.training):
-            return command
-        return overrides.with_plan(command, self._invocation.environment.inherited, side_dir, plan)
+    def _following(self, command: Command, plan: RecipePlan, side_dir: Path) -> Command:
+        return with_plan(command, self._invocation.environment.inherited, side_dir, plan)
 
     def _write_knobs(self, draft: Draft, *, in_trainer: bool) -> None:
         """`in_trainer`: the trainer's arguments may be edited too."""

@@ -66,6 +66,10 @@ def how_to_repeat(console: Console, changed: Command | None, omitted: list[str],
     _name(console, "the recipe is {}", recipe)
 
 
+def left_out_resume(console: Console, checkpoint: str | None) -> None:
+    _name(console, "the recipe trains from the start: it leaves out --resume_from_checkpoint {}", checkpoint)
+
+
 def _name_secrets(console: Console, omitted: Sequence[str]) -> None:
     if omitted:
         console.say(f"left out as secret, and yours to supply: {', '.join(omitted)}")

@@ -10,7 +10,7 @@ from math import inf
 from pathlib import Path
 
 from swiftguard.core import EXIT_HUNG, EXIT_NO_FIT, EXIT_OWN_ERROR, DataLoss, Job, Policy, Status, UserError, Verdict
-from swiftguard.frameworks import TrainingCommand
+from swiftguard.frameworks import TrainingCommand, overrides
 from swiftguard.report import closing, wording
 from swiftguard.report.console import Console
 from swiftguard.report.narration import Narrator
@@ -120,7 +120,6 @@ def _conclude(controller: Controller, verdict: Verdict, request: Request) -> Res
         )
         return Result(EXIT_NO_FIT, verdict, str(folder))
     assert verdict.settings is not None
-    command, omitted = journal.secrets.strip(recipes.command(verdict, resolved))
     path = str(recipes.path) if recipes.document else None
     if verdict.status is Status.NOT_ACCEPTED:
         closing.not_accepted(console, verdict.loss, path, request.typed.line, request.typed.omitted_secrets)
@@ -128,11 +127,17 @@ def _conclude(controller: Controller, verdict: Verdict, request: Request) -> Res
     closing.found(console, job, verdict, original, checkpoint)
     typed = journal.secrets.strip(job.command)[0]
     code = EXIT_NO_FIT if verdict.status is Status.CANNOT_RESUME else 0
-    if not all(map(os.path.exists, command.files)):
-        console.warn("no command is given to repeat it with, since its side files could not be written")
+    try:
+        command, omitted = journal.secrets.strip(recipes.command(verdict, resolved))
+        if not all(map(os.path.exists, command.files)):
+            raise UserError("its side files could not be written")
+        overrides.check_reachable(command)
+    except UserError as error:
+        console.warn(f"no command is given to repeat it with, since {error}")
         return Result(code, verdict, str(folder), recipes.document)
     closing.lines_to_edit(console, typed, command, recipes.edits_to_the_file(verdict, resolved))
     closing.how_to_repeat(console, command if verdict.settings != original else None, omitted, path)
+    closing.left_out_resume(console, controller.training.goes_on_from)
     return Result(code, verdict, str(folder), recipes.document, wording.edits(typed, command))
 
 

@@ -24,6 +24,7 @@ from swiftguard.run.team import Team
 from swiftguard.runtime.protocol import Check
 from swiftguard.search import may_fragment, why_unguarded
 from swiftguard.search.losses import is_within_budget
+from swiftguard.side_files.moving import SUFFIX, gathered
 from swiftguard.store import recipe
 from swiftguard.store.files import is_stream, taking_turns, write_side_files
 from swiftguard.store.journal import Record
@@ -51,6 +52,7 @@ class RecipeKeeper:
         self.destination = Path(request.recipe).absolute() if request.recipe else self._own_path
         self.path = self.destination  # where `document` is
         self._side_dir = self._side_dir_of(self.destination)
+        self._at_the_start = _stamp(self.destination)
         self._console = console
         self.document: Record | None = None
         self.remembered_original: Settings | None = None
@@ -106,7 +108,9 @@ class RecipeKeeper:
 
     def command(self, verdict: Verdict, resolved: ResolvedJob) -> Command:
         assert verdict.settings is not None
-        return standing_alone(self._training, resolved, verdict.settings, self._side_dir, verdict.saves_above)
+        side_dir = self._side_dir
+        command = standing_alone(self._training, resolved, verdict.settings, side_dir, verdict.saves_above, anew=True)
+        return gathered(command, side_dir)  # those of a recipe that is replayed too
 
     def edits_to_the_file(self, verdict: Verdict, resolved: ResolvedJob) -> FileEdits | None:
         assert verdict.settings is not None
@@ -114,7 +118,7 @@ class RecipeKeeper:
         return self._training.edits_to_the_file(settings, self._side_dir, resolved.original)
 
     def _side_dir_of(self, path: Path) -> Path:
-        return (self._own_path if is_stream(path) else path).with_suffix(".files")
+        return (self._own_path if is_stream(path) else path).with_suffix(SUFFIX)
 
     def store(self, verdict: Verdict, resolved: ResolvedJob) -> None:
         verdict = replace(verdict, check=resolved.check)
@@ -136,17 +140,21 @@ class RecipeKeeper:
 
     def _write(self, path: Path, verdict: Verdict, resolved: ResolvedJob, trials: list[Record]) -> None:
         self._side_dir = self._side_dir_of(path)
-        document = self._compose(verdict, resolved, trials)
-        write_side_files(document.get("files", {}))
+        document = self._compose(verdict, resolved, trials, path)
+        write_side_files(recipe.command_of(document, path).files)
         is_to_be_trained = verdict.status is Status.FITS and self._policy.train
         with taking_turns(path):
-            if is_to_be_trained and self._is_taken(path):  # what is there stays until the new recipe is certain
-                path = self._own_path
-            recipe.write_recipe(path, document)
-        self.path = path
-        self.document = document
+            # What was there stays until the new recipe is certain. What came meanwhile may be a finished run's.
+            if not (self._is_taken(path) and (is_to_be_trained or _stamp(path) != self._at_the_start)):
+                recipe.write_recipe(path, document)
+                self.path = path
+                self.document = document
+                return
+        if not is_to_be_trained:
+            self._console.warn(f"{wording.short_path(path)} was written by another run meanwhile, and is kept")
+        self._write(self._own_path, verdict, resolved, trials)
 
-    def _compose(self, verdict: Verdict, resolved: ResolvedJob, trials: list[Record]) -> Record:
+    def _compose(self, verdict: Verdict, resolved: ResolvedJob, trials: list[Record], path: Path) -> Record:
         job = resolved.job
         command = self.command(verdict, resolved)
         # Devices and ports are kept only if they were typed. An empty list of devices chooses the CPU, on any machine.
@@ -159,7 +167,9 @@ class RecipeKeeper:
             trials,
             self._journal.hardware,
             self._journal.secrets,
+            path,
             not resolved.by_flags,
+            self._training.goes_on_from,
         )
 
     def _remember(self, verdict: Verdict, original: Settings, trials: list[Record]) -> None:
@@ -180,3 +190,12 @@ class RecipeKeeper:
                 if self._is_this_runs(path):
                     path.resolve().unlink()
         self.document = None
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    """Changes whenever a file is written."""
+    with contextlib.suppress(OSError):
+        if not is_stream(path):
+            status = path.stat()
+            return status.st_ino, status.st_mtime_ns
+    return None

@@ -6,7 +6,6 @@ import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from pathlib import Path
 
 from swiftguard import frameworks
 from swiftguard.core import Command, Job, UserError
@@ -16,36 +15,45 @@ from swiftguard.frameworks.command.topology import Topology
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.run import hooks
-from swiftguard.store.files import write_side_files
+from swiftguard.run.locating import in_folder
+from swiftguard.runtime import PLAN_FILE
+from swiftguard.side_files.plans import other_files, plans_in
+from swiftguard.side_files.python_path import hooks_in
+from swiftguard.store import migrate
+from swiftguard.store.files import as_they_run, text_of, write_side_files
 from swiftguard.store.recipe import Recipe
 from swiftguard.store.secrets import MASK
 from swiftguard.supervise import Machine
 
 
-def prepare(recipe: Recipe, console: Console) -> tuple[Command, dict[str, str]]:
+def prepare(recipe: Recipe, workdir: str | None, console: Console) -> tuple[Command, dict[str, str]]:
     """The recipe's command, with its side files written, and the environment to run it in."""
-    command = recipe.command
-    if not os.path.isdir(command.cwd):
+    command = replace(recipe.command, files=as_they_run(recipe.command.files))
+    if workdir is None and not os.path.isdir(command.cwd):
         console.warn(f"the recipe's workdir {command.cwd} is not here, so it runs in this folder")
-        command = replace(command, cwd=".")
+        workdir = "."
+    edited = _edited_side_files(recipe.command)
+    command = in_folder(command, os.path.abspath(workdir or command.cwd), console)
+    console.say(f"training in {command.cwd}")
+    overrides.check_reachable(command)
     write_side_files(command.files)
-    command = replace(command, cwd=os.path.abspath(command.cwd))
     environ = _environment(recipe, console)
-    if command.extends_python_path and environ.get("PYTHONPATH"):
-        folders = dict.fromkeys(f"{command.env['PYTHONPATH']}:{environ['PYTHONPATH']}".split(":"))
+    if hooks_in(command.files) and environ.get("PYTHONPATH"):
+        folders = dict.fromkeys(f"{command.env.get('PYTHONPATH', '')}:{environ['PYTHONPATH']}".strip(":").split(":"))
         command = replace(command, env={**command.env, "PYTHONPATH": ":".join(folders)})
     if job := _job_of(command, environ, Machine().gpu_count):
         _check_ranks(recipe, job)
-    for warning in (*_edits_without_effect(recipe, job), *_missing_secrets(recipe, environ)):
+    for warning in (*edited, *_stated_otherwise(recipe, job), *_missing_secrets(recipe, environ)):
         console.warn(warning)
-    return replace(command, files={}), environ
+    return command, environ
 
 
 def edits_without_effect(recipe: Recipe) -> list[str]:
     """Read apart from this machine, for an export."""
+    job = None
     with contextlib.suppress(UserError):  # the export names a broken config, if it needs it
-        return _edits_without_effect(recipe, _job_of(recipe.command, {}, None, recipe.document["versions"]))
-    return []
+        job = _job_of(recipe.command, {}, None, recipe.document["versions"])
+    return [*_edited_side_files(recipe.command), *_stated_otherwise(recipe, job)]
 
 
 def _environment(recipe: Recipe, console: Console) -> dict[str, str]:
@@ -68,7 +76,7 @@ def _job_of(
     command: Command, environ: Mapping[str, str], gpus: int | None, versions: Mapping[str, str] | None = None
 ) -> Job | None:
     """None if the command does not say how it trains. What a side file sets in a script's Trainer counts as flags."""
-    training = frameworks.read(overrides.as_flags(command), environ, gpus, versions=versions)
+    training = frameworks.read(overrides.as_flags(migrate.described(command)), environ, gpus, versions=versions)
     return training.job if training and (training.job.started_outside or not training.job.unsearchable) else None
 
 
@@ -87,18 +95,28 @@ def _check_ranks(recipe: Recipe, job: Job) -> None:
         )
 
 
-def _edits_without_effect(recipe: Recipe, job: Job | None) -> list[str]:
-    warnings = [
-        f"the side file {name} differs from its text in the recipe, and the file is what runs. "
-        "Delete it to have it written from the recipe."
-        for name, text in recipe.command.files.items()
-        if os.path.isfile(name) and Path(name).read_bytes() != text.encode(errors="surrogateescape")
-    ]
+def _edited_side_files(command: Command) -> list[str]:
+    warnings = []
+    others = other_files(command.files)
+    for name in (name for name, text in command.files.items() if text_of(name) not in (None, text)):
+        if name in others:
+            warnings.append(
+                f"the side file {name} differs from its text in the recipe, and the file is what runs. "
+                "Delete it to have it written from the recipe."
+            )
+        elif name.endswith(PLAN_FILE):
+            warnings.append(f"{name} differs from the recipe's `plan`, which is what runs: make any change there.")
+    return warnings
+
+
+def _stated_otherwise(recipe: Recipe, job: Job | None) -> list[str]:
     if job is None:
-        return warnings
+        return []
+    warnings = []
     settings, original = recipe.section("settings"), recipe.section("original")
-    plan = overrides.plan_in(recipe.command.files)
-    in_pieces = {"batch_size": plan.budget, "grad_accum": plan.budget, "eval_batch_size": plan.eval_rows}
+    steps = [plan.step for plan in plans_in(migrate.described(recipe.command).files).values()]
+    in_pieces = dict.fromkeys(("batch_size", "grad_accum"), any(step.budget for step in steps))
+    in_pieces["eval_batch_size"] = any(step.eval_rows for step in steps)
     for knob, runs in asdict(job.settings).items():
         stated = settings.get(knob, runs)
         # Where the command is silent, the trainer may have chosen another value than its documented default.

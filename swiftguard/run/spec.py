@@ -149,10 +149,12 @@ def standing_alone(
     side_dir: Path,
     saves_above: Mapping[str, int],
     resume: Path | None = None,
+    *,
+    anew: bool = False,
 ) -> Command:
     """The command that trains with these settings, and needs no swiftguard for it."""
     flagged, plan = _by_flags_and_by_plan(resolved, settings, saves_above)
-    return training.render(flagged, side_dir, original=resolved.original, resume=resume, plan=plan)
+    return training.render(flagged, side_dir, original=resolved.original, resume=resume, plan=plan, anew=anew)
 
 
 def as_flags(resolved: ResolvedJob, settings: Settings) -> Settings:

@@ -54,13 +54,35 @@ def follow(side_file: str) -> None:
         return probe.follow(side_file)  # type: ignore[union-attr,no-any-return]
     import json
 
+    from .attach.arguments import override_arguments, sync_each_batch
     from .attach.hooks import Attachment
-    from .codec import decode
-    from .patches import run_hidden_sitecustomize
-    from .protocol import Hooks, Plan
+    from .protocol import Hooks
+    from .recipe_plan import RecipePlan
 
     with open(os.path.join(os.path.dirname(side_file), PLAN_FILE), "rb") as file:
-        plan = decode(Plan, json.load(file))
-    _attachment = _attachment or Attachment(Hooks())
-    _attachment.stored.append(plan)
-    return run_hidden_sitecustomize(side_file)
+        plan = RecipePlan.from_data(json.load(file))
+    if not RecipePlan(plan.step).is_empty:
+        _attachment = _attachment or Attachment(Hooks())
+        _attachment.stored.append(plan.step)
+    if plan.arguments:  # after the attachment, which is to see them
+        override_arguments(plan.values("to"), plan.step.training, **plan.values("from"))
+    if plan.sync_each_batch:
+        sync_each_batch()
+    try:
+        return _run_hidden_sitecustomize(side_file)
+    except Exception as error:  # Python goes on after that too
+        print(f"Error in sitecustomize: {error!r}", file=sys.stderr)
+
+
+def _run_hidden_sitecustomize(own: str) -> None:
+    """A recipe's `own` sitecustomize hides the next one on the path."""
+    import importlib.machinery
+    import importlib.util
+
+    folders = list(dict.fromkeys(map(os.path.abspath, sys.path)))
+    later = folders[folders.index(os.path.dirname(os.path.abspath(own))) + 1 :]
+    others = [folder for folder in later if not os.path.exists(os.path.join(folder, "swiftguard.boot"))]
+    hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if hidden is not None and hidden.loader is not None:
+        sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(hidden)
+        hidden.loader.exec_module(module)

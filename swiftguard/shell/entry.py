@@ -12,6 +12,7 @@ from swiftguard.report.console import Console
 from swiftguard.run import hooks
 from swiftguard.run.request import Request, Result
 from swiftguard.shell.passing import run_once
+from swiftguard.side_files.plans import adopting
 from swiftguard.store.secrets import Secrets
 from swiftguard.supervise import Machine, Signals, check_runnable
 
@@ -21,6 +22,7 @@ _OFFLOAD_FULL = 8  # times the 16-bit weights: their 32-bit copy, gradients and 
 def guard(command: Command, request: Request, console: Console, environ: Mapping[str, str] | None = None) -> Result:
     """Search, and train unless the policy says otherwise. Bad input raises UserError, and a timeout TimedOut."""
     environ = hooks.own_environment() if environ is None else environ
+    command = adopting(command, environ)
     machine = Machine({**environ, **command.env})
     console.hide = Secrets(command, environ).hide
     left_out: tuple[str, ...] = ()

@@ -11,8 +11,9 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from swiftguard import runtime
 from swiftguard.core import UserError
+from swiftguard.documents.limits import read_limited
+from swiftguard.side_files import plans
 
 _READER_SECONDS = 3  # that the reader of a named pipe may take to open it
 _TURN_SECONDS = 2
@@ -122,15 +123,28 @@ def _write_to_stream(path: Path, data: bytes) -> None:
 
 
 def write_side_files(files: Mapping[str, str], mode: int = 0o666) -> None:
-    """Their names hold a hash of their text, so one that exists is already right."""
-    for name, text in with_the_runtime(files).items():
+    """One that exists may have been edited, and stays."""
+    write_plans(files, mode)
+    for name, text in plans.other_files(files).items():
         if not os.path.exists(name):
             write_atomically(Path(name), text, mode)
 
 
-def with_the_runtime(files: Mapping[str, str]) -> dict[str, str]:
-    """A plan needs a copy of the code that follows it, which comes first so that a plan is never there without it."""
-    folders = [Path(name).with_name(runtime.COPY) for name in files if os.path.basename(name) == runtime.PLAN_FILE]
-    root = Path(runtime.__file__).parent
-    sources = [path for path in sorted(root.rglob("*.py")) if path.parent.name != "boot"] if folders else []
-    return {**{str(folder / own.relative_to(root)): own.read_text() for folder in folders for own in sources}, **files}
+def write_plans(files: Mapping[str, str], mode: int = 0o666) -> None:
+    """Their folders are swiftguard's own, and are put right. The runtime comes first, so that no plan is without it."""
+    for folder, plan in plans.plans_in(files).items():
+        for name, text in (plans.runtime_in(folder) | plans.files_of(plan, folder)).items():
+            if text_of(name) != text:
+                write_atomically(Path(name), text, mode)
+
+
+def as_they_run(files: Mapping[str, str]) -> dict[str, str]:
+    """A side file that is there counts, and not its text in the recipe."""
+    found = {name: text_of(name) for name in plans.other_files(files)}
+    return {**files, **{name: text for name, text in found.items() if text is not None}}
+
+
+def text_of(name: str) -> str | None:
+    if not os.path.isfile(name):
+        return None
+    return read_limited(Path(name), f"the side file {name}").decode(errors="surrogateescape")

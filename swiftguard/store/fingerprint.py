@@ -13,12 +13,12 @@ from pathlib import Path
 
 from swiftguard.core import Job, Policy
 from swiftguard.runtime.codec import encode
+from swiftguard.store import migrate
 
 _MOST_FILES = 20_000  # of one folder
 _OF_ONE_LAUNCH = ("MASTER_PORT", "CUDA_VISIBLE_DEVICES")  # the same kind of card under another number is the same
 # Journals' keys must stay the same in later releases. The later knobs follow from the command anyway.
 _FIRST_KNOBS = 10
-_FIRST_RELEASE = "0.1.0"
 
 
 def keys_of(job: Job, policy: Policy, hardware: object, state_dir: Path, member: str = "") -> tuple[str, str]:
@@ -37,7 +37,7 @@ def keys_of(job: Job, policy: Policy, hardware: object, state_dir: Path, member:
         return hashlib.sha256(json.dumps([*facts, *place], sort_keys=True).encode()).hexdigest()[:12] + member
 
     chosen = _chosen(policy)
-    return key(*command, chosen), key(_FIRST_RELEASE, *command, _as_first_released(chosen))
+    return key(*command, chosen), key(*migrate.facts_of_a_key(command, chosen))
 
 
 def _chosen(policy: Policy) -> dict[str, object]:
@@ -47,24 +47,6 @@ def _chosen(policy: Policy) -> dict[str, object]:
     values = encode(replace(policy, **of_one_run))
     defaults = encode(usual)
     return {name: value for name, value in values.items() if value != defaults[name]}
-
-
-def _as_first_released(chosen: dict[str, object]) -> dict[str, object]:
-    """That release's key spelled out the defaults that it had."""
-    defaults: dict[str, object] = {
-        "train": True,
-        "rehearse": True,
-        "fastest": False,
-        "memory_limit": None,
-        "headroom": 0.10,
-        "keep": [],
-        "max_data_loss": 0.05,
-        "min_length": 512,
-        "min_pixels": 200_704,
-        "max_trials": 0,
-    }
-    known = (*defaults, "step_guard", "max_token_loss")
-    return defaults | {name: value for name, value in chosen.items() if name in known}
 
 
 def _stamps(path: str, ours: Sequence[str]) -> Iterator[tuple[str, int, int]]:

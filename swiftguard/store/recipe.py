@@ -1,4 +1,4 @@
-"""The recipe, format 1: a command that fits, with the evidence for it."""
+"""The recipe: a command that fits, with the evidence for it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import difflib
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,11 @@ from swiftguard.core import Command, Job, Mode, Outcome, UserError, Verdict
 from swiftguard.documents import read_document
 from swiftguard.knobs import DATA_KNOBS, KNOBS, Saves, Settings, Tier
 from swiftguard.runtime.codec import encode
+from swiftguard.runtime.recipe_plan import RecipePlan
+from swiftguard.side_files import plans
+from swiftguard.side_files.moving import SUFFIX
+from swiftguard.side_files.python_path import folders_on, hooks_in, located
+from swiftguard.store import migrate
 from swiftguard.store.files import check_writable, is_stream, write_atomically
 from swiftguard.store.secrets import Secrets
 from swiftguard.units import to_gib
@@ -24,8 +29,9 @@ from swiftguard.units import to_gib
 if TYPE_CHECKING:
     from swiftguard.documents.values import Value
 
-FORMAT = 1
-_RUN = ("command", "env", "workdir", "files")  # the other keys describe a measurement
+FORMAT = 2
+_OPTIONAL = ("written_to", "plan", "files")
+_RUN = ("command", "env", "workdir", *_OPTIONAL)  # the other keys describe a measurement
 _HEADING = "# Written by swiftguard."
 _RARE_KNOBS = [name for name, knob in KNOBS.items() if not knob.always_in_recipe]
 
@@ -34,6 +40,7 @@ _RARE_KNOBS = [name for name, knob in KNOBS.items() if not knob.always_in_recipe
 class Recipe:
     command: Command  # its cwd is the recipe's workdir, or "." if it names none
     document: Mapping[str, Any]
+    written_to: str | None = None  # its own path from the workdir, if it was written inside that
 
     def section(self, key: str) -> Mapping[str, Any]:
         """Empty if an edit has left no mapping there."""
@@ -65,11 +72,14 @@ def compose(
     trials: list[dict[str, Any]],
     hardware: list[dict[str, Any]],
     secrets: Secrets,
+    path: Path,
     is_in_pieces: bool = False,
+    resumed_from: str | None = None,
 ) -> dict[str, Any]:
     assert verdict.settings is not None
     command, omitted = secrets.strip(command)
-    unused = [knob for knob in _RARE_KNOBS if not getattr(original, knob) and not getattr(verdict.settings, knob)]
+    settings = _as_planned(verdict.settings, command)
+    unused = [knob for knob in _RARE_KNOBS if not getattr(original, knob) and not getattr(settings, knob)]
     loss = verdict.loss
     memory: dict[str, Any] = {"peak_gib": to_gib(verdict.peak), "limit_gib": to_gib(verdict.limit)}
     data_loss: dict[str, Any] = {"rows": loss.rows, "of": loss.of, "tokens": loss.tokens, "of_tokens": loss.of_tokens}
@@ -81,20 +91,16 @@ def compose(
         "savers_above_tokens": {name: tokens for name, tokens in verdict.saves_above.items() if tokens},
         "guard": verdict.tally and {"steps_split": verdict.tally.split, "steps_redone": verdict.tally.redone},
         "rows_reordered_by": job.reordered_by(verdict.settings),
-        "files": dict(command.files),
+        "resumed_from": resumed_from and secrets.hide(resumed_from),
         "omitted_secrets": omitted,
     }
-    return {
-        "format": FORMAT,
-        "command": list(command.argv),
-        "env": dict(command.env),
-        "workdir": command.cwd,
+    measurement = {
         "framework": job.framework,
         "trainer": job.trainer,
         "world_size": job.world_size,
         "effective_batch": original.rows_per_step * job.data_parallel,
         "original": {knob: value for knob, value in asdict(original).items() if knob not in unused},
-        "settings": {knob: value for knob, value in asdict(verdict.settings).items() if knob not in unused},
+        "settings": {knob: value for knob, value in asdict(settings).items() if knob not in unused},
         "evidence": verdict.evidence,
         "checked": _checked(verdict, original, is_in_pieces),
         "memory": memory,
@@ -105,6 +111,57 @@ def compose(
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "trials": encode(trials, secrets.hide),
     }
+    return with_command(measurement, command, path)
+
+
+def _as_planned(settings: Settings, command: Command) -> Settings:
+    """A run knows nothing of the plan that its command came with, as in a replay."""
+    for plan in plans.plans_in(migrate.described(command).files).values():
+        rows = plan.step.budget.rows if plan.step.budget else None
+        if rows and rows < settings.batch_size and not settings.rows_per_step % rows:
+            settings = settings.with_batch(rows)
+        if plan.step.eval_rows and plan.step.eval_rows < settings.eval_batch_size:
+            settings = replace(settings, eval_batch_size=plan.step.eval_rows)
+        for name in plan.step.switches:
+            if name in KNOBS and getattr(settings, name) in (None, False):
+                settings = settings.switched_on(name)
+        if plan.sync_each_batch:
+            settings = settings.switched_on("gradient_sync")
+    return settings
+
+
+def with_command(document: Mapping[str, Any], command: Command, path: Path) -> dict[str, Any]:
+    """The recipe for this command, as it is to be written to `path`."""
+    own = [plan.to_data() for plan in plans.plans_in(command.files).values()]
+    place = os.path.relpath(os.path.realpath(path), os.path.realpath(command.cwd))
+    run = {
+        "format": FORMAT,
+        "command": list(command.argv),
+        "env": dict(command.env),
+        "workdir": command.cwd,
+        "written_to": None if is_stream(path) or place.startswith(f"{os.pardir}/") else place,
+        "plan": own[0] if len(own) == 1 else own,
+        "files": plans.other_files(command.files),
+    }
+    return {key: value for key, value in (run | dict(document) | run).items() if value or key not in _OPTIONAL}
+
+
+def command_of(document: Mapping[str, Any], path: Path) -> Command:
+    """With the side files of its `plan`. They lie where its `env` has them, and else beside the recipe at `path`."""
+    command = Command(tuple(document["command"]), document["env"], document["workdir"])
+    command = replace(command, files={located(name, command): text for name, text in document.get("files", {}).items()})
+    named = [own for own in folders_on(command) if plans.is_plan_folder(own) and own not in hooks_in(command.files)]
+    data = document.get("plan") or []
+    if named and not data:
+        raise UserError(
+            f"the recipe {path} has no `plan`, but its `env` has the folder of one on PYTHONPATH: {named[0]}. "
+            "Put the plan back, or take that folder off."
+        )
+    side_dir = Path(named[0]).parent if named else Path("recipe" if is_stream(path) else path).with_suffix(SUFFIX)
+    command = plans.without(command, named)
+    for plan in data if isinstance(data, list) else [data]:
+        command = plans.with_plan(command, {}, side_dir, RecipePlan.from_data(plan))
+    return migrate.upgraded(document, command)
 
 
 def _checked(verdict: Verdict, original: Settings, is_in_pieces: bool) -> dict[str, float | str]:
@@ -191,11 +248,12 @@ def check_replaceable(path: Path) -> None:
 
 def read_recipe(path: Path) -> Recipe:
     from swiftguard.documents.values import read_values
+    from swiftguard.store.plan_keys import read_plans
 
     root, document = read_values(path, "the recipe")
     entries = root.entries()
     if "format" not in entries:
-        raise root.error("it needs the line `format: 1`.")
+        raise root.error(f"it needs the line `format: {FORMAT}`.")
     if (version := entries["format"].whole_number(1)) > FORMAT:
         raise UserError(
             f"the recipe {path} has format {version}, and this swiftguard reads up to {FORMAT}. Upgrade it."
@@ -209,9 +267,14 @@ def read_recipe(path: Path) -> Recipe:
     env, files, versions = (_texts(entries.get(key)) for key in ("env", "files", "versions"))
     if wrong := [name for name in env if not name.isidentifier()]:
         raise entries["env"].error(f"{wrong[0]!r} is not the name of a variable. Use letters, digits and underscores.")
-    workdir = entries["workdir"].text() if "workdir" in entries else ""
-    command = Command(argv, env, "." if workdir in ("", "null") else os.path.expanduser(workdir), files)
-    return Recipe(command, {**document, "versions": versions})
+    workdir, written_to = (_text(entries.get(key)) for key in ("workdir", "written_to"))
+    run = {"format": version, "command": argv, "env": env, "workdir": os.path.expanduser(workdir or ".")}
+    command = command_of({**run, "files": files, "plan": read_plans(entries.get("plan"))}, path)
+    return Recipe(command, {**document, "versions": versions}, written_to or migrate.written_to(run, command))
+
+
+def _text(value: Value | None) -> str:
+    return "" if value is None or value.text() == "null" else value.text()
 
 
 def _texts(mapping: Value | None) -> dict[str, str]:

@@ -7,7 +7,7 @@ SEARCH_OPTIONS = """--recipe --state-dir --memory-limit --headroom --keep --max-
 OPTIONS = {
     "run": SEARCH_OPTIONS,
     "search": SEARCH_OPTIONS,
-    "replay": SEARCH_OPTIONS,
+    "replay": f"{SEARCH_OPTIONS} --workdir",
     "explain": f"{SEARCH_OPTIONS} --json --run-script",
     "diagnose": "--json",
     "export": "--as --output",
@@ -34,7 +34,7 @@ def assert_has(found, names):
 
 def assert_recipe(recipe):
     assert_has(recipe, RECIPE)
-    assert recipe["format"] == 1
+    assert recipe["format"] == 2
     assert_has(recipe["original"], USUAL_KNOBS)
     assert_has(recipe["settings"], USUAL_KNOBS)
     assert_has(recipe["memory"], "peak_gib limit_gib")

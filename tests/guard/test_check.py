@@ -1,7 +1,5 @@
 """Where the trainer's own smaller batch would be another training."""
 
-from pathlib import Path
-
 import pytest
 
 from examples.tiny import rig
@@ -15,7 +13,7 @@ FAST = ["--learning_rate", "1e-3"]  # so that a wrong gradient shows in the next
 def assert_the_recipe_splits(device, command):
     recipe = device.recipe()
     assert recipe["command"] == command
-    assert sorted(Path(name).name for name in recipe["files"]) == ["plan.json", "sitecustomize.py"]
+    assert recipe["plan"]["rows"] == recipe["settings"]["batch_size"]
     assert recipe["settings"]["batch_size"] < recipe["original"]["batch_size"]
     assert recipe["checked"]["batch_size"] < 1e-4
 

@@ -33,7 +33,8 @@ def test_the_late_oom(device, where, options):
         "steps_split": 1 if not options else recipe["guard"]["steps_split"],
         "steps_redone": len(options),
     }
-    assert (recipe["evidence"], recipe["effective_batch"], "files" in recipe) == ("worst-case", 12, False)
+    assert (recipe["evidence"], recipe["effective_batch"]) == ("worst-case", 12)
+    assert recipe.keys().isdisjoint({"files", "plan"})
     assert recipe["checked"]["batch_size"] < 1e-4
     assert "the guard split" in result.stderr
     device.alone()

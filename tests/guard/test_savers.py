@@ -42,7 +42,7 @@ def assert_kept(device, command, *, metrics=("token_acc",), env=None, prepare=la
 
 
 def add_saver(recipe, saver):
-    (path,) = (Path(name) for name in recipe["files"] if name.endswith("plan.json"))
+    path = Path(recipe["env"]["PYTHONPATH"].partition(":")[0], "plan.json")
     plan = json.loads(path.read_text())
     plan["savers"][saver] = 0
     path.write_text(json.dumps(plan))

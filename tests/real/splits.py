@@ -13,7 +13,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from swiftguard.runtime.patches import override_arguments
+from swiftguard.runtime.attach.arguments import override_arguments
 from swiftguard.runtime.trainers import rollouts
 
 STEPS = 2

@@ -7,7 +7,8 @@ import pytest
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
 from swiftguard.core import Command
-from swiftguard.frameworks.overrides import with_sync_each_batch
+from swiftguard.runtime.recipe_plan import RecipePlan
+from swiftguard.side_files.plans import with_plan
 from swiftguard.store.files import write_side_files
 from tests.real.checks import LIMIT, assert_same_losses, changed, launches, sft, two_ranks
 
@@ -75,6 +76,8 @@ for kind in (DistributedType.FSDP, DistributedType.MULTI_GPU):
 
 
 def test_the_side_file_keeps_fsdp_alone_from_holding_its_gradients_back(trainer):
-    command = with_sync_each_batch(Command(("python", "-c", ASKS_FOR_NO_SYNC)), {}, trainer.folder)
+    command = with_plan(
+        Command(("python", "-c", ASKS_FOR_NO_SYNC)), {}, trainer.folder, RecipePlan(sync_each_batch=True)
+    )
     write_side_files(command.files)
     assert succeeded(trainer.plain(*command.argv, env=command.env)).stdout.split() == ["False", "True"]

@@ -42,7 +42,8 @@ def write_run(folder, outcomes, verdict=None, exit_code=None):
     if verdict:
         secrets = Secrets(JOB.command, {})
         fits = verdict.status is Status.FITS
-        document = recipe.compose(JOB, TYPED, verdict, JOB.command, [], HARDWARE, secrets) if fits else None
+        path = folder / "r.yaml"
+        document = recipe.compose(JOB, TYPED, verdict, JOB.command, [], HARDWARE, secrets, path) if fits else None
         journal.append("verdict", verdict=encode(verdict), recipe=document)
     if exit_code is not None:
         journal.append("end", exit_code=exit_code)

@@ -44,7 +44,7 @@ def test_a_pipe_gets_one_recipe(machine):
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
         assert machine.guard(f"{GUARD} {SFT}").returncode == 0
         text = reader.read()
-    assert (pipe.is_fifo(), text.count("format: 1"), yaml.safe_load(text)["evidence"]) == (True, 1, "full-run")
+    assert (pipe.is_fifo(), text.count("format: 2"), yaml.safe_load(text)["evidence"]) == (True, 1, "full-run")
 
 
 @pytest.mark.parametrize("command", ["swift sft train.yaml", SFT, "bash train.sh"])
@@ -86,7 +86,7 @@ def test_a_fit_that_the_real_run_disproves_leaves_what_was_there(machine, earlie
 def test_a_page_replaces_only_a_page(machine):
     machine.guard(f"{GUARD} {SFT}")
     assert [machine.guard(f"report --output {name}").returncode for name in ("page", "page", "r.yaml")] == [0, 0, 125]
-    assert machine.recipe()["format"] == 1
+    assert machine.recipe()["format"] == 2
 
 
 def mode_of(path):

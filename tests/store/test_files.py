@@ -42,8 +42,8 @@ def test_a_journal_that_cannot_be_used_says_why(tmp_path, text, cause):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("format: 2\ncommand: [a]", "format 2"),
-        ("command: [a]", "format: 1"),
+        ("format: 3\ncommand: [a]", "format 3"),
+        ("command: [a]", "format: 2"),
         ("format: 1\ncommand: swift sft", "list of words"),
         ("format: 1\ncommand: [a]\nenv: [b]", "`env`"),
         ("format: 1\ncommand: [a\nenv: {}", "line 3"),

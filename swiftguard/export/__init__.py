@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from swiftguard import frameworks
 from swiftguard.core import Command, UserError
-from swiftguard.documents.limits import read_limited
-from swiftguard.frameworks.command.files import absolute
-from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES
+from swiftguard.export.script import script_lines
+from swiftguard.frameworks.overrides import check_reachable
 from swiftguard.report import wording
-from swiftguard.store.files import is_stream, with_the_runtime, write_atomically, write_side_files
+from swiftguard.side_files.moving import SUFFIX, gathered, moved, side_folders
+from swiftguard.side_files.plans import other_files, plans_in
+from swiftguard.side_files.python_path import HOOK, hooks_in
+from swiftguard.store.files import as_they_run, is_stream, write_atomically, write_plans, write_side_files
 from swiftguard.store.recipe import Recipe
 from swiftguard.store.secrets import Secrets
-
-_RESTORE = """restore() {  # a missing side file, whole or not at all
-    if [ ! -e "$1" ]; then
-        mkdir -p "${1%/*}"
-        unfinished=$(mktemp "$1.XXXXXX")
-        printf %s "$2" > "$unfinished" || { rm -f "$unfinished"; exit 1; }
-        chmod =rw "$unfinished"
-        mv "$unfinished" "$1"
-    fi
-}"""
 
 
 @dataclass(frozen=True)
@@ -44,37 +34,25 @@ def check_output(output: Path, recipe: Recipe, recipe_file: Path) -> None:
     if output.samefile(recipe_file):
         raise UserError(f"--output {output} is the recipe itself. Choose another name.")
     command = recipe.command
-    read = [*(word.rpartition("=")[2] for word in command.argv), *command.files]
-    with contextlib.suppress(UserError):
-        training = frameworks.read(command, {}, None, versions={})
-        read += training.job.inputs if training else ()
+    read = [*(word.rpartition("=")[2] for word in command.argv), *command.files, *frameworks.inputs_of(command)]
     if os.path.realpath(output) in {os.path.realpath(os.path.join(command.cwd, name)) for name in read}:
         raise UserError(f"--output {output} is a file that the recipe's command reads. Choose another name.")
 
 
-def as_shell(recipe: Recipe) -> Export:
+def as_shell(recipe: Recipe, output: Path | None) -> Export:
+    """Its side files are the recipe's if they lie beside `output`, or else a copy there."""
+    output = None if output is None or is_stream(output) else Path(os.path.realpath(output))
     command, omitted = _without_secrets(recipe)
-    notes = (*_data_loss(recipe), *_secrets_note(omitted))
-    lines = ["#!/bin/sh", *_comments((*_provenance(recipe), *notes)), "set -e", ""]
-    if command.cwd != ".":
-        folder = shlex.quote(os.path.abspath(command.cwd))
-        lines.append(f'cd {folder} 2>/dev/null || echo "The recipe\'s folder is not here: training in this one." >&2')
-    if command.files:
-        lines.append(_RESTORE)
-    for name, text in with_the_runtime(command.files).items():
-        lines.append(f"restore {shlex.quote(os.path.abspath(name))} {shlex.quote(text)}")
-    if recipe.is_measured and (unset := [name for name in RANK_COUNT_VARIABLES if name not in command.env]):
-        lines.append(f"unset {' '.join(unset)}  # other ranks would mean another effective batch")
-    for name, value in command.env.items():
-        inherited = '"${PYTHONPATH:+:$PYTHONPATH}"' * (name == "PYTHONPATH" and command.extends_python_path)
-        lines.append(f"export {name}={shlex.quote(value)}{inherited}")
-    lines.append(f'exec {_flag_by_flag(command.argv)} "$@"')
+    if folders := side_folders(command.files):
+        stays = output is None or folders[0].parent.resolve() == output.parent
+        command = gathered(command, folders[0] if output is None or stays else output.with_suffix(SUFFIX))
+    check_reachable(command)
+    _replace_earlier_copies(command, recipe)
+    write_plans(command.files)
+    needed = (f"it needs the folder {folder}: take that along" for folder in side_folders(plans_in(command.files)))
+    notes = (*needed, *_data_loss(recipe), *_secrets_note(omitted))
+    lines = ["#!/bin/sh", *_comments((*_provenance(recipe), *notes)), *script_lines(recipe, command, output)]
     return Export("\n".join(lines) + "\n", notes)
-
-
-def _flag_by_flag(argv: Iterable[str]) -> str:
-    """Quoted, with a line for each flag."""
-    return " ".join(("\\\n    " * word.startswith("--")) + shlex.quote(word) for word in argv)
 
 
 def as_swift(recipe: Recipe, output: Path | None) -> Export:
@@ -87,13 +65,15 @@ def as_config(recipe: Recipe, output: Path | None) -> Export:
     """Writes the side files: beside `output`, or else where the recipe has them."""
     output = None if output is None or is_stream(output) else output
     command, omitted = _without_secrets(recipe)
-    command = replace(command, cwd=os.path.abspath(command.cwd if os.path.isdir(command.cwd) else "."))
-    if output is not None and command.files:
-        located = {word: absolute(word, command.cwd) for word in command.argv}  # one may be named from the workdir
-        command = replace(command, argv=tuple(located[w] if located[w] in command.files else w for w in command.argv))
-        old = Path(os.path.commonpath([os.path.dirname(os.path.abspath(name)) for name in command.files]))
-        command = move_side_files(command, old, output.absolute().with_suffix(".files"))
-        _replace_earlier_copies(command, recipe)
+    cwd = os.path.abspath(command.cwd if os.path.isdir(command.cwd) else ".")
+    command = moved(command, Path(os.path.abspath(command.cwd)), Path(cwd), cwd)
+    if output is not None:
+        side_dir = output.absolute().with_suffix(SUFFIX)
+        command = gathered(command, side_dir)
+        for folder in {Path(name).parent for name in command.files if not Path(name).is_relative_to(side_dir)}:
+            command = moved(command, folder, side_dir)
+    check_reachable(command)
+    _replace_earlier_copies(command, recipe)
     write_side_files(command.files)
     versions = recipe.document["versions"] or None
     training = frameworks.read(command, {"PATH": os.environ.get("PATH", "")}, None, versions=versions)
@@ -107,11 +87,14 @@ def as_config(recipe: Recipe, output: Path | None) -> Export:
     exported = Command(config.argv(path), config.env, files={path: config.text})
     exported, dropped = Secrets(command, {}).strip(exported)
     text = exported.files[path]
-    line = f"cd {shlex.quote(command.cwd)} && {wording.shell_line(exported)}"
-    needed = [name for name in command.files if os.path.dirname(name) in text + line]
+    # Python would pass over one that is missing.
+    checks = (f"ls {shlex.quote(f'{folder}/{HOOK}')} >/dev/null" for folder in hooks_in(command.files))
+    line = " && ".join((f"cd {shlex.quote(command.cwd)}", *checks, wording.shell_line(exported)))
+    needed = [name for name in other_files(command.files) if os.path.dirname(name) in text + line]
     notes = (
         f"run it with: {line}" if output else f"save it as {path} in that folder, and run it with: {line}",
         *(f"it needs the side file {name}" for name in needed),
+        *(f"it needs the folder {folder}" for folder in plans_in(command.files)),
         *_data_loss(recipe),
         *_secrets_note([*omitted, *dropped]),
     )
@@ -122,45 +105,16 @@ def as_config(recipe: Recipe, output: Path | None) -> Export:
 def _replace_earlier_copies(command: Command, recipe: Recipe) -> None:
     """An edit keeps a side file's name, so what an earlier export left under it may be out of date."""
     own = {os.path.realpath(name) for name in recipe.command.files}
-    for name, text in command.files.items():
+    for name, text in other_files(command.files).items():
         if os.path.exists(name) and os.path.realpath(name) not in own:
             write_atomically(Path(name), text)
 
 
-def move_side_files(command: Command, old: Path, new: Path) -> Command:
-    """The command with its side files, and every mention of them, in another folder."""
-    places = {
-        place: str(new / os.path.relpath(place, old))
-        for name in command.files
-        for place in (name, os.path.dirname(name))  # a folder of side files can be on PYTHONPATH
-        if Path(place).is_relative_to(old) and (place == name or name.endswith(".py"))
-    }
-    if not places:
-        return command
-    pattern = re.compile("|".join(map(re.escape, sorted(places, key=len, reverse=True))))
-
-    def moved(text: str) -> str:
-        return pattern.sub(lambda match: places[match[0]], text)
-
-    return replace(
-        command,
-        argv=tuple(map(moved, command.argv)),
-        env={name: moved(value) for name, value in command.env.items()},
-        files={moved(name): moved(text) for name, text in command.files.items()},
-    )
-
-
 def _without_secrets(recipe: Recipe) -> tuple[Command, list[str]]:
     """A recipe holds none, unless it was edited."""
-    command = replace(recipe.command, files=_as_they_run(recipe.command.files))
+    command = replace(recipe.command, files=as_they_run(recipe.command.files))
     command, omitted = Secrets(command, {}).strip(command)
     return command, [*recipe.omitted_secrets, *omitted]
-
-
-def _as_they_run(files: Mapping[str, str]) -> dict[str, str]:
-    """As in a replay, a side file that is there counts, and not its text in the recipe."""
-    found = {name: read_limited(Path(name), f"the side file {name}") for name in files if os.path.isfile(name)}
-    return {**files, **{name: data.decode(errors="surrogateescape") for name, data in found.items()}}
 
 
 def _secrets_note(names: list[str]) -> tuple[str, ...]:
