@@ -10,6 +10,7 @@ from .shapes import IGNORED, as_list, images_in, is_encoded, is_sequence, shape_
 
 _IDS = ("input_ids", "_ids")  # trl names them chosen_ids and so on
 _LENGTHS = (16, 4, 11, 6, 14, 5, 9, 7)  # uneven, since under equal ones any weighting agrees
+_MULTIPLE = 8
 MOST_TOKENS = 512  # in a shortened batch, unless its rows would then be under four
 
 
@@ -24,7 +25,8 @@ def cut(item: Any, length: int, keep_head: bool) -> Any:
         return kept
     for key in _cuttable(item):
         places = range(len(item[key]))
-        item = _only(item, key, places[:length] if keep_head else places[-length:])
+        size = _rounded_up(item, key, length)
+        item = _only(item, key, places[:size] if keep_head else places[-size:])
     return item
 
 
@@ -58,9 +60,16 @@ def _shortened(item: Any, length: int, width: int) -> Any:
         chosen = _ends_of_the_last_two(real, _segments(item, key), length)
         taken = set(chosen)
         spare = [*(place for place in places if mask and not mask[place]), *reversed(real), *places]
-        fill = list(dict.fromkeys(place for place in spare if place not in taken))[: max(0, width - len(chosen))]
+        fill = list(dict.fromkeys(place for place in spare if place not in taken))
+        fill = fill[: max(0, _rounded_up(item, key, width) - len(chosen))]
         item = _only(item, key, sorted(chosen + fill), unlabelled=fill)
     return item
+
+
+def _rounded_up(item: Any, key: str, length: int) -> int:
+    """LLaMA-Factory pads tokens to a multiple, but not their positions, and so counts on rows that are one already."""
+    is_aligned = len(item[key]) % _MULTIPLE == 0 and _beside(item, key, "position_ids")
+    return length + -length % _MULTIPLE if is_aligned else length
 
 
 def _ends_of_the_last_two(places: list[int], segments: list[int], length: int) -> list[int]:
