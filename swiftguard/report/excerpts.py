@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
+
+import click
 
 _LINES, _CHARACTERS = 25, 2500
 
@@ -18,4 +19,4 @@ def log_tail(path: Path | None) -> str:
     except OSError:
         return ""
     lines = (line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip().split("\n")[-_LINES:])
-    return re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", "\n".join(lines))[-_CHARACTERS:]
+    return click.unstyle("\n".join(lines))[-_CHARACTERS:]

@@ -63,6 +63,7 @@ class ProcessLaunch:
         output = PassThrough() if self.purpose is Purpose.TRAIN else Capture()
         output.copy_to = self._log.write
         self.process = hooked_launch(spec.command, shared.environ, spec.hooks, output, monitor, shared.signals)
+        self.process.has_one_rank = self._job.world_size == 1
         # After an OOM the command is started again. A launcher that was killed has not ended its ranks.
         self.process.leaves_ranks = lambda failure: failure.killed or (failure.is_oom and not self._job.unsearchable)
 

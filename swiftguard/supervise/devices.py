@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from swiftguard.core import MIB, Failure, Kind
+from swiftguard.runtime import cgroups
 from swiftguard.runtime.plan.holders import marked_ids
 from swiftguard.supervise import host
 
@@ -226,7 +227,7 @@ class Machine:
     ) -> Monitor:
         if on_cpu:
             given = min(filter(None, (memory_limit, host.inherited_data_limit())), default=None)
-            limit = given or host.free_memory() // ranks
+            limit = given or cgroups.free_memory() // ranks
             # A trial may be meant to run out, and must not take the host down with it.
             return Monitor(limit, limit if given or is_trial else None)
         with contextlib.suppress(OSError):
@@ -244,4 +245,4 @@ class Machine:
 
     @staticmethod
     def free_host_memory() -> int:
-        return host.free_memory()
+        return cgroups.free_memory()

@@ -15,13 +15,14 @@ from math import inf
 
 from swiftguard.core import EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, MIB, Command, Failure, Kind, UserError
 from swiftguard.diagnose import Scanner, advise
-from swiftguard.supervise import host
+from swiftguard.runtime import cgroups
 from swiftguard.supervise.devices import Monitor
 from swiftguard.supervise.output import Output, PassThrough, give_up_stalled_streams
 from swiftguard.supervise.signals import Signals
 from swiftguard.supervise.tree import Tree
 
 HANG_SECONDS = 25  # of silence after an OOM message, or three steps' time if that is longer
+_IDLE_SHARE = 0.1  # of a core
 _GRACE_SECONDS = 35  # after a signal to stop: torchrun gives its ranks 30
 _LEFTOVER_SECONDS = 3  # for what is still there when the command has ended
 _WINDING_UP_SECONDS = 0.5  # before that: a `tee` or a tracker that is only flushing ends by itself
@@ -67,6 +68,7 @@ class Launch:
         self.is_held_open: Callable[[], bool] = lambda: False  # what the command left running is still wanted
         self.leaves_ranks: Callable[[Failure], bool] = lambda _: False  # whether what outlasts it may be ranks
         self.enforces_limit: Callable[[], bool] = lambda: True
+        self.has_one_rank = False
         self.also_signal: list[int] = []
         self.is_watched = True  # False: another swiftguard inside it scans the output and samples the memory
         self.leftovers: list[str] = []  # the names of what the command left running, and was ended
@@ -74,7 +76,7 @@ class Launch:
         self._command = command
         self._signals = signals
         self._ends_hangs = ends_hangs
-        self._oom_kills = host.oom_kills()
+        self._oom_kills = cgroups.oom_kills()
         self._excess: Failure | None = None
         self._hung = self._terminating = self._is_killed = False
         self._started = self._last_output = self._step_began = self._next_sample = time.monotonic()
@@ -82,6 +84,7 @@ class Launch:
         self._step: int | None = None
         self._step_seconds = 0.0
         self._written = 0
+        self._cpu_seconds = 0.0  # at the OOM message
         stdin = None if isinstance(output, PassThrough) else subprocess.DEVNULL
         env = {**environ, **command.env}
         self.tree = Tree(command.argv, env, command.cwd, (stdin, *output.writers), monitor.data_limit)
@@ -157,7 +160,7 @@ class Launch:
             killed = self.tree.exit_code in (128 + signal.SIGKILL, 256 - signal.SIGKILL)  # DeepSpeed exits with -9
             kind = Kind.KILLED if killed else Kind.OTHER_ERROR
             failure = replace(failure, kind=kind, killed=killed, message=f"exit code {self.tree.exit_code}")
-        if failure.kind is Kind.KILLED and host.oom_kills() > self._oom_kills:
+        if failure.kind is Kind.KILLED and cgroups.oom_kills() > self._oom_kills:
             failure = replace(failure, kind=Kind.HOST_OOM, message="the kernel's OOM killer ended it")
         return failure
 
@@ -214,11 +217,21 @@ class Launch:
         return self.tree.exit_code == 0 or not self.leaves_ranks(self._unexplained_failure())
 
     def _hangs(self, now: float) -> bool:
-        """A program may catch an OOM and go on. If it shows no steps, only silence says that it has not."""
-        self._alarm_since = min(self._alarm_since, now) if self.scanner.alarm else inf
+        """A program may catch an OOM and go on. If it shows no steps, only idle silence says that it has not."""
+        if not self.scanner.alarm:
+            self._alarm_since = inf
+        elif self._alarm_since == inf:
+            self._alarm_since = now
+            self._cpu_seconds = self.tree.cpu_seconds()
         timeout = max(HANG_SECONDS, 3 * self._step_seconds)
         is_silent = now - max(self._alarm_since, self._last_output) > timeout
-        return is_silent or (self._step is not None and now - self._alarm_since > 2 * timeout)
+        is_overdue = is_silent or (self._step is not None and now - self._alarm_since > 2 * timeout)
+        if is_overdue and self.has_one_rank:  # one of several may only spin, while it waits for another
+            worked = self.tree.cpu_seconds() - self._cpu_seconds
+            if worked > _IDLE_SHARE * (now - self._alarm_since):
+                self._alarm_since = inf
+                return False
+        return is_overdue
 
     @property
     def _grace(self) -> float:

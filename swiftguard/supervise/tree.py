@@ -111,6 +111,13 @@ class Tree:
         with contextlib.suppress(psutil.Error):
             self._known = psutil.Process(self._keeper.pid).children(recursive=True)
 
+    def cpu_seconds(self) -> float:
+        total = 0.0
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                total += sum(process.cpu_times()[:4])  # its own, and those of the children that have ended
+        return total
+
     def bytes_written(self) -> int:
         total = 0
         for process in self.processes():

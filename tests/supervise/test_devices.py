@@ -6,7 +6,8 @@ import psutil
 import pytest
 
 from swiftguard.core import Command, Kind
-from swiftguard.supervise import Capture, Launch, Signals, host
+from swiftguard.runtime import cgroups
+from swiftguard.supervise import Capture, Launch, Signals
 from swiftguard.supervise.devices import Monitor
 from tests.emulator.cards import GPU_IS_LOST, NO_PERMISSION, NOT_SUPPORTED
 from tests.fakes.machine import MIB, Card, wait_until
@@ -96,7 +97,7 @@ def test_a_sigkill_that_the_cgroup_counted_is_a_host_oom(tmp_path, monkeypatch):
     def counters(*names):
         return iter([[f"oom 0\noom_kill {len(list(tmp_path.iterdir()))}\n"]])
 
-    monkeypatch.setattr(host, "_cgroup_files", counters)
+    monkeypatch.setattr(cgroups, "_cgroup_files", counters)
     output = Capture()
     launch = Launch(
         Command(("sh", "-c", "touch kill; kill -9 $$"), cwd=str(tmp_path)), os.environ, output, Monitor(), Signals()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -94,7 +95,7 @@ class CommandEnvironment:
         else:
             candidates = [os.path.join(folder, program) for folder in self._search_path()]
         paths = (absolute(candidate, self.cwd) for candidate in candidates)
-        return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
+        return next(filter(shutil.which, paths), None)
 
     def _search_path(self) -> list[str]:
         variables = self.variables()
