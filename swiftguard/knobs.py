@@ -140,6 +140,13 @@ class Settings:
     def switched_on(self, name: str) -> Settings:
         return self.with_switch(name, KNOBS[name].on or True)
 
+    def switches_in_a_step(self, *, on_cuda: bool) -> list[dict[str, Any]]:
+        """What the guard can still turn on after an OOM, in the order in which it tries."""
+        names = [name for name in KNOBS if name in SAVERS or name == "checkpointing"]
+        allocator = ["expandable_segments"] if on_cuda else []
+        changes = (self.switched_on(name).changes_from(self) for name in (*allocator, *names))
+        return [{name: new for name, (_, new) in change.items()} for change in changes if change]
+
     def with_values_of(self, other: Settings, names: Iterable[str]) -> Settings:
         return replace(self, **{name: getattr(other, name) for name in names})
 

@@ -12,7 +12,7 @@ from swiftguard.knobs import SAVERS, Settings
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.report.data_loss import tell_data_loss
-from swiftguard.runtime.protocol import Batch, Budget, Check, Refused
+from swiftguard.runtime.protocol import EMERGENCY_CHECKPOINT, Batch, Budget, Check, Refused
 from swiftguard.search import may_fragment, rejects_expandable
 from swiftguard.units import format_size
 
@@ -74,7 +74,7 @@ class Narrator:
             self.console.say(f"an OOM in a step will cost a restart, since {reason}")
 
     def fault(self, part: str, error: str) -> None:
-        if not self._has_said("fault"):
+        if part == EMERGENCY_CHECKPOINT or not self._has_said("fault"):
             self.console.warn(f"swiftguard's own {part} failed, and the run goes on without it ({error})")
 
     def _has_said(self, topic: str, *alike: str) -> bool:

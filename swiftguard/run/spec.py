@@ -9,7 +9,7 @@ from pathlib import Path
 
 from swiftguard.core import SHORT_TRIAL_STEPS, Command, Mode, Policy, Trial, Verdict
 from swiftguard.frameworks import TrainingCommand, TrialRun
-from swiftguard.knobs import KNOBS, SAVERS, Settings
+from swiftguard.knobs import Settings
 from swiftguard.run.checkpoints import Checkpoint
 from swiftguard.run.hooks import with_gpu_limit
 from swiftguard.run.resolved import ResolvedJob
@@ -107,11 +107,7 @@ class Specs:
         if why_unguarded(resolved.job, self.policy):
             return None
         allows = Candidates(self.training.job, self.policy).allows  # the check has the last word in the probe
-        names = (name for name in KNOBS if name in SAVERS or name == "checkpointing")
-        changes = (settings.switched_on(name).changes_from(settings) for name in names)
-        switches = [{name: new for name, (_, new) in change.items()} for change in changes]
-        allocator = {"expandable_segments": True} if resolved.job.on_cuda and not settings.expandable_segments else {}
-        savers = tuple(knobs for knobs in (allocator, *switches) if knobs and allows(*knobs))
+        savers = tuple(knobs for knobs in settings.switches_in_a_step(on_cuda=resolved.job.on_cuda) if allows(*knobs))
         check = None if resolved.is_remembered else resolved.check
         may_split = allows("batch_size", "grad_accum") and not (check and check.why_whole)
         return Guard(may_split, allows("eval_batch_size"), savers, str(self.folder.saved(number)), check, plan)

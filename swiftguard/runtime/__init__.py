@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .attach.hooks import Attachment
@@ -44,6 +44,21 @@ def activate() -> None:
         from .attach.hooks import Attachment
 
         _attachment = Attachment(hooks)
+
+
+def guard(trainer: Any, **allowed: Any) -> None:
+    """For `swiftguard.guard`. A supervisor's probe has its own orders, and a recipe's copy has patched the Trainer."""
+    global _attachment
+    if _PROBE in sys.modules:
+        return
+    if __name__ != COPY and COPY in sys.modules:
+        sys.modules[COPY].guard(trainer, **allowed)
+        return
+    from .attach.hooks import Attachment
+    from .protocol import Guard, Hooks
+
+    _attachment = _attachment or Attachment(Hooks())
+    _attachment.guard(trainer, Guard(**allowed, save_to=os.path.join(trainer.args.output_dir, "rescued")))
 
 
 def follow(side_file: str) -> None:

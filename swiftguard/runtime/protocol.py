@@ -7,6 +7,7 @@ from typing import Any, Mapping, NamedTuple, Optional, Tuple
 from .codec import decode, encode
 
 FORMAT = 3
+EMERGENCY_CHECKPOINT = "emergency checkpoint"  # a `Fault.part` that is no consequence of an earlier one
 CHUNK, TILE = 256, 512  # positions in a slice of the logits, and of an MLP. A saver leaves a smaller batch alone
 SLOW_SAVERS = ("tiled_mlp", "activation_offload")  # they rest on batches that fit without them
 IN_STEP_SAVERS = ("chunked_loss", "detached_tower", *SLOW_SAVERS)  # our own code, which a plan turns on
@@ -271,6 +272,14 @@ class Rescued(Message):
     rows: int  # of the piece that ran out
     training: int
     saves_above: Mapping[str, int] = field(default_factory=dict)  # see `Plan.savers`
+
+
+@dataclass(frozen=True)
+class SavedStep(Message):
+    """The last completed one, after an OOM that nothing cures."""
+
+    step: int
+    folder: str
 
 
 @dataclass(frozen=True)

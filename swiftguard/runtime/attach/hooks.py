@@ -8,15 +8,17 @@ import traceback
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from ..patches import after_import, arguments_among, around, wrap
-from ..protocol import Fault, Hooks, Plan, Reached, Resume
+from ..protocol import Fault, Guard, Hooks, Plan, Reached, Resume
 from ..trainers import adapter_for
+from ..trainers.hf import checkpoints
 from .channel import Channel
-from .reporter import Listener, Log
+from .reporter import Listener, Log, NoWayBack
 
 if TYPE_CHECKING:
     from .course import Course
 
 _AFTERWARDS = "_swiftguard_plan"  # on a Trainer that has trained: its plan and its check, for a later evaluation
+_GUARD = "_swiftguard_guard"  # on a Trainer that was given to `swiftguard.guard`
 
 
 class Attachment:
@@ -29,6 +31,15 @@ class Attachment:
         self._trainings = 0
         self._has_resumed = False
         after_import("transformers.trainer", self._patch)
+
+    def guard(self, trainer: Any, guard: Guard) -> None:
+        # Its construction may not have been seen, and an earlier training has cleared ms-swift's argument.
+        is_on = trainer.args.gradient_checkpointing or checkpoints(trainer.model)
+        vars(trainer).setdefault("_was_built_to_checkpoint", bool(is_on))
+        setattr(trainer, _GUARD, guard)
+
+    def guard_of(self, trainer: Any) -> Guard | None:
+        return getattr(trainer, _GUARD, self.hooks.guard)
 
     def plan_for(self, training: int, own: Plan | None) -> Plan:
         """The supervisor's `own`, on top of the recipes'. Any Trainer may evaluate in pieces."""
@@ -66,6 +77,8 @@ class Attachment:
     def _train(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         hooks = self.hooks
         self._trainings += 1
+        if not (self.channel or self.stored or self.guard_of(trainer)):
+            return original(trainer, *args, **kwargs)
         resumes = False
         if hooks.resume:
             asked = args[0] if args else kwargs.pop("resume_from_checkpoint", None)
@@ -120,7 +133,7 @@ class Attachment:
             return original(trainer, *args, **kwargs)
 
     def _course_outside_a_training(self, trainer: Any) -> Course | None:
-        guard = self.hooks.guard
+        guard = self.guard_of(trainer)
         plan, check = getattr(trainer, _AFTERWARDS, (self.plan_for(0, guard.plan if guard else None), None))
         if trainer.is_in_train or (guard is None and plan == Plan(training=plan.training)):
             return None
@@ -145,5 +158,7 @@ class Attachment:
         """A fault in it must not cost the run."""
         try:
             yield
+        except NoWayBack:
+            raise
         except Exception:
             self.listener.try_to_send(Fault("probe", traceback.format_exc()))

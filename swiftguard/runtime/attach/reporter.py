@@ -8,7 +8,7 @@ import traceback
 from dataclasses import replace
 from typing import Any, Iterator, Mapping, Protocol
 
-from ..protocol import Fault, Message, Plan, Refused, Rescued, Tally
+from ..protocol import Check, Fault, Message, Plan, Refused, Rescued, SavedStep, Tally, Unguarded
 
 
 class Listener(Protocol):
@@ -17,16 +17,31 @@ class Listener(Protocol):
     def progress(self, text: str) -> None: ...
 
 
+class NoWayBack(RuntimeError):
+    """The Trainer is not as it was before the check, and no supervisor can start it again."""
+
+
 class Log:
-    """In the place of the supervisor, for a recipe that runs alone."""
+    """In the place of the supervisor: for `swiftguard.guard`, and for a recipe that runs alone."""
 
     def try_to_send(self, message: Message) -> None:
         logger = logging.getLogger("swiftguard")
-        if isinstance(message, Refused):
-            knob = next(iter(message.knobs))
-            logger.warning("swiftguard: the recipe's %s is left as typed: %s", knob, message.reason)
+        if isinstance(message, Rescued):
+            what = "an evaluation" if message.evaluation else f"step {message.step + 1}"
+            then = f"is done again {message.remedy}" if message.remedy else "nothing is left to try"
+            logger.warning("swiftguard: %s ran out of memory, and %s", what, then)
+        elif isinstance(message, SavedStep):
+            logger.warning("swiftguard: step %d is saved in %s", message.step, message.folder)
+        elif isinstance(message, Refused):
+            logger.warning("swiftguard: %s is left as typed: %s", next(iter(message.knobs)), message.reason)
+        elif isinstance(message, Unguarded):
+            logger.warning("swiftguard: this training is not guarded, since %s", message.reason)
         elif isinstance(message, Fault):
-            logger.warning("swiftguard: the recipe's %s failed, and is left out:\n%s", message.part, message.traceback)
+            logger.warning("swiftguard: its %s failed, and is left out:\n%s", message.part, message.traceback)
+        elif isinstance(message, Check) and message.why_whole:
+            logger.warning("swiftguard: no batch will be split: %s", message.why_whole)
+        elif isinstance(message, Check) and message.differences:
+            logger.info("swiftguard: checked, with these differences from the typed gradient: %s", message.differences)
 
     def progress(self, text: str) -> None:
         pass

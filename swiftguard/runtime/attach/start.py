@@ -31,7 +31,7 @@ from ..weights import trained_weights
 from .carrying import Carrier
 from .course import Course
 from .evaluation import EvaluationGuard
-from .reporter import Reporter
+from .reporter import NoWayBack, Reporter
 from .training import TrainingGuard
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Start:
 
     def prepare(self, begin_callbacks: Callable[[], object]) -> None:
         hooks = self._hooks
-        guard = hooks.guard
+        guard = self._attachment.guard_of(self._trainer)
         config = hooks.rehearse if self._training == 1 else None
         plan = self._attachment.plan_for(self._training, guard.plan if guard else None)
         why_unchecked = self._adapter.why_irreversible()
@@ -223,7 +223,10 @@ class Start:
     def _give_up(self) -> NoReturn:
         """No step may be taken from here. The supervisor starts the command again, and leaves out the probe."""
         if self._attachment.channel is None:
-            raise SystemExit(f"{traceback.format_exc()}swiftguard: the recipe's check could not be undone.")
+            raise NoWayBack(
+                "swiftguard's check could not be undone, so no step is taken. Start afresh, with a new Trainer and "
+                "model: under the command `swiftguard`, or with no guard."
+            )
         self._channel.send(Fault("probe", traceback.format_exc()))
         self._channel.send(Reached("no way back"))
         _wait_to_be_ended()

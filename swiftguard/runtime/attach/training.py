@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import shutil
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
@@ -13,7 +15,7 @@ from ..check.comparing import Comparer
 from ..check.during import Vetter
 from ..plan import allocator
 from ..plan.remedies import Remedy, Shortage
-from ..protocol import Tally
+from ..protocol import EMERGENCY_CHECKPOINT, Fault, SavedStep, Tally
 from ..redo import oom
 from ..redo.snapshot import Snapshot
 from ..shapes import is_stream
@@ -48,6 +50,7 @@ class TrainingGuard:
         self._shortage = Shortage(trainer.args.device)
         self._turns_allocator = course.guard is not None and {"expandable_segments": True} in course.guard.savers
         self._first_weight = next(weight for weight in trainer.model.parameters() if weight.requires_grad)
+        self._began_at = trainer.state.global_step
         self._batches: list[Batch] = []
         self._cuts: list[Cut | None] = []  # for each micro-batch. None: its rows have gone into a later one
         self._position = 0
@@ -188,12 +191,22 @@ class TrainingGuard:
             rows = len(piece.places) or cut.batch.count
             words, knobs = remedy[1:] if remedy else (None, {})
             self._reporter.rescued(text, rows, self._course.plan, words, knobs)
-            if remedy is None and self._trainer.state.global_step and not ranks.are_several():
-                assert self._course.guard is not None
-                with contextlib.suppress(Exception):  # the OOM is what the user must see
-                    self._adapter.save_checkpoint(self._course.guard.save_to)
+            if remedy is None and self._trainer.state.global_step > self._began_at and not ranks.are_several():
+                self._save_the_last_step()
             return remedy is not None
         return False
+
+    def _save_the_last_step(self) -> None:
+        assert self._course.guard is not None
+        step = self._trainer.state.global_step
+        folder = os.path.join(self._course.guard.save_to, f"checkpoint-{step}")
+        try:
+            self._adapter.save_checkpoint(self._course.guard.save_to)
+        except Exception as error:  # the OOM is what the user must see
+            shutil.rmtree(folder, ignore_errors=True)
+            self._reporter.listener.try_to_send(Fault(EMERGENCY_CHECKPOINT, oom.described(error)))
+        else:
+            self._reporter.listener.try_to_send(SavedStep(step, folder))
 
     def _next_remedy(self, cut: Cut, piece: Piece) -> Remedy | None:
         """It has been applied."""

@@ -29,6 +29,10 @@ def _current(model: Any, name: str) -> Any:
     return getattr(model, renamed if hasattr(model, renamed) else name, None)
 
 
+def checkpoints(model: Any) -> bool:
+    return bool(_current(model, "is_gradient_checkpointing"))
+
+
 class TrainerAdapter:
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
@@ -38,8 +42,7 @@ class TrainerAdapter:
 
     def _checkpointing_as_launched(self) -> tuple[bool, bool | None]:
         """Of the model, and of a vision tower that has a switch of its own."""
-        is_on = _current(self.trainer.model, "is_gradient_checkpointing")
-        return bool(is_on or getattr(self.trainer, "_was_built_to_checkpoint", False)), None
+        return checkpoints(self.trainer.model) or getattr(self.trainer, "_was_built_to_checkpoint", False), None
 
     @property
     def is_fsdp(self) -> bool:

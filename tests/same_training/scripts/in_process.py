@@ -1,7 +1,8 @@
 """python in_process.py MODULE [CASE ...]: each case of that module trains alone, and under the guard in little memory.
 
-A case is a function that returns a Trainer and the keywords of `run`. Each run is a fork, so that the imports are paid
-for once, and leaves result.json in CASE/alone or CASE/guarded. The guard's events are in the latter too.
+A case is a function that returns a Trainer and the keywords of `run`, and perhaps its own way to `guard` it. Each run
+is a fork, so that the imports are paid for once, and leaves result.json in CASE/alone or CASE/guarded. The guard's
+events are in the latter too.
 """
 
 import contextlib
@@ -23,6 +24,11 @@ from swiftguard.runtime.protocol import Guard, Hooks
 SWITCHES = ({"chunked_loss": True}, {"checkpointing": True}, {"tiled_mlp": True})
 
 
+def attach(trainer):
+    start._wait_to_be_ended = sys.exit  # as the supervisor would end it
+    Attachment(Hooks(channel=os.getcwd())).guard(trainer, Guard(True, True, SWITCHES, "saved"))
+
+
 def run(trainer, is_guarded, room_mib=1500, mib=1.0, **options):
     if is_guarded and room_mib:
         limit = psutil.Process().memory_info().data + (room_mib << 20)
@@ -39,10 +45,10 @@ def in_a_fork(case, folder, is_guarded):
     for stream in (1, 2):
         os.dup2(os.open("log.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     try:
-        if is_guarded:
-            start._wait_to_be_ended = sys.exit  # as the supervisor would end it
-            Attachment(Hooks(channel=os.getcwd(), guard=Guard(True, True, SWITCHES, "saved")))
         trainer, options = case()
+        guard = options.pop("guard", attach)
+        if is_guarded:
+            guard(trainer)
         run(trainer, is_guarded, **options)
     except BaseException:
         traceback.print_exc()
