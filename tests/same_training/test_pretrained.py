@@ -16,6 +16,17 @@ import sys, huggingface_hub
 files = ["*.json", "*.txt", "model.safetensors"]
 huggingface_hub.snapshot_download({MODEL!r}, local_dir=sys.argv[1], allow_patterns=files)
 """
+# A CPU without bfloat16 instructions is a hundred times slower in it. A card, too, adds in float32 and rounds once.
+PRODUCTS = """
+import torch
+
+def product(left, right):
+    wide = torch.promote_types(left.dtype, torch.float32)
+    return torch.mm(left.to(wide), right.to(wide), out=torch.empty(0, dtype=wide)).to(left.dtype)
+
+LIBRARY = torch.library.Library("aten", "IMPL")
+LIBRARY.impl("mm", product, "CPU")
+"""
 WORDS = "the a small large red quiet dog river house sees finds follows near under and then".split()  # noqa: SIM905
 
 
@@ -32,18 +43,12 @@ def test_smollm2_in_bfloat16_is_split(trainer):
             print(json.dumps({"messages": turns}), file=file)
     command = ["swift", "sft", *rig.TEXT, "--model", model, "--torch_dtype", "bfloat16", "--bf16", "true"]
     command += ["--dataset", "rows.jsonl", *rig.batch(4, 1), *rig.IN_ORDER, "--gradient_checkpointing", "false"]
+    command += ["--external_plugins", "products.py"]
+    (trainer.folder / "products.py").write_text(PRODUCTS)
     (trainer.folder / "alone").mkdir()
     succeeded(trainer.plain(*command, "--output_dir", "alone/out"))
-    result = succeeded(
-        trainer.guarded("--memory-limit", "3300MiB", "--recipe", "r.yaml", *command, "--output_dir", "out")
-    )
+    succeeded(trainer.guarded("--memory-limit", "3300MiB", "--recipe", "r.yaml", *command, "--output_dir", "out"))
     recipe = trainer.recipe()
-    print(
-        result.stderr[-3000:],
-        recipe["checked"],
-        logged(trainer.folder, "loss"),
-        logged(trainer.folder / "alone", "loss"),
-    )
     assert changed(recipe).keys() == {"batch_size", "grad_accum"}
     assert recipe["guard"]["steps_split"] == 3
     found, wanted = ([loss for (loss,) in logged(own, "loss")] for own in (trainer.folder, trainer.folder / "alone"))
