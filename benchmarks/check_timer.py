@@ -1,4 +1,4 @@
-"""python check_timer.py own|users STEPS: a Trainer under a recipe's plan. It prints where its time went, as JSON."""
+"""python check_timer.py own|users ROWS STEPS: a Trainer under a recipe's plan. It prints its times, as JSON."""
 
 import json
 import random
@@ -37,7 +37,7 @@ def collate(rows):
     return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
 
 
-loss, steps = sys.argv[1:]
+loss, rows_a_step, steps = sys.argv[1:]
 wrap(Start, "prepare", timing("before"))
 wrap(Vetter, "vet", timing("during"))
 draw = random.Random(0)
@@ -47,7 +47,8 @@ sizes = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 3, "n
 hf.set_seed(0)
 model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=VOCABULARY, use_cache=False, **sizes))
 quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
-arguments = hf.TrainingArguments("out", per_device_train_batch_size=8, max_steps=int(steps), use_cpu=True, **quiet)
+batch = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": int(rows_a_step) // 8}
+arguments = hf.TrainingArguments("out", max_steps=int(steps), use_cpu=True, **batch, **quiet)
 trainer = (WithZLoss if loss == "users" else hf.Trainer)(model, arguments, collate, rows)
 began = time.process_time()
 trainer.train()

@@ -14,12 +14,15 @@ from swiftguard.runtime.protocol import Budget, Plan
 from swiftguard.store.files import write_side_files
 
 LOSSES = {"own": ("the trainer's own", 0.02), "users": ("a script's", 0.10)}
-COLUMNS = ("loss", "the run", "before step 1", "during the run", "share", "aim")
+# 16 rows are ms-swift's usual step. A check costs the same however large the step is, so 8 rows are the harder case.
+CASES = (("users", 16), ("users", 8), ("own", 8))
+COLUMNS = ("loss", "rows a step", "the run", "before step 1", "during the run", "share", "aim")
 
 
-def measure(loss, steps):
+def measure(case, steps):
+    loss, rows = case
     with tempfile.TemporaryDirectory() as folder:
-        command = Command(("python", str(Path(__file__).with_name("check_timer.py")), loss, str(steps)))
+        command = Command(("python", str(Path(__file__).with_name("check_timer.py")), loss, str(rows), str(steps)))
         command = overrides.with_plan(command, {}, Path(folder), Plan("scaled", Budget(rows=2)))
         write_side_files(command.files)
         result = rig.succeeded(rig.run(command.argv, folder, rig.environment("swift4") | command.env))
@@ -33,15 +36,15 @@ def main():
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     with ThreadPoolExecutor(options.jobs) as pool:
-        found = list(pool.map(measure, LOSSES, [options.steps] * len(LOSSES)))
+        found = list(pool.map(measure, CASES, [options.steps] * len(CASES)))
     rows = []
     is_met = True
-    for (name, aim), own in zip(LOSSES.values(), found, strict=True):
+    for (loss, size), own in zip(CASES, found, strict=True):
+        name, aim = LOSSES[loss]
         share = own["during"] / own["all"]
         is_met &= share < aim
-        rows.append(
-            (name, *(f"{own[part]:.1f} s" for part in ("all", "before", "during")), f"{share:.1%}", f"{aim:.0%}")
-        )
+        times = (f"{own[part]:.1f} s" for part in ("all", "before", "during"))
+        rows.append((name, str(size), *times, f"{share:.1%}", f"{aim:.0%}"))
     print_table(COLUMNS, rows)
     return int(not is_met)
 

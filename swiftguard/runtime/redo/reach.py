@@ -64,7 +64,7 @@ class Reach:
         if isinstance(value, dict):
             return list(value.items()) if is_root or len(value) <= self.most_keyed else ()
         if isinstance(value, (*SEQUENCES, tuple, set)):
-            return enumerate(value) if len(value) <= self.most_listed else ()
+            return enumerate(list(value)) if len(value) <= self.most_listed else ()
         if isinstance(value, torch.nn.Parameter):
             return None if "torch" in self.closed else vars(value).items()
         if isinstance(value, (torch.Tensor, np.ndarray, *GENERATORS)):
@@ -84,7 +84,7 @@ class Reach:
         if not is_root and (is_light_module or package_of(value) in self.closed):
             self._dead_ends.add(type(value))
             return None
-        own = entries(value)
+        own = dict(entries(value))  # in one go, since another thread may add to it
         if not own or (not is_root and not _SHARED.isdisjoint(type(item).__module__ for item in own.values())):
             return None
         left_out = _OF_ANY_MODULE if is_light_module else ()

@@ -121,13 +121,14 @@ def _refill(container: Any, items: list[Any]) -> None:
 
 
 def _reassign(holder: Any, before: dict[Any, Any]) -> None:
-    """Key by key, since other threads may be reading it. What an import has added stays, as the import does."""
+    """Key by key, since other threads may be using it. What an import has added stays, as the import does."""
     now = entries(holder)
-    for key in [key for key in now if key not in before and not isinstance(now[key], types.ModuleType)]:
+    added = [key for key, value in list(now.items()) if key not in before and not isinstance(value, types.ModuleType)]
+    for key in added:
         if isinstance(holder, type):
             delattr(holder, key)
         elif not isinstance(holder, types.CellType):
-            del now[key]  # type: ignore[attr-defined]
+            now.pop(key, None)  # type: ignore[attr-defined]
     for key, value in before.items():
         if key not in now or now[key] is not value:
             assign(holder, key, value)
