@@ -18,7 +18,6 @@ from swiftguard.supervise.devices import Monitor
 
 _PROBE = Path(runtime.__file__).parent
 BOOT_FOLDER = str(_PROBE / "boot")
-_BOOT_VARIABLE = "SWIFTGUARD_BOOT"  # for swiftguard.pth
 SHIM_MARK = "swiftguard-shims"
 OWN_BASH_ENV = "SWIFTGUARD_OWN_BASH_ENV"  # the user's BASH_ENV, while swiftguard's stands in its place
 
@@ -29,7 +28,7 @@ def with_hooks(command: Command, environ: Mapping[str, str], hooks: Hooks) -> Co
     usual = command.env.get("PYTHONPATH", environ.get("PYTHONPATH"))
     env = {**command.env, "PYTHONPATH": os.pathsep.join(filter(None, (BOOT_FOLDER, usual)))}
     env[runtime.HOOKS_VARIABLE] = write(Envelope(hooks))
-    env[_BOOT_VARIABLE] = os.path.join(BOOT_FOLDER, "sitecustomize.py")
+    env[runtime.BOOT_VARIABLE] = os.path.join(BOOT_FOLDER, "sitecustomize.py")
     return replace(command, env=env)
 
 
@@ -59,7 +58,7 @@ def own_environment() -> dict[str, str]:
     if environ.pop(runtime.HOOKS_VARIABLE, None) is None:
         return environ
     for name, value in list(environ.items()):
-        if name in (_BOOT_VARIABLE, DECLINED_VARIABLE) or (name == "BASH_ENV" and SHIM_MARK in value):
+        if name in (runtime.BOOT_VARIABLE, DECLINED_VARIABLE) or (name == "BASH_ENV" and SHIM_MARK in value):
             del environ[name]
         elif name in ("PATH", "PYTHONPATH"):
             kept = [folder for folder in value.split(os.pathsep) if folder != BOOT_FOLDER and SHIM_MARK not in folder]

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .attach.hooks import Attachment
 
 HOOKS_VARIABLE = "SWIFTGUARD_HOOKS"
+BOOT_VARIABLE = "SWIFTGUARD_BOOT"  # names the file that loads the probe, where PYTHONPATH does not lead to it
 PLAN_FILE = "plan.json"
 COPY = "swiftguard_runtime"  # the name of this package beside a recipe's plan
 _PROBE = "_swiftguard_probe"  # the name under which `boot` loads this package
@@ -64,6 +65,10 @@ def guard(trainer: Any, **allowed: Any) -> None:
 def follow(side_file: str) -> None:
     """For a recipe's `sitecustomize`: Trainers follow the plan beside it. A supervisor's probe takes it over."""
     global _attachment
+    if _PROBE not in sys.modules and os.path.isfile(boot := os.environ.get(BOOT_VARIABLE, "")):
+        import runpy
+
+        runpy.run_path(boot)  # a guarded script has put the plan before the probe on PYTHONPATH
     probe = sys.modules.get(_PROBE)
     if __name__ != _PROBE and hasattr(probe, "follow"):
         return probe.follow(side_file)  # type: ignore[union-attr,no-any-return]

@@ -56,13 +56,14 @@ def with_plan(command: Command, environ: Mapping[str, str], side_dir: Path, plan
 
     if plan.is_empty:
         return command
+    command = _typed(command, environ)
     for folder, earlier in plans_in(command.files).items():
         if earlier.step.training == plan.step.training:
             plan = plan.over(earlier)
             command = without(command, [folder])
     digest = hashlib.sha256(json.dumps(plan.to_data(), sort_keys=True).encode()).hexdigest()[:8]
     folder = os.path.abspath(side_dir / f"plan-{digest}")
-    command = with_entries(_typed(command, environ), lambda entries: [entry_for(folder, command.cwd), *entries])
+    command = with_entries(command, lambda entries: [entry_for(folder, command.cwd), *entries])
     return replace(command, files={**command.files, **files_of(plan, folder)})
 
 

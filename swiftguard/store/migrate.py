@@ -1,4 +1,4 @@
-"""All that is known of format 1 of the recipe, and of the journals' keys of its time.
+"""All that is known of format 1 of the recipe, and of the journals of its time.
 
 Such a recipe has no `plan`. Its `files` hold the code that does the same, and it still runs that code. Journals, plans
 of nights and results have kept their format.
@@ -41,6 +41,15 @@ def facts_of_a_key(command: Sequence[object], chosen: Mapping[str, object]) -> l
     """A journal's key held the version, and spelled out the defaults of the policy."""
     known = (*_POLICY, "step_guard", "max_token_loss")
     return [_RELEASE, *command, _POLICY | {name: value for name, value in chosen.items() if name in known}]
+
+
+def with_todays_check(stored: dict[str, Any]) -> dict[str, Any]:
+    """An outcome or a verdict of a journal. One reason to keep the typed batch had a field of its own."""
+    check = stored.get("check") or {}
+    if not check.get("reweighs_last_step") or check.get("why_flags_differ"):
+        return stored
+    why = "the rows of an epoch's short last step would weigh otherwise"
+    return {**stored, "check": {**check, "why_flags_differ": why}}
 
 
 def upgraded(document: Mapping[str, Any], command: Command) -> Command:

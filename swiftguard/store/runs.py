@@ -18,6 +18,7 @@ from swiftguard.knobs import Settings
 from swiftguard.runtime.codec import decode, encode
 from swiftguard.store.files import write_atomically, writing
 from swiftguard.store.journal import FORMAT, Busy, Journal, Record, read_journal
+from swiftguard.store.migrate import with_todays_check
 
 JOURNAL = "journal.jsonl"
 _PARTS = ("runs", "remembered")
@@ -114,15 +115,16 @@ def run_of(folder: Path, records: list[Record]) -> Run:
         latest = {record["record"]: record for record in records}
         start = latest["start"]
         launches = [decode(RealLaunch, record["launch"]) for record in records if record["record"] == "real"]
+        outcomes = (with_todays_check(record["outcome"]) for record in records if record["record"] == "outcome")
         return Run(
             folder,
             decode(Job, start["job"]),
             decode(Policy, start["policy"]),
             start["date"],
             start["hardware"],
-            [decode(Outcome, record["outcome"]) for record in records if record["record"] == "outcome"],
+            [decode(Outcome, outcome) for outcome in outcomes],
             list({launch.launch: launch for launch in launches}.values()),
-            decode(Verdict, latest["verdict"]["verdict"]) if "verdict" in latest else None,
+            decode(Verdict, with_todays_check(latest["verdict"]["verdict"])) if "verdict" in latest else None,
             latest.get("verdict", {}).get("recipe"),
             end.exit_code if (end := end_of(records)) else None,
         )

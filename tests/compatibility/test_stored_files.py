@@ -1,6 +1,8 @@
 """What a released version stored opens whole: every value that it wrote is read back."""
 
 import json
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -17,14 +19,17 @@ from swiftguard.store.recipe import read_recipe
 from swiftguard.store.runs import StateFolder, read_run
 
 STORED = Path(__file__).parent / "format-1"
-RUNS = pytest.mark.parametrize("run", ["rehearsed", "resumed"])
+RUNS = sorted(str(path.parent.relative_to(STORED)) for path in STORED.rglob("recipe.yaml"))
+NIGHTS = pytest.mark.parametrize("night", ["night", "60751de/night"])
+# No value has these fields any more. The first two bounded a search, and the third is now a reason: see its own test.
+RETIRED = {"batch_multiple", "eval_batch_multiple", "reweighs_last_step"}
 
 
 def assert_holds(read, stored):
     """`read` may have keys that were added since."""
     if isinstance(stored, dict):
-        for key, value in stored.items():
-            assert_holds(read[key], value)
+        for key in stored.keys() - RETIRED:
+            assert_holds(read[key], stored[key])
     elif isinstance(stored, list):
         for mine, theirs in zip(read, stored, strict=True):
             assert_holds(mine, theirs)
@@ -36,7 +41,9 @@ def swiftguard(*words):
     return subprocess.run([sys.executable, "-m", "swiftguard", *words], capture_output=True, text=True, check=True)
 
 
-@pytest.mark.parametrize("name", ["rehearsed/recipe.yaml", "resumed/recipe.yaml", "night/fits--cpu.yaml"])
+@pytest.mark.parametrize(
+    "name", [*(f"{run}/recipe.yaml" for run in RUNS), "night/fits--cpu.yaml", "60751de/night/fits--cpu.yaml"]
+)
 def test_a_recipe(name):
     stored, recipe = yaml.safe_load((STORED / name).read_text()), read_recipe(STORED / name)
     assert recipe.document == stored
@@ -46,11 +53,14 @@ def test_a_recipe(name):
         "cwd": stored["workdir"],
         "files": stored.get("files", {}),
     }
-    batch = f"--per_device_train_batch_size {stored['settings']['batch_size']}"
-    assert batch in swiftguard("export", STORED / name).stdout
+    exported = swiftguard("export", STORED / name)
+    assert shlex.split(exported.stdout.rpartition("\nexec ")[2].replace("\\\n", ""))[:-1] == [
+        re.sub(r".*\.files/", "$files/", word) for word in stored["command"]
+    ]
+    assert "warning" not in exported.stderr
 
 
-@RUNS
+@pytest.mark.parametrize("run", RUNS)
 def test_a_journal(run, tmp_path):
     records = [json.loads(line) for line in (STORED / run / "journal.jsonl").read_text().splitlines()]
 
@@ -61,31 +71,42 @@ def test_a_journal(run, tmp_path):
     assert_holds(encode([read.job, read.policy]), [*stored("start", "job"), *stored("start", "policy")])
     assert [read.started, read.hardware] == [*stored("start", "date"), *stored("start", "hardware")]
     assert_holds(encode(read.outcomes), stored("outcome", "outcome"))
-    assert_holds(encode(read.real_launches), stored("real", "launch"))
+    latest = {launch["launch"]: launch for launch in stored("real", "launch")}  # an entry replaces an earlier one
+    assert_holds(encode(read.real_launches), list(latest.values()))
     assert_holds(encode(read.verdict), stored("verdict", "verdict")[-1])
     assert (read.recipe, read.exit_code) == (stored("verdict", "recipe")[-1], 0)
     swiftguard("report", STORED / run, "--output", tmp_path / "page.html")
     assert "batch_size" in (tmp_path / "page.html").read_text()
 
 
-@RUNS
+def test_a_short_last_step_still_keeps_the_typed_batch(tmp_path):
+    text = (STORED / "60751de/savers/journal.jsonl").read_text()
+    (tmp_path / "journal.jsonl").write_text(text.replace('"reweighs_last_step": false', '"reweighs_last_step": true'))
+    assert read_run(STORED / "60751de/savers").verdict.check.why_flags_differ is None
+    assert "short last step" in read_run(tmp_path).verdict.check.why_flags_differ
+    assert "short last step" in read_run(tmp_path).outcomes[0].check.why_flags_differ
+
+
+@pytest.mark.parametrize("run", ["rehearsed", "resumed"])
 def test_a_remembered_recipe(run, tmp_path):
     (tmp_path / "remembered").mkdir()
     stored = json.loads(Path(shutil.copy(STORED / run / "remembered.json", tmp_path / "remembered/k.json")).read_text())
     assert_holds(encode(StateFolder(tmp_path).recall("k")), [stored["verdict"], stored["typed"], stored["trials"]])
 
 
-def test_a_plan():
-    plan = read_plan(STORED / "night/plan.yaml")
-    assert (plan.output, plan.timeout, len(plan.pairs)) == (STORED / "night/nightly", 300, 6)
+@NIGHTS
+def test_a_plan(night):
+    plan = read_plan(STORED / night / "plan.yaml")
+    assert (plan.output, plan.timeout, len(plan.pairs)) == (STORED / night / "nightly", 300, 6)
     assert {pair.target for pair in plan.pairs} == {Target("cpu", 0, None, 1 << 30), Target("h100", 8, "H100")}
     job = plan.pairs[0].job
     assert (job.name, job.effective_batch, job.command.env) == ("fits", 16, {"USE_HF": "1"})
     assert job.command.argv[:6] == ("./swift", "sft", "--model", "m", "--dataset", "fits.json")
 
 
-def test_a_nights_results_are_the_next_nights_baseline(tmp_path):
-    folder = Path(shutil.copytree(STORED / "night", tmp_path / "night"))
+@NIGHTS
+def test_a_nights_results_are_the_next_nights_baseline(night, tmp_path):
+    folder = Path(shutil.copytree(STORED / night, tmp_path / "night"))
     stored = json.loads((folder / "results.json").read_text())
     assert read_results(folder / "results.json") == stored
     assert {entry["status"] for entry in stored["results"]} > set(CONCLUSIVE)

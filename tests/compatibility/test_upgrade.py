@@ -13,7 +13,6 @@ from swiftguard.store import fingerprint, runs
 from tests.fakes.machine import Card
 from tests.run.test_resume import GUARD, SWIFT, kill_at_the_pause, steps
 
-FIRST_RELEASE = "60751de"
 JOB = Job(Command(("swift", "sft"), cwd="/project"), "ms-swift", Settings(batch_size=8))
 HARDWARE = [{"name": "a card", "memory": 1 << 30}]
 
@@ -51,10 +50,10 @@ def test_a_run_with_other_options_is_another_run():
     assert set(keys(Policy())).isdisjoint(keys(replace(Policy(), headroom=0.2)))
 
 
-@pytest.fixture
-def first_release(tmp_path):
+@pytest.fixture(params=["12c68dc", "60751de"])
+def first_release(request, tmp_path):
     root = Path(__file__).parents[2]
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE, "swiftguard"], cwd=root, capture_output=True)
+    archive = subprocess.run(["git", "archive", request.param, "swiftguard"], cwd=root, capture_output=True)
     if archive.returncode:
         pytest.skip("this checkout lacks the project's history")
     (folder := tmp_path / "released").mkdir()

@@ -251,3 +251,18 @@ def test_a_process_group_that_is_added_for_zero_has_no_fixed_port(work):
     assert sharded.env == {"NPROC_PER_NODE": "1", "PET_STANDALONE": "1", "PET_LOCAL_ADDR": "127.0.0.1"}
     placed = read(sharded, work.environ, None).retarget(gpus=2, port=29400, side_dir=work.side)
     assert placed.env == {"NPROC_PER_NODE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29400"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_kept"),
+    [
+        ("--model m --resume_from_checkpoint old", False),
+        ("--model m --resume_from_checkpoint old --resume_only_model true", True),
+        ("--model m --resume_from_checkpoint old --ignore_data_skip true", True),
+        ("--model m --resume_from_checkpoint true", True),
+        ("--resume_from_checkpoint old", True),
+    ],
+)
+def test_a_recipe_keeps_a_checkpoint_only_where_the_training_begins_with_it(work, flags, is_kept):
+    training = work.read(f"swift sft {flags}")
+    assert ("--resume_from_checkpoint" in training.render(training.job.settings, work.side, anew=True).argv) == is_kept

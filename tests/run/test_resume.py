@@ -122,6 +122,9 @@ def test_a_typed_checkpoint_is_resumed_with_the_new_batch(machine):
     assert result.returncode == 0, result.stderr
     assert machine.trained_steps() == steps((9, 9), (9, 12))
     assert {step["rows"] for step in machine.events("step") if not step["trial"]} == {12}
+    assert "--resume_from_checkpoint" not in machine.recipe()["command"]
+    assert machine.recipe()["resumed_from"] == str(machine.folder / "output/checkpoint-8")
+    assert "leaves out --resume_from_checkpoint output/checkpoint-8" in result.stderr
 
 
 @pytest.mark.slow

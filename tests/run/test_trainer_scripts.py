@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from tests.fakes.machine import HERE, Card
+from tests.fakes.machine import Card
+from tests.run.projects import add_transformers
 from tests.run.test_resume import kill_at_the_pause, steps
 
 pytestmark = pytest.mark.slow
@@ -16,8 +17,7 @@ GUARD = "--no-rehearse --recipe r.yaml"
 
 @pytest.fixture(autouse=True)
 def transformers(machine):
-    machine.write("transformers/__init__.py", "")
-    shutil.copy(HERE / "hf_trainer.py", machine.folder / "transformers/trainer.py")
+    add_transformers(machine)
 
 
 def trainings(machine):

@@ -123,6 +123,24 @@ def test_a_recipe_that_another_run_wrote_meanwhile_outlasts_a_disproved_fit(mach
     assert path.read_text() == EARLIER
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("earlier", [EARLIER, None])
+def test_two_runs_that_finish_with_one_recipe_both_keep_theirs(machine, earlier):
+    if earlier:
+        machine.write("r.yaml", earlier)
+    machine.workload(fault="pause", fault_step=1)
+    slower = machine.start(f"{GUARD} {SFT} --output_dir slower", text=True)
+    machine.wait_for_pause()
+    machine.workload()
+    assert machine.guard(f"{GUARD} {SFT} --output_dir faster").returncode == 0
+    machine.unpause()
+    said = slower.communicate()[1]
+    assert slower.returncode == 0
+    assert machine.recipe()["command"][-1] == "faster"
+    assert "r.yaml was written by another run meanwhile" in said
+    assert machine.recipe(said.split("the recipe is ")[1].strip())["command"][-1] == "slower"
+
+
 def test_a_folder_that_stays_locked_is_written_to_all_the_same(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_TURN_SECONDS", 0.2)
     with files.taking_turns(tmp_path / "r.yaml"):
