@@ -1,5 +1,5 @@
 # Written by swiftguard. Train with it: swiftguard replay RECIPE
-format: 1
+format: 2
 command: [swift, sft, --model, Qwen/Qwen2.5-7B, --model_type, qwen2, --template, qwen, --use_hf, 'true', --check_model,
   'false', --report_to, none, --dataloader_num_workers, '0', --tuner_type, lora, --torch_dtype, bfloat16, --dataset,
   train.jsonl, --max_length, '8192', --num_train_epochs, '1', --output_dir, out, --per_device_train_batch_size,

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -31,12 +32,14 @@ def on_the_cpu(folder):
     if subprocess.run(night, env=rig.environment("swift4")).returncode:
         sys.exit("the night failed, so its recipes were left as they are")
     for path in (folder / "nightly/recipes").glob("*.yaml"):
-        yield path.name, read_recipe(path).document
+        yield path.name, with_relative_paths(read_recipe(path).document)
 
 
 def with_relative_paths(recipe):
     """So that its side files are written wherever it is used."""
-    return json.loads(json.dumps(recipe).replace(f"{recipe['workdir']}/r.files/", "recipe.files/"))
+    side_dir = rf'{re.escape(recipe["workdir"])}/[^":]*\.files/'
+    anywhere = {key: value for key, value in recipe.items() if key != "written_to"}
+    return json.loads(re.sub(side_dir, "recipe.files/", json.dumps(anywhere)))
 
 
 def on_emulated_cards(folder):

@@ -1,5 +1,5 @@
 # Written by swiftguard. Train with it: swiftguard replay RECIPE
-format: 1
+format: 2
 command: [swift, sft, --model, ./tiny, --model_type, llama, --template, qwen, --use_hf, 'true', --check_model, 'false',
   --torch_dtype, float32, --report_to, none, --dataloader_num_workers, '0', --num_train_epochs, '1', --output_dir,
   out, --dataset, late.jsonl, --per_device_train_batch_size, '2', --gradient_accumulation_steps, '6', --use_cpu,

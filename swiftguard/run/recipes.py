@@ -118,7 +118,8 @@ class RecipeKeeper:
         return self._training.edits_to_the_file(settings, self._side_dir, resolved.original)
 
     def _side_dir_of(self, path: Path) -> Path:
-        return (self._own_path if is_stream(path) else path).with_suffix(SUFFIX)
+        own = self._own_path if is_stream(path) else path
+        return Path(os.path.realpath(own.parent), own.name).with_suffix(SUFFIX)
 
     def store(self, verdict: Verdict, resolved: ResolvedJob) -> None:
         verdict = replace(verdict, check=resolved.check)

@@ -39,8 +39,8 @@ def moved(command: Command, old: Path, new: Path, cwd: str | None = None) -> Com
         return pattern.sub(lambda match: places[match[0]], text)
 
     def in_word(word: str) -> str:
-        place = None if os.path.isabs(word) else places.get(located(word, command))
-        if place and re.search(r"\s", place):  # which is why it was relative: see LlamaFactoryCommand.render
+        place = places.get(located(word, command))
+        if place and re.search(r"\s", place) and not os.path.isabs(word):  # see LlamaFactoryCommand.render
             return os.path.relpath(place, cwd)
         return place or in_text(word)
 

@@ -10,15 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from swiftguard import runtime
-from swiftguard.core import Command, UserError
+from swiftguard.core import EXIT_OWN_ERROR, Command, UserError
 from swiftguard.runtime.recipe_plan import RecipePlan
 from swiftguard.side_files.python_path import HOOK, entry_for, folders_on, located, with_entries
 
-_FOLLOWS = f"""try:  # With this folder on PYTHONPATH, Trainers follow its {runtime.PLAN_FILE}.
-    import {runtime.COPY}
-    {runtime.COPY}.follow(__file__)
+_FOLLOWS = f"""import os, sys  # With this folder on PYTHONPATH, Trainers follow its {runtime.PLAN_FILE}.
+try:
+    __import__("{runtime.COPY}").follow(__file__)
 except Exception as error:  # Python would only mention it, and train without the plan
-    raise SystemExit(f"cannot follow the plan beside {{__file__}}: {{error!r}}. Export the recipe again.")
+    print(f"{{__file__}}: {{error!r}}. Export the recipe again.", file=sys.stderr); os._exit({EXIT_OWN_ERROR})
 """
 
 

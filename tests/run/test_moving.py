@@ -101,8 +101,9 @@ def test_a_script_never_trains_without_its_plan_and_an_export_writes_it_again(ma
     (folder,) = project.glob("r.files/plan-*")
     (folder / lost).rename(project / "lost")
     result = machine.plain("sh", "t.sh")
-    assert result.returncode != 0
+    assert result.returncode == 125
     assert "r.files" in result.stderr
+    assert "Traceback" not in result.stderr
     assert batches(machine) == []
     machine.guard("export r.yaml")
     assert_trained_in(project, machine, machine.plain("sh", "t.sh"))
