@@ -60,6 +60,8 @@ def test_an_unfinished_night_is_resumed_unless_it_is_stale_or_edited(tmp_path):
 
 def test_the_results_and_the_page_count_each_kind_of_loss(tmp_path):
     recipe = {
+        "format": 2,
+        "workdir": ".",
         "command": ["swift", "sft"],
         "env": {},
         "original": TYPED,
