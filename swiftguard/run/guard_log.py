@@ -20,7 +20,7 @@ from swiftguard.runtime.protocol import Refused, Rescued, Tally
 class _Needs:
     """Of one Trainer."""
 
-    rows: int | None = None
+    rows: dict[int, int] = field(default_factory=dict)  # by rank
     eval_rows: int | None = None
     knobs: dict[str, Any] = field(default_factory=dict)
     refused: dict[str, Any] = field(default_factory=dict)  # the knobs that the check put back, with their typed values
@@ -45,7 +45,8 @@ class GuardLog:
         for tally in tallies:
             if tally.rows or tally.eval_rows:
                 needs = self._needs[tally.training]
-                needs.rows, needs.eval_rows = _least(needs.rows, tally.rows), _least(needs.eval_rows, tally.eval_rows)
+                needs.rows |= {tally.rank: tally.rows} if tally.rows else {}
+                needs.eval_rows = _least(needs.eval_rows, tally.eval_rows)
         rescues = channel.take(Rescued)
         for rescued in rescues:
             needs = self._needs[rescued.training]
@@ -95,7 +96,8 @@ def _settled(settings: Settings, needs: _Needs, *, has_failed: bool) -> Settings
     if has_failed:  # what the allocator was given late says nothing of a run that starts with it
         switched = replace(settings, **needs.knobs).with_allocator_of(settings)
         return switched.with_batch(1) if needs.failed_at_one_row else settings
-    size, eval_size = _within(settings.batch_size, needs.rows), _within(settings.eval_batch_size, needs.eval_rows)
+    size = _within(settings.batch_size, _least(*needs.rows.values()))
+    eval_size = _within(settings.eval_batch_size, needs.eval_rows)
     return _with(replace(settings.with_batch(size), eval_batch_size=eval_size, **needs.knobs), needs.refused)
 
 

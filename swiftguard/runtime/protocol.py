@@ -298,10 +298,11 @@ class Tally(Message):
 
     split: int = 0  # steps
     redone: int = 0
-    rows: Optional[int] = None  # the most that every batch was seen to hold, where an OOM had forced a split
+    rows: Optional[int] = None  # the largest batch that is known to fit so far, once an OOM has forced a split
     eval_rows: Optional[int] = None
     step: int = 0
     training: int = 1  # which of the script's calls of Trainer.train
+    rank: int = 0
 
 
 @dataclass(frozen=True)

@@ -180,3 +180,33 @@ def test_in_a_container_a_buffer_of_its_own_is_told_from_a_neighbours(cards):
     (workspace.folder / "crowded.py").write_text("import ctypes" + CROWDED.replace("neighbour(16)", OWN_BUFFER))
     result = succeeded(workspace.guarded("--memory-limit", "8GiB", "python", "crowded.py"))
     assert 6 <= float(result.stdout) <= 6.25
+
+
+FROM_STEP_4 = """
+import os, struct, torch, transformers
+
+def neighbour(mib):
+    with open(os.environ["EMULATED_GPU"] + "/ledger", "r+b") as ledger:
+        ledger.seek(64)
+        ledger.write(struct.pack("Q", mib << 20))
+
+def step(self, *args, original=transformers.Trainer.get_batch_samples):
+    if self.state.global_step == 3:
+        torch.cuda.empty_cache()
+        neighbour((torch.cuda.mem_get_info()[0] >> 20) - 2500)
+    return original(self, *args)
+
+transformers.Trainer.get_batch_samples = step
+"""
+
+
+@pytest.mark.extended
+def test_a_rescue_from_a_neighbour_does_not_shrink_the_recipes_batch(cards):
+    workspace = cards(80)
+    workspace.write_rows("rows.jsonl", [600] * 40)
+    (workspace.folder / "neighbour.py").write_text(FROM_STEP_4)
+    typed = command(MODEL, "rows.jsonl", 8, 1, "--external_plugins", "neighbour.py")
+    succeeded(workspace.guarded("--no-rehearse", "--recipe", "r.yaml", *typed))
+    recipe = workspace.recipe()
+    assert recipe["guard"] == {"steps_split": 2, "steps_redone": 1}
+    assert recipe["settings"]["batch_size"] == 8

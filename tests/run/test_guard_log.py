@@ -29,6 +29,11 @@ def test_the_recipe_gets_a_divisor_of_the_smallest_piece_that_passed():
     assert log.added_to(PASSED, 1).settled == Settings(4, 3, eval_batch_size=2)
 
 
+def test_each_ranks_latest_word_counts():
+    log = log_of([Tally(1, 1, rows=1), Tally(1, 1, rows=4, rank=1)], [Tally(rows=6, step=2)])
+    assert log.added_to(PASSED, 1).settled.batch_size == 4
+
+
 def test_another_trainers_rescue_stays_out_of_the_recipe():
     log = log_of([Tally(1, 1, rows=2, training=2)])
     assert (log.added_to(PASSED, 1).settled, log.other_trainings(1)) == (None, [2])

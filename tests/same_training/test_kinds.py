@@ -40,7 +40,9 @@ EVALUATIONS = (
     "an_evaluation_that_generates",
     "an_evaluation_with_no_room_for_its_shortened_rows",
 )
+PROVEN_ROWS = {"one_long_row_among_short_ones": 2, "a_training_that_grows": 2}
 STATE = ("state_in_odd_places", "state_that_cannot_be_put_back")
+OTHERS = (*EVALUATIONS, *PROVEN_ROWS, *STATE)
 LIBRARIES = {
     **dict.fromkeys(("packed_rows", "wrapped_rows", "padding_free", "dpo"), FLOAT32),
     **dict.fromkeys(("four_bits", "eight_bits"), BFLOAT16),
@@ -78,19 +80,26 @@ def test_what_cannot_is_stopped_before_the_optimizer_steps_and_rescued_whole(in_
 
 @pytest.mark.parametrize("name", EVALUATIONS)
 def test_an_evaluation_in_pieces_gives_the_typed_loss_and_predictions(in_process, name):
-    pair = in_process("kinds", [*EVALUATIONS, *STATE])[name]
+    pair = in_process("kinds", OTHERS)[name]
     assert "eval_loss" in pair.results[0]["numbers"]
     assert gaps(*pair.results, **FLOAT32) == []
     assert any(tally.eval_rows for tally in pair.events(Tally))
 
 
+@pytest.mark.parametrize("name", PROVEN_ROWS)
+def test_after_a_rescue_the_recipe_gets_the_largest_batch_that_the_run_has_shown_to_fit(in_process, name):
+    pair = in_process("kinds", OTHERS)[name]
+    assert gaps(*pair.results, **FLOAT32) == []
+    assert pair.events(Tally)[-1].rows == PROVEN_ROWS[name]
+
+
 def test_state_in_closures_classes_and_defaults_is_put_back(in_process):
-    typed, guarded = in_process("kinds", [*EVALUATIONS, *STATE])["state_in_odd_places"].results
+    typed, guarded = in_process("kinds", OTHERS)["state_in_odd_places"].results
     assert guarded == typed
 
 
 def test_no_step_is_taken_once_the_undo_is_disproved(in_process):
-    pair = in_process("kinds", [*EVALUATIONS, *STATE])["state_that_cannot_be_put_back"]
+    pair = in_process("kinds", OTHERS)["state_that_cannot_be_put_back"]
     assert Reached("no way back") in pair.events(Reached)
     assert "'loss'" not in (pair.folder / "guarded/log.txt").read_text()
 

@@ -77,4 +77,5 @@ class Reporter:
         self.listener.try_to_send(Refused(self._trainer.state.global_step, knobs, reason, self.training))
 
     def count(self, tally: Tally) -> None:
-        self.listener.try_to_send(replace(tally, step=self._trainer.state.global_step, training=self.training))
+        place = {"step": self._trainer.state.global_step, "rank": self._trainer.args.process_index}
+        self.listener.try_to_send(replace(tally, training=self.training, **place))

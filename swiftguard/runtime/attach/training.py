@@ -14,6 +14,7 @@ from ..check.before import uneven_groups
 from ..check.comparing import Comparer
 from ..check.during import Vetter
 from ..plan import allocator
+from ..plan.proven import Proven
 from ..plan.remedies import Remedy, Shortage
 from ..protocol import EMERGENCY_CHECKPOINT, Fault, SavedStep, Tally
 from ..redo import oom
@@ -58,7 +59,8 @@ class TrainingGuard:
         self._attempts = 0
         self._has_retried = False
         self._is_counted = False
-        self._proven_rows: int | None = None  # see `Tally.rows`
+        self._proven = Proven(course.adapter, self._splitter)
+        self._told_rows: int | None = None
 
     def fetch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """In the place of `get_batch_samples`."""
@@ -187,6 +189,7 @@ class TrainingGuard:
                 self._cut()
                 return True
             oom.release()
+            self._proven.note_an_oom()
             remedy = self._next_remedy(cut, piece)
             rows = len(piece.places) or cut.batch.count
             words, knobs = remedy[1:] if remedy else (None, {})
@@ -228,12 +231,16 @@ class TrainingGuard:
         return remedy
 
     def _end(self) -> None:
-        split = [cut for cut in self._cuts if cut is not None and not cut.is_whole]
-        if split and self._course.plan.tokens is not None:
-            sizes = [len(cut.pieces[0].places) for cut in split]
-            self._proven_rows = min(*sizes, self._proven_rows or sizes[0])
-        if split or self._attempts:
-            self._reporter.count(Tally(int(bool(split)), int(self._attempts > 0), self._proven_rows))
+        cuts = list(filter(None, self._cuts))
+        is_split = not all(cut.is_whole for cut in cuts)
+        rows = self._told_rows
+        with self._reporter.own_work():
+            if self._redoes and self._reporter.is_sound:
+                self._proven.note(cuts, self._course.plan)
+                rows = self._proven.rows
+        if is_split or self._attempts or rows != self._told_rows:
+            self._reporter.count(Tally(int(is_split), int(self._attempts > 0), rows))
+        self._told_rows = rows
         self._batches = []
         self._cuts = []
         self._start = None

@@ -138,6 +138,14 @@ def room(device: Any) -> int:
     return 1 << 60 if limit == resource.RLIM_INFINITY else limit - used
 
 
+def held_outside(device: Any) -> int:
+    """Of a card, all that is not in this process's allocator: its context, and its neighbours."""
+    if device.type != "cuda":
+        return 0
+    free, total = torch.cuda.mem_get_info(device)
+    return int(total - free - torch.cuda.memory_reserved(device))
+
+
 def state_of(optimizer: Any) -> list[Any]:
     states = (state for state in getattr(optimizer, "state", {}).values() if isinstance(state, dict))
     return [value for state in states for value in state.values() if torch.is_tensor(value)]

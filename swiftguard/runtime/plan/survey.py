@@ -32,8 +32,8 @@ class Surveyor:
         self._padded, self._logits = adapter.is_padded(), adapter.logits()
         self._rows_per_step = trainer.args.per_device_train_batch_size * trainer.args.gradient_accumulation_steps
         self._steps = 0
-        self._frees_gradients = _frees_gradients(adapter)
-        self.train = adapter.rows(trainer.get_train_dataloader())
+        self._frees_gradients = frees_gradients(adapter)
+        self.train = adapter.rows(adapter.train_loader(trainer._train_batch_size))
         self.eval: Source | None = None
         datasets, args = trainer.eval_dataset, trainer.args
         self._eval_is_partial = isinstance(datasets, dict) and len(datasets) > 1
@@ -151,7 +151,7 @@ class Surveyor:
         return epochs
 
 
-def _frees_gradients(adapter: TrainerAdapter) -> bool:
+def frees_gradients(adapter: TrainerAdapter) -> bool:
     """Whether much memory is free at the start of each step. Older versions do not begin a step with each epoch."""
     if adapter.is_sharded or not hasattr(adapter.trainer, "get_batch_samples"):
         return False

@@ -29,11 +29,11 @@ def attach(trainer):
     Attachment(Hooks(channel=os.getcwd())).guard(trainer, Guard(True, True, SWITCHES, "saved"))
 
 
-def run(trainer, is_guarded, room_mib=1500, mib=1.0, **options):
+def run(trainer, is_guarded, room_mib=1500, mib=1.0, grows_at=common.Case.grows_at, **options):
     if is_guarded and room_mib:
         limit = psutil.Process().memory_info().data + (room_mib << 20)
         resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
-    common.train(trainer, common.Case(mib=mib), **options)
+    common.train(trainer, common.Case(mib=mib, grows_at=grows_at), **options)
 
 
 def in_a_fork(case, folder, is_guarded):

@@ -358,6 +358,22 @@ def noisy(factor):
 
 
 @case
+def one_long_row_among_short_ones():
+    """Two of its length would fit, as the pieces of the other batches show. It has a piece to itself."""
+    draw = random.Random(0)
+    lengths = [150, *[12] * 7, *[38] * 8]
+    args = arguments(train_sampling_strategy="sequential")
+    return Trainer(llama(), args, common.collate, [common.row(length, draw) for length in lengths]), {}
+
+
+@case
+def a_training_that_grows():
+    """Its first steps ran whole, which says nothing of the later ones."""
+    draw = random.Random(0)
+    return Trainer(llama(), arguments(), common.collate, [common.row(30, draw) for _ in range(32)]), {"grows_at": 3}
+
+
+@case
 def state_in_odd_places():
     """It fits, and must be bit for bit."""
 
