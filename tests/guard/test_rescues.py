@@ -113,10 +113,9 @@ def test_it_is_taken_from_one_of_two_ranks_in_forward_backward_and_evaluation(de
 def test_a_rank_of_three_is_checked_and_redone_alone_while_ddp_reduces_by_itself(device, where):
     """DDP builds its buckets anew in the second step's first forward pass."""
     flags = "--ddp_backend gloo --ddp_find_unused_parameters false --num_train_epochs 4"
-    command = device.sft("short.jsonl", 12, 1, *FAST, *flags.split())
-    device.more_host_mib = 200
+    command = device.sft("short.jsonl", 8, 2, *FAST, *flags.split())  # DDP has noticed the last micro-batch
     three = {"NPROC_PER_NODE": "3"}
-    env = two_ranks() | three | {"TAKE": "1:forward", "TAKE_STEPS": "3", "TAKE_RANK": "1"}
+    env = two_ranks() | three | {"TAKE": "1:forward", "TAKE_STEPS": "3", "TAKE_RANK": "1", "TAKE_ALL_BUT_MIB": "80"}
     result = succeeded(device.guarded("--no-rehearse", *command, *NEIGHBOUR, env=env))
     assert starts(result) == 1
     assert "step 1" in rescues(result)

@@ -1,8 +1,10 @@
 """Telling ranks that wait for each other from one that is only slow."""
 
+import gc
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -84,3 +86,23 @@ def test_when_a_silent_rehearsal_is_given_up(monkeypatch, at_work_until, now, re
     monkeypatch.setattr(stalls.time, "monotonic", lambda: now)
     found = stall.reason(last_heard=0)
     assert reason in found if reason else found is None
+
+
+def test_a_look_at_the_rank_keeps_none_of_its_activations(tmp_path):
+    class Activation:
+        pass
+
+    def forward():
+        activation = Activation()
+        looking = threading.Thread(target=watcher._waits_for_a_rank)
+        looking.start()
+        looking.join()
+        return weakref.ref(activation)
+
+    watcher = waiting.Watcher(str(tmp_path))
+    watcher.close()
+    gc.disable()
+    try:
+        assert forward()() is None
+    finally:
+        gc.enable()

@@ -75,6 +75,7 @@ class Watcher:
     def _innermost_frame(self) -> FrameType:
         """On a card the backward pass runs in a thread of torch's own, and may compile there."""
         frames = sys._current_frames()
+        del frames[threading.get_ident()]  # or it would hold itself, and so keep the step's activations alive
         pythons = {thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
         native = [frame for ident, frame in frames.items() if ident not in pythons]
         own = frames[self._watched]

@@ -8,6 +8,7 @@ TAKE_STEPS steps. On the CPU, TAKE_ALL_BUT_MIB takes what is free but for that, 
 import json
 import os
 import resource
+import threading
 
 import psutil
 import torch
@@ -21,12 +22,17 @@ TIMES = {(int(step), phase) for step, phase in (time.split(":") for time in os.e
 LIMIT = resource.getrlimit(resource.RLIMIT_DATA)
 
 
+# A step that is redone has a script's own state put back. A neighbour is none of that, so it is kept out of reach.
+NOW = threading.Event()
+NOW.until = None
+
+
 class Neighbour(transformers.TrainerCallback):
-    step = until = None
+    step = None
 
     def take(self, phase):
-        if IS_MINE and (self.step, phase) in TIMES and self.until is None:
-            self.until = self.step + STEPS - (phase != "eval")
+        if IS_MINE and (self.step, phase) in TIMES and NOW.until is None:
+            NOW.until = self.step + STEPS - (phase != "eval")
             self.leave(SIZE)
 
     def leave(self, without):
@@ -36,11 +42,11 @@ class Neighbour(transformers.TrainerCallback):
             resource.setrlimit(resource.RLIMIT_DATA, (LIMIT[0] - without, LIMIT[1]))
         elif without:
             torch.cuda.empty_cache()
-            self.held = torch.empty(
+            NOW.held = torch.empty(
                 min(without, torch.cuda.mem_get_info()[0] - (24 << 20)), dtype=torch.uint8, device="cuda"
             )
         else:
-            del self.held
+            del NOW.held
             torch.cuda.empty_cache()
 
     def on_train_begin(self, args, state, control, model, **_):
@@ -56,8 +62,8 @@ class Neighbour(transformers.TrainerCallback):
         self.step = state.global_step + 1
 
     def on_step_end(self, args, state, control, **_):
-        if self.until is not None and self.step >= self.until:
-            self.until = None
+        if NOW.until is not None and self.step >= NOW.until:
+            NOW.until = None
             self.leave(0)
         if IS_MINE:
             held = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else psutil.Process().memory_info().rss
