@@ -3,15 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-from swiftguard.frameworks.command.invocation import Invocation
-
-if TYPE_CHECKING:
-    from swiftguard.frameworks.writing import TrainingCommand
 
 TRAINER_STATE = "trainer_state.json"
 
@@ -42,8 +36,7 @@ class CheckpointLayout:
 @dataclass(frozen=True)
 class Framework:
     name: str  # in JSON and recipes, where a variant has the name of what it builds on
-    match: Callable[[Invocation], int]  # 0 if the command is not its own. The highest wins; "some Trainer script" is 1
-    parse: Callable[[Framework, Invocation, Mapping[str, str], int | None], TrainingCommand]  # with versions and GPUs
+    _: KW_ONLY
     programs: tuple[str, ...] = ()  # its own executables
     packages: tuple[str, ...] = ()  # that hold the code which those start
     is_script: bool = False  # the user's code builds the Trainer, and so may ignore a flag

@@ -20,6 +20,7 @@ from swiftguard.frameworks.command.reach import used_source
 from swiftguard.frameworks.command.topology import Topology
 from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import find_family
+from swiftguard.frameworks.parser import Parser
 from swiftguard.frameworks.reading import NO_VISION_TOWER
 from swiftguard.frameworks.writing import TrainingCommand
 from swiftguard.knobs import KNOBS
@@ -381,4 +382,4 @@ class UnreadScript(ScriptCommand):
         return True
 
 
-HF_TRAINER = Framework("hf-trainer", _match, ScriptCommand, is_script=True)
+HF_TRAINER = Parser("hf-trainer", _match, ScriptCommand, is_script=True)

@@ -22,6 +22,7 @@ from swiftguard.frameworks.ms_swift import config
 from swiftguard.frameworks.ms_swift import versions as history
 from swiftguard.frameworks.ms_swift.frames import Frames
 from swiftguard.frameworks.ms_swift.pixels import CAP_VARIABLES, Pixels
+from swiftguard.frameworks.parser import Parser
 from swiftguard.frameworks.reading import FLOAT32, HALF_PRECISION_FLAGS, NO_VISION_TOWER
 from swiftguard.frameworks.writing import TrainerConfig, TrainingCommand, TrialRun
 from swiftguard.frameworks.zero import Zero
@@ -359,7 +360,7 @@ class SwiftCommand(TrainingCommand):
             draft.arguments.set("ddp_backend", "gloo")
 
 
-MS_SWIFT = Framework(
+MS_SWIFT = Parser(
     "ms-swift",
     _match,
     SwiftCommand,

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Mapping
+from typing import Mapping
 
 from ..check.savers import ruled_out, without
 from ..plan.remedies import Switches
 from ..protocol import Check, Guard, Plan
 from ..trainers.hf import TrainerAdapter
 from .reporter import Reporter
-
-if TYPE_CHECKING:
-    from .evaluation import EvaluationGuard
 
 _CHECKPOINTING_DIFFERS = "the check found that it changes this model's gradient or numbers"
 
@@ -28,7 +25,6 @@ class Course:
         self.check = check
         plan = replace(plan, attention=plan.attention and adapter.has_eager_attention())  # else a flag has turned it
         self.plan = plan
-        self.evaluation: EvaluationGuard | None = None
         # What could not be measured yet is allowed until its first step, which is compared before it counts.
         balances = adapter.balances_experts()
         reasons = dict(ruled_out(adapter, balances_experts=balances) if check.inconclusive else check.savers)

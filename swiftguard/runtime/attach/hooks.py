@@ -8,45 +8,25 @@ import traceback
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from ..patches import after_import, arguments_among, around, wrap
-from ..protocol import Fault, Guard, Hooks, Plan, Reached, Resume
+from ..protocol import Fault, Hooks, Plan, Reached, Resume
 from ..trainers import adapter_for
-from ..trainers.hf import checkpoints
-from .channel import Channel
-from .reporter import Listener, Log, NoWayBack
+from .orders import Orders
+from .reporter import NoWayBack
 
 if TYPE_CHECKING:
     from .course import Course
+    from .evaluation import EvaluationGuard
 
 _AFTERWARDS = "_swiftguard_plan"  # on a Trainer that has trained: its plan and its check, for a later evaluation
-_GUARD = "_swiftguard_guard"  # on a Trainer that was given to `swiftguard.guard`
 
 
-class Attachment:
+class Attachment(Orders):
     def __init__(self, hooks: Hooks) -> None:
-        self.hooks = hooks
-        self.channel = Channel(hooks.channel) if hooks.channel else None
-        self.listener: Listener = self.channel or Log()
-        self.stored: list[Plan] = []  # of recipes' side files
-        self.courses: dict[int, Course] = {}  # by the id of each Trainer that is training
+        super().__init__(hooks)
+        self._evaluations: dict[int, EvaluationGuard] = {}  # like `courses`
         self._trainings = 0
         self._has_resumed = False
         after_import("transformers.trainer", self._patch)
-
-    def guard(self, trainer: Any, guard: Guard) -> None:
-        # Its construction may not have been seen, and an earlier training has cleared ms-swift's argument.
-        is_on = trainer.args.gradient_checkpointing or checkpoints(trainer.model)
-        vars(trainer).setdefault("_was_built_to_checkpoint", bool(is_on))
-        setattr(trainer, _GUARD, guard)
-
-    def guard_of(self, trainer: Any) -> Guard | None:
-        return getattr(trainer, _GUARD, self.hooks.guard)
-
-    def plan_for(self, training: int, own: Plan | None) -> Plan:
-        """The supervisor's `own`, on top of the recipes'. Any Trainer may evaluate in pieces."""
-        plan = Plan(training=training)
-        for other in filter(None, (*self.stored, own)):
-            plan = (other if other.training == training else Plan(eval_rows=other.eval_rows)).over(plan)
-        return plan
 
     def _patch(self, module: Any) -> None:
         self.listener.try_to_send(Reached("transformers"))
@@ -94,6 +74,7 @@ class Attachment:
             try:
                 result = original(trainer, *args, **kwargs)
             finally:
+                self._evaluations.pop(id(trainer), None)
                 if course := self.courses.pop(id(trainer), None):
                     setattr(trainer, _AFTERWARDS, (course.plan, course.check))
         if hooks.trial_arguments:  # what a script does next is to save or upload the trial's model
@@ -128,8 +109,10 @@ class Attachment:
                 if course := self.courses.get(id(trainer)) or self._course_outside_a_training(trainer):
                     from .evaluation import EvaluationGuard
 
-                    course.evaluation = course.evaluation or EvaluationGuard(course)
-                    undo.enter_context(course.evaluation.watching())
+                    guard = self._evaluations.get(id(trainer)) or EvaluationGuard(course)
+                    if id(trainer) in self.courses:
+                        self._evaluations[id(trainer)] = guard
+                    undo.enter_context(guard.watching())
             return original(trainer, *args, **kwargs)
 
     def _course_outside_a_training(self, trainer: Any) -> Course | None:

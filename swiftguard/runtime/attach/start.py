@@ -7,7 +7,7 @@ import functools
 import time
 import traceback
 from dataclasses import replace
-from typing import TYPE_CHECKING, Callable, Iterator, NoReturn
+from typing import Callable, Iterator, NoReturn
 
 import torch
 
@@ -29,24 +29,20 @@ from ..trainers.hf import TrainerAdapter
 from ..trainers.hf_rows import BrokenData, Source
 from ..weights import trained_weights
 from .carrying import Carrier
+from .channel import Channel
 from .course import Course
 from .evaluation import EvaluationGuard
+from .orders import Orders
 from .reporter import NoWayBack, Reporter
 from .training import TrainingGuard
 
-if TYPE_CHECKING:
-    from .channel import Channel
-    from .hooks import Attachment
-
 
 class Start:
-    def __init__(
-        self, attachment: Attachment, adapter: TrainerAdapter, training: int, undo: contextlib.ExitStack
-    ) -> None:
+    def __init__(self, orders: Orders, adapter: TrainerAdapter, training: int, undo: contextlib.ExitStack) -> None:
         """`undo` is closed when the training ends. The rehearsal and its findings are for a script's first one."""
-        self._attachment = attachment
-        self._hooks = attachment.hooks
-        self._listener = attachment.listener
+        self._orders = orders
+        self._hooks = orders.hooks
+        self._listener = orders.listener
         self._adapter = adapter
         self._trainer = adapter.trainer
         self._training = training
@@ -65,14 +61,14 @@ class Start:
 
     @property
     def _channel(self) -> Channel:
-        assert self._attachment.channel is not None
-        return self._attachment.channel
+        assert self._orders.channel is not None
+        return self._orders.channel
 
     def prepare(self, begin_callbacks: Callable[[], object]) -> None:
         hooks = self._hooks
-        guard = self._attachment.guard_of(self._trainer)
+        guard = self._orders.guard_of(self._trainer)
         config = hooks.rehearse if self._training == 1 else None
-        plan = self._attachment.plan_for(self._training, guard.plan if guard else None)
+        plan = self._orders.plan_for(self._training, guard.plan if guard else None)
         why_unchecked = self._adapter.why_irreversible()
         if not (why_unchecked or guard or hooks.is_trial or plan.changes_steps):
             why_unchecked = "the run has no guard in its step"
@@ -81,7 +77,7 @@ class Start:
             self._check = earlier or self._told(by_rule(self._adapter, why_unchecked))
         if config and not (config.only_in_place and self._adapter.why_irreversible()):
             guard = self._rehearse(config, plan, begin_callbacks)
-            plan = self._attachment.plan_for(self._training, guard.plan)
+            plan = self._orders.plan_for(self._training, guard.plan)
         elif self._check is None:
             self._make_check(plan)
         self._prove_the_undo()
@@ -222,7 +218,7 @@ class Start:
 
     def _give_up(self) -> NoReturn:
         """No step may be taken from here. The supervisor starts the command again, and leaves out the probe."""
-        if self._attachment.channel is None:
+        if self._orders.channel is None:
             raise NoWayBack(
                 "swiftguard's check could not be undone, so no step is taken. Start afresh, with a new Trainer and "
                 "model: under the command `swiftguard`, or with no guard."
@@ -240,7 +236,7 @@ class Start:
         if guard is None and plan == Plan(training=plan.training):
             return
         course = Course(adapter, self._reporter, None if reason else guard, plan, check)
-        self._attachment.courses[id(self._trainer)] = course
+        self._orders.courses[id(self._trainer)] = course
         adapter.turn(course.plan)
         if reason or not (plan.changes_steps or (guard and not check.in_lockstep)):
             return

@@ -13,11 +13,12 @@ from typing import Any, Iterable, Mapping, Sequence
 
 import torch
 
+from ..collating import Collate, collated
 from ..protocol import Row
 from ..redo.reach import Reach
 from ..redo.snapshot import rewinding
 from ..shapes import is_encoded, shape_of
-from .keeping import Collate, Kept, collated
+from .keeping import Kept
 
 _MEDIA = re.compile(r"pixel|image|video|audio")
 

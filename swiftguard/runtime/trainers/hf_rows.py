@@ -10,9 +10,9 @@ from typing import Any, Callable, Iterator, NamedTuple
 import numpy as np
 
 from .. import ranks
+from ..collating import collated
 from ..protocol import Row
 from ..shapes import is_encoded, is_stream, shape_of
-from ..step.keeping import collated
 
 _STREAM_ROWS = 2000
 _STREAM_SECONDS = 15
