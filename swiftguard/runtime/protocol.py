@@ -11,6 +11,8 @@ EMERGENCY_CHECKPOINT = "emergency checkpoint"  # a `Fault.part` that is no conse
 CHUNK, TILE = 256, 512  # positions in a slice of the logits, and of an MLP. A saver leaves a smaller batch alone
 SLOW_SAVERS = ("tiled_mlp", "activation_offload")  # they rest on batches that fit without them
 IN_STEP_SAVERS = ("chunked_loss", "detached_tower", *SLOW_SAVERS)  # our own code, which a plan turns on
+# A loss is already scaled for the whole step, or is a mean over next tokens, all labels, or rows.
+WEIGHTINGS = ("scaled", "tokens", "labels", "rows")
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,7 @@ class Message:
 class Check(Message):
     """Which changes give the typed gradient."""
 
-    weighting: Optional[str]  # under which the pieces of a batch add up to it: see `pieces.WEIGHTINGS`
+    weighting: Optional[str]  # under which the pieces of a batch add up to it: see `WEIGHTINGS`
     by_flags: bool  # the trainer's own smaller batch with more accumulation does
     checkpointing: bool = True
     differences: Mapping[str, float] = field(default_factory=dict)  # relative: pieces, flags, and knobs by name

@@ -7,10 +7,9 @@ from functools import partial
 from typing import Any
 
 from swiftguard.documents.values import Value
-from swiftguard.runtime.protocol import IN_STEP_SAVERS
+from swiftguard.runtime.protocol import IN_STEP_SAVERS, WEIGHTINGS
 from swiftguard.runtime.recipe_plan import SPLIT
 
-WEIGHTINGS = ("scaled", "tokens", "labels", "rows")
 _count = partial(Value.whole_number, least=1)
 
 

@@ -13,12 +13,12 @@ import torch
 from .. import ranks
 from ..cost import divisors
 from ..patches import replaced
-from ..protocol import Check, Plan
+from ..protocol import WEIGHTINGS, Check, Plan
 from ..redo import oom
 from ..redo.snapshot import Irreversible, sample_of
 from ..shortening import shortened
 from ..step.batches import Batch
-from ..step.pieces import WEIGHTINGS, Cut
+from ..step.pieces import Cut
 from ..step.run import Call
 from ..trainers.hf_rows import Source
 from ..weights import trained_weights

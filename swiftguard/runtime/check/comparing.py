@@ -6,6 +6,8 @@ import collections
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from ..redo import oom
 from ..redo.reach import Path
 from ..trainers.authors import wrote_the_loss
@@ -75,7 +77,8 @@ class Comparer:
         return self.observer.any_rank(0 < _size(typed.scaled(0)) < _size(typed.take(1)[0]) / 2)
 
     def _judge(self, typed: list[Observation], changed: list[Observation], side: Side, known: Noise) -> Judgement:
-        return judge(typed, changed, known, lambda path, change: self._stepper.rule_for(path, change, side.plan))
+        with np.errstate(all="ignore"):  # a gradient that is not finite is judged, and needs no warning
+            return judge(typed, changed, known, lambda path, change: self._stepper.rule_for(path, change, side.plan))
 
     def _drifts(self, typed: Side, noise: Noise) -> bool:
         """State that is not put back between runs would pass for noise, and hide any difference."""

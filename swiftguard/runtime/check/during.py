@@ -12,13 +12,13 @@ from dataclasses import replace
 from typing import Iterator, NamedTuple, Sequence
 
 from .. import ranks
-from ..protocol import Budget, Check, Plan, Row
+from ..protocol import WEIGHTINGS, Budget, Check, Plan, Row
 from ..redo import oom
 from ..shapes import width_of
 from ..shortening import MOST_TOKENS, shortened
 from ..step.allowance import Allowance
 from ..step.batches import Batch
-from ..step.pieces import WEIGHTINGS, Cut
+from ..step.pieces import Cut
 from ..step.splitter import Splitter
 from ..trainers.authors import callbacks_and_hooks, wrote_the_loss
 from .before import uneven_groups

@@ -10,9 +10,6 @@ from ..protocol import Plan
 from ..shapes import IGNORED
 from .batches import Batch
 
-# A loss is already scaled for the whole step, or is a mean over next tokens, all labels, or rows.
-WEIGHTINGS = ("scaled", "tokens", "labels", "rows")
-
 
 class Piece(NamedTuple):
     inputs: Any
