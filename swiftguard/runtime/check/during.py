@@ -19,6 +19,7 @@ from ..shortening import MOST_TOKENS, shortened
 from ..step.allowance import Allowance
 from ..step.batches import Batch
 from ..step.pieces import Cut
+from ..step.savers import KINDS
 from ..step.splitter import Splitter
 from ..trainers.authors import callbacks_and_hooks, wrote_the_loss
 from .before import uneven_groups
@@ -71,7 +72,8 @@ class Vetter:
         # These are of the model, and slow to turn, so they are compared once.
         self._proven = {"attention", "checkpointing"}.intersection(check.differences)
         if stepper.evaluation:
-            self._proven = {"checkpointing", "detached_tower", "activation_offload", *check.differences} - {"pieces"}
+            idle = (name for name, kind in KINDS.items() if not kind.helps_evaluation)
+            self._proven = {"checkpointing", *idle, *check.differences} - {"pieces"}
         self._steps = 0
         self._widest = 0
         self._passed: set[str] = set()

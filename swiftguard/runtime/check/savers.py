@@ -8,37 +8,24 @@ from typing import Callable, Iterable
 import torch
 
 from ..patches import replaced
-from ..protocol import IN_STEP_SAVERS, Plan
+from ..protocol import Plan
 from ..shapes import IGNORED, tokens_in
 from ..step.batches import Batch
 from ..step.logits import Chunking
 from ..step.run import Stepper
-from ..step.savers import frozen_towers
+from ..step.savers import KINDS
 from ..trainers.hf import TrainerAdapter
 from ..weights import modules_of
 from .comparing import Finding
 
 _ONLY_IN_EAGER = ("attn_logit_softcapping", "sinks")  # short rows may not show what leaving these out does
-_UNUSED = {
-    "chunked_loss": "the model makes its logits in no output layer that can be run in slices",
-    "detached_tower": "no frozen vision tower builds a graph",
-    "tiled_mlp": "the model has no MLP that takes only the hidden states",
-}
 
 
 def ruled_out(adapter: TrainerAdapter, *, balances_experts: bool) -> dict[str, str]:
     """For each saver the reason, or an empty one."""
     trainer = adapter.trainer
-    reasons = dict.fromkeys(IN_STEP_SAVERS, "")
+    reasons = {name: kind.why_not(trainer, balances_experts=balances_experts) for name, kind in KINDS.items()}
     reasons["attention"] = _why_attention_stays(adapter)
-    if not hasattr(torch, "get_autocast_dtype"):
-        reasons["chunked_loss"] = "its torch is older than 2.4"
-    if not frozen_towers(trainer.model):
-        reasons["detached_tower"] = _UNUSED["detached_tower"]
-    if balances_experts:
-        reasons["tiled_mlp"] = "the router's loss reads all positions at once"
-    if trainer.args.device.type == "cpu":
-        reasons["activation_offload"] = "the run is in host memory already"
     if getattr(trainer, "takes_savers_from_a_file", False):  # that of a recipe of release 0.1
         return dict.fromkeys(reasons, "a recipe's file turns the savers")
     return {name: adapter.why_unguarded() or why for name, why in reasons.items()}
@@ -92,10 +79,10 @@ class SaverCheck:
         chunking = Chunking(plan.chunk)
         with replaced(self._savers, chunking=chunking, used=set()):
             found = self._compare(plan.with_switches(dict.fromkeys(names, "sdpa")))
-            unused = set(IN_STEP_SAVERS) - self._savers.used
+            unused = KINDS.keys() - self._savers.used
         for name in names:
             self.differences.update({} if name in unused else {name: found.difference})
-            self.reasons[name] = _UNUSED.get(name, "") if name in unused else ""  # offload waits for checkpointing
+            self.reasons[name] = KINDS[name].why_unused if name in unused else ""
             if found.objection:
                 self.reasons[name] = why_refused(found.objection)
             elif name == "chunked_loss" and chunking.needed_whole:

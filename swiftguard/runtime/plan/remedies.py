@@ -5,13 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from ..protocol import CHUNK, SLOW_SAVERS, TILE, Plan
+from ..protocol import SLOW_SAVERS, Plan
 from ..shapes import tokens_in
+from ..step.savers import KINDS
 from ..trainers.hf import TrainerAdapter
 from .meters import room
 
-_IN_EVALUATION = ("chunked_loss", "attention", "tiled_mlp")
-_LEAST_TOKENS = {"chunked_loss": CHUNK, "tiled_mlp": TILE}
 # With this much more room than at the OOM, its limit no longer holds.
 _RECOVERY = 1.1
 _LEAST_RECOVERY = 64 << 20
@@ -64,6 +63,8 @@ class Switches:
 
     def _may_help(self, name: str, plan: Plan, tokens: int, evaluation: bool) -> bool:
         checkpoints = self._adapter.checkpoints_under(plan)
-        if name == ("checkpointing" if checkpoints else "activation_offload"):
-            return False
-        return (name in _IN_EVALUATION or not evaluation) and not 0 < tokens <= _LEAST_TOKENS.get(name, 0)
+        kind = KINDS.get(name)
+        if kind is None:  # a switch of the model's own
+            return name == "attention" or not (evaluation or (name == "checkpointing" and checkpoints))
+        is_ready = checkpoints or not kind.needs_checkpointing
+        return is_ready and (kind.helps_evaluation or not evaluation) and not 0 < tokens <= kind.least_tokens
