@@ -116,7 +116,9 @@ def test_a_late_oom_is_averted_in_one_launch_and_the_exported_config_finishes_al
     assert (tmp_path / "c.yaml").read_text() == typed
     number, line = next(pair for pair in enumerate(typed.splitlines(), 1) if pair[1].endswith("batch_size: 12"))
     edit = f"line {number}: {line.removesuffix('12')}{recipe['settings']['batch_size']}\n"
-    assert ("carries a file that splits it" if name == "axolotl" else edit) in result.stderr
+    by_flags = name == "llamafactory"  # TRL logs a mean for each micro-batch, and Axolotl accumulates otherwise
+    assert (edit in result.stderr) == by_flags
+    assert ("plan" in recipe) != by_flags
 
     (tmp_path / "out").rename(tmp_path / "guarded")
     exported = succeeded(trainer.guarded("export", "--as", "config", "--output", "fits.yaml", "r.yaml"))
