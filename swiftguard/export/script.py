@@ -12,7 +12,7 @@ from swiftguard import frameworks
 from swiftguard.core import EXIT_OWN_ERROR, Command
 from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES
 from swiftguard.frameworks.command.wrappers import unwrap
-from swiftguard.side_files.moving import side_folders, words_inside
+from swiftguard.side_files.moving import side_folders, tail_of, words_inside
 from swiftguard.side_files.plans import other_files, plans_in
 from swiftguard.side_files.python_path import HOOK, hooks_in, located, with_entries
 from swiftguard.store.recipe import Recipe
@@ -26,6 +26,16 @@ _RESTORE = """restore() {  # a missing side file, whole or not at all
         mv "$unfinished" "$1"
     fi
 }"""
+_REPOINT = r"""repoint() {  # a side file names another, which may have moved. Any edit to it is kept
+    if grep -qF -- "$3" "$1" && ! grep -qF -- "$2" "$1"; then
+        unfinished=$(mktemp "$1.XXXXXX")
+        now=$2 tail=$3 awk '(end = index($0, ENVIRON["tail"])) && match(substr($0, 1, end), /[ "\047]\/[^"\047]*$/) {
+            $0 = substr($0, 1, RSTART) ENVIRON["now"] substr($0, end + length(ENVIRON["tail"]))
+        } 1' "$1" > "$unfinished" || { rm -f "$unfinished"; exit 1; }
+        chmod =rw "$unfinished"
+        mv "$unfinished" "$1"
+    fi
+}"""
 _FILES = '"$files"'
 
 
@@ -33,6 +43,7 @@ def script_lines(recipe: Recipe, command: Command, output: Path | None) -> list[
     """A script that goes to standard output is taken to be saved in the current folder."""
     script = _Script(command, output.parent if output else Path.cwd(), next(iter(side_folders(command.files)), None))
     lines = ["set -e", "", 'here=$(dirname -- "$(readlink -f -- "$0")")', *script.changing_folder(output, recipe)]
+    lines.append('printf "training in %s\\n" "$PWD" >&2')
     lines += (*script.finding_side_files(), *script.restoring())
     if recipe.is_measured and (unset := [name for name in RANK_COUNT_VARIABLES if name not in command.env]):
         lines.append(f"unset {' '.join(unset)}  # other ranks would mean another effective batch")
@@ -88,10 +99,12 @@ class _Script:
         if files:
             yield _RESTORE
         for name, text in files.items():
-            own = self._quoted(name)
-            for other in (other for other in files if other in text):  # it may name that file where it was
-                yield f"grep -qsF -- {self._quoted(other)} {own} || rm -f {own}"
-            yield f"restore {own} {self._quoted(text)}"
+            yield f"restore {self._quoted(name)} {self._quoted(text)}"
+        mentions = [(name, other) for name, text in files.items() for other in files if other in text]
+        if mentions:
+            yield _REPOINT
+        for name, other in mentions:
+            yield f"repoint {self._quoted(name)} {self._quoted(other)} {shlex.quote(f'/{tail_of(other)}')}"
 
     def running(self) -> Iterator[str]:
         hooks = hooks_in(self.command.files)

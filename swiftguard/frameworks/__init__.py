@@ -67,6 +67,14 @@ def inputs_of(command: Command) -> tuple[str, ...]:
     return ()
 
 
+def places_of(command: Command) -> tuple[str, ...]:
+    """Its inputs, and its output folder."""
+    with contextlib.suppress(UserError):
+        if training := read(command, {}, None, versions={}):
+            return tuple(filter(None, (*training.job.inputs, training.job.output_dir)))
+    return ()
+
+
 def marks_of_the_project(command: Command) -> list[str]:
     """A few of its inputs in its own folder, by their paths from there. A folder that has one is that project."""
     cwd = os.path.abspath(command.cwd)

@@ -74,8 +74,7 @@ class AxolotlCommand(program.ProgramCommand):
                 if item.name not in keys:
                     invocation.notes.append(f"{item.spelling} has no effect: with strict, its key must be in the file.")
                     arguments.flags.remove(item.name)
-        is_told = arguments.given("resume_from_checkpoint")
-        self._resumes_by_itself = arguments.boolean("auto_resume_from_checkpoints") and not is_told
+        self._looks_for_a_checkpoint = arguments.boolean("auto_resume_from_checkpoints")
 
     def _choose_launcher(self, invocation: Invocation) -> None:
         """It passes on what follows `--`, and any option that it does not know."""

@@ -90,8 +90,7 @@ class LlamaFactoryCommand(program.ProgramCommand):
                 arguments.problems.append(f"after a config file, LLaMA-Factory takes key=value, and not {dashed}")
             arguments.remove(*(word.partition("=")[0] for word in overrides if word.endswith(("=null", "=~"))))
         lacks_its_head = arguments.text("stage") == "rm" and arguments.text("finetuning_type") in ("full", "freeze")
-        is_told = arguments.boolean("overwrite_output_dir") or arguments.given("resume_from_checkpoint")
-        self._resumes_by_itself = not (is_told or lacks_its_head)
+        self._looks_for_a_checkpoint = not (arguments.boolean("overwrite_output_dir") or lacks_its_head)
 
     def _in_a_file(self, item: Flag) -> Any:
         if not self._arguments.edits_the_file:

@@ -19,6 +19,8 @@ from swiftguard.side_files.python_path import HOOK, folders_on, hooks_in
 
 _DEAF = r"-[BbdOPqsuvx]*[IES]"  # with these, Python ignores PYTHONPATH or runs no sitecustomize
 
+_OURS = rf"{re.escape(SUFFIX)}/[a-z]+-[0-9a-f]+$"  # a folder of side files on PYTHONPATH
+
 
 def with_plan(command: Command, environ: Mapping[str, str], side_dir: Path, plan: Plan) -> Command:
     return plans.with_plan(command, environ, side_dir, RecipePlan(plan))
@@ -36,7 +38,7 @@ def check_reachable(command: Command) -> None:
     reached = folders_on(Command((), environment.variables(), environment.cwd))
     for folder in reached:
         hook = f"{folder}/{HOOK}"
-        if os.path.dirname(folder).endswith(SUFFIX) and hook not in command.files and not os.path.isfile(hook):
+        if re.search(_OURS, folder) and hook not in command.files and not os.path.isfile(hook):
             raise UserError(f"the side file {hook} is missing. Bring it back, or take its folder off PYTHONPATH.")
     for folder in hooks_in(command.files):
         if option := _deafening_option(words):

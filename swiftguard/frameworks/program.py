@@ -55,7 +55,15 @@ class ProgramCommand(ScriptCommand):
     NAME: ClassVar[str]
     _config_flag: ClassVar[str] = ""  # before the path of its file
     _list_keys: ClassVar[Collection[str]] = ()  # that its file must hold as a list, even of one
-    _resumes_by_itself = False
+    _looks_for_a_checkpoint = False  # in its output folder, unless it is given one
+
+    @property
+    def goes_on_from(self) -> str | None:
+        return None if self._looks_for_a_checkpoint else super().goes_on_from
+
+    @property
+    def _resumes_by_itself(self) -> bool:
+        return self._looks_for_a_checkpoint and not self._arguments.given("resume_from_checkpoint")
 
     def as_config(self) -> TrainerConfig:
         invocation = copy.deepcopy(self._invocation)

@@ -63,7 +63,7 @@ class ProcessLaunch:
         output = PassThrough() if self.purpose is Purpose.TRAIN else Capture()
         output.copy_to = self._log.write
         self.process = hooked_launch(spec.command, shared.environ, spec.hooks, output, monitor, shared.signals)
-        self.process.has_one_rank = self._job.world_size == 1
+        self.process.has_one_rank = self._has_one_rank
         # After an OOM the command is started again. A launcher that was killed has not ended its ranks.
         self.process.leaves_ranks = lambda failure: failure.killed or (failure.is_oom and not self._job.unsearchable)
 
@@ -143,6 +143,12 @@ class ProcessLaunch:
         self.process.kill()
         self._log.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _has_one_rank(self) -> bool:
+        """A script may start ranks of its own, which its command does not show."""
+        if reports := self._channel.events(Resolved):
+            return reports[-1].ranks == 1
+        return self._job.world_size == 1 and len(self.process.tree.names(anew=True)) == 1
 
     def _trainers(self) -> Trainers:
         return Trainers(self.spec, self._channel.first_ranks(Resolved))

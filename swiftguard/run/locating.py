@@ -10,7 +10,7 @@ from pathlib import Path
 from swiftguard import frameworks
 from swiftguard.core import Command
 from swiftguard.report.console import Console
-from swiftguard.side_files.moving import moved, side_folders, words_inside
+from swiftguard.side_files.moving import moved, paths_inside, side_folders, tail_of, words_inside
 from swiftguard.side_files.plans import other_files
 from swiftguard.store.files import is_stream, text_of, write_atomically
 from swiftguard.store.recipe import Recipe, read_recipe
@@ -35,9 +35,11 @@ def in_folder(command: Command, folder: str, console: Console) -> Command:
     old = os.path.abspath(command.cwd)
     if old == folder:
         return replace(command, cwd=folder)
-    for word in words_inside(command, old):
+    there = moved(command, Path(old), Path(folder), folder)
+    in_a_config = (path for path in frameworks.places_of(there) if not Path(path).is_relative_to(folder))
+    for word in dict.fromkeys([*words_inside(command, old), *paths_inside(in_a_config, old)]):
         console.warn(f"{word} is used as typed, though it lies in the earlier workdir. To change it, edit the recipe.")
-    return moved(command, Path(old), Path(folder), folder)
+    return there
 
 
 def _new_project(recipe: Recipe, beside: Path) -> str | None:
@@ -45,9 +47,11 @@ def _new_project(recipe: Recipe, beside: Path) -> str | None:
     if recipe.written_to is None:
         return None
     project = str(beside).removesuffix(f"/{os.path.dirname(recipe.written_to)}") or "/"
-    if project == os.path.realpath(recipe.command.cwd):
+    earlier = os.path.realpath(recipe.command.cwd)
+    marks = frameworks.marks_of_the_project(recipe.command)
+    if project == earlier or (not marks and Path(project).is_relative_to(earlier)):
         return None
-    marks = frameworks.marks_of_the_project(recipe.command) or [recipe.written_to]
+    marks = marks or [recipe.written_to]
     return project if any(os.path.exists(os.path.join(project, mark)) for mark in marks) else None
 
 
@@ -56,6 +60,6 @@ def _correct_paths_in_side_files(command: Command) -> None:
     files = other_files(command.files)
     for name, other in ((name, other) for name, text in files.items() for other in files if other in text):
         found = text_of(name) or ""
-        path = rf"""(?<=[\s'"])/[^\n'"]*/{re.escape(os.path.basename(other))}"""
+        path = rf"""(?<=[\s'"])/[^\n'"]*/{re.escape(tail_of(other))}"""
         if other not in found and re.search(path, found):
             write_atomically(Path(name), re.sub(path, other.replace("\\", r"\\"), found))

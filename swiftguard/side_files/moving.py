@@ -60,5 +60,15 @@ def moved(command: Command, old: Path, new: Path, cwd: str | None = None) -> Com
 
 def words_inside(command: Command, folder: str) -> list[str]:
     """The user's absolute paths into this folder, which no move changes."""
-    paths = (word.rpartition("=")[2] for word in command.argv)
-    return [path for path in paths if path.startswith(f"{folder}/") and not side_folders([path])]
+    words = (*command.argv, *command.env.values())
+    return paths_inside((path for word in words for path in word.rpartition("=")[2].split(os.pathsep)), folder)
+
+
+def paths_inside(paths: Iterable[str], folder: str) -> list[str]:
+    """But for side files."""
+    return [path for path in paths if f"{path}/".startswith(f"{folder}/") and not side_folders([path])]
+
+
+def tail_of(side_file: str) -> str:
+    """The end of its path, which no move changes."""
+    return "/".join(Path(side_file).parts[-2:])

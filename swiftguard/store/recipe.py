@@ -139,7 +139,7 @@ def with_command(document: Mapping[str, Any], command: Command, path: Path) -> d
         "command": list(command.argv),
         "env": dict(command.env),
         "workdir": command.cwd,
-        "written_to": None if is_stream(path) or place.startswith(f"{os.pardir}/") else place,
+        "written_to": None if is_stream(path) or place.startswith(f"{os.pardir}/") else f"{command.cwd}/{place}",
         "plan": own[0] if len(own) == 1 else own,
         "files": plans.other_files(command.files),
     }
@@ -270,7 +270,10 @@ def read_recipe(path: Path) -> Recipe:
     workdir, written_to = (_text(entries.get(key)) for key in ("workdir", "written_to"))
     run = {"format": version, "command": argv, "env": env, "workdir": os.path.expanduser(workdir or ".")}
     command = command_of({**run, "files": files, "plan": read_plans(entries.get("plan"))}, path)
-    return Recipe(command, {**document, "versions": versions}, written_to or migrate.written_to(run, command))
+    place = os.path.relpath(os.path.join(command.cwd, written_to), command.cwd) if written_to else None
+    if place and place.startswith(f"{os.pardir}/"):  # the workdir has been edited, and so is meant
+        place = None
+    return Recipe(command, {**document, "versions": versions}, place or migrate.written_to(run, command))
 
 
 def _text(value: Value | None) -> str:

@@ -68,7 +68,7 @@ class Launch:
         self.is_held_open: Callable[[], bool] = lambda: False  # what the command left running is still wanted
         self.leaves_ranks: Callable[[Failure], bool] = lambda _: False  # whether what outlasts it may be ranks
         self.enforces_limit: Callable[[], bool] = lambda: True
-        self.has_one_rank = False
+        self.has_one_rank: Callable[[], bool] = lambda: False
         self.also_signal: list[int] = []
         self.is_watched = True  # False: another swiftguard inside it scans the output and samples the memory
         self.leftovers: list[str] = []  # the names of what the command left running, and was ended
@@ -226,7 +226,7 @@ class Launch:
         timeout = max(HANG_SECONDS, 3 * self._step_seconds)
         is_silent = now - max(self._alarm_since, self._last_output) > timeout
         is_overdue = is_silent or (self._step is not None and now - self._alarm_since > 2 * timeout)
-        if is_overdue and self.has_one_rank:  # one of several may only spin, while it waits for another
+        if is_overdue and self.has_one_rank():  # one of several may only spin, while it waits for another
             worked = self.tree.cpu_seconds() - self._cpu_seconds
             if worked > _IDLE_SHARE * (now - self._alarm_since):
                 self._alarm_since = inf

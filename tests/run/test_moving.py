@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -41,7 +42,7 @@ def test_with_its_project_it_trains_in_the_new_place(machine, project, name, pla
     shutil.rmtree(project / "r.files", ignore_errors=True)
     result = run_from_elsewhere(machine, new / name)
     assert_trained_in(new, machine, result)
-    assert (f"training in {new}\n" in result.stderr) == (name == "r.yaml")
+    assert f"training in {new}\n" in result.stderr
     assert not (project / "r.files").exists()
 
 
@@ -128,8 +129,12 @@ def test_a_side_file_that_names_another_follows_it(machine, name):
     machine.write("r.yaml", json.dumps({"format": 2, "written_to": "r.yaml", **recipe}))
     machine.guard("export r.yaml --output t.sh")
     machine.guard("replay r.yaml")
-    new = shutil.move(machine.folder, machine.folder.with_name("new"))
-    assert yaml.safe_load(run_from_elsewhere(machine, new / name).stdout) == {"deepspeed": f"{new}/r.files/ds-1.json"}
+    Path(outer).write_text(f"deepspeed: {inner}\nrate: 5\n")
+    new = shutil.move(machine.folder, machine.folder.with_name("a b"))
+    found = yaml.safe_load(run_from_elsewhere(machine, new / name).stdout)
+    assert found == {"deepspeed": f"{new}/r.files/ds-1.json", "rate": 5}
+    (new / "r.files/c-2.yaml").write_text("deepspeed: /tuned/ds-1.json\n")
+    assert yaml.safe_load(run_from_elsewhere(machine, new / name).stdout) == {"deepspeed": "/tuned/ds-1.json"}
 
 
 @BOTH
@@ -140,3 +145,42 @@ def test_an_absolute_path_into_the_earlier_workdir_is_named(machine, name):
     old = machine.folder
     assert warning not in run_from_elsewhere(machine, old / name).stderr
     assert warning in run_from_elsewhere(machine, shutil.copytree(old, old.with_name("new")) / name).stderr
+
+
+@BOTH
+def test_an_edited_workdir_is_what_runs(machine, project, name):
+    other = shutil.copytree(project, project.with_name("other"))
+    machine.write("r.yaml", yaml.safe_dump(machine.recipe() | {"workdir": str(other)}))
+    machine.guard("export r.yaml --output t.sh")
+    assert_trained_in(other, machine, run_from_elsewhere(machine, project / name))
+
+
+def test_a_recipe_with_no_local_input_that_is_filed_away_keeps_its_workdir(machine):
+    machine.guard("--no-rehearse --recipe r.yaml swift sft --model m")
+    project = machine.folder
+    (project / "recipes").mkdir()
+    shutil.move(project / "r.yaml", project / "recipes")
+    assert f"training in {project}\n" in run_from_elsewhere(machine, project / "recipes/r.yaml").stderr
+
+
+@BOTH
+def test_code_that_is_still_imported_from_the_earlier_workdir_is_named(machine, name):
+    old = machine.folder
+    with_a_plan(machine, f"--no-rehearse --recipe r.yaml PYTHONPATH={old}/src")
+    machine.guard("export r.yaml --output t.sh")
+    result = run_from_elsewhere(machine, shutil.copytree(old, old.with_name("new")) / name)
+    assert f"{old}/src is used as typed" in result.stderr
+
+
+def test_a_configs_output_folder_in_the_earlier_workdir_is_named(machine):
+    old = machine.folder
+    machine.write("c.yaml", f"model: m\noutput_dir: {old}/out\n")
+    recipe = {"command": ["swift", "sft", "c.yaml"], "workdir": str(old), "written_to": f"{old}/r.yaml"}
+    machine.write("r.yaml", json.dumps({"format": 2, **recipe}))
+    result = run_from_elsewhere(machine, shutil.copytree(old, old.with_name("new")) / "r.yaml")
+    assert f"{old}/out is used as typed" in result.stderr
+
+
+def test_a_users_own_folder_below_one_named_files_is_no_side_file(machine):
+    with_a_plan(machine, f"--no-rehearse --recipe r.yaml PYTHONPATH={machine.folder}/.files/py")
+    assert machine.guard("export r.yaml").returncode == 0

@@ -128,9 +128,10 @@ def test_a_restart_keeps_the_running_loss_and_early_stoppings_count(name, typed,
     "name",
     [
         "ramped_term",
+        "short_last_step",
         *(
             pytest.param(name, marks=pytest.mark.extended)
-            for name in ("eval_best_model", "stream_short_step", "short_last_step", "batch_norm", "trl_metrics")
+            for name in ("eval_best_model", "stream_short_step", "batch_norm", "trl_metrics")
         ),
     ],
 )

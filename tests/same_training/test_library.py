@@ -15,6 +15,7 @@ RESCUED = {
     "batch_is_kept": "step 3 ran out of memory, and is done again with checkpointing",
     "term_from_step_5": "batch_size is left as typed",
     "evaluation_alone": "an evaluation ran out of memory, and is done again in",
+    "evaluation_after_a_failed_training": "an evaluation ran out of memory, and is done again in",
 }
 OTHERS = ("fits", "compiled", "another_trainer_is_guarded", "nothing_fits", "the_disk_is_full")
 

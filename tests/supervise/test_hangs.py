@@ -22,6 +22,6 @@ def test_one_rank_that_works_on_is_left_to_finish(monkeypatch, then, has_one_ran
     command = Command((sys.executable, "-c", f"import time\nprint('{OOM}', flush=True)\n{then}"))
     with Signals() as signals:
         silent = Launch(command, os.environ, Capture(), Monitor(), signals)
-        silent.has_one_rank = has_one_rank
+        silent.has_one_rank = lambda: has_one_rank
         silent.wait()
     assert (silent.tree.exit_code == 0) == finishes

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from swiftguard.core import Job
 from swiftguard.families import Family, find_frame_control
@@ -20,6 +21,7 @@ from swiftguard.frameworks.framework import CheckpointLayout, Framework
 from swiftguard.frameworks.models import family_of_template, find_family
 from swiftguard.frameworks.ms_swift import config
 from swiftguard.frameworks.ms_swift import versions as history
+from swiftguard.frameworks.ms_swift.adapters import has_another_adapter
 from swiftguard.frameworks.ms_swift.frames import Frames
 from swiftguard.frameworks.ms_swift.pixels import CAP_VARIABLES, Pixels
 from swiftguard.frameworks.parser import Parser
@@ -89,6 +91,11 @@ class SwiftCommand(TrainingCommand):
 
     def _infer_version(self, names: Collection[str], deepspeed: str | None) -> Version:
         return history.infer(names, deepspeed, self._entry.subcommand)
+
+    @property
+    def goes_on_from(self) -> str | None:
+        checkpoint = super().goes_on_from
+        return None if checkpoint and has_another_adapter(Path(checkpoint), self._arguments) else checkpoint
 
     def as_config(self) -> TrainerConfig:
         invocation = copy.deepcopy(self._invocation)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import traceback
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
@@ -24,6 +25,7 @@ class Attachment(Orders):
     def __init__(self, hooks: Hooks) -> None:
         super().__init__(hooks)
         self._evaluations: dict[int, EvaluationGuard] = {}  # like `courses`
+        self._at_work: set[int] = set()  # a training that raises leaves `is_in_train` set
         self._trainings = 0
         self._has_resumed = False
         after_import("transformers.trainer", self._patch)
@@ -65,7 +67,10 @@ class Attachment(Orders):
             args = (self._checkpoint_for(trainer, asked, hooks.resume), *args[1:])
             resumes = args[0] == hooks.resume.path
         with contextlib.ExitStack() as undo:
+            self._at_work.add(id(trainer))
+            undo.callback(self._at_work.discard, id(trainer))
             with self._own_work():
+                _free_the_last_oom(trainer)
                 adapter = adapter_for(trainer)
                 self.listener.try_to_send(adapter.resolved())
                 if hooks.resume:
@@ -118,7 +123,7 @@ class Attachment(Orders):
     def _course_outside_a_training(self, trainer: Any) -> Course | None:
         guard = self.guard_of(trainer)
         plan, check = getattr(trainer, _AFTERWARDS, (self.plan_for(0, guard.plan if guard else None), None))
-        if trainer.is_in_train or (guard is None and plan == Plan(training=plan.training)):
+        if id(trainer) in self._at_work or (guard is None and plan == Plan(training=plan.training)):
             return None
         from ..check.rules import by_rule
         from .course import Course
@@ -145,3 +150,13 @@ class Attachment(Orders):
             raise
         except Exception:
             self.listener.try_to_send(Fault("probe", traceback.format_exc()))
+
+
+def _free_the_last_oom(trainer: Any) -> None:
+    """A notebook keeps its last error, and with it the activations of the step that failed."""
+    if error := getattr(sys, "last_value", None):
+        from ..redo import oom
+
+        if oom.is_oom(error, trainer.args.device):
+            oom.described(error)
+            oom.release()

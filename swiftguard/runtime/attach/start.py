@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import time
 import traceback
 from dataclasses import replace
@@ -183,7 +184,13 @@ class Start:
                     self._give_up()
 
     def _told(self, check: Check) -> Check:
-        why = why_flags_differ(self._adapter, check.weighting)
+        steps = self._trainer.state.max_steps
+        if self._hooks.is_trial:  # which has been cut short
+            steps = math.inf
+            config = self._hooks.rehearse
+            if config and config.max_steps and self._trainer.args.max_steps == config.trial_steps:
+                steps = config.max_steps
+        why = why_flags_differ(self._adapter, check.weighting, steps)
         check = replace(check, why_flags_differ=why, training=self._training, vision_names=self._adapter.vision_names())
         self._listener.try_to_send(check)
         return check

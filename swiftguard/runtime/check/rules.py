@@ -38,8 +38,11 @@ def by_rule(adapter: TrainerAdapter, reason: str, training: int = 1) -> Check:
     )
 
 
-def why_flags_differ(adapter: TrainerAdapter, weighting: str | None) -> str | None:
-    """What a smaller batch with more accumulation would change, although a full step has the same gradient."""
+def why_flags_differ(adapter: TrainerAdapter, weighting: str | None, steps: float) -> str | None:
+    """What a smaller batch with more accumulation would change, although a full step has the same gradient.
+
+    `steps` are the most that the real run may take.
+    """
     trainer = adapter.trainer
     args = trainer.args
     if rollouts.generates(trainer):  # its loader fetches a whole generation, whatever the micro-batch
@@ -50,7 +53,7 @@ def why_flags_differ(adapter: TrainerAdapter, weighting: str | None) -> str | No
         "group_by_length would put the rows in another order": getattr(args, "group_by_length", False) or by_strategy,
         "a stream's last rows would fall into other steps": is_stream(trainer.train_dataset),
         "the rows of an epoch's short last step would weigh otherwise": (
-            weighting != "scaled" and adapter.has_a_short_step()
+            weighting != "scaled" and adapter.has_a_short_step(steps)
         ),
         "NEFTune's noise follows the length of the batch": getattr(args, "neftune_noise_alpha", None),
         "the model's positions follow the length of the batch": any(

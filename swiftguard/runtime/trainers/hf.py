@@ -91,10 +91,10 @@ class TrainerAdapter:
             return "its data is streamed"
         return "it uses DeepSpeed" if self.trainer.is_deepspeed_enabled else self.why_unguarded()
 
-    def has_a_short_step(self) -> bool:
+    def has_a_short_step(self, steps: float) -> bool:
         dataset, rows_a_step = self.trainer.train_dataset, self.effective_batch
         size = len(dataset) if hasattr(dataset, "__len__") else 0
-        return bool(size % rows_a_step and self.trainer.state.max_steps > size // rows_a_step)
+        return bool(size % rows_a_step and steps > size // rows_a_step)
 
     def balances_experts(self) -> bool:
         """That loss is a statistic of the micro-batch, and may be too small for the check to see."""
