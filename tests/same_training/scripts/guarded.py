@@ -62,14 +62,12 @@ def evaluation_alone():
 
 @case
 def evaluation_after_a_failed_training():
-    def fail_and_guard(trainer):
+    def evaluate():
         trainer.is_in_train = True  # as a `train` that raised leaves it
-        swiftguard.guard(trainer)
         trainer.evaluate()
-        trainer.state.log_history.clear()
 
     trainer, _ = kinds.CASES["an_evaluation_after_the_training"]()
-    return trainer, {"guard": fail_and_guard}
+    return trainer, {"guard": swiftguard.guard, "afterwards": evaluate}
 
 
 @case
