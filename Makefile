@@ -7,7 +7,8 @@ BIN := .venv/bin
 trainers = $(foreach name,$(1),$(SWIFTGUARD_ENVS)/$(name)/lock.txt)
 LOCKS ?= $(basename $(notdir $(wildcard tests/envs/*.in)))
 # Tests are handed out one at a time, in the order that tests/conftest.py gives them: the longest first.
-PYTEST := $(BIN)/pytest -n 2 --dist load --maxschedchunk 1 --durations 15
+# Three keep two cores busy, since many tests wait for a process or for a shared run.
+PYTEST := $(BIN)/pytest -n 3 --dist load --maxschedchunk 1 --durations 15
 LATER := trainer(env='swift2') or trainer(env='swift3') or extended
 
 .PHONY: demo demo-gpu test quick lint test-versions lock gpu-check gpu-wheels bench bench-cuda bench-savers bench-checks bench-rehearsal bench-overhead recipes dist FORCE

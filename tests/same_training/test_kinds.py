@@ -54,6 +54,7 @@ def assert_split(pair, tolerances):
     assert gaps(*pair.results, **tolerances) == []
     assert pair.events(Fault) + pair.events(Refused) == []
     assert sum(tally.split for tally in pair.events(Tally)) >= 4
+    assert len(pair.events(Rescued)) <= 4, "a limit that an OOM has set must hold"
     assert not any(rescued.knobs for rescued in pair.events(Rescued))
 
 

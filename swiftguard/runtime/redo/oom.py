@@ -6,6 +6,7 @@ import contextlib
 import gc
 import resource
 import traceback
+from types import FunctionType, TracebackType
 from typing import Any, Iterator
 
 import torch
@@ -45,12 +46,28 @@ def _chain(error: BaseException) -> list[BaseException]:
 
 
 def described(error: BaseException) -> str:
-    """Its traceback as text. The frames hold the failed step's activations, and are emptied."""
+    """Its traceback as text. The frames hold the failed step's activations, and are let go."""
+    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
     links = [error]
     for link in links:
         traceback.clear_frames(link.__traceback__)
+        if link.__traceback__:  # its first frame is the one that caught it, which `_chain` asks for
+            link.__traceback__.tb_next = _only_the_places(link.__traceback__.tb_next)
         links += [earlier for earlier in (link.__cause__, link.__context__) if earlier and earlier not in links]
-    return "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    return text
+
+
+def _only_the_places(original: TracebackType | None) -> TracebackType | None:
+    """It prints the same lines. From Python 3.11 a cleared frame still holds its closure, as of a hooked module."""
+
+    def never_run() -> Iterator[None]:
+        yield
+
+    places = None
+    for frame, line in reversed(list(traceback.walk_tb(original))):
+        code = never_run.__code__.replace(co_filename=frame.f_code.co_filename, co_name=frame.f_code.co_name)
+        places = TracebackType(places, FunctionType(code, {})().gi_frame, -1, line or 0)
+    return places
 
 
 def release() -> None:
