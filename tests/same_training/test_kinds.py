@@ -65,8 +65,8 @@ def test_what_can_be_split_is(in_process, name):
 
 def test_the_noisy_case_is_as_noisy_as_a_7b_on_a_card(in_process):
     """There a harmless change moved the whole gradient by 0.055 to 0.086."""
-    (check,) = in_process("kinds", list(SPLIT))["as_noisy_as_a_7b"].events(Check)
-    assert check.differences["pieces"] > 0.055
+    before_step_one = in_process("kinds", list(SPLIT))["as_noisy_as_a_7b"].events(Check)[0]
+    assert before_step_one.differences["pieces"] > 0.055
 
 
 @pytest.mark.parametrize("name", WHOLE)
