@@ -17,6 +17,8 @@ REPEATABLE = "--torch_dtype float32 --lora_dropout 0 --logging_steps 1 --num_tra
 ON_THE_CPU = f"--use_cpu true {OFFLINE} {REPEATABLE}"
 TEXT = f"--model ./tiny --model_type llama --template qwen {ON_THE_CPU}".split()
 VISION = f"--model ./tiny-vl --model_type qwen2_vl --template qwen2_vl --attn_impl eager {ON_THE_CPU}".split()
+# What is freed goes back, as on a card. The heap would keep a part that differs from run to run.
+NO_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "MALLOC_TRIM_THRESHOLD_": str(8 << 20)}
 IN_ORDER = ["--dataset_shuffle", "false", "--train_dataloader_shuffle", "false"]
 
 

@@ -103,6 +103,7 @@ def test_it_is_taken_from_one_of_two_ranks_in_forward_backward_and_evaluation(de
     flags = "--ddp_backend gloo --num_train_epochs 3 --val_dataset short.jsonl --per_device_eval_batch_size 24"
     command = device.sft("short.jsonl", 12, 1, *FAST, *flags.split(), "--eval_strategy", "steps", "--eval_steps", "5")
     env = two_ranks() | {"TAKE": "2:forward 4:backward 5:eval", "TAKE_RANK": "1", "TAKE_ALL_BUT_MIB": "80"}
+    env |= rig.NO_HEAP  # or what an earlier rescue left free there may be enough for the backward pass
     result = succeeded(device.guarded("--no-rehearse", *command, *NEIGHBOUR, env=env))
     assert starts(result) == 1
     assert set(rescues(result)) >= {"step 2", "step 4", "the evaluation after step 5"}

@@ -49,11 +49,7 @@ def in_process(once):
 
     def run(module, names, *layers):
         def make(folder):
-            # What is freed goes back, as on a card. The heap would keep a part that differs from run to run.
-            env = environment(*layers) | {
-                "MALLOC_MMAP_THRESHOLD_": str(1 << 20),
-                "MALLOC_TRIM_THRESHOLD_": str(8 << 20),
-            }
+            env = environment(*layers) | rig.NO_HEAP
             env["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), env.get("PYTHONPATH"))))
             rig.succeeded(rig.run(["python", SCRIPTS / "in_process.py", module, *names], folder, env))
 
