@@ -9,8 +9,9 @@ from pathlib import Path
 from benchmarks.results import print_table
 from examples.tiny import rig
 from swiftguard.core import Command
-from swiftguard.frameworks import overrides
 from swiftguard.runtime.protocol import Budget, Plan
+from swiftguard.runtime.recipe_plan import RecipePlan
+from swiftguard.side_files.plans import with_plan
 from swiftguard.store.files import write_side_files
 
 LOSSES = {"own": ("the trainer's own", 0.02), "users": ("a script's", 0.10)}
@@ -23,7 +24,7 @@ def measure(case, steps):
     loss, rows = case
     with tempfile.TemporaryDirectory() as folder:
         command = Command(("python", str(Path(__file__).with_name("check_timer.py")), loss, str(rows), str(steps)))
-        command = overrides.with_plan(command, {}, Path(folder), Plan("scaled", Budget(rows=2)))
+        command = with_plan(command, {}, Path(folder), RecipePlan(Plan("scaled", Budget(rows=2))))
         write_side_files(command.files)
         result = rig.succeeded(rig.run(command.argv, folder, rig.environment("swift4") | command.env))
     assert "swiftguard:" not in result.stderr, result.stderr  # a refusal would end the checks

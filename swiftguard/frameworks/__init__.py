@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from functools import partial
 
-from swiftguard.core import Command, UserError
+from swiftguard.core import Command, Job, UserError
 from swiftguard.frameworks import axolotl, hf_trainer, llama_factory, megatron, ms_swift, trl
 from swiftguard.frameworks.command import program_kind
 from swiftguard.frameworks.command.installation import installed_versions
@@ -59,20 +59,24 @@ def read(
     return framework.parse(framework, invocation, versions, gpus)
 
 
-def inputs_of(command: Command) -> tuple[str, ...]:
-    """The local files and folders that it is known to read, apart from this machine's packages."""
+def _job_anywhere(command: Command) -> Job | None:
+    """Read apart from this machine. None if it does not train, or its config is broken."""
     with contextlib.suppress(UserError):
         training = read(command, {}, None, versions={})
-        return training.job.inputs if training else ()
-    return ()
+        return training.job if training else None
+    return None
+
+
+def inputs_of(command: Command) -> tuple[str, ...]:
+    """The local files and folders that it is known to read, apart from this machine's packages."""
+    job = _job_anywhere(command)
+    return job.inputs if job else ()
 
 
 def places_of(command: Command) -> tuple[str, ...]:
     """Its inputs, and its output folder."""
-    with contextlib.suppress(UserError):
-        if training := read(command, {}, None, versions={}):
-            return tuple(filter(None, (*training.job.inputs, training.job.output_dir)))
-    return ()
+    job = _job_anywhere(command)
+    return tuple(filter(None, (*job.inputs, job.output_dir))) if job else ()
 
 
 def marks_of_the_project(command: Command) -> list[str]:

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from swiftguard.core import Command, UserError
 from swiftguard.frameworks.command.launchers import PYTHON
 from swiftguard.frameworks.command.wrappers import unwrap
-from swiftguard.runtime.protocol import Plan
-from swiftguard.runtime.recipe_plan import RecipePlan
 from swiftguard.side_files import plans
 from swiftguard.side_files.moving import SUFFIX
 from swiftguard.side_files.python_path import HOOK, folders_on, hooks_in
@@ -20,10 +16,6 @@ from swiftguard.side_files.python_path import HOOK, folders_on, hooks_in
 _DEAF = r"-[BbdOPqsuvx]*[IES]"  # with these, Python ignores PYTHONPATH or runs no sitecustomize
 
 _OURS = rf"{re.escape(SUFFIX)}/[a-z]+-[0-9a-f]+$"  # a folder of side files on PYTHONPATH
-
-
-def with_plan(command: Command, environ: Mapping[str, str], side_dir: Path, plan: Plan) -> Command:
-    return plans.with_plan(command, environ, side_dir, RecipePlan(plan))
 
 
 def as_flags(command: Command) -> Command:
