@@ -13,7 +13,7 @@ import yaml
 from benchmarks.attempts import SWIFTGUARD
 from benchmarks.results import print_table
 from examples.tiny import build, rig
-from swiftguard.runtime.cost import divisors
+from swiftguard.runtime.shared.cost import divisors
 
 STEPS = 20
 COLUMNS = ("batch", "checkpointing", "rows a second", "whole runs", "of the best", "times chosen")

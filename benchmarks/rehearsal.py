@@ -17,7 +17,7 @@ from pathlib import Path
 
 from examples.tiny import build, rig
 from swiftguard.core import MIB, Mode
-from swiftguard.runtime.cost import divisors
+from swiftguard.runtime.shared.cost import divisors
 from swiftguard.search.history import History
 from swiftguard.search.memory.forecast import Forecast
 from swiftguard.store.runs import StateFolder, read_run

@@ -12,7 +12,7 @@ from typing import Any
 
 from swiftguard.cluster.plan import DEFAULT_POLICY, Pair
 from swiftguard.core import Meeting
-from swiftguard.runtime.codec import encode
+from swiftguard.runtime.shared.codec import encode
 from swiftguard.store.files import write_atomically
 
 FORMAT = 1

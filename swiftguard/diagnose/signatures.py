@@ -1,6 +1,6 @@
 """The messages that report a failure. A new message is one row; the first row that matches decides.
 
-An exception that a training step can raise for want of memory belongs in `runtime/redo/oom_messages.py`.
+An exception that a training step can raise for want of memory belongs in `runtime/shared/oom_messages.py`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 from swiftguard.core import Kind
-from swiftguard.runtime.redo import oom_messages
+from swiftguard.runtime.shared import oom_messages
 
 
 class Priority(IntEnum):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from swiftguard.core import Job
 from swiftguard.frameworks.command.arguments import FALSE_WORDS, Arguments, as_scalar
-from swiftguard.runtime.rollout_rules import OWN_EVALUATION, why_options_tie_rows
+from swiftguard.runtime.shared.rollout_rules import OWN_EVALUATION, why_options_tie_rows
 
 # The loss types in which one row's loss depends on the other rows of its micro-batch.
 _TIED_LOSSES = {

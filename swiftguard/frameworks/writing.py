@@ -20,8 +20,8 @@ from swiftguard.frameworks.command.topology import LOOPBACK, Topology, torchrun_
 from swiftguard.frameworks.file_edits import FileEdits
 from swiftguard.frameworks.reading import OUTPUT_FLAGS, CommandReader
 from swiftguard.knobs import Settings
-from swiftguard.runtime.protocol import Plan
-from swiftguard.runtime.recipe_plan import RecipePlan
+from swiftguard.runtime.shared.protocol import Plan
+from swiftguard.runtime.shared.recipe_plan import RecipePlan
 from swiftguard.side_files.plans import with_plan
 
 _SPLIT = ("batch_size", "grad_accum")

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 from swiftguard.core import Failure
 from swiftguard.knobs import Settings
-from swiftguard.runtime.codec import decode, encode
-from swiftguard.runtime.protocol import Answer, Tally
+from swiftguard.runtime.shared.codec import decode, encode
+from swiftguard.runtime.shared.protocol import Answer, Tally
 
 MOST_BYTES = 6 << 20
 MOST_CHARACTERS = 500

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from swiftguard.core import GIB, MIB, Outcome
-from swiftguard.runtime.protocol import Row
+from swiftguard.runtime.shared.protocol import Row
 
 _BINS = 40
 

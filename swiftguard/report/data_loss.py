@@ -12,7 +12,7 @@ from swiftguard.core import GIB, DataLoss, Job, Verdict
 from swiftguard.knobs import Settings
 from swiftguard.report import wording
 from swiftguard.report.console import Console
-from swiftguard.runtime.protocol import Row
+from swiftguard.runtime.shared.protocol import Row
 
 _ROWS_NAMED = 5
 

@@ -10,7 +10,7 @@ from typing import Any
 from swiftguard.core import UserError
 from swiftguard.knobs import Settings
 from swiftguard.report import wording
-from swiftguard.runtime.codec import decode
+from swiftguard.runtime.shared.codec import decode
 
 FORMAT = 1
 FILE_NAME = "results.json"

@@ -10,7 +10,7 @@ from math import isqrt
 
 from swiftguard.core import Command, DataLoss, Failure, Job, Kind, Mode, Policy
 from swiftguard.knobs import SAVERS, Settings
-from swiftguard.runtime.protocol import Parts, Tally
+from swiftguard.runtime.shared.protocol import Parts, Tally
 from swiftguard.search.candidates import SCALING_KNOBS
 from swiftguard.search.losses import loses_rows
 from swiftguard.units import format_size

@@ -8,7 +8,7 @@ from itertools import cycle
 from operator import sub
 
 from swiftguard.core import Outcome
-from swiftguard.runtime.protocol import Answer, Measure, Survey
+from swiftguard.runtime.shared.protocol import Answer, Measure, Survey
 
 
 def within(answer: Answer, given_limit: int | None) -> Answer:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from swiftguard.runtime.attach.waiting import MARK
-from swiftguard.runtime.protocol import Envelope, Message, Progress, Resolved, read, write
+from swiftguard.runtime.shared.protocol import Envelope, Message, Progress, Resolved, read, write
 from swiftguard.store.files import write_atomically, writing
 
 M = TypeVar("M", bound=Message)

@@ -22,7 +22,7 @@ from swiftguard.run.resolved import ResolvedJob, resolve
 from swiftguard.run.resuming import RunCheckpoints
 from swiftguard.run.spec import Purpose, Specs
 from swiftguard.run.team import Disagreement, Team
-from swiftguard.runtime.protocol import Resolved
+from swiftguard.runtime.shared.protocol import Resolved
 from swiftguard.search import as_resolved, is_searchable, plan, why_throwaway, why_unguarded
 from swiftguard.search.history import History
 from swiftguard.search.planner import is_rejected

@@ -12,8 +12,8 @@ from swiftguard.diagnose import diagnose_text
 from swiftguard.knobs import Settings
 from swiftguard.run.channel import Channel
 from swiftguard.run.spec import LaunchSpec
-from swiftguard.runtime.cost import divisors
-from swiftguard.runtime.protocol import Refused, Rescued, Tally
+from swiftguard.runtime.shared.cost import divisors
+from swiftguard.runtime.shared.protocol import Refused, Rescued, Tally
 
 
 @dataclass

@@ -12,7 +12,7 @@ from swiftguard import runtime
 from swiftguard.core import Command
 from swiftguard.runtime.attach.takeover import DECLINED_VARIABLE
 from swiftguard.runtime.plan.gpu_limit import PROMISE
-from swiftguard.runtime.protocol import Envelope, GpuLimit, Hooks, write
+from swiftguard.runtime.shared.protocol import Envelope, GpuLimit, Hooks, write
 from swiftguard.supervise import Launch, Output, Signals
 from swiftguard.supervise.devices import Monitor
 

@@ -12,7 +12,7 @@ from swiftguard.core import Job, Mode, Outcome, Policy, UserError, Verdict
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.run.team import Team
-from swiftguard.runtime.codec import encode
+from swiftguard.runtime.shared.codec import encode
 from swiftguard.store.journal import Journal, Record
 from swiftguard.store.runs import End, RealLaunch, RunFolder, StateFolder, end_of, run_of
 from swiftguard.store.secrets import Secrets

@@ -17,7 +17,7 @@ from swiftguard.run.request import TimedOut
 from swiftguard.run.spec import LaunchSpec, Purpose
 from swiftguard.run.team import Team
 from swiftguard.run.trainers import Trainers
-from swiftguard.runtime.protocol import Answer, Attached, Check, Fault, Reached, Resolved, Unguarded
+from swiftguard.runtime.shared.protocol import Answer, Attached, Check, Fault, Reached, Resolved, Unguarded
 from swiftguard.search import is_searchable
 from swiftguard.store.files import write_side_files
 from swiftguard.store.logs import LaunchLog

@@ -12,8 +12,8 @@ from swiftguard.diagnose import advise
 from swiftguard.knobs import KNOBS, SAVERS, Settings
 from swiftguard.nodes.messages import Report, can_be_sent
 from swiftguard.run.answers import merge
-from swiftguard.runtime.codec import decode, encode
-from swiftguard.runtime.protocol import Answer, Split, Tally
+from swiftguard.runtime.shared.codec import decode, encode
+from swiftguard.runtime.shared.protocol import Answer, Split, Tally
 
 _LOST_A_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exit|DistNetworkError|Rendezvous")
 _TURNED_BY_THE_GUARD = (*SAVERS, "checkpointing", "vision_checkpointing", "expandable_segments", "eval_batch_size")

@@ -21,7 +21,7 @@ from swiftguard.run.request import Request
 from swiftguard.run.resolved import ResolvedJob
 from swiftguard.run.spec import as_flags, standing_alone
 from swiftguard.run.team import Team
-from swiftguard.runtime.protocol import Check
+from swiftguard.runtime.shared.protocol import Check
 from swiftguard.search import may_fragment, why_unguarded
 from swiftguard.search.losses import is_within_budget
 from swiftguard.side_files.moving import SUFFIX, gathered

@@ -12,7 +12,7 @@ from swiftguard.run.answers import merge, within
 from swiftguard.run.launch import Listener, ProcessLaunch, last_line
 from swiftguard.run.spec import LaunchSpec, Purpose
 from swiftguard.run.stalls import Stall
-from swiftguard.runtime.protocol import Answer, Attached, Failed, Resolved, RunBatches, Train
+from swiftguard.runtime.shared.protocol import Answer, Attached, Failed, Resolved, RunBatches, Train
 from swiftguard.search import is_searchable
 
 _STAGES = {"eval": Phase.EVAL, "save": Phase.SAVE, "optimizer": Phase.OPTIMIZER}

@@ -23,7 +23,7 @@ from swiftguard.run import pooling
 from swiftguard.run.checkpoints import Checkpoint
 from swiftguard.run.resolved import ResolvedJob
 from swiftguard.run.team import Disagreement, Team
-from swiftguard.runtime.protocol import Answer, Survey
+from swiftguard.runtime.shared.protocol import Answer, Survey
 from swiftguard.search.candidates import Candidates
 from swiftguard.search.strategies.data_limits import is_within_the_budgets
 from swiftguard.supervise import Interrupted, Launch, Signals

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from swiftguard.core import DataLoss, Outcome, Policy, Trial, UserError, Verdict
 from swiftguard.run.checkpoints import Checkpoint
 from swiftguard.run.resolved import ResolvedJob
-from swiftguard.runtime.protocol import Answer
+from swiftguard.runtime.shared.protocol import Answer
 from swiftguard.supervise import Launch
 
 

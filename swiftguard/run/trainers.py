@@ -8,7 +8,7 @@ from itertools import product
 
 from swiftguard.knobs import Settings
 from swiftguard.run.spec import LaunchSpec
-from swiftguard.runtime.protocol import Resolved
+from swiftguard.runtime.shared.protocol import Resolved
 
 
 class Trainers:

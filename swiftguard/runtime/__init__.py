@@ -24,7 +24,7 @@ _attachment: Attachment | None = None
 
 def activate() -> None:
     global _attachment
-    from .protocol import Hooks, read
+    from .shared.protocol import Hooks, read
 
     envelope = read(os.environ[HOOKS_VARIABLE])
     if envelope is None or not isinstance(hooks := envelope.message, Hooks):
@@ -56,7 +56,7 @@ def guard(trainer: Any, **allowed: Any) -> None:
         sys.modules[COPY].guard(trainer, **allowed)
         return
     from .attach.hooks import Attachment
-    from .protocol import Guard, Hooks
+    from .shared.protocol import Guard, Hooks
 
     _attachment = _attachment or Attachment(Hooks())
     _attachment.guard(trainer, Guard(**allowed, save_to=os.path.join(trainer.args.output_dir, "rescued")))
@@ -76,8 +76,8 @@ def follow(side_file: str) -> None:
 
     from .attach.arguments import override_arguments, sync_each_batch
     from .attach.hooks import Attachment
-    from .protocol import Hooks
-    from .recipe_plan import RecipePlan
+    from .shared.protocol import Hooks
+    from .shared.recipe_plan import RecipePlan
 
     with open(os.path.join(os.path.dirname(side_file), PLAN_FILE), "rb") as file:
         plan = RecipePlan.from_data(json.load(file))

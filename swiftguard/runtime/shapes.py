@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Mapping
 
-from .protocol import Row
+from .shared.protocol import Row
 
 IGNORED = -100  # as a label
 

@@ -54,7 +54,7 @@ def guard(command: Command, request: Request, console: Console, environ: Mapping
 
 def explain(command: Command, policy: Policy, console: Console, *, run_script: bool = False) -> dict[str, Any]:
     from swiftguard.report import explanation
-    from swiftguard.runtime.codec import encode
+    from swiftguard.runtime.shared.codec import encode
 
     environ, machine = hooks.own_environment(), Machine()
     training = frameworks.read(command, environ, machine.gpu_count)

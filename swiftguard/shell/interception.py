@@ -18,7 +18,7 @@ import swiftguard
 from swiftguard.core import Command
 from swiftguard.frameworks import LAUNCH_PATTERN, PROGRAMS
 from swiftguard.run import hooks
-from swiftguard.runtime.protocol import Hooks, Takeover
+from swiftguard.runtime.shared.protocol import Hooks, Takeover
 
 ENTRY = "takeover.py"
 SESSION = "session.json"  # nothing is taken over once this file is gone

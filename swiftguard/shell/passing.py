@@ -11,7 +11,7 @@ from swiftguard.report.console import Console
 from swiftguard.run import hooks
 from swiftguard.run.channel import Channel
 from swiftguard.run.request import Result
-from swiftguard.runtime.protocol import Hooks, Resolved
+from swiftguard.runtime.shared.protocol import Hooks, Resolved
 from swiftguard.supervise import Launch, Machine, PassThrough, Signals
 from swiftguard.supervise.scratch import temporary_folder
 

@@ -20,8 +20,8 @@ from swiftguard.frameworks.command.invocation import PLACING_VARIABLE
 from swiftguard.report.console import Console
 from swiftguard.run.channel import Channel
 from swiftguard.run.request import Request, Result, TimedOut
-from swiftguard.runtime.codec import decode, encode
-from swiftguard.runtime.protocol import Ended, Line, TookOver
+from swiftguard.runtime.shared.codec import decode, encode
+from swiftguard.runtime.shared.protocol import Ended, Line, TookOver
 from swiftguard.shell.background import is_being_taken_over, seconds_to_start
 from swiftguard.shell.interception import ENTRY, SESSION, intercepted
 from swiftguard.shell.passing import tell_diagnosis

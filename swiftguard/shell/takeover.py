@@ -25,8 +25,8 @@ from swiftguard.run import hooks
 from swiftguard.run.request import Request, Result
 from swiftguard.runtime.attach.channel import Channel
 from swiftguard.runtime.attach.takeover import DECLINED_VARIABLE
-from swiftguard.runtime.codec import decode, encode
-from swiftguard.runtime.protocol import Ended, Line, TookOver
+from swiftguard.runtime.shared.codec import decode, encode
+from swiftguard.runtime.shared.protocol import Ended, Line, TookOver
 from swiftguard.shell import entry
 from swiftguard.shell.interception import SESSION
 from swiftguard.store.files import is_stream

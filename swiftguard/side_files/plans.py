@@ -11,7 +11,7 @@ from pathlib import Path
 
 from swiftguard import runtime
 from swiftguard.core import EXIT_OWN_ERROR, Command, UserError
-from swiftguard.runtime.recipe_plan import RecipePlan
+from swiftguard.runtime.shared.recipe_plan import RecipePlan
 from swiftguard.side_files.python_path import HOOK, entry_for, folders_on, located, with_entries
 
 _FOLLOWS = f"""import os, sys  # With this folder on PYTHONPATH, Trainers follow its {runtime.PLAN_FILE}.

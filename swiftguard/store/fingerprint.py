@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from swiftguard.core import Job, Policy
-from swiftguard.runtime.codec import encode
+from swiftguard.runtime.shared.codec import encode
 from swiftguard.store import migrate
 
 _MOST_FILES = 20_000  # of one folder

@@ -17,7 +17,7 @@ from typing import Any
 
 from swiftguard import runtime
 from swiftguard.core import Command
-from swiftguard.runtime.recipe_plan import RecipePlan
+from swiftguard.runtime.shared.recipe_plan import RecipePlan
 from swiftguard.side_files import plans
 from swiftguard.side_files.moving import side_folders
 from swiftguard.side_files.python_path import HOOK, hooks_in

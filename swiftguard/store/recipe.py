@@ -16,8 +16,8 @@ from swiftguard import __version__
 from swiftguard.core import Command, Job, Mode, Outcome, UserError, Verdict
 from swiftguard.documents import read_document
 from swiftguard.knobs import DATA_KNOBS, KNOBS, Saves, Settings, Tier
-from swiftguard.runtime.codec import encode
-from swiftguard.runtime.recipe_plan import RecipePlan
+from swiftguard.runtime.shared.codec import encode
+from swiftguard.runtime.shared.recipe_plan import RecipePlan
 from swiftguard.side_files import plans
 from swiftguard.side_files.moving import SUFFIX
 from swiftguard.side_files.python_path import folders_on, hooks_in, located

@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from swiftguard.core import MIB, Failure, Kind
-from swiftguard.runtime import cgroups
 from swiftguard.runtime.plan.holders import marked_ids
+from swiftguard.runtime.shared import cgroups
 from swiftguard.supervise import host
 
 if TYPE_CHECKING:

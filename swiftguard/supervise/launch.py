@@ -15,7 +15,7 @@ from math import inf
 
 from swiftguard.core import EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, MIB, Command, Failure, Kind, UserError
 from swiftguard.diagnose import Scanner, advise
-from swiftguard.runtime import cgroups
+from swiftguard.runtime.shared import cgroups
 from swiftguard.supervise.devices import Monitor
 from swiftguard.supervise.output import Output, PassThrough, give_up_stalled_streams
 from swiftguard.supervise.signals import Signals

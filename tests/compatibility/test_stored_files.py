@@ -14,7 +14,7 @@ import yaml
 from swiftguard.cluster.output import Output
 from swiftguard.cluster.plan import Target, read_plan
 from swiftguard.report.results import CONCLUSIVE, read_results
-from swiftguard.runtime.codec import encode
+from swiftguard.runtime.shared.codec import encode
 from swiftguard.store.recipe import read_recipe
 from swiftguard.store.runs import StateFolder, read_run
 

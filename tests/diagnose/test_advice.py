@@ -4,7 +4,7 @@ import pytest
 
 from swiftguard.core import Command, Failure, Kind, Setup
 from swiftguard.diagnose import Scanner, advise, diagnose_text
-from swiftguard.runtime.codec import decode, encode
+from swiftguard.runtime.shared.codec import decode, encode
 from tests.diagnose.shapes import BAR, EVAL, FORWARD, LOAD, LOSS, OPTIMIZER, STEP, allocator_message, traceback
 
 SWIFT = (("swift/cli/sft.py", "<module>", "sft_main()"),)

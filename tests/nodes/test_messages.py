@@ -15,7 +15,7 @@ from swiftguard.run import pooling
 from swiftguard.run.resolved import ResolvedJob
 from swiftguard.run.several_nodes import SeveralNodes
 from swiftguard.run.team import Disagreement
-from swiftguard.runtime.protocol import Answer, Parts, Row, Split, Survey
+from swiftguard.runtime.shared.protocol import Answer, Parts, Row, Split, Survey
 from tests.search.executor import search
 from tests.search.simulation import World, job_of
 

@@ -22,7 +22,7 @@ from swiftguard.run.channel import Channel
 from swiftguard.run.resuming import RunCheckpoints
 from swiftguard.run.several_nodes import SeveralNodes
 from swiftguard.runtime.attach import channel as probe_channel
-from swiftguard.runtime.protocol import Reached, Resolved
+from swiftguard.runtime.shared.protocol import Reached, Resolved
 from swiftguard.store.runs import RealLaunch, RunFolder
 from swiftguard.supervise import Capture, Launch, Signals, launch
 from swiftguard.supervise.devices import Monitor

@@ -7,7 +7,7 @@ import pytest
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
 from swiftguard.core import Command
-from swiftguard.runtime.recipe_plan import RecipePlan
+from swiftguard.runtime.shared.recipe_plan import RecipePlan
 from swiftguard.side_files.plans import with_plan
 from swiftguard.store.files import write_side_files
 from tests.real.checks import LIMIT, assert_same_losses, changed, launches, sft, two_ranks

@@ -7,7 +7,7 @@ import pytest
 
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
-from swiftguard.runtime.rollout_rules import RULES
+from swiftguard.runtime.shared.rollout_rules import RULES
 from tests.conftest import Trainer
 from tests.real.checks import LIMIT
 

@@ -9,7 +9,7 @@ import pytest
 from examples.tiny import build, rig
 from examples.tiny.rig import succeeded
 from swiftguard.run.hooks import BOOT_FOLDER
-from swiftguard.runtime.protocol import Envelope, Hooks, write
+from swiftguard.runtime.shared.protocol import Envelope, Hooks, write
 from tests.real.checks import LIMIT, sft
 
 SLOW_AND_COUNTED = """

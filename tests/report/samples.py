@@ -19,8 +19,8 @@ from swiftguard.core import (
     Verdict,
 )
 from swiftguard.knobs import Settings
-from swiftguard.runtime.codec import encode
-from swiftguard.runtime.protocol import Measure, Parts, Row, Split, Survey
+from swiftguard.runtime.shared.codec import encode
+from swiftguard.runtime.shared.protocol import Measure, Parts, Row, Split, Survey
 from swiftguard.store import recipe
 from swiftguard.store.runs import StateFolder
 from swiftguard.store.secrets import Secrets

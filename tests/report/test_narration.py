@@ -5,7 +5,7 @@ from swiftguard.knobs import Settings
 from swiftguard.report import closing
 from swiftguard.report.console import Console
 from swiftguard.report.narration import Narrator
-from swiftguard.runtime.protocol import Row
+from swiftguard.runtime.shared.protocol import Row
 from tests.search.simulation import job_of
 
 

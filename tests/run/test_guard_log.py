@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from swiftguard.core import Failure, Kind, Mode, Outcome, Trial
 from swiftguard.knobs import Settings
 from swiftguard.run.guard_log import GuardLog
-from swiftguard.runtime.protocol import Rescued, Tally
+from swiftguard.runtime.shared.protocol import Rescued, Tally
 
 TYPED = Settings(12, 1, eval_batch_size=8)
 PASSED = Outcome(Trial(Mode.REAL, TYPED), 1)

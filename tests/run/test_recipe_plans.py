@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from swiftguard.core import UserError
-from swiftguard.runtime.protocol import Budget, Plan
-from swiftguard.runtime.recipe_plan import RecipePlan
+from swiftguard.runtime.shared.protocol import Budget, Plan
+from swiftguard.runtime.shared.recipe_plan import RecipePlan
 from swiftguard.side_files.plans import plans_in
 from swiftguard.store.plan_keys import KEYS
 from swiftguard.store.recipe import read_recipe, with_command

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 import pytest
 
 from swiftguard.run.channel import Channel as SupervisorsEnd
-from swiftguard.runtime import protocol
 from swiftguard.runtime.attach.channel import Channel as ProbesEnd
-from swiftguard.runtime.protocol import Attached, Envelope, Message, Progress, read, write
+from swiftguard.runtime.shared import protocol
+from swiftguard.runtime.shared.protocol import Attached, Envelope, Message, Progress, read, write
 
 KINDS = Message.__subclasses__()
 

@@ -12,7 +12,7 @@ from swiftguard.run import stalls
 from swiftguard.run.channel import Channel
 from swiftguard.runtime.attach import channel as probe_channel
 from swiftguard.runtime.attach import waiting
-from swiftguard.runtime.protocol import Attached, Guard, Train
+from swiftguard.runtime.shared.protocol import Attached, Guard, Train
 from tests.fakes.machine import wait_until
 
 HANDLE = "class Work:\n    wait = gate.acquire\nWork().wait()"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from examples.tiny import rig
-from swiftguard.runtime.protocol import read
+from swiftguard.runtime.shared.protocol import read
 
 SCRIPTS = Path(__file__).with_name("scripts")
 ROOT = Path(__file__).parents[2]

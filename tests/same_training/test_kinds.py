@@ -2,7 +2,7 @@
 
 import pytest
 
-from swiftguard.runtime.protocol import Check, Fault, Reached, Refused, Rescued, Tally
+from swiftguard.runtime.shared.protocol import Check, Fault, Reached, Refused, Rescued, Tally
 from tests.same_training.comparing import BFLOAT16, FLOAT32, gaps
 
 pytestmark = pytest.mark.trainer(env="swift4")

@@ -20,8 +20,8 @@ from swiftguard.core import (
     Trial,
 )
 from swiftguard.knobs import KNOBS, SAVERS, Saves, Settings, Tier
-from swiftguard.runtime.cost import divisors
-from swiftguard.runtime.protocol import Check, Measure, Parts, Row, Split, Survey
+from swiftguard.runtime.shared.cost import divisors
+from swiftguard.runtime.shared.protocol import Check, Measure, Parts, Row, Split, Survey
 
 PER_TOKEN = 28 * 28
 QWEN = PixelControl("MAX_PIXELS", PER_TOKEN, PER_TOKEN, 16_384 * PER_TOKEN)

@@ -3,8 +3,8 @@
 import pytest
 
 from swiftguard.knobs import Settings
-from swiftguard.runtime.protocol import Parts, Split, Survey
 from swiftguard.runtime.shapes import shape_of
+from swiftguard.runtime.shared.protocol import Parts, Split, Survey
 from swiftguard.search.memory.batches import DataView
 
 

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from swiftguard.core import Command, Kind
-from swiftguard.runtime import cgroups
+from swiftguard.runtime.shared import cgroups
 from swiftguard.supervise import Capture, Launch, Signals
 from swiftguard.supervise.devices import Monitor
 from tests.emulator.cards import GPU_IS_LOST, NO_PERMISSION, NOT_SUPPORTED

@@ -19,7 +19,7 @@ from swiftguard.frameworks.ms_swift import MS_SWIFT, SwiftCommand, find_entry
 from swiftguard.frameworks.ms_swift.versions import label, tuner_flags
 from swiftguard.frameworks.writing import TrialRun, redirect_outputs
 from swiftguard.knobs import Settings
-from swiftguard.runtime.cost import divisors
+from swiftguard.runtime.shared.cost import divisors
 
 _OWN_LOOP = "Megatron runs its own training loop"
 _TENSOR_PARALLEL = "tensor_model_parallel_size"

@@ -28,7 +28,7 @@ from swiftguard.frameworks.parser import Parser
 from swiftguard.frameworks.reading import FLOAT32, HALF_PRECISION_FLAGS, NO_VISION_TOWER
 from swiftguard.frameworks.writing import TrainerConfig, TrainingCommand, TrialRun
 from swiftguard.frameworks.zero import Zero
-from swiftguard.runtime.rollout_rules import why_not_listed
+from swiftguard.runtime.shared.rollout_rules import why_not_listed
 
 SUBCOMMANDS = ("sft", "pt", "rlhf", *history.RLHF_SHORTCUTS)
 

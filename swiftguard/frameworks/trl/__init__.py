@@ -17,7 +17,7 @@ from swiftguard.frameworks.command.launchers import Torchrun
 from swiftguard.frameworks.command.topology import Topology, count_devices
 from swiftguard.frameworks.hf_trainer import HF_TRAINER, TRL_CONFIG, TRL_TRAINER, ScriptCommand, source_of
 from swiftguard.frameworks.trl import launching
-from swiftguard.runtime.rollout_rules import why_not_listed
+from swiftguard.runtime.shared.rollout_rules import why_not_listed
 
 SUBCOMMANDS = ("sft", "dpo", "kto", "reward", "grpo", "rloo", "distillation")
 

@@ -7,7 +7,7 @@ import sys
 from typing import Any, Callable, Iterator
 
 from ..patches import after_import, arguments_among, wrap
-from ..recipe_plan import SPLIT
+from ..shared.recipe_plan import SPLIT
 
 _BATCH, _ACCUMULATION = SPLIT
 _SHAPE_THE_LOSS = (

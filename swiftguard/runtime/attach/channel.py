@@ -9,7 +9,7 @@ import contextlib
 import os
 import time
 
-from ..protocol import Attached, Envelope, Message, Progress, Train, read, write
+from ..shared.protocol import Attached, Envelope, Message, Progress, Train, read, write
 from .waiting import Watcher
 
 

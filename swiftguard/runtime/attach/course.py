@@ -7,7 +7,7 @@ from typing import Mapping
 
 from ..check.savers import ruled_out, without
 from ..plan.remedies import Switches
-from ..protocol import Check, Guard, Plan
+from ..shared.protocol import Check, Guard, Plan
 from ..trainers.hf import TrainerAdapter
 from .reporter import Reporter
 

@@ -13,8 +13,8 @@ from ..check.during import Vetter
 from ..check.observing import Observer
 from ..patches import around, replaced
 from ..plan.remedies import Remedy, Shortage
-from ..protocol import Budget, Plan, Tally
 from ..redo import oom
+from ..shared.protocol import Budget, Plan, Tally
 from ..step.batches import Batch
 from ..step.keeping import Keeper
 from ..step.pieces import Cut

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ..protocol import Guard, Hooks, Plan
+from ..shared.protocol import Guard, Hooks, Plan
 from ..trainers.hf import checkpoints
 from .channel import Channel
 from .reporter import Listener, Log

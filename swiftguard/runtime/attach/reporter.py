@@ -8,7 +8,7 @@ import traceback
 from dataclasses import replace
 from typing import Any, Iterator, Mapping, Protocol
 
-from ..protocol import Check, Fault, Message, Plan, Refused, Rescued, SavedStep, Tally, Unguarded
+from ..shared.protocol import Check, Fault, Message, Plan, Refused, Rescued, SavedStep, Tally, Unguarded
 
 
 class Listener(Protocol):

@@ -21,10 +21,22 @@ from ..check.savers import without
 from ..patches import around, replaced
 from ..plan import allocator
 from ..plan.rehearsal import Rehearsal
-from ..protocol import Attached, Check, Failed, Fault, Guard, Plan, Reached, Rehearse, RunBatches, Train, Unguarded
 from ..redo import oom
 from ..redo.reach import of_everything
 from ..redo.snapshot import Irreversible, Snapshot
+from ..shared.protocol import (
+    Attached,
+    Check,
+    Failed,
+    Fault,
+    Guard,
+    Plan,
+    Reached,
+    Rehearse,
+    RunBatches,
+    Train,
+    Unguarded,
+)
 from ..step.run import Stepper
 from ..trainers.hf import TrainerAdapter
 from ..trainers.hf_rows import BrokenData, Source

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 
-from ..protocol import Takeover
+from ..shared.protocol import Takeover
 
 DECLINED_VARIABLE = "SWIFTGUARD_DECLINED"  # holds the id of a process that swiftguard has looked at and handed back
 

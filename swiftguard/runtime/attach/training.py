@@ -16,10 +16,10 @@ from ..check.during import Vetter
 from ..plan import allocator
 from ..plan.proven import Proven
 from ..plan.remedies import Remedy, Shortage
-from ..protocol import EMERGENCY_CHECKPOINT, Fault, SavedStep, Tally
 from ..redo import oom
 from ..redo.snapshot import Snapshot
 from ..shapes import is_stream
+from ..shared.protocol import EMERGENCY_CHECKPOINT, Fault, SavedStep, Tally
 from ..step.batches import Batch
 from ..step.keeping import Keeper
 from ..step.pieces import Cut, Piece

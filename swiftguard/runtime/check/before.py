@@ -11,11 +11,11 @@ from typing import Any, Iterator, Sequence
 import torch
 
 from .. import ranks
-from ..cost import divisors
 from ..patches import replaced
-from ..protocol import WEIGHTINGS, Check, Plan
 from ..redo import oom
 from ..redo.snapshot import Irreversible, sample_of
+from ..shared.cost import divisors
+from ..shared.protocol import WEIGHTINGS, Check, Plan
 from ..shortening import shortened
 from ..step.batches import Batch
 from ..step.pieces import Cut

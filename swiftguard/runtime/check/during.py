@@ -12,9 +12,9 @@ from dataclasses import replace
 from typing import Iterator, NamedTuple, Sequence
 
 from .. import ranks
-from ..protocol import WEIGHTINGS, Budget, Check, Plan, Row
 from ..redo import oom
 from ..shapes import width_of
+from ..shared.protocol import WEIGHTINGS, Budget, Check, Plan, Row
 from ..shortening import MOST_TOKENS, shortened
 from ..step.allowance import Allowance
 from ..step.batches import Batch

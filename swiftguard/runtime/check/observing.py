@@ -11,9 +11,9 @@ import torch
 
 from .. import ranks
 from ..patches import replaced
-from ..protocol import Plan
 from ..redo.reach import Path, name_of
 from ..redo.snapshot import MOST_COPIED
+from ..shared.protocol import Plan
 from ..step.ledger import MOST_ELEMENTS, Change
 from ..step.pieces import Cut
 from ..step.run import Call, Stepper, Watch, joined

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from ..protocol import Check
 from ..shapes import is_stream
+from ..shared.protocol import Check
 from ..trainers import rollouts
 from ..trainers.authors import package_of, wrote_the_loss
 from ..trainers.hf import TrainerAdapter

@@ -8,8 +8,8 @@ from typing import Callable, Iterable
 import torch
 
 from ..patches import replaced
-from ..protocol import Plan
 from ..shapes import IGNORED, tokens_in
+from ..shared.protocol import Plan
 from ..step.batches import Batch
 from ..step.logits import Chunking
 from ..step.run import Stepper

@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 import torch
 
-from ..cgroups import free_memory
+from ..shared.cgroups import free_memory
 
 _MOST_TAKEN = 0.8  # of what the host has free
 

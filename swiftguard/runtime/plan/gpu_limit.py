@@ -9,7 +9,7 @@ import os
 from typing import Any
 
 from ..patches import after_import
-from ..protocol import GpuLimit
+from ..shared.protocol import GpuLimit
 from .holders import Holders
 
 PROMISE = ".promised"  # added to the marker's name: torch is installed, so a cap will come before any of its memory

@@ -8,7 +8,7 @@ from typing import Any, Callable, ContextManager
 
 import torch
 
-from ..protocol import Measure
+from ..shared.protocol import Measure
 from .meters import Meter
 
 _BYTES_PER_LOGIT = 24  # the most that a loss keeps: the logits, their float32 copy, the softmax and the gradients

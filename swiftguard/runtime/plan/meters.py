@@ -11,7 +11,7 @@ from typing import Any, Union
 
 import torch
 
-from ..protocol import Parts
+from ..shared.protocol import Parts
 from ..weights import plain_optimizer, trained_weights
 from . import gpu_limit
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from operator import le
 from typing import Sequence
 
-from ..cost import cost_of, divisors
-from ..protocol import Plan, Row
 from ..shapes import tokens_in
+from ..shared.cost import cost_of, divisors
+from ..shared.protocol import Plan, Row
 from ..step.pieces import Cut
 from ..step.splitter import Splitter
 from ..trainers.hf import TrainerAdapter

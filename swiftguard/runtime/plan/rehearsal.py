@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Callable
 
 from .. import shortening
-from ..protocol import Answer, Batch, Measure, Plan, Rehearse, RunBatches
+from ..shared.protocol import Answer, Batch, Measure, Plan, Rehearse, RunBatches
 from ..step.run import Stepper
 from ..trainers.hf_rows import BrokenData, Source
 from ..weights import plain_optimizer

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from ..protocol import SLOW_SAVERS, Plan
 from ..shapes import tokens_in
+from ..shared.protocol import SLOW_SAVERS, Plan
 from ..step.savers import KINDS
 from ..trainers.hf import TrainerAdapter
 from .meters import room

@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterable
 
 import numpy as np
 
-from ..protocol import Row
+from ..shared.protocol import Row
 from ..trainers.hf_rows import Source
 
 _CALIBRATION_ROWS = 16

@@ -9,7 +9,7 @@ from typing import Any, Callable
 
 import torch
 
-from ..protocol import Measure
+from ..shared.protocol import Measure
 from ..step.run import Stepper
 from ..weights import plain_optimizer, size_of, trained_weights
 from .meters import Meter, state_of

@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator
 
 import torch
 
-from ..protocol import Measure, Plan
+from ..shared.protocol import Measure, Plan
 from ..step.batches import Batch
 from ..step.pieces import Cut
 from ..step.run import Call, Stepper

@@ -9,8 +9,8 @@ from typing import Any, Callable, Iterator
 
 import numpy as np
 
-from ..cost import divisors, eval_sizes, positions
-from ..protocol import Batch, Parts, Rehearse, Split, Survey
+from ..shared.cost import divisors, eval_sizes, positions
+from ..shared.protocol import Batch, Parts, Rehearse, Split, Survey
 from ..trainers.hf import TrainerAdapter
 from ..trainers.hf_rows import Source
 from ..weights import size_of, trained_weights

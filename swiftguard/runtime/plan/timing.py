@@ -6,9 +6,9 @@ import time
 from dataclasses import replace
 from typing import Callable, Sequence
 
-from ..cost import cost_of
-from ..protocol import Batch as Rows
-from ..protocol import Budget, Plan, Row
+from ..shared.cost import cost_of
+from ..shared.protocol import Batch as Rows
+from ..shared.protocol import Budget, Plan, Row
 from ..step.allowance import Allowance
 from ..step.batches import Batch
 from ..step.pieces import Cut

@@ -11,7 +11,7 @@ from typing import Any, Iterator
 
 import torch
 
-from .oom_messages import BROKEN_CONTEXT, IN_A_LIBRARY, ON_A_DEVICE, ON_THE_HOST, says
+from ..shared.oom_messages import BROKEN_CONTEXT, IN_A_LIBRARY, ON_A_DEVICE, ON_THE_HOST, says
 
 _TORCHS_OWN = getattr(torch.cuda, "OutOfMemoryError", ())  # since torch 1.13
 

@@ -7,8 +7,8 @@ from typing import Any, Mapping, Sequence
 
 import torch
 
-from ..cost import BatchCost, Collation, cost_of
-from ..protocol import Budget, Plan, Row
+from ..shared.cost import BatchCost, Collation, cost_of
+from ..shared.protocol import Budget, Plan, Row
 
 
 class Allowance:

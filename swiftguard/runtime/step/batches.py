@@ -14,10 +14,10 @@ from typing import Any, Iterable, Mapping, Sequence
 import torch
 
 from ..collating import Collate, collated
-from ..protocol import Row
 from ..redo.reach import Reach
 from ..redo.snapshot import rewinding
 from ..shapes import is_encoded, shape_of
+from ..shared.protocol import Row
 from .keeping import Kept
 
 _MEDIA = re.compile(r"pixel|image|video|audio")

@@ -6,8 +6,8 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 import torch
 
-from ..protocol import Plan
 from ..shapes import IGNORED
+from ..shared.protocol import Plan
 from .batches import Batch
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple, Sequence
 
 from .. import ranks
-from ..cost import cost_of
-from ..protocol import Plan, Row
+from ..shared.cost import cost_of
+from ..shared.protocol import Plan, Row
 from ..trainers.hf import TrainerAdapter
 from .allowance import Allowance
 from .batches import Batch

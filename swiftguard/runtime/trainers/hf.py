@@ -11,8 +11,8 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from ..patches import around, replaced
-from ..protocol import Plan, Resolved
 from ..shapes import is_stream
+from ..shared.protocol import Plan, Resolved
 from ..weights import models_of, modules_of
 from . import rollouts
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from .. import ranks
 from ..collating import collated
-from ..protocol import Row
 from ..shapes import is_encoded, is_stream, shape_of
+from ..shared.protocol import Row
 
 _STREAM_ROWS = 2000
 _STREAM_SECONDS = 15

@@ -12,7 +12,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ..protocol import Row
+from ..shared.protocol import Row
 from .hf_rows import BrokenData, Hints, Source
 from .oversized import shape_from_stand_ins
 

@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 from typing import Any, Callable
 
-from ..protocol import Row
+from ..shared.protocol import Row
 
 _SIDES = (448, 896)  # whole tokens for patches of 14 and of 16
 

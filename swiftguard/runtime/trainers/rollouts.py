@@ -8,7 +8,7 @@ import sys
 from types import CodeType
 from typing import Any, Iterator
 
-from ..rollout_rules import why_not_listed, why_options_tie_rows
+from ..shared.rollout_rules import why_not_listed, why_options_tie_rows
 
 _PACKAGES = {"trl": "trl", "swift": "ms-swift"}
 _LIBRARIES = (*_PACKAGES, "transformers", "torch")

@@ -8,8 +8,8 @@ from operator import ge
 
 from swiftguard.core import DataLoss, MeasureRequest, Mode
 from swiftguard.knobs import DATA_KNOBS, KNOBS, Settings
-from swiftguard.runtime.cost import cost_of, cut, scaled, thinned
-from swiftguard.runtime.protocol import Batch, Row, Split, Survey
+from swiftguard.runtime.shared.cost import cost_of, cut, scaled, thinned
+from swiftguard.runtime.shared.protocol import Batch, Row, Split, Survey
 from swiftguard.search.history import History
 
 _EXAMPLES = 10

@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import combinations
 from typing import NamedTuple
 
-from swiftguard.runtime.cost import BatchCost
+from swiftguard.runtime.shared.cost import BatchCost
 
 _FEATURES = ("tokens", "attention", "pixels", "vision_attention")
 

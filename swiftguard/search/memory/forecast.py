@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from swiftguard.knobs import Settings
-from swiftguard.runtime.cost import BatchCost
-from swiftguard.runtime.protocol import Parts
+from swiftguard.runtime.shared.cost import BatchCost
+from swiftguard.runtime.shared.protocol import Parts
 from swiftguard.search.history import STATIC_PHASES, History
 from swiftguard.search.memory.batches import DataView, startup_of, surveyed_data
 from swiftguard.search.memory.predictor import PeakPredictor, allowance

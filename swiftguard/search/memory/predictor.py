@@ -7,8 +7,8 @@ from itertools import product
 
 from swiftguard.core import Failure, Job, Outcome, Phase
 from swiftguard.knobs import MODEL_KNOBS, Saves, Settings
-from swiftguard.runtime.cost import BatchCost, cost_of
-from swiftguard.runtime.protocol import Parts
+from swiftguard.runtime.shared.cost import BatchCost, cost_of
+from swiftguard.runtime.shared.protocol import Parts
 from swiftguard.search.history import STATIC_PHASES, History, may_be_fragmentation
 from swiftguard.search.memory.batches import DataView
 from swiftguard.search.memory.fit import MemoryModel, Point, model_of

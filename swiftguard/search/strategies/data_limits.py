@@ -10,7 +10,7 @@ from math import inf
 
 from swiftguard.core import DataLoss, Job, Mode, Outcome, Policy
 from swiftguard.knobs import DATA_KNOBS, Settings
-from swiftguard.runtime.cost import cost_of
+from swiftguard.runtime.shared.cost import cost_of
 from swiftguard.search.candidates import Found
 from swiftguard.search.history import History
 from swiftguard.search.losses import is_within_budget, loses_few_tokens

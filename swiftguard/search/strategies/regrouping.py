@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from swiftguard.core import Mode, Outcome, Trial
 from swiftguard.knobs import Settings
-from swiftguard.runtime.cost import cost_of
-from swiftguard.runtime.protocol import Budget
+from swiftguard.runtime.shared.cost import cost_of
+from swiftguard.runtime.shared.protocol import Budget
 from swiftguard.search.history import History
 from swiftguard.search.memory.budget import budget_for
 from swiftguard.search.memory.forecast import Forecast

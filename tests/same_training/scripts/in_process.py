@@ -19,7 +19,7 @@ import torch
 
 from swiftguard.runtime.attach import start
 from swiftguard.runtime.attach.hooks import Attachment
-from swiftguard.runtime.protocol import Guard, Hooks
+from swiftguard.runtime.shared.protocol import Guard, Hooks
 
 SWITCHES = ({"chunked_loss": True}, {"checkpointing": True}, {"tiled_mlp": True})
 

@@ -1,0 +1,1 @@
+"""What the supervisor shares with the runtime: values and pure rules, with no torch and no hook."""
