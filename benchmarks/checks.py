@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.results import print_table
 from examples.tiny import rig
 from swiftguard.core import Command
-from swiftguard.runtime.shared.protocol import Budget, Plan
+from swiftguard.runtime.shared.plan import Budget, Plan
 from swiftguard.runtime.shared.recipe_plan import RecipePlan
 from swiftguard.side_files.plans import with_plan
 from swiftguard.store.files import write_side_files

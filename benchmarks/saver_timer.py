@@ -7,7 +7,7 @@ import time
 import transformers
 
 from swiftguard.runtime.patches import wrap
-from swiftguard.runtime.shared.protocol import Plan
+from swiftguard.runtime.shared.plan import Plan
 from swiftguard.runtime.step.batches import Batch
 from swiftguard.runtime.step.pieces import Cut
 from swiftguard.runtime.step.run import Stepper

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from swiftguard.knobs import Settings
-from swiftguard.runtime.shared.protocol import Batch, Budget, Check, Measure, Parts, Row, Survey, Tally
+from swiftguard.runtime.shared.plan import Budget
+from swiftguard.runtime.shared.protocol import Batch, Check, Measure, Parts, Row, Survey, Tally
 
 MIB = 1 << 20
 GIB = 1 << 30

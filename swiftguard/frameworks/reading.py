@@ -20,7 +20,7 @@ from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import Model
 from swiftguard.frameworks.optimizers import Optimizer
 from swiftguard.knobs import KNOBS, SAVERS, Settings
-from swiftguard.runtime.shared.protocol import IN_STEP_SAVERS
+from swiftguard.runtime.shared.plan import IN_STEP_SAVERS
 
 NO_VISION_TOWER = Binding(None, why_fixed="no vision tower is known to be trained")
 FLOAT32 = ("float32", "fp32")

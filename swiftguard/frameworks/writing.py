@@ -20,7 +20,7 @@ from swiftguard.frameworks.command.topology import LOOPBACK, Topology, torchrun_
 from swiftguard.frameworks.file_edits import FileEdits
 from swiftguard.frameworks.reading import OUTPUT_FLAGS, CommandReader
 from swiftguard.knobs import Settings
-from swiftguard.runtime.shared.protocol import Plan
+from swiftguard.runtime.shared.plan import Plan
 from swiftguard.runtime.shared.recipe_plan import RecipePlan
 from swiftguard.side_files.plans import with_plan
 

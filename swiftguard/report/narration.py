@@ -12,7 +12,8 @@ from swiftguard.knobs import SAVERS, Settings
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.report.data_loss import tell_data_loss
-from swiftguard.runtime.shared.protocol import EMERGENCY_CHECKPOINT, Batch, Budget, Check, Refused
+from swiftguard.runtime.shared.plan import Budget
+from swiftguard.runtime.shared.protocol import EMERGENCY_CHECKPOINT, Batch, Check, Refused
 from swiftguard.search import may_fragment, rejects_expandable
 from swiftguard.units import format_size
 

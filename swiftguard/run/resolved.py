@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from swiftguard.core import Job, Outcome, Policy
 from swiftguard.knobs import SAVERS, Settings
-from swiftguard.runtime.shared.protocol import IN_STEP_SAVERS, Check
+from swiftguard.runtime.shared.plan import IN_STEP_SAVERS
+from swiftguard.runtime.shared.protocol import Check
 from swiftguard.search import original_settings, why_unguarded
 
 _ANOTHER_TRAINER = (

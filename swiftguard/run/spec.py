@@ -13,7 +13,8 @@ from swiftguard.knobs import Settings
 from swiftguard.run.checkpoints import Checkpoint
 from swiftguard.run.hooks import with_gpu_limit
 from swiftguard.run.resolved import ResolvedJob
-from swiftguard.runtime.shared.protocol import Budget, Guard, Hooks, Plan, Rehearse, Resume
+from swiftguard.runtime.shared.plan import Budget, Plan
+from swiftguard.runtime.shared.protocol import Guard, Hooks, Rehearse, Resume
 from swiftguard.search import why_unguarded
 from swiftguard.search.candidates import Candidates
 from swiftguard.store.runs import RunFolder

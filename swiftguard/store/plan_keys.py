@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from swiftguard.documents.values import Value
-from swiftguard.runtime.shared.protocol import IN_STEP_SAVERS, WEIGHTINGS
+from swiftguard.runtime.shared.plan import IN_STEP_SAVERS, WEIGHTINGS
 from swiftguard.runtime.shared.recipe_plan import SPLIT
 
 _count = partial(Value.whole_number, least=1)

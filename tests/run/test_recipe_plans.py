@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from swiftguard.core import UserError
-from swiftguard.runtime.shared.protocol import Budget, Plan
+from swiftguard.runtime.shared.plan import Budget, Plan
 from swiftguard.runtime.shared.recipe_plan import RecipePlan
 from swiftguard.side_files.plans import plans_in
 from swiftguard.store.plan_keys import KEYS

@@ -7,7 +7,8 @@ from typing import Mapping
 
 from ..check.savers import ruled_out, without
 from ..plan.remedies import Switches
-from ..shared.protocol import Check, Guard, Plan
+from ..shared.plan import Plan
+from ..shared.protocol import Check, Guard
 from ..trainers.hf import TrainerAdapter
 from .reporter import Reporter
 

@@ -14,7 +14,8 @@ from ..check.observing import Observer
 from ..patches import around, replaced
 from ..plan.remedies import Remedy, Shortage
 from ..redo import oom
-from ..shared.protocol import Budget, Plan, Tally
+from ..shared.plan import Budget, Plan
+from ..shared.protocol import Tally
 from ..step.batches import Batch
 from ..step.keeping import Keeper
 from ..step.pieces import Cut

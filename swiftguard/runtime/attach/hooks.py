@@ -9,7 +9,8 @@ import traceback
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from ..patches import after_import, arguments_among, around, wrap
-from ..shared.protocol import Fault, Hooks, Plan, Reached, Resume
+from ..shared.plan import Plan
+from ..shared.protocol import Fault, Hooks, Reached, Resume
 from ..trainers import adapter_for
 from .orders import Orders
 from .reporter import NoWayBack

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ..shared.protocol import Guard, Hooks, Plan
+from ..shared.plan import Plan
+from ..shared.protocol import Guard, Hooks
 from ..trainers.hf import checkpoints
 from .channel import Channel
 from .reporter import Listener, Log

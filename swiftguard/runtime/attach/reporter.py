@@ -8,7 +8,8 @@ import traceback
 from dataclasses import replace
 from typing import Any, Iterator, Mapping, Protocol
 
-from ..shared.protocol import Check, Fault, Message, Plan, Refused, Rescued, SavedStep, Tally, Unguarded
+from ..shared.plan import Plan
+from ..shared.protocol import Check, Fault, Message, Refused, Rescued, SavedStep, Tally, Unguarded
 
 
 class Listener(Protocol):

@@ -24,19 +24,8 @@ from ..plan.rehearsal import Rehearsal
 from ..redo import oom
 from ..redo.reach import of_everything
 from ..redo.snapshot import Irreversible, Snapshot
-from ..shared.protocol import (
-    Attached,
-    Check,
-    Failed,
-    Fault,
-    Guard,
-    Plan,
-    Reached,
-    Rehearse,
-    RunBatches,
-    Train,
-    Unguarded,
-)
+from ..shared.plan import Plan
+from ..shared.protocol import Attached, Check, Failed, Fault, Guard, Reached, Rehearse, RunBatches, Train, Unguarded
 from ..step.run import Stepper
 from ..trainers.hf import TrainerAdapter
 from ..trainers.hf_rows import BrokenData, Source

@@ -15,7 +15,8 @@ from ..patches import replaced
 from ..redo import oom
 from ..redo.snapshot import Irreversible, sample_of
 from ..shared.cost import divisors
-from ..shared.protocol import WEIGHTINGS, Check, Plan
+from ..shared.plan import WEIGHTINGS, Plan
+from ..shared.protocol import Check
 from ..shortening import shortened
 from ..step.batches import Batch
 from ..step.pieces import Cut

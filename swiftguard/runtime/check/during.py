@@ -14,7 +14,8 @@ from typing import Iterator, NamedTuple, Sequence
 from .. import ranks
 from ..redo import oom
 from ..shapes import width_of
-from ..shared.protocol import WEIGHTINGS, Budget, Check, Plan, Row
+from ..shared.plan import WEIGHTINGS, Budget, Plan
+from ..shared.protocol import Check, Row
 from ..shortening import MOST_TOKENS, shortened
 from ..step.allowance import Allowance
 from ..step.batches import Batch

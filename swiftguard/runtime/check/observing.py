@@ -13,7 +13,7 @@ from .. import ranks
 from ..patches import replaced
 from ..redo.reach import Path, name_of
 from ..redo.snapshot import MOST_COPIED
-from ..shared.protocol import Plan
+from ..shared.plan import Plan
 from ..step.ledger import MOST_ELEMENTS, Change
 from ..step.pieces import Cut
 from ..step.run import Call, Stepper, Watch, joined

@@ -9,7 +9,7 @@ import torch
 
 from ..patches import replaced
 from ..shapes import IGNORED, tokens_in
-from ..shared.protocol import Plan
+from ..shared.plan import Plan
 from ..step.batches import Batch
 from ..step.logits import Chunking
 from ..step.run import Stepper

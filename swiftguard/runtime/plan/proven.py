@@ -7,7 +7,8 @@ from typing import Sequence
 
 from ..shapes import tokens_in
 from ..shared.cost import cost_of, divisors
-from ..shared.protocol import Plan, Row
+from ..shared.plan import Plan
+from ..shared.protocol import Row
 from ..step.pieces import Cut
 from ..step.splitter import Splitter
 from ..trainers.hf import TrainerAdapter

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any, Callable
 
 from .. import shortening
-from ..shared.protocol import Answer, Batch, Measure, Plan, Rehearse, RunBatches
+from ..shared.plan import Plan
+from ..shared.protocol import Answer, Batch, Measure, Rehearse, RunBatches
 from ..step.run import Stepper
 from ..trainers.hf_rows import BrokenData, Source
 from ..weights import plain_optimizer

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from ..shapes import tokens_in
-from ..shared.protocol import SLOW_SAVERS, Plan
+from ..shared.plan import SLOW_SAVERS, Plan
 from ..step.savers import KINDS
 from ..trainers.hf import TrainerAdapter
 from .meters import room

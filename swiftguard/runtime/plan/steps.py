@@ -8,7 +8,8 @@ from typing import Any, Callable, Iterator
 
 import torch
 
-from ..shared.protocol import Measure, Plan
+from ..shared.plan import Plan
+from ..shared.protocol import Measure
 from ..step.batches import Batch
 from ..step.pieces import Cut
 from ..step.run import Call, Stepper

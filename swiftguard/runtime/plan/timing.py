@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Callable, Sequence
 
 from ..shared.cost import cost_of
+from ..shared.plan import Budget, Plan
 from ..shared.protocol import Batch as Rows
-from ..shared.protocol import Budget, Plan, Row
+from ..shared.protocol import Row
 from ..step.allowance import Allowance
 from ..step.batches import Batch
 from ..step.pieces import Cut

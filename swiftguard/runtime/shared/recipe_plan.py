@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Dict, Mapping
 
 from .codec import encode
-from .protocol import Budget, Plan
+from .plan import Budget, Plan
 
 SPLIT = ("per_device_train_batch_size", "gradient_accumulation_steps")
 

@@ -8,7 +8,8 @@ from typing import Any, Mapping, Sequence
 import torch
 
 from ..shared.cost import BatchCost, Collation, cost_of
-from ..shared.protocol import Budget, Plan, Row
+from ..shared.plan import Budget, Plan
+from ..shared.protocol import Row
 
 
 class Allowance:

@@ -7,7 +7,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 import torch
 
 from ..shapes import IGNORED
-from ..shared.protocol import Plan
+from ..shared.plan import Plan
 from .batches import Batch
 
 

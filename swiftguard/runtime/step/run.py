@@ -16,7 +16,7 @@ from ..patches import replaced
 from ..redo.reach import Path, of_a_step
 from ..redo.snapshot import MOST_COPIED, Snapshot
 from ..shapes import tokens_in, width_of
-from ..shared.protocol import Plan
+from ..shared.plan import Plan
 from ..trainers.hf import TrainerAdapter
 from ..weights import modules_of
 from .ledger import KEPT, Account, Change

@@ -11,7 +11,7 @@ import torch
 
 from ..offload.host_memory import HostStore
 from ..patches import replaced
-from ..shared.protocol import CHUNK, TILE, Plan
+from ..shared.plan import CHUNK, TILE, Plan
 from ..weights import models_of
 from .logits import Chunking, LazyLogits, as_now
 from .slices import in_tiles, positions_in

@@ -6,7 +6,8 @@ from typing import NamedTuple, Sequence
 
 from .. import ranks
 from ..shared.cost import cost_of
-from ..shared.protocol import Plan, Row
+from ..shared.plan import Plan
+from ..shared.protocol import Row
 from ..trainers.hf import TrainerAdapter
 from .allowance import Allowance
 from .batches import Batch

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from ..patches import around, replaced
 from ..shapes import is_stream
-from ..shared.protocol import Plan, Resolved
+from ..shared.plan import Plan
+from ..shared.protocol import Resolved
 from ..weights import models_of, modules_of
 from . import rollouts
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from swiftguard.knobs import Settings
 from swiftguard.runtime.shared.cost import BatchCost
-from swiftguard.runtime.shared.protocol import Budget
+from swiftguard.runtime.shared.plan import Budget
 from swiftguard.search.memory.forecast import Forecast
 
 _FACTORS = [1 + step / 20 for step in range(21)]

@@ -9,7 +9,8 @@ from math import sqrt
 from swiftguard.core import MeasureRequest, Mode, Trial
 from swiftguard.knobs import Settings
 from swiftguard.runtime.shared.cost import BatchCost, cost_of, cut, pixels_per_token, scaled, thinned
-from swiftguard.runtime.shared.protocol import TILE, Batch
+from swiftguard.runtime.shared.plan import TILE
+from swiftguard.runtime.shared.protocol import Batch
 from swiftguard.search.memory.batches import startup_of
 from swiftguard.search.memory.forecast import Forecast
 from swiftguard.search.memory.predictor import MOST_REACH, PeakPredictor

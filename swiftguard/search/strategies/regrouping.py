@@ -11,7 +11,7 @@ from dataclasses import replace
 from swiftguard.core import Mode, Outcome, Trial
 from swiftguard.knobs import Settings
 from swiftguard.runtime.shared.cost import cost_of
-from swiftguard.runtime.shared.protocol import Budget
+from swiftguard.runtime.shared.plan import Budget
 from swiftguard.search.history import History
 from swiftguard.search.memory.budget import budget_for
 from swiftguard.search.memory.forecast import Forecast

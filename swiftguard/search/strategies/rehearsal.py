@@ -10,7 +10,7 @@ from itertools import filterfalse, product
 
 from swiftguard.core import DataLoss, Mode, Status, Trial, Verdict
 from swiftguard.knobs import DATA_KNOBS, KNOBS, Saves, Settings, Tier
-from swiftguard.runtime.shared.protocol import Budget
+from swiftguard.runtime.shared.plan import Budget
 from swiftguard.search.candidates import Found
 from swiftguard.search.history import History
 from swiftguard.search.memory.budget import budget_for

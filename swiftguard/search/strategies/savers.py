@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from swiftguard.knobs import Settings
 from swiftguard.runtime.shared.cost import BatchCost
-from swiftguard.runtime.shared.protocol import SLOW_SAVERS
+from swiftguard.runtime.shared.plan import SLOW_SAVERS
 from swiftguard.search.memory.forecast import Forecast
 
 _BYTES_PER_LOGIT = 16  # the logits, their float32 copy, the softmax and a gradient

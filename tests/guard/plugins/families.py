@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 from swiftguard.runtime.check.before import Checker
 from swiftguard.runtime.check.comparing import Comparer
 from swiftguard.runtime.check.observing import Observer
-from swiftguard.runtime.shared.protocol import Plan
+from swiftguard.runtime.shared.plan import Plan
 from swiftguard.runtime.step import logits
 from swiftguard.runtime.step.batches import Batch
 from swiftguard.runtime.step.pieces import Cut
