@@ -157,7 +157,7 @@ class Guard:
     savers: Tuple[Mapping[str, Any], ...]  # knobs to turn, in order, when one row is too much
     save_to: str  # the folder for a checkpoint of the last good step
     check: Optional[Check] = None  # of an earlier launch, for one that cannot make its own before step 1
-    plan: Plan = Plan()  # to begin with
+    plan: Plan = field(default_factory=Plan)  # to begin with
 
 
 @dataclass(frozen=True)
