@@ -7,20 +7,33 @@ import pytest
 from examples.tiny import rig
 
 NOTE_THE_SAVERS = ["--external_plugins", str(Path(__file__).with_name("plugins") / "note_savers.py")]
+FAST = ["--learning_rate", "1e-3"]  # so that a wrong gradient shows in the next loss; more would amplify rounding
 
 
-def on(*names, always=()):
-    """Runs a test in these environments. `vision` is the emulated card. CI runs it only in those named `always`."""
-    marks = {name: [pytest.mark.trainer(env=name), *[pytest.mark.extended] * (name not in always)] for name in names}
+def on(*names, extended=()):
+    """Runs a test in these environments. `vision` is the emulated card. CI leaves out `swift3`, and the `extended`."""
+    marks = {name: [pytest.mark.trainer(env=name), *[pytest.mark.extended] * (name in extended)] for name in names}
     return pytest.mark.parametrize("where", [pytest.param(name, marks=own) for name, own in marks.items()])
 
 
 everywhere = on("swift4", "swift3", "vision")
-everywhere_and_in_ci = on("swift4", "swift3", "vision", always=["swift4"])
 
 
 def starts(result):
     return len(re.findall(r"swiftguard: launch \d", result.stderr))
+
+
+def rescues(result):
+    return set(re.findall(r"swiftguard: (.*) ran out of memory, and is done again", result.stderr))
+
+
+def zero_flags(stage):
+    buckets = {"reduce_bucket_size": 500_000, "allgather_bucket_size": 500_000}
+    batches = dict.fromkeys(
+        ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto"
+    )
+    config = json.dumps({"zero_optimization": {"stage": stage, **buckets}, "gradient_clipping": "auto", **batches})
+    return ["--ddp_backend", "gloo", "--deepspeed", config, "--bf16", "false", "--save_strategy", "no"]
 
 
 def result_of(stdout):

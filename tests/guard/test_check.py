@@ -2,12 +2,9 @@
 
 import pytest
 
-from examples.tiny import rig
 from examples.tiny.rig import succeeded
-from tests.guard.checks import assert_same_training, everywhere, everywhere_and_in_ci, on, result_of, starts
+from tests.guard.checks import FAST, assert_same_training, everywhere, on, result_of, starts
 from tests.real.checks import NO_CHUNKS, changed, two_ranks
-
-FAST = ["--learning_rate", "1e-3"]  # so that a wrong gradient shows in the next loss; more would amplify rounding
 
 
 def assert_the_recipe_splits(device, command):
@@ -38,12 +35,13 @@ def assert_the_typed_batch_stays(device, command):
     assert_same_training(device.folder, device.unlimited(command))
 
 
-@everywhere_and_in_ci
+@everywhere
 def test_a_plain_mean(device, where):
     command, env = device.script("late.jsonl", 12, 1, *FAST), {"LOSS": "plain_mean"}
     losses = pytest.approx(result_of((device.unlimited(command, env) / "stdout").read_text())["losses"], abs=1e-4)
     result = succeeded(device.guarded(*command, env=env))
-    assert (starts(result), result_of(result.stdout)["losses"]) == (1, losses)
+    assert starts(result) == 1
+    assert result_of(result.stdout)["losses"] == losses
     assert_the_recipe_splits(device, command)
     assert result_of(device.alone(env).stdout)["losses"] == losses
 
@@ -56,11 +54,12 @@ def test_a_recipe_that_splits_is_replayed_and_exported(device, where):
     succeeded(device.swiftguard("export", "r.yaml", "--output", "train.sh"))
     assert result_of(succeeded(device.run(["bash", "train.sh"], env)).stdout)["losses"] == losses
     replayed = succeeded(device.swiftguard("replay", "r.yaml", env=env))
-    assert (result_of(replayed.stdout)["losses"], "warning" in replayed.stderr) == (losses, False)
+    assert result_of(replayed.stdout)["losses"] == losses
+    assert "warning" not in replayed.stderr
 
 
-@everywhere_and_in_ci
-@pytest.mark.parametrize("options", [[], pytest.param(["--no-rehearse"], marks=pytest.mark.extended)], ids=str)
+@everywhere
+@pytest.mark.parametrize("options", [[], ["--no-rehearse"]], ids=str)
 def test_a_loss_that_ties_the_rows_of_a_batch_is_not_split(device, where, options):
     result = device.guarded(*NO_CHUNKS, *options, *device.script("late.jsonl", 12, 1), env={"LOSS": "in_batch"})
     assert result.returncode == 123
@@ -79,12 +78,8 @@ def test_such_a_loss_gets_a_saver_that_keeps_its_batch_whole(device, where):
 @on("swift4")
 @pytest.mark.parametrize(("env", "knob"), [({}, "batch_size"), ({"CLASS_WEIGHT": "9"}, "checkpointing")])
 def test_a_classifier_is_split_unless_its_classes_are_weighted(device, where, env, knob):
-    def prepare(folder):
-        rig.lay_out(folder, "deep")
-
-    command = ["python", "classifier.py", *device.script("late.jsonl", 12, 1, "--model_name_or_path", "deep")[2:]]
-    prepare(device.folder)
-    losses = result_of((device.unlimited(command, env, prepare) / "stdout").read_text())["losses"]
+    command = ["python", "classifier.py", *device.script("late.jsonl", 12, 1, "--model_name_or_path", "layered")[2:]]
+    losses = result_of((device.unlimited(command, env) / "stdout").read_text())["losses"]
     assert result_of(succeeded(device.guarded(*command, env=env)).stdout)["losses"] == pytest.approx(losses, abs=1e-4)
     assert changed(device.recipe()).keys() - {"grad_accum"} == {knob}
     assert result_of(device.alone(env).stdout)["losses"] == pytest.approx(losses, abs=1e-4)
@@ -96,14 +91,14 @@ def test_without_the_guard_a_plain_mean_is_not_split_by_flags(device, where, opt
     result = device.guarded(
         "--no-step-guard", *options, *device.script("late.jsonl", 12, 1), env={"LOSS": "plain_mean"}
     )
-    assert (result.returncode, "batch_size was left alone" in result.stderr) == (123, True)
+    assert result.returncode == 123
+    assert "batch_size was left alone" in result.stderr
 
 
 @on("swift4", "swift3")
 def test_a_resume_in_the_second_epoch_takes_the_right_rows(device, where):
     """Mismatch h."""
-    command = device.sft("short.jsonl", 12, 1, *FAST, "--num_train_epochs", "2", "--save_steps", "6")
-    device.more_host_mib = 150 if where == "swift4" else 80  # ms-swift 3 loads less
+    command = device.sft("even.jsonl", 12, 1, *FAST, "--num_train_epochs", "2", "--save_steps", "6")
     neighbour = ["--external_plugins", "take_memory.py"]
     result = device.guarded("--no-step-guard", "--no-rehearse", *command, *neighbour, env={"TAKE": "7:forward"})
     assert "resuming from step 6" in succeeded(result).stderr
@@ -113,18 +108,8 @@ def test_a_resume_in_the_second_epoch_takes_the_right_rows(device, where):
 @on("swift4", "swift3")
 def test_checkpointing_that_was_rehearsed_runs_in_the_recipe_under_ddp(device, where):
     """Mismatch e: no input gradients, and a weight that is never used."""
-    rig.lay_out(device.folder, "deep")
-    script = device.script("outlier.jsonl", 1, 4, "--model_name_or_path", "deep")
-    device.more_host_mib = -300
-    launcher = [
-        "torchrun",
-        "--nproc_per_node",
-        "2",
-        "--master_addr",
-        "127.0.0.1",
-        "--master_port",
-        two_ranks()["MASTER_PORT"],
-    ]
+    script = device.script("long-4000.jsonl", 1, 2, "--model_name_or_path", "layered")
+    launcher = f"torchrun --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {two_ranks()['MASTER_PORT']}".split()
     env = {"PARTLY_FROZEN": "1"}
     result = succeeded(device.guarded(*NO_CHUNKS, *launcher, *script[1:], "--ddp_backend", "gloo", env=env))
     assert changed(device.recipe()) == {"checkpointing": True}

@@ -6,7 +6,7 @@ import pytest
 
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
-from tests.guard.checks import everywhere_and_in_ci, logged, on, result_of, starts
+from tests.guard.checks import everywhere, logged, on, result_of, starts
 from tests.real.checks import changed, two_ranks
 
 RANDOM = ["--lora_dropout", "0.1", "--weight_decay", "0.1", "--warmup_steps", "2"]
@@ -43,7 +43,7 @@ def assert_bit_for_bit(device, command, env=None, prepare=lambda folder: None):
     assert len(result.stdout.splitlines()) == len((unguarded / "stdout").read_text().splitlines())
 
 
-@everywhere_and_in_ci
+@everywhere
 def test_lora_with_dropout_shuffling_decay_and_warm_up(device, where):
     assert_bit_for_bit(device, device.sft("short.jsonl", 6, 2, *RANDOM, *WATCHED.split()))
 
@@ -81,22 +81,23 @@ def test_three_ranks(device, where):
 
 @on("swift4", "swift3")
 def test_dpo(device, where):
-    flags = device.sft("pairs.jsonl", 1, 4, *RANDOM, "--max_steps", "3")[2:]
-    assert_bit_for_bit(device, ["swift", "rlhf", "--rlhf_type", "dpo", *flags])
+    assert_bit_for_bit(device, device.rlhf("dpo", "pairs.jsonl", 1, 4, *RANDOM, "--max_steps", "3"))
 
 
 @on("vision")
 def test_images(device, where):
     model = ["--model", "./tiny-vl", "--model_type", "qwen2_vl", "--template", "qwen2_vl", "--freeze_vit", "false"]
     command = device.sft("images.jsonl", 2, 2, *RANDOM, *model, "--max_steps", "3")
+    device.room_mib = 1100
     assert_bit_for_bit(device, command, {"MAX_PIXELS": "50176"}, lambda folder: rig.lay_out(folder, "vision"))
 
 
-@everywhere_and_in_ci
+@everywhere
 def test_a_scripts_own_generator_and_counter_are_put_back(device, where):
     command, env = device.script("short.jsonl", 6, 2, "--weight_decay", "0.1"), {"LOSS": "noisy"}
     result = succeeded(device.guarded(*command, env=env))
-    assert (starts(result), "confirmation" in result.stderr) == (1, True)
+    assert starts(result) == 1
+    assert "confirmation" in result.stderr
     assert result_of(result.stdout) == result_of((device.unlimited(command, env) / "stdout").read_text())
 
 
@@ -104,27 +105,31 @@ def test_a_scripts_own_generator_and_counter_are_put_back(device, where):
 def test_an_evaluation_before_the_training_is_not_taken_for_its_steps(device, where):
     command = device.script("late.jsonl", 2, 1, "--per_device_eval_batch_size", "1", "--max_steps", "2")
     result = succeeded(device.guarded(*command, env={"BASELINE": "1"}))
-    assert (starts(result), "confirmation" in result.stderr, "cost a restart" in result.stderr) == (1, True, False)
+    assert starts(result) == 1
+    assert "confirmation" in result.stderr
+    assert "cost a restart" not in result.stderr
 
 
-@on("swift4", "vision", always=["swift4"])
+@on("swift4", "vision")
 @pytest.mark.parametrize(
     ("fault", "launches"),
     [
         ("check.before:Checker:_check", 1),
-        pytest.param("plan.survey:Surveyor:survey", 1, marks=pytest.mark.extended),
+        ("plan.survey:Surveyor:survey", 1),
         ("plan.steps:StepRunner:_step_without_effect", 1),
         ("step.splitter:Splitter:cut", 1),
-        pytest.param("attach.training:TrainingGuard:__init__", 1, marks=pytest.mark.extended),
-        pytest.param("attach.start:Start:prepare", 1, marks=pytest.mark.extended),
-        pytest.param("redo.snapshot:Snapshot:__init__", 2, marks=pytest.mark.extended),
-        pytest.param("redo.snapshot:Snapshot:restore", 3, marks=pytest.mark.extended),
+        ("attach.training:TrainingGuard:__init__", 1),
+        ("attach.start:Start:prepare", 1),
+        ("redo.snapshot:Snapshot:__init__", 2),
+        ("redo.snapshot:Snapshot:restore", 3),
     ],
 )
 def test_a_fault_of_our_own_costs_one_warning(device, where, fault, launches):
     command = device.script("short.jsonl", 6, 2)
     result = succeeded(device.guarded(*command, env={"BREAK": fault}))
     assert result_of(result.stdout) == result_of((device.unlimited(command) / "stdout").read_text())
-    assert (result.stderr.count("swiftguard: warning"), "Traceback" in result.stderr) == (1, False)
+    assert result.stderr.count("swiftguard: warning") == 1
+    assert "Traceback" not in result.stderr
     assert "ZeroDivisionError" in result.stderr
-    assert (starts(result), device.recipe()["command"]) == (launches, command)
+    assert starts(result) == launches
+    assert device.recipe()["command"] == command

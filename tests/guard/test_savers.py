@@ -8,30 +8,33 @@ import pytest
 
 from examples.tiny import build, rig
 from examples.tiny.rig import succeeded
-from tests.emulator import Card
 from tests.guard.checks import (
+    FAST,
     NOTE_THE_SAVERS,
     assert_same_training,
     everywhere,
     logged,
     on,
+    rescues,
     result_of,
     savers_used,
     starts,
+    zero_flags,
 )
-from tests.guard.test_rescues import FAST, rescues, zero_flags
 from tests.real.checks import changed, rows_lost, two_ranks
 
 CHUNKED = {"chunked_loss": True}
+LONG = "long-2500.jsonl"
+LONG_EVALUATION = ["--dataset", "short.jsonl", "--val_dataset", "long-4000.jsonl", "--max_steps", "2"]
 
 
 def savers(recipe):
     return {knob: value for knob, value in changed(recipe).items() if knob != "expandable_segments"}
 
 
-def assert_kept(device, command, *, metrics=("token_acc",), env=None, prepare=lambda folder: None, rounding=0):
+def assert_kept(device, command, *, metrics=("token_acc",), env=None, rounding=0):
     """The guarded run has ended. It, and then its recipe alone, must train as the command does with no limit."""
-    unlimited = device.unlimited(command, env, prepare)
+    unlimited = device.unlimited(command, env)
     assert device.recipe()["data_loss"]["tokens"] == 0
     for run in (lambda: None, lambda: device.alone(env and two_ranks())):
         run()
@@ -48,33 +51,23 @@ def add_saver(recipe, saver):
     path.write_text(json.dumps(plan))
 
 
-def write_rows(folder, length=2000):
-    """Shorter than outlier.jsonl, and so quicker, but still too long."""
-    build.save_rows(folder / "long.jsonl", build.with_long_row(8, 5, length))
-
-
 @everywhere
-def test_a_row_of_6000_tokens(device, where):
-    command = device.sft("outlier.jsonl", 1, 7, *FAST)
-    result = succeeded(device.guarded(*command))
+def test_a_row_that_is_too_long(device, where):
+    command = device.sft(LONG, 1, 2, *FAST)
+    assert starts(succeeded(device.guarded(*command))) == 1
     recipe = device.recipe()
-    assert (starts(result), savers(recipe), rows_lost(recipe)) == (1, CHUNKED, (0, 49))
-    assert (recipe["evidence"], recipe["checked"]["chunked_loss"] < 1e-4) == ("worst-case", True)
+    assert savers(recipe) == CHUNKED
+    assert rows_lost(recipe) == (0, 8)
+    assert recipe["evidence"] == "worst-case"
+    assert recipe["checked"]["chunked_loss"] < 1e-4
     assert_kept(device, command)
 
 
-@on("swift4", always=["swift4"])
-def test_a_shorter_row_that_is_still_too_long(device, where):
-    write_rows(device.folder)
-    command = device.sft("long.jsonl", 1, 2, *FAST)
-    assert (starts(succeeded(device.guarded(*command))), savers(device.recipe())) == (1, CHUNKED)
-    assert_kept(device, command, prepare=write_rows)
-
-
 @everywhere
-def test_a_pair_of_1500_tokens_each(device, where):
-    command = ["swift", "rlhf", "--rlhf_type", "dpo", *device.sft("outlier-pairs.jsonl", 1, 4, *FAST)[2:]]
-    assert (starts(succeeded(device.guarded(*command))), savers(device.recipe())) == (1, CHUNKED)
+def test_a_pair_that_is_too_long(device, where):
+    command = device.rlhf("dpo", "long-pairs.jsonl", 1, 4, *FAST)
+    assert starts(succeeded(device.guarded(*command))) == 1
+    assert savers(device.recipe()) == CHUNKED
     assert_kept(device, command, metrics=("logits/chosen", "rewards/margins"))
 
 
@@ -84,66 +77,48 @@ def test_a_pair_of_1500_tokens_each(device, where):
     ["pt", "orpo", "loss_scale", "a tuned head", "full", "bfloat16", "evaluation", "two ranks", "two ranks, dpo"],
 )
 def test_other_kinds_of_training(device, where, kind):
-    def prepare(folder):
-        write_rows(folder, 3000 if kind == "bfloat16" else 2000)
-
     flags = {
         "loss_scale": ["--loss_scale", "ignore_empty_think", "--enable_dft_loss", "true"],
         "a tuned head": ["--target_modules", "q_proj", "lm_head"],
         "full": ["--tuner_type", "full"],
         "bfloat16": ["--bf16", "true"],
-        "evaluation": ["--dataset", "short.jsonl", "--val_dataset", "long.jsonl", "--max_steps", "2"],
+        "evaluation": LONG_EVALUATION,
         "two ranks": ["--ddp_backend", "gloo", "--tuner_type", "full"],
         "two ranks, dpo": ["--ddp_backend", "gloo", "--ddp_find_unused_parameters", "true"],
     }.get(kind, [])
-    command, metrics = device.sft("long.jsonl", 1, 2, *FAST, *flags), ("token_acc",)
+    command, metrics = device.sft(LONG, 1, 2, *FAST, *flags), ("token_acc",)
     if kind.endswith("po"):
-        flags = [*command[2:], "--dataset", "outlier-pairs.jsonl", "--gradient_accumulation_steps", "4"]
-        command, metrics = ["swift", "rlhf", "--rlhf_type", kind.split()[-1], *flags], ("logits/chosen",)
+        command, metrics = device.rlhf(kind.split()[-1], "long-pairs.jsonl", 1, 2, *FAST, *flags), ("logits/chosen",)
     command[1] = "pt" if kind == "pt" else command[1]
-    prepare(device.folder)
     env = two_ranks() if "ranks" in kind else None
-    device.more_host_mib = 200 * bool(env)
-    if kind == "evaluation":
-        device.more_host_mib = -400
     succeeded(device.guarded(*command, env=env))
     assert savers(device.recipe()) == CHUNKED
-    rounding = 2**-8 * (kind == "bfloat16")
-    assert_kept(device, command, metrics=metrics, env=env and two_ranks(), prepare=prepare, rounding=rounding)
+    assert_kept(device, command, metrics=metrics, env=env and two_ranks(), rounding=2**-8 * (kind == "bfloat16"))
 
 
 @on("swift4", "vision")
 @pytest.mark.parametrize("phase", ["step 3", "the evaluation after step 2"])
 def test_the_guard_turns_one_on_in_mid_run(device, where, phase):
-    def prepare(folder):
-        write_rows(folder, 3000)
-
-    flags = ["--dataset", "short.jsonl", "--val_dataset", "long.jsonl", "--max_steps", "2"] * ("evaluation" in phase)
-    command = device.sft("long.jsonl", 1, 2, *FAST, *rig.IN_ORDER, *flags)
-    prepare(device.folder)
+    command = device.sft(LONG, 1, 2, *FAST, *(LONG_EVALUATION if "evaluation" in phase else rig.IN_ORDER))
     result = succeeded(device.guarded("--no-rehearse", *command))
-    assert (starts(result), set(rescues(result)), savers(device.recipe())) == (1, {phase}, CHUNKED)
-    assert_kept(device, command, prepare=prepare)
+    assert starts(result) == 1
+    assert rescues(result) == {phase}
+    assert savers(device.recipe()) == CHUNKED
+    assert_kept(device, command)
 
 
 @on("swift4")
 @pytest.mark.parametrize("stage", [2, 3])
 def test_under_zero_the_long_row_is_on_one_rank(device, where, stage):
-    def prepare(folder):
-        device.patch_deepspeed(folder)
-        write_rows(folder)
-
-    command, env = device.sft("long.jsonl", 1, 2, *FAST, *zero_flags(stage)), device.with_deepspeed()
-    device.more_host_mib = 200
-    prepare(device.folder)
+    command, env = device.sft(LONG, 1, 2, *FAST, *zero_flags(stage)), device.with_deepspeed()
     succeeded(device.guarded("--keep", "zero_stage", *command, env=env | two_ranks()))
     recipe = device.recipe()
     assert savers(recipe) == CHUNKED
-    assert_same_training(device.folder, device.unlimited(command, env | two_ranks(), prepare), 1e-3)
+    assert_same_training(device.folder, device.unlimited(command, env | two_ranks()), 1e-3)
     if stage == 3:  # where ranks must run as many tiles as each other
         add_saver(recipe, "tiled_mlp")
     device.alone(two_ranks())
-    assert_same_training(device.folder, device.unlimited(command, env | two_ranks(), prepare), 1e-3)
+    assert_same_training(device.folder, device.unlimited(command, env | two_ranks()), 1e-3)
 
 
 @on("swift4")
@@ -154,7 +129,6 @@ def test_trl_logs_the_same_metrics(device, where, kind):
     command = ["python", "trl_script.py", kind, *flags.split(), *rig.batch(1, 2), "--learning_rate", "1e-2"]
     command += ["--num_train_epochs", "1"]
     wanted = result_of((device.unlimited(command) / "stdout").read_text())["logged"]
-    device.more_host_mib = 300  # or the host's rough readings may call for tiles as well
     guarded = succeeded(device.guarded(*command))
     assert savers(device.recipe()) == CHUNKED
     for result in (guarded, device.alone()):
@@ -163,26 +137,20 @@ def test_trl_logs_the_same_metrics(device, where, kind):
 
 @on("vision")
 def test_tiles_and_checkpoints_in_host_memory_give_the_same_losses(device, where):
-    def prepare(folder):
-        rig.lay_out(folder, "deep")
-        write_rows(folder, 4000)
-
-    prepare(device.folder)
-    command = device.sft("long.jsonl", 1, 2, *FAST, "--model", "./deep", "--max_steps", "4")
-    device.card = Card(1700, neighbour_mib=970)  # transformers cannot load onto a card of under 1.2 GiB
+    command = device.sft("long-4000.jsonl", 1, 2, *FAST, "--model", "./wide")
     result = succeeded(device.guarded("--no-rehearse", *command))
     recipe = device.recipe()
-    assert (starts(result), savers(recipe)) == (1, CHUNKED | {"tiled_mlp": True})
+    assert starts(result) == 1
+    assert savers(recipe) == CHUNKED | {"tiled_mlp": True}
     assert 500 < recipe["savers_above_tokens"]["tiled_mlp"] < 4000
-    unlimited = device.unlimited(command, None, prepare)
-    assert_same_training(device.folder, unlimited, 1e-3)
+    assert_same_training(device.folder, device.unlimited(command), 1e-3)
     add_saver(recipe, "activation_offload")  # so small a model does not need it
     used = savers_used(device.alone(flags=NOTE_THE_SAVERS))
     assert used[max(used)] == ["activation_offload", "chunked_loss", "tiled_mlp"]
-    assert_same_training(device.folder, unlimited, 1e-3)
+    assert_same_training(device.folder, device.unlimited(command), 1e-3)
 
 
-@on("swift4", "swift3", always=["swift4"])
+@on("swift4", "swift3")
 def test_each_family_gets_the_typed_gradient_or_a_refusal(device, where):
     result = succeeded(device.run(["python", "families.py"], {"PYTHONPATH": str(Path(__file__).parents[2])}))
     found = json.loads(result.stdout.splitlines()[-1])
@@ -224,12 +192,15 @@ def test_a_video_that_fits_only_with_fewer_frames(device, where):
     build.save_rows(device.folder / "videos.jsonl", rows)
     model = ["--model", "./tiny-vl", "--model_type", "qwen2_vl", "--template", "qwen2_vl", "--attn_impl", "eager"]
     command = device.sft("videos.jsonl", 1, 2, *model, "--external_plugins", "read_video.py")
+    device.room_mib = 1100
     result = succeeded(device.guarded("--keep", "attention", *command))
     recipe = device.recipe()
     frames = recipe["settings"]["max_frames"]
     lossless = dict.fromkeys(["chunked_loss", "detached_tower", "tiled_mlp", "activation_offload"], True)
-    assert (savers(recipe), recipe["env"]["FPS_MAX_FRAMES"]) == (lossless | {"max_frames": frames}, str(frames))
-    assert (recipe["data_loss_kinds"], rows_lost(recipe)) == ({"frames_dropped": 48 - frames, "frames": 60}, (0, 4))
+    assert savers(recipe) == lossless | {"max_frames": frames}
+    assert recipe["env"]["FPS_MAX_FRAMES"] == str(frames)
+    assert recipe["data_loss_kinds"] == {"frames_dropped": 48 - frames, "frames": 60}
+    assert rows_lost(recipe) == (0, 4)
     assert result.stderr.count(f": {48 - frames} of 60 video frames are left out") == 2
     assert 16 <= frames < 48
     assert len(rig.logged_steps(device.folder / "out")) == 2

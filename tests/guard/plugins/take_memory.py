@@ -1,7 +1,7 @@
 """Imported by a trainer: memory is taken away for a while, as a neighbour would take it.
 
 TAKE lists when, as `step:phase` (forward, backward or eval), on the rank TAKE_RANK. Each time it comes back after
-TAKE_STEPS steps. On the CPU, TAKE_ALL_BUT_MIB takes what is free but for that, since the heap differs from run to run.
+TAKE_STEPS steps. All that is free is taken, but for TAKE_ALL_BUT_MIB on the CPU and one segment on a card.
 `memory.jsonl` gets what the process holds at the end of each step.
 """
 
@@ -14,8 +14,7 @@ import psutil
 import torch
 import transformers.trainer
 
-SIZE = int(os.environ.get("TAKE_MIB", "1024")) << 20
-LEFT = int(os.environ.get("TAKE_ALL_BUT_MIB", "0")) << 20
+LEFT = int(os.environ.get("TAKE_ALL_BUT_MIB", "16")) << 20
 STEPS = int(os.environ.get("TAKE_STEPS", "1"))
 IS_MINE = os.environ.get("RANK", "0") == os.environ.get("TAKE_RANK", "0")
 TIMES = {(int(step), phase) for step, phase in (time.split(":") for time in os.environ["TAKE"].split())}
@@ -33,21 +32,18 @@ class Neighbour(transformers.TrainerCallback):
     def take(self, phase):
         if IS_MINE and (self.step, phase) in TIMES and NOW.until is None:
             NOW.until = self.step + STEPS - (phase != "eval")
-            self.leave(SIZE)
+            if torch.cuda.is_initialized():
+                torch.cuda.empty_cache()
+                NOW.held = torch.empty(torch.cuda.mem_get_info()[0] - (24 << 20), dtype=torch.uint8, device="cuda")
+            else:
+                resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + LEFT, LIMIT[1]))
 
-    def leave(self, without):
-        if not torch.cuda.is_initialized():
-            if without and LEFT:
-                without = LIMIT[0] - psutil.Process().memory_info().data - LEFT
-            resource.setrlimit(resource.RLIMIT_DATA, (LIMIT[0] - without, LIMIT[1]))
-        elif without:
-            torch.cuda.empty_cache()
-            NOW.held = torch.empty(
-                min(without, torch.cuda.mem_get_info()[0] - (24 << 20)), dtype=torch.uint8, device="cuda"
-            )
-        else:
+    def give_back(self):
+        if torch.cuda.is_initialized():
             del NOW.held
             torch.cuda.empty_cache()
+        else:
+            resource.setrlimit(resource.RLIMIT_DATA, LIMIT)
 
     def on_train_begin(self, args, state, control, model, **_):
         def backward(loss, *args, original=torch.Tensor.backward, **kwargs):
@@ -64,7 +60,7 @@ class Neighbour(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         if NOW.until is not None and self.step >= NOW.until:
             NOW.until = None
-            self.leave(0)
+            self.give_back()
         if IS_MINE:
             held = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else psutil.Process().memory_info().rss
             with open("memory.jsonl", "a") as file:
