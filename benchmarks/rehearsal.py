@@ -15,11 +15,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from swiftguard.search.memory.forecast import Forecast
+
 from examples.tiny import build, rig
 from swiftguard.core import MIB, Mode
 from swiftguard.runtime.shared.cost import divisors
 from swiftguard.search.history import History
-from swiftguard.search.memory.forecast import Forecast
 from swiftguard.store.runs import StateFolder, read_run
 
 ENV = "peers"

@@ -9,7 +9,13 @@ from enum import Enum
 
 from swiftguard.knobs import Settings
 from swiftguard.runtime.shared.plan import Budget
-from swiftguard.runtime.shared.protocol import Batch, Check, Measure, Parts, Row, Survey, Tally
+from swiftguard.runtime.shared.protocol import Check, Measure, Parts, Survey, Tally
+from swiftguard.runtime.shared.search import DataLoss as DataLoss
+from swiftguard.runtime.shared.search import Finding
+from swiftguard.runtime.shared.search import MeasureRequest as MeasureRequest
+from swiftguard.runtime.shared.search import Mode as Mode
+from swiftguard.runtime.shared.search import Policy as Policy
+from swiftguard.runtime.shared.search import Trial as Trial
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -235,68 +241,7 @@ class Failure:
         return self.in_vllm and "less than desired" in self.message
 
 
-@dataclass(frozen=True)
-class Policy:
-    """What the user allows a search to do."""
-
-    train: bool = True  # False: find what fits, and stop
-    rehearse: bool = True
-    fastest: bool = False
-    memory_limit: int | None = None
-    headroom: float = 0.10
-    keep: tuple[str, ...] = ()
-    max_data_loss: float = 0.05
-    min_length: int = 512
-    min_pixels: int = 200_704
-    max_trials: int = 12
-    step_guard: bool = True
-    max_token_loss: float | None = None
-    asks_first: bool = False  # no budget was typed: a loss of rows is searched beyond it, and trains only after a yes
-
-
-class Mode(str, Enum):
-    REAL = "real"
-    SHORT = "short"  # the first steps, pass or fail
-    SURVEY = "survey"  # start a rehearsal, and look at the data
-    MEASUREMENT = "rung"
-    CONFIRM = "confirm"
-    TIMING = "timing"
-    SIZING = "sizing"  # a measurement without gradients or optimizer state, whose sizes are added to its readings
-    RESCUE = "rescue"  # no trial: an OOM of the real run that the guard in its step caught
-
-
 SHORT_TRIAL_STEPS = 3
-
-
-@dataclass(frozen=True)
-class MeasureRequest:
-    """What the probe is to run. Rows are given in the shape that `cut`, `pixels` and `frames` will give them."""
-
-    launch: Settings  # what the rehearsal must have been started with
-    batches: tuple[Batch, ...] = ()
-    eval_batches: tuple[Batch, ...] = ()
-    typical_batch: Batch = field(default=(), metadata={"stored_as": "filler"})  # for a step's other micro-batches
-    cut: int | None = None
-    keep_head: bool = False
-    pixels: int | None = None
-    budget: Budget | None = None  # a timing regroups each step's rows under it
-    warms_up: bool = True  # a timing's first step is not counted
-    frames: int | None = None
-
-
-@dataclass(frozen=True)
-class Trial:
-    mode: Mode
-    settings: Settings
-    reason: str = ""
-    work: MeasureRequest | None = None  # for the modes of a rehearsal
-    evaluate: bool = False  # a short trial runs the evaluation too
-    predicted: int | None = field(default=None, compare=False)  # the predicted peak that led to it
-
-    @property
-    def launch(self) -> Settings:
-        """What its launch starts with."""
-        return self.work.launch if self.work else self.settings
 
 
 @dataclass(frozen=True)
@@ -320,10 +265,10 @@ class Outcome:
     measures: tuple[Measure, ...] = ()
     step_peak: int | None = None  # of the optimizer step and the save, which no batch size changes
     parts: Parts | None = None
-    timings: tuple[float, ...] = ()  # seconds for each timed optimizer step
+    timings: tuple[float, ...] = ()  # in the journals of release 0.1: seconds for each step that was timed
     timeline: tuple[tuple[float, int], ...] = ()  # seconds into the launch, memory in use
     excess: int = 0  # a rehearsal gives all sizes for its smallest device; that of the peak is this much larger
-    overhead: int | None = None  # after a timing with a budget: see `Budget.overhead`
+    finding: Finding | None = None  # of the planner in its launch
     survived: bool = False  # the launch lives on after its failure
     check: Check | None = None
     remedy: str | None = None  # of a rescue
@@ -335,24 +280,10 @@ class Outcome:
     def passed(self) -> bool:
         return self.failure is None and self.unprobed is None
 
-
-@dataclass(frozen=True)
-class DataLoss:
-    """What lower data knobs cost. None: it could not be counted."""
-
-    rows: int | None = 0
-    of: int | None = None
-    fate: str | None = None  # dropped, substituted, truncated, split
-    images_scaled: int | None = 0
-    images: int | None = None
-    examples: tuple[Row, ...] = ()
-    tokens: int | None = 0  # that are trained on
-    of_tokens: int | None = None
-    tokens_are_estimated: bool = False
-    frames: int | None = 0
-    of_frames: int | None = None
-    places: tuple[str, ...] = ()  # where the user finds the first of the examples
-    kept_in: int | None = None  # the memory in which nothing would be lost, predicted
+    @property
+    def is_only_a_finding(self) -> bool:
+        """Nothing was run for it."""
+        return self.trial.mode is Mode.PLAN and self.passed
 
 
 class Status(str, Enum):
@@ -373,9 +304,8 @@ class Verdict:
     peak: int | None = None  # measured; for NO_FIT, the least memory that would fit
     limit: int | None = None
     parts: Parts | None = None
-    loss: DataLoss = DataLoss()
+    loss: DataLoss = field(default_factory=DataLoss)
     failure: Failure | None = None
-    transient: int | None = None  # the part of the peak that each step allocates and frees again
     may_need_more: bool = False  # for NO_FIT: `peak` is only a lower bound
     ignored: tuple[str, ...] = ()  # for NO_FIT: the knobs that were never tried, since the trainer did not take them
     check: Check | None = None

@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 from swiftguard.core import Failure
 from swiftguard.knobs import Settings
 from swiftguard.runtime.shared.codec import decode, encode
-from swiftguard.runtime.shared.protocol import Answer, Tally
+from swiftguard.runtime.shared.protocol import Parts, Tally
 
-MOST_BYTES = 6 << 20
+MOST_BYTES = 1 << 20
 MOST_CHARACTERS = 500
 _LARGEST = 1 << 62
 T = TypeVar("T")
@@ -85,8 +85,7 @@ class Report:
     tally: Tally | None = None
     settled: Settings | None = None
     saves_above: Mapping[str, int] = field(default_factory=dict)
-    first_rank: int = 0
-    answers: tuple[Answer, ...] = ()
+    parts: Parts | None = None  # of its survey
 
     @property
     def has_finished(self) -> bool:
@@ -123,10 +122,6 @@ def read(kind: type[T], text: str | None) -> T | None:
         return decode(kind, value) if _conforms(kind, value) else None
     except (ValueError, RecursionError, OverflowError):
         return None
-
-
-def can_be_sent(report: Report) -> bool:
-    return read(Said, write(Said("", 0, report=report))) is not None
 
 
 def _printable(text: str) -> str:

@@ -12,9 +12,9 @@ from swiftguard.knobs import Settings
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.report.data_loss import tell_data_loss
+from swiftguard.runtime.shared.losses import accepting_percent
 from swiftguard.search import is_searchable
 from swiftguard.search.history import STATIC_PHASES
-from swiftguard.search.losses import accepting_percent
 from swiftguard.units import format_size
 
 

@@ -145,11 +145,11 @@ def _would_try(job: Job, policy: Policy) -> list[str]:
     if original.has("vllm_memory") and candidates.allows("vllm_memory"):
         steps["vllm_memory"] = ["vllm_memory: a smaller share of each device, or a larger one if vLLM asks for it"]
     control = job.pixel_control
-    if control and (caps := candidates.pixel_caps(original.max_pixels or control.default or 1 << 40)):
+    if control and (caps := candidates.caps("max_pixels", original.max_pixels or control.default or 1 << 40)):
         steps["max_pixels"] = [f"{control.name}, down to {wording.pixel_cap(job, caps[0])}"]
-    if (frames := job.frame_control) and candidates.frame_caps(original.max_frames or frames.default):
+    if (frames := job.frame_control) and candidates.caps("max_frames", original.max_frames or frames.default):
         steps["max_frames"] = [f"{frames.name}, down to {frames.least} frames of a video"]
-    if candidates.lengths(original.max_length or 1 << 40):
+    if candidates.caps("max_length", original.max_length or 1 << 40):
         loss = f"losing at most {wording.loss_budget(policy)}"
         steps["max_length"] = [f"max_length, down to {policy.min_length}, {loss}"]
     return [step for name in KNOBS for step in steps.get(name, ())]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
 from swiftguard.core import Command, Job, MeasureRequest, Mode, Outcome, Phase, Policy, Trial, Verdict
 from swiftguard.knobs import SAVERS, Settings
@@ -14,7 +13,7 @@ from swiftguard.report.console import Console
 from swiftguard.report.data_loss import tell_data_loss
 from swiftguard.runtime.shared.plan import Budget
 from swiftguard.runtime.shared.protocol import EMERGENCY_CHECKPOINT, Batch, Check, Refused
-from swiftguard.search import may_fragment, rejects_expandable
+from swiftguard.search import rejects_expandable
 from swiftguard.units import format_size
 
 _DRIFT = 0.04  # real runs have needed up to 3% more than their rehearsal
@@ -150,6 +149,8 @@ class Narrator:
 
     def outcome(self, outcome: Outcome, original: Settings) -> None:
         say, trial = self.console.say, outcome.trial
+        if outcome.is_only_a_finding:  # the verdict follows
+            return
         ignored = outcome.resolved and not trial.work and outcome.resolved.changes_from(trial.settings)
         if rejects_expandable(self._job, outcome):
             say("  expandable_segments does not work here, so it is left alone", "yellow")
@@ -168,7 +169,7 @@ class Narrator:
             rows = f"{'a sample of ' * train.sampled}{train.size:,} rows, the longest {train.rows[0].length:,} tokens"
             say(f"  data: {rows}" + (f"; {evaluation.size:,} to evaluate" if evaluation else ""))
             say(f"  {'':13}{'setting':<46}{'peak':>10}{'time':>8}")
-        elif outcome.trial.work and outcome.trial.mode is not Mode.SURVEY:
+        elif trial.work and (trial.work.batches or trial.work.eval_batches):
             self._measurement(outcome)
         elif outcome.failure:
             say(f"  {wording.failure(outcome.failure)}; {wording.peak(outcome.peak, outcome.limit)}", "red")
@@ -180,16 +181,12 @@ class Narrator:
         assert work is not None
         batch = outcome.measures[0].batch if outcome.measures else (*work.batches, *work.eval_batches)[0]
         setting = _shape(work, batch)
-        if work.budget:
-            setting = "each step regrouped by length"
         if trial.mode is not Mode.MEASUREMENT and work.eval_batches:
             setting += f", eval {trial.settings.eval_batch_size}"
         savers = [name for name in SAVERS if name in trial.settings.changes_from(work.launch)]
         if trial.settings.checkpointing and work.batches:
             setting += ", checkpointing"
         result = format_size(outcome.peak) if outcome.peak and outcome.passed else "OOM"
-        if outcome.timings:
-            result = f"{trial.settings.rows_per_step / median(outcome.timings):.1f} rows/s"
         line = f"  {wording.mode(trial.mode):<13}{setting:<46}{result:>10}{outcome.seconds:>6.1f} s"
         line += f"  with {', '.join(savers)}" * bool(savers)
         self.console.say(line, "red" if outcome.failure else "green" if trial.mode is Mode.CONFIRM else None)
@@ -211,7 +208,7 @@ class Narrator:
                 "expandable_segments lets torch reuse freed GPU memory of any size, so that this peak holds. "
                 "It changes no result; `--keep expandable_segments` prevents it"
             )
-        if verdict.evidence != "full-run" and may_fragment(self._job, verdict):
+        if self._job.on_cuda and not verdict.settings.expandable_segments and verdict.evidence == "first-steps":
             self.console.warn(
                 "without expandable_segments, fragmented memory may still end this run: save checkpoints often"
             )

@@ -61,7 +61,7 @@ def search_page(run: Run) -> dict[str, Any]:
         "lengths": charts.row_lengths(rows, cut),
         "data": survey and survey.train,
         "parts": sorted(parts.items(), key=lambda part: -part[1]),
-        "trials": [_trial(outcome, original) for outcome in run.outcomes],
+        "trials": [_trial(outcome, original) for outcome in run.outcomes if not outcome.is_only_a_finding],
         "line": wording.shell_line(command),
         "log_tail": log_tail(last_launch_log(run.folder)) if verdict is None or verdict.status is Status.FAILED else "",
     }

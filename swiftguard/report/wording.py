@@ -10,9 +10,9 @@ from math import isqrt
 
 from swiftguard.core import Command, DataLoss, Failure, Job, Kind, Mode, Policy
 from swiftguard.knobs import SAVERS, Settings
+from swiftguard.runtime.shared.losses import loses_rows
 from swiftguard.runtime.shared.protocol import Parts, Tally
 from swiftguard.search.candidates import SCALING_KNOBS
-from swiftguard.search.losses import loses_rows
 from swiftguard.units import format_size
 
 _users_folder = os.curdir
@@ -28,6 +28,7 @@ _MODES = {
     Mode.REAL: "training",
     Mode.SHORT: "short trial",
     Mode.MEASUREMENT: "measurement",
+    Mode.PLAN: "rehearsal",
     Mode.CONFIRM: "confirmation",
 }
 REMEDIES = {

@@ -53,6 +53,13 @@ class Channel:
         self._received = [envelope for envelope in self._received if not isinstance(envelope.message, kind)]
         return taken
 
+    def take_the_first_ranks(self, *kinds: type[M]) -> list[M]:
+        """In the order of arrival. Those of other ranks are dropped."""
+        first = self.first_rank
+        taken = [own.message for own in self._received if isinstance(own.message, kinds) and own.rank == first]
+        self._received = [own for own in self._received if not isinstance(own.message, kinds)]
+        return taken
+
     def events(self, kind: type[M], *, request: int | None = None, rank: int | None = None) -> list[M]:
         """In the order of the ranks, and then of arrival."""
         wanted = (found for found in self._received if request in (None, found.request) and rank in (None, found.rank))

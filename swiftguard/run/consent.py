@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from swiftguard.core import DataLoss, Policy
-from swiftguard.search.losses import is_accepted
+from swiftguard.runtime.shared.losses import is_accepted
 
 
 @dataclass

@@ -13,7 +13,6 @@ from swiftguard.knobs import KNOBS, Settings
 from swiftguard.report.data_loss import with_places
 from swiftguard.report.narration import Narrator
 from swiftguard.run.consent import Consent
-from swiftguard.run.counting import is_counted, loss_with
 from swiftguard.run.executor import Executor, LiveLaunch
 from swiftguard.run.journal import RunJournal
 from swiftguard.run.launch import Listener
@@ -24,6 +23,7 @@ from swiftguard.run.spec import Purpose, Specs
 from swiftguard.run.team import Disagreement, Team
 from swiftguard.runtime.shared.protocol import Resolved
 from swiftguard.search import as_resolved, is_searchable, plan, why_throwaway, why_unguarded
+from swiftguard.search.asking import search_for
 from swiftguard.search.history import History
 from swiftguard.search.planner import is_rejected
 from swiftguard.store.runs import RealLaunch
@@ -43,15 +43,23 @@ class Controller:
     consent: Consent
     team: Team = field(default_factory=Team)
     retry: int | None = field(default=None, init=False)  # a resumed launch that deserves a second chance
+    resolved: ResolvedJob = field(init=False)
     _live: LiveLaunch | None = field(default=None, init=False)
 
-    @property
-    def resolved(self) -> ResolvedJob:
-        original, check = self.recipes.remembered_original or self.job.settings, self.recipes.remembered_check
-        found = resolve(self.job, self.policy, self.journal.outcomes, original, check)
+    def __post_init__(self) -> None:
+        self._resolve()
+
+    def _resolve(self) -> None:
+        """After anything new is known."""
+        original = self.recipes.remembered_original or self.job.settings
+        found = resolve(self.job, self.policy, self.journal.outcomes, original, self.recipes.remembered_check)
         if found.check and found.check.vision_names is not None:
-            return replace(found, job=self.training.learn_the_model(found.job, found.check.vision_names))
-        return found
+            found = replace(found, job=self.training.learn_the_model(found.job, found.check.vision_names))
+        self.resolved = found
+
+    @property
+    def _history(self) -> History:
+        return History(self.resolved.job, self.policy, self.journal.outcomes)
 
     @property
     def _specs(self) -> Specs:
@@ -89,7 +97,7 @@ class Controller:
             self.team.agree(step, self.resolved, self.policy, self.journal.outcomes)
             if isinstance(step, Verdict):
                 step = self._counted(step)
-                step = replace(step, loss=with_places(self.team.with_the_rows_words(step.loss), self.job))
+                step = replace(step, loss=with_places(step.loss, self.job))
                 self.recipes.store(step, self.resolved)
                 self.narrator.fits(step, self.resolved.original)
                 self.narrator.checked(
@@ -110,17 +118,29 @@ class Controller:
             step = self._plan()
 
     def _loss_with(self, settings: Settings) -> DataLoss:
-        return loss_with(settings, self.resolved, self.policy, self.journal.outcomes, self.journal.verdict)
+        """As far as a survey can tell, or an earlier verdict of this run: a remembered one has no survey."""
+        earlier = self.journal.verdict
+        proven = earlier.settings if earlier else None
+        if earlier and proven and proven.data_limits == settings.data_limits:
+            return earlier.loss
+        if settings.data_limits in (self.job.settings.data_limits, self.resolved.original.data_limits):
+            return DataLoss()
+        loss = self._history.loss_of(settings)
+        if loss.rows is None and earlier and proven and proven.max_length == settings.max_length:
+            return replace(earlier.loss, images_scaled=loss.images_scaled, frames=loss.frames)  # no row gets longer
+        return loss
 
     def _counted(self, verdict: Verdict) -> Verdict:
         assert verdict.settings is not None
-        return verdict if is_counted(verdict.loss) else replace(verdict, loss=self._loss_with(verdict.settings))
+        is_counted = None not in (verdict.loss.rows, verdict.loss.images_scaled, verdict.loss.frames)
+        return verdict if is_counted else replace(verdict, loss=self._loss_with(verdict.settings))
 
     def _plan(self) -> Trial | Verdict:
         return plan(self.resolved.job, self.policy, self.journal.outcomes)
 
     def _first_step(self) -> Trial | Verdict:
         remembered = self.recipes.recall(self.job)
+        self._resolve()
         self.checkpoints.compare()
         cut_short = self.journal.cut_short  # its checkpoints hold for its own settings, whatever else has changed
         if cut_short and (not cut_short.rehearses or self.checkpoints.newest_complete()):
@@ -135,8 +155,9 @@ class Controller:
     def _execute(self, trial: Trial) -> None:
         self.narrator.predicted(trial, self.resolved.original)
         if self._live is not None and trial.work is not None and trial.work.launch == self._started(self._live):
-            self._record(self._live.measure(trial))
-        elif trial.work is not None:  # the planner asks for its measurement again once it has seen this launch's survey
+            for outcome in self._live.plan(search_for(self._history, trial)):
+                self._record(outcome)
+        elif trial.work is not None:  # the search asks again once it has seen this launch's survey
             for outcome in self._launch(trial).survey(self._listener):
                 if outcome.trial.mode is Mode.REAL:
                     self._record_real(outcome, is_resumed=False)
@@ -195,6 +216,7 @@ class Controller:
         outcome = (self._go_on(trial) or self._launch(trial)).finish(self._listener)
         if outcome is None:
             self.job = replace(self.job, why_unguarded="the probe could not undo its own steps")
+            self._resolve()
             self.journal.add_real_launch(replace(self.journal.real_launches[-1], rehearses=True))
             outcome = self._launch(trial).finish(self._listener)
         assert outcome is not None
@@ -256,7 +278,10 @@ class Controller:
         is_to_be_real = outcome.unprobed and self._live is not None and self._live.spec.trial.mode is Mode.REAL
         if not ((outcome.passed or outcome.survived) and outcome.trial.work) and not is_to_be_real:
             self._end_launch()
-        self.journal.add_outcome(outcome)
+        try:
+            self.journal.add_outcome(outcome)
+        finally:  # it is known, even if it could not be written
+            self._resolve()
 
     def _end_launch(self) -> None:
         live, self._live = self._live, None

@@ -24,7 +24,7 @@ from swiftguard.run.launch import Supervision
 from swiftguard.run.recipes import RecipeKeeper
 from swiftguard.run.request import Request, Result, TimedOut
 from swiftguard.run.team import Disagreement, Team
-from swiftguard.search.losses import accepting_percent
+from swiftguard.runtime.shared.losses import accepting_percent
 from swiftguard.store.fingerprint import keys_of
 from swiftguard.store.runs import End, StateFolder
 from swiftguard.store.secrets import Secrets

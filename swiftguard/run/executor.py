@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Protocol
 
-from swiftguard.core import Job, Outcome, Trial
+from swiftguard.core import Job, Outcome
 from swiftguard.run.launch import Listener, Supervision
 from swiftguard.run.rehearsal import ProbedLaunch
 from swiftguard.run.spec import LaunchSpec, Purpose
+from swiftguard.runtime.shared.search import Search
 from swiftguard.supervise import Machine
 from swiftguard.supervise.devices import Monitor
 
 
 class LiveLaunch(Protocol):
     spec: LaunchSpec
-    can_train: bool  # it has rehearsed, and the training can follow
+
+    @property
+    def can_train(self) -> bool:
+        """Whether it has rehearsed, and the training can follow."""
 
     def survey(self, listener: Listener) -> list[Outcome]:
         """A rehearsal's first answer, or the end of a training that the probe did not attach to."""
 
-    def measure(self, trial: Trial) -> Outcome: ...
+    def plan(self, search: Search) -> Iterator[Outcome]: ...
 
     def short_trial(self) -> Outcome: ...
 

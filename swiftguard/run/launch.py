@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 from swiftguard.core import SHORT_TRIAL_STEPS, Kind, Outcome, Trial
 from swiftguard.report.narration import Narrator
@@ -17,7 +18,7 @@ from swiftguard.run.request import TimedOut
 from swiftguard.run.spec import LaunchSpec, Purpose
 from swiftguard.run.team import Team
 from swiftguard.run.trainers import Trainers
-from swiftguard.runtime.shared.protocol import Answer, Attached, Check, Fault, Reached, Resolved, Unguarded
+from swiftguard.runtime.shared.protocol import Attached, Check, Fault, Reached, Resolved, Unguarded
 from swiftguard.search import is_searchable
 from swiftguard.store.files import write_side_files
 from swiftguard.store.logs import LaunchLog
@@ -28,6 +29,13 @@ from swiftguard.supervise.devices import Monitor
 
 _KILLED = 128 + signal.SIGKILL
 _BEFORE_STEP_ONE = 0.05  # seconds between looks at the channel, while the probe may be waiting for an answer
+
+
+class State(Enum):
+    STARTING = auto()  # it is to rehearse, and the probe has not taken over
+    REHEARSING = auto()
+    TRAINING = auto()  # for real, or a short trial's steps
+    ENDED = auto()
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,7 @@ class Listener:
 class ProcessLaunch:
     def __init__(self, spec: LaunchSpec, monitor: Monitor, shared: Supervision) -> None:
         self.spec, self.purpose, self._job, self._shared = spec, spec.purpose, spec.resolved.job, shared
+        self.state = State.STARTING if spec.trial.work else State.TRAINING
         self._scratch = shared.folder.scratch(spec.number)
         shutil.rmtree(self._scratch, ignore_errors=True)
         write_side_files(spec.command.files, 0o600)
@@ -77,20 +86,20 @@ class ProcessLaunch:
             return Outcome(self.spec.trial, self.spec.number, unprobed="the probe could not undo its own steps")
         return self._ended(self.spec.trial)
 
-    def _pooled(self, outcome: Outcome, answers: Sequence[Answer] | None = None) -> Outcome:
+    def _pooled(self, outcome: Outcome, *, is_probed: bool = False) -> Outcome:
         """Every node calls this once for each answer, and once for the end of a launch."""
 
         def wait() -> None:
             time.sleep(0.005) if self.process.is_over else self._pump(0.005)
             self._shared.signals.raise_if_stopped()
 
-        return self._shared.team.pooled(outcome, self.process, wait, answers, self._channel.first_rank)
+        return self._shared.team.pooled(outcome, self.process, wait, is_probed)
 
     def _watch(self, listener: Listener, is_done: Callable[[], object]) -> None:
         """A launch whose output is the user's to see."""
         spec, narrator = self.spec, self._shared.narrator
         while not self.process.is_over and not is_done():
-            self._pump(_BEFORE_STEP_ONE if spec.trial.work and self.process.scanner.step is None else 1)
+            self._pump(_BEFORE_STEP_ONE if self.state is State.STARTING and self.process.scanner.step is None else 1)
             if (trainers := self._trainers()).reports:
                 listener.on_trainers(trainers.reports)
             for refused in self._guard_log.refusals(self._channel):
@@ -140,6 +149,7 @@ class ProcessLaunch:
         return next((check for check in reversed(self._channel.events(Check)) if check.training == training), None)
 
     def close(self) -> None:
+        self.state = State.ENDED
         self.process.kill()
         self._log.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
@@ -167,7 +177,7 @@ class ProcessLaunch:
     def _has_overrun(self) -> bool:
         """A script that ignores max_steps has passed the trial all the same."""
         process = self.process
-        if self.purpose is Purpose.TRAIN or self._channel.events(Attached):  # that was an earlier evaluation's count
+        if self.purpose is Purpose.TRAIN or self.state is State.REHEARSING:  # that was an earlier evaluation's count
             return False
         return (process.scanner.step or 0) > SHORT_TRIAL_STEPS + 1 and process.tree.exit_code in (None, _KILLED)
 
@@ -178,6 +188,8 @@ class ProcessLaunch:
             self._shared.team.watch(self.process)
         if self.spec.hooks.channel:
             self._channel.listen()
+        if self.state is State.STARTING and self._channel.events(Attached):
+            self.state = State.REHEARSING
         if time.monotonic() > self._shared.deadline:
             raise TimedOut
 

@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 from swiftguard.core import Outcome, Setup
 from swiftguard.diagnose import advise
 from swiftguard.knobs import KNOBS, SAVERS, Settings
-from swiftguard.nodes.messages import Report, can_be_sent
-from swiftguard.run.answers import merge
-from swiftguard.runtime.shared.codec import decode, encode
-from swiftguard.runtime.shared.protocol import Answer, Split, Tally
+from swiftguard.nodes.messages import Report
+from swiftguard.runtime.shared.protocol import Tally
 
 _LOST_A_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exit|DistNetworkError|Rendezvous")
 _TURNED_BY_THE_GUARD = (*SAVERS, "checkpointing", "vision_checkpointing", "expandable_segments", "eval_batch_size")
 
 
-def report_of(outcome: Outcome, answers: Sequence[Answer] | None, hide: Callable[[str], str], **facts: Any) -> Report:
+def report_of(outcome: Outcome, hide: Callable[[str], str], **facts: Any) -> Report:
     failure = outcome.failure
     has_lost_a_peer = bool(_LOST_A_PEER.search(failure.message if failure else outcome.unprobed or ""))
     report = Report(
-        answers is not None,
         failure=failure and replace(failure, message=hide(failure.message), advice=None, setup=Setup()),
         unprobed=outcome.unprobed and hide(outcome.unprobed),
         has_resolved=outcome.resolved is not None,
@@ -31,27 +28,10 @@ def report_of(outcome: Outcome, answers: Sequence[Answer] | None, hide: Callable
         **{name: getattr(outcome, name) for name in ("exit_code", "seconds", "peak", "limit", "step", "training")},
         **{name: getattr(outcome, name) for name in ("in_another_trainer", "survived", "tally", "settled")},
         saves_above=outcome.saves_above,
+        parts=outcome.survey.parts if outcome.survey else None,
         **facts,
     )
-    # Every rank sees the same rows, so those of the first stand for all.
-    sent = (
-        _for_others(answer, has_rows=not (report.first_rank or place)) for place, answer in enumerate(answers or ())
-    )
-    report = replace(report, is_a_consequence=report.is_a_consequence or has_lost_a_peer)
-    whole = replace(report, answers=tuple(sent))
-    return whole if can_be_sent(whole) else replace(report, unprobed="what it found is too large for the nodes' store")
-
-
-def _for_others(answer: Answer, *, has_rows: bool) -> Answer:
-    survey = answer.survey
-    if survey and not has_rows:
-        survey = replace(survey, train=Split(survey.train.size, survey.train.worst, (), ()), eval=None)
-    wordless = decode(Answer, encode(replace(answer, survey=survey), lambda _: ""))  # a row's text is the user's data
-    if survey and wordless.survey:
-        return replace(
-            wordless, survey=replace(wordless.survey, logits=survey.logits, why_throwaway=survey.why_throwaway)
-        )
-    return wordless
+    return replace(report, is_a_consequence=report.is_a_consequence or has_lost_a_peer)
 
 
 def first_to_fail(reports: Sequence[Report]) -> int | None:
@@ -74,7 +54,7 @@ def _ran_out(report: Report) -> bool:
 
 
 def pooled(own: Outcome, place: int, reports: Sequence[Report], allows: Callable[[str], bool]) -> Outcome:
-    """What the trainer resolved and what the check found are never taken from another node."""
+    """What the trainer resolved and what the probe found are never taken from another node."""
     measured = [report for report in reports if report.limit]
     tightest = min(measured or reports, key=lambda report: (report.limit or 0) - (report.peak or 0))
     has_resolved, cause = all(report.has_resolved for report in reports), first_to_fail(reports)
@@ -99,8 +79,11 @@ def pooled(own: Outcome, place: int, reports: Sequence[Report], allows: Callable
     )
     if cause is not None:
         return _failed(outcome, reports, reports[cause], own if cause == place else None)
-    answers = [answer for report in sorted(reports, key=lambda report: report.first_rank) for answer in report.answers]
-    return merge(outcome, answers) if answers else outcome
+    if own.survey:
+        parts = max(filter(None, (report.parts for report in reports)), key=lambda found: sum(astuple(found)))
+        limit = min((report.limit for report in measured if report.limit), default=None)
+        return replace(outcome, survey=replace(own.survey, parts=parts), limit=limit)
+    return replace(outcome, finding=own.finding)
 
 
 def _failed(outcome: Outcome, reports: Sequence[Report], cause: Report, own: Outcome | None) -> Outcome:

@@ -21,9 +21,9 @@ from swiftguard.run.request import Request
 from swiftguard.run.resolved import ResolvedJob
 from swiftguard.run.spec import as_flags, standing_alone
 from swiftguard.run.team import Team
+from swiftguard.runtime.shared.losses import is_within_budget
 from swiftguard.runtime.shared.protocol import Check
-from swiftguard.search import may_fragment, why_unguarded
-from swiftguard.search.losses import is_within_budget
+from swiftguard.search import why_unguarded
 from swiftguard.side_files.moving import SUFFIX, gathered
 from swiftguard.store import recipe
 from swiftguard.store.files import is_stream, taking_turns, write_side_files
@@ -99,9 +99,6 @@ class RecipeKeeper:
             return False  # no check is remembered, and nothing in this run would make another
         if not limit or not verdict.limit:
             return True
-        now = replace(verdict, limit=min(limit, verdict.limit))
-        if verdict.evidence != "full-run" and verdict.parts and may_fragment(job, now):
-            return False  # less is free, or it was found by a version that did not allow for fragmentation
         if limit < verdict.limit * _LESS_MEMORY:
             return (verdict.peak or inf) <= limit * (1 - policy.headroom)
         return original.trains_like(verdict.settings or original) or limit <= verdict.limit * _MORE_MEMORY

@@ -1,18 +1,17 @@
-"""A rehearsal from the outside: one launch that answers the planner's trials until it trains, or is ended."""
+"""A rehearsal from the outside: one launch whose planner is asked what fits, until it trains or is ended."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
 from swiftguard.core import Failure, Kind, MeasureRequest, Mode, Outcome, Phase, Trial
 from swiftguard.diagnose import advise, diagnose_text
-from swiftguard.knobs import Settings
-from swiftguard.run.answers import merge, within
-from swiftguard.run.launch import Listener, ProcessLaunch, last_line
+from swiftguard.run.launch import Listener, ProcessLaunch, State, last_line
 from swiftguard.run.spec import LaunchSpec, Purpose
 from swiftguard.run.stalls import Stall
-from swiftguard.runtime.shared.protocol import Answer, Attached, Failed, Resolved, RunBatches, Train
+from swiftguard.runtime.shared.protocol import Attached, Failed, Message, Resolved, Surveyed, Train
+from swiftguard.runtime.shared.search import Finding, Reading, Search, Trying
 from swiftguard.search import is_searchable
 
 _STAGES = {"eval": Phase.EVAL, "save": Phase.SAVE, "optimizer": Phase.OPTIMIZER}
@@ -20,24 +19,30 @@ _STAGES = {"eval": Phase.EVAL, "save": Phase.SAVE, "optimizer": Phase.OPTIMIZER}
 
 class ProbedLaunch(ProcessLaunch):
     _reported_until = 0.0
-    _has_confirmed = can_train = _survives_oom = False
+    _has_confirmed = False
+    _is_undone = False
+    _why_stuck: str | None = None
     _limit: int | None = None  # as the probe last read it
-    _answers: tuple[Answer, ...] = ()  # to the last request, if it passed on this node
+    _trying: Trying | None = None  # the trial that has no reading yet
+
+    @property
+    def can_train(self) -> bool:
+        return self.state is State.REHEARSING and self._is_undone and self.spec.purpose is Purpose.TRAIN
 
     def survey(self, listener: Listener) -> list[Outcome]:
         """If the probe never takes over, the launch has been a short trial or the real run, and counts as that."""
-        spec, channel = self.spec, self._channel
+        spec = self.spec
         survey = Trial(Mode.SURVEY, spec.settings, spec.trial.reason, MeasureRequest(spec.settings))
         if spec.purpose is Purpose.TRAIN:
-            self._watch(listener, lambda: channel.events(Attached))
+            self._watch(listener, lambda: self.state is State.REHEARSING)
         else:
-            self._wait("loading the model and the data", lambda: channel.events(Attached))
-        if channel.events(Attached):
+            self._wait("loading the model and the data", lambda: self.state is State.REHEARSING)
+        if self.state is State.REHEARSING:
             self._end_the_line()
-            outcome = self._timed(self._answer(survey))
-            outcome = self._pooled(outcome, self._answers)
-            is_undone = outcome.survived or (outcome.survey is not None and not outcome.survey.why_throwaway)
-            self.can_train = is_undone and spec.purpose is Purpose.TRAIN
+            self._await(Surveyed, Stall())
+            outcome = self._failure_of(survey, Surveyed) or self._surveyed(survey)
+            outcome = self._pooled(self._timed(outcome), is_probed=True)
+            self._is_undone = outcome.survived or (outcome.survey is not None and not outcome.survey.why_throwaway)
             return [outcome]
         if self._has_reached("evaluation only"):
             return [self._pooled(Outcome(survey, spec.number, unprobed="its Trainer has nothing to train on"))]
@@ -71,65 +76,133 @@ class ProbedLaunch(ProcessLaunch):
         unprobed = Outcome(survey, spec.number, unprobed="the probe did not attach to a transformers.Trainer")
         return [unprobed, outcome]
 
-    def measure(self, trial: Trial) -> Outcome:
-        work, channel, limit = trial.work, self._channel, self.process.monitor.limit
-        assert work is not None
-        batches, shape = (work.batches, work.eval_batches, work.typical_batch), (work.cut, work.keep_head, work.pixels)
-        knobs = self._knobs(trial.settings)
-        channel.send(
-            RunBatches(trial.mode.value, knobs, *batches, *shape, limit, work.budget, work.warms_up, work.frames)
+    def _surveyed(self, trial: Trial) -> Outcome:
+        ranks = self._channel.take(Surveyed)
+        self._limit = min(filter(None, (self._given_limit, *(own.limit for own in ranks))), default=None)
+        trainers = self._trainers()
+        resolved = trainers.settings_of(trainers.reports[0])
+        if resolved and ranks[0].expandable_segments is not None:  # a script may set the allocator itself
+            resolved = replace(resolved, expandable_segments=ranks[0].expandable_segments)
+        return Outcome(
+            trial,
+            self.spec.number,
+            peak=max(own.peak for own in ranks),
+            limit=self._limit,
+            resolved=resolved,
+            ranks=trainers.reports[0].ranks,
+            survey=ranks[0].survey,
+            check=self._check(1),
         )
-        outcome = self._timed(replace(self._answer(trial), resolved=None))
-        return self._pooled(outcome, self._answers)
+
+    @property
+    def _given_limit(self) -> int | None:
+        cap = self.spec.hooks.gpu_limit
+        return cap.size if cap else self.process.monitor.limit if self._job.on_cpu else None
+
+    def plan(self, search: Search) -> Iterator[Outcome]:
+        """One outcome for each trial that the planner runs. The last has its finding, or says why there is none."""
+        self._channel.send(replace(search, limit=self._given_limit))
+        self._trying = None
+        stall = Stall()
+        while self._await(Finding, stall):
+            yield from self._readings(search)
+        yield from self._readings(search)
+        trying = self._trying or Trying(search.trial)
+        outcome = self._failure_of(trying.trial, Finding)
+        if outcome is None:
+            finding = self._channel.take(Finding)[0]
+            outcome = Outcome(replace(search.trial, mode=Mode.PLAN), self.spec.number, finding=finding)
+        outcome = self._pooled(self._timed(replace(outcome, resolved=None)), is_probed=True)
+        if outcome.unprobed:
+            yield replace(outcome, trial=search.trial)
+        else:
+            yield replace(outcome, finding=trying.otherwise) if outcome.failure else outcome
+
+    def _readings(self, search: Search) -> Iterator[Outcome]:
+        """Every rank has the same."""
+        for event in self._channel.take_the_first_ranks(Trying, Reading):
+            if isinstance(event, Reading):
+                self._trying = None
+                yield self._timed(self._outcome_of(event))
+            elif isinstance(event, Trying):
+                self._trying = event
+                self._shared.narrator.predicted(event.trial, search.original)
+
+    def _outcome_of(self, reading: Reading) -> Outcome:
+        self._limit = reading.limit or self._limit
+        outcome = Outcome(reading.trial, self.spec.number, limit=self._limit)
+        if reading.ran_out:
+            self._log.write(reading.traceback.encode(errors="replace"))
+            kind = Kind.HOST_OOM if self._job.on_cpu else Kind.GPU_OOM
+            phase = _STAGES.get(reading.ran_out, Phase.FORWARD)
+            over = Failure(kind, phase, capacity=self._given_limit, message="it went over the --memory-limit")
+            failure = self._oom_of(Failed(reading.traceback, reading.ran_out)) or over
+            return replace(outcome, failure=failure, survived=True)
+        self._has_confirmed |= reading.trial.mode is Mode.CONFIRM
+        found = {name: getattr(reading, name) for name in ("peak", "excess", "measures", "step_peak", "parts")}
+        return replace(outcome, **found)
 
     def train(self, spec: LaunchSpec) -> None:
         assert spec.hooks.guard is not None
-        self.spec, self.can_train, self.process.monitor.peak = spec, False, None
-        self._channel.send(Train(self._knobs(spec.trial.settings), spec.hooks.guard))
-
-    def _knobs(self, settings: Settings) -> dict[str, Any]:
-        """A trainer may have put eager attention in the place of the typed one, and that is then to stay."""
-        is_turned = settings.attention != self.spec.settings.attention
-        return asdict(settings) | {"attention": settings.attention if is_turned else None}
+        self.spec = spec
+        self.state = State.TRAINING
+        self.process.monitor.peak = None
+        self._channel.send(Train(spec.hooks.guard))
 
     def finish(self, listener: Listener) -> Outcome | None:
         outcome = self._pooled(self._timed(self._to_its_end(listener)))
         return None if outcome.unprobed else outcome
 
-    def _answer(self, trial: Trial) -> Outcome:
-        channel, self._answers = self._channel, ()
+    @property
+    def _own_ranks(self) -> int:
+        return self._channel.events(Attached)[0].ranks // self._shared.team.size
+
+    def _is_answered(self, answer: type[Message]) -> bool:
+        survivors = [failed for failed in self._channel.events(Failed) if failed.survived]
+        return len(self._channel.events(answer)) + len(survivors) >= self._own_ranks
+
+    def _await(self, answer: type[Message], stall: Stall) -> bool:
+        """Until all ranks have given it, or cannot. True if a trial's news came first."""
+        channel = self._channel
         team = self._shared.team
-        own_ranks = channel.events(Attached)[0].ranks // team.size
-        stall = Stall()
 
-        def is_answered() -> bool:
-            survivors = [failed for failed in channel.events(Failed) if failed.survived]
-            return len(channel.events(Answer)) + len(survivors) >= own_ranks
-
-        def is_stuck() -> bool:
-            if team.is_any_at_work(channel.waiting_ranks < own_ranks):
+        def is_over() -> bool:
+            if team.is_any_at_work(channel.waiting_ranks < self._own_ranks):
                 stall.note_work()
             has_failed = any(not failed.survived for failed in channel.events(Failed))
-            return has_failed or self._has_reached("no way back") or stall.reason(channel.last_heard) is not None
+            self._why_stuck = stall.reason(channel.last_heard)
+            if self._has_reached("no way back"):
+                self._why_stuck = "could not undo its check"
+            return self._is_answered(answer) or has_failed or self._why_stuck is not None
 
-        self._wait("rehearsing", lambda: is_answered() or is_stuck())
+        def has_news() -> bool:
+            return bool(channel.events(Trying) or channel.events(Reading))
+
+        self._wait("rehearsing", lambda: is_over() or has_news())
+        if has_news():
+            return True
         team.is_any_at_work(False)
         self._tell_faults()
-        if is_answered():
-            answers, reports = channel.take(Answer), channel.take(Failed)
+        return False
+
+    def _failure_of(self, trial: Trial, answer: type[Message]) -> Outcome | None:
+        """None if every rank has answered."""
+        channel = self._channel
+        if self._is_answered(answer):
+            if not (reports := channel.take(Failed)):
+                return None
+            channel.take(answer)
             alive = Outcome(trial, self.spec.number, limit=self.process.monitor.limit, check=self._check(1))
-            return self._failed(replace(alive, survived=True), reports) if reports else self._passed(trial, answers)
+            return self._failed(replace(alive, survived=True), reports)
         if self.process.is_over:  # nothing is trusted after an OOM, and no other death says anything about the real run
             outcome = self._outcome(trial)
             if self._has_reached("broken data") or is_searchable(self._job, outcome.failure):
                 return outcome
             return replace(outcome, failure=None, unprobed=f"the launch ended with code {outcome.exit_code}")
         self.process.kill()
-        outcome, reports = replace(self._outcome(trial), failure=None, exit_code=None), channel.events(Failed)
-        if not reports:
-            why = "could not undo its check" if self._has_reached("no way back") else stall.reason(channel.last_heard)
-            return replace(outcome, unprobed=f"the probe {why}")
-        return self._failed(outcome, reports)
+        outcome = replace(self._outcome(trial), failure=None, exit_code=None)
+        reports = channel.events(Failed)
+        return self._failed(outcome, reports) if reports else replace(outcome, unprobed=f"the probe {self._why_stuck}")
 
     def _failed(self, outcome: Outcome, reports: list[Failed]) -> Outcome:
         self._log.write("".join(report.traceback for report in reports).encode(errors="replace"))
@@ -137,31 +210,10 @@ class ProbedLaunch(ProcessLaunch):
         unprobed = None if oom else f"the probe failed ({last_line(reports[0].traceback)})"
         return replace(outcome, failure=oom, unprobed=unprobed, limit=self._limit or outcome.limit)
 
-    def _passed(self, trial: Trial, answers: list[Answer]) -> Outcome:
-        cap = self.spec.hooks.gpu_limit
-        given = cap.size if cap else self.process.monitor.limit if self._job.on_cpu else None
-        self._answers = tuple(within(answer, given) for answer in answers)
-        outcome = merge(Outcome(trial, self.spec.number), self._answers)
-        self._limit = outcome.limit
-        self._has_confirmed |= trial.mode is Mode.CONFIRM
-        if trial.mode is Mode.SURVEY:
-            trainers, expandable = self._trainers(), answers[0].expandable_segments
-            resolved = trainers.settings_of(trainers.reports[0])
-            if resolved and expandable is not None:  # a script may set the allocator itself
-                resolved = replace(resolved, expandable_segments=expandable)
-            self._survives_oom = bool(outcome.survey and outcome.survey.survives_oom)
-            return replace(outcome, resolved=resolved, ranks=trainers.reports[0].ranks, check=self._check(1))
-        # The cap of --memory-limit holds only torch's allocator, and is lowered after more was taken outside it.
-        if cap and (outcome.peak or 0) + outcome.excess > cap.size and trial.mode is not Mode.SIZING:
-            phase = Phase.FORWARD if trial.work and trial.work.batches else Phase.EVAL
-            failure = Failure(Kind.GPU_OOM, phase, capacity=given, message="it went over the --memory-limit")
-            return Outcome(trial, self.spec.number, failure, limit=outcome.limit, survived=self._survives_oom)
-        return outcome
-
     def _oom_of(self, report: Failed) -> Failure | None:
         failure = diagnose_text(report.traceback)
         on_the_device = failure.kind is Kind.GPU_OOM or (failure.kind is Kind.HOST_OOM and self._job.on_cpu)
-        if not on_the_device or report.stage is None:  # a survey takes memory that the real run does not
+        if not on_the_device or not report.stage:  # a survey takes memory that the real run does not
             return None
         in_step = failure.phase if failure.phase in (Phase.LOSS, Phase.BACKWARD, Phase.OPTIMIZER) else Phase.FORWARD
         failure = replace(failure, phase=_STAGES.get(report.stage, in_step), step=None)

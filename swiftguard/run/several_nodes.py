@@ -8,11 +8,9 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-from swiftguard.core import DataLoss, Job, Mode, Outcome, Policy, Trial, Verdict
-from swiftguard.knobs import Settings
+from swiftguard.core import Job, Mode, Outcome, Policy, Trial, Verdict
 from swiftguard.nodes import terms
 from swiftguard.nodes.headway import Headway
 from swiftguard.nodes.messages import Said, Saved, digest
@@ -23,9 +21,9 @@ from swiftguard.run import pooling
 from swiftguard.run.checkpoints import Checkpoint
 from swiftguard.run.resolved import ResolvedJob
 from swiftguard.run.team import Disagreement, Team
-from swiftguard.runtime.shared.protocol import Answer, Survey
+from swiftguard.runtime.shared.losses import is_within_budget
 from swiftguard.search.candidates import Candidates
-from swiftguard.search.strategies.data_limits import is_within_the_budgets
+from swiftguard.search.history import History
 from swiftguard.supervise import Interrupted, Launch, Signals
 
 # A node with no swiftguard has started its launcher meanwhile. That waits 900 s for this one, but under c10d only 60.
@@ -38,7 +36,6 @@ class SeveralNodes(Team):
         self.size, self.has_met = peers.count, False
         self._peers, self._signals, self._console = peers, signals, console
         self._allows: Callable[[str], bool] = lambda _: False
-        self._surveys: dict[int, Survey] = {}  # this node's own, by launch
         self._held: set[tuple[int, int]] = set()
         self._ended: Launch | None = None
         self._step_elsewhere: int | None = None
@@ -74,17 +71,13 @@ class SeveralNodes(Team):
             return
         plan = (step.mode, step.work) if isinstance(step, Trial) else (step.status, step.budget, step.saves_above)
         is_final = isinstance(step, Verdict) or step.mode is Mode.REAL
-        is_allowed = not (is_final and step.settings) or self._is_within_the_budgets(
-            step.settings, resolved.job, policy, outcomes
-        )
+        is_allowed = True
+        if is_final and step.settings and not policy.asks_first:  # several nodes then train on no loss at all
+            loss = History(resolved.job, policy, outcomes).loss_of(step.settings)
+            is_allowed = not loss.rows or is_within_budget(loss, policy)  # the planner went by the first rank's rows
         understood = resolved.original, resolved.weighting, resolved.by_flags
         if not self.all_have(step.settings, plan, understood, is_allowed) or not is_allowed:
             raise Disagreement("the nodes' trainers resolve other settings, or see other data")
-
-    def _is_within_the_budgets(self, settings: Settings, job: Job, policy: Policy, outcomes: Sequence[Outcome]) -> bool:
-        """The plan rests on the first rank's count of the rows. This is by the node's own."""
-        own = [replace(o, survey=self._surveys.get(o.launch, o.survey)) if o.survey else o for o in outcomes]
-        return is_within_the_budgets(job, policy, own, settings)
 
     def wait_for_all(self, launch: int) -> None:
         if not self.all_have(launch):
@@ -116,23 +109,13 @@ class SeveralNodes(Team):
                 process.note_step_elsewhere(now - self._step_began)
             self._step_elsewhere, self._step_began = step, now
 
-    def pooled(
-        self,
-        outcome: Outcome,
-        process: Launch,
-        wait: Callable[[], object],
-        answers: Sequence[Answer] | None = None,
-        first_rank: int = 0,
-    ) -> Outcome:
-        if outcome.survey:
-            self._surveys[outcome.launch] = outcome.survey
+    def pooled(self, outcome: Outcome, process: Launch, wait: Callable[[], object], is_probed: bool) -> Outcome:
         report = pooling.report_of(
             outcome,
-            answers,
             self._console.hide,
             ends_the_launch=process.is_over and not (outcome.passed and process.tree.exit_code == 0),
             is_a_consequence=self._ended is process,
-            first_rank=first_rank,
+            is_probed=is_probed,
         )
         try:
             with self._stopping_together():
@@ -143,10 +126,7 @@ class SeveralNodes(Team):
             self._console.warn(f"{loss}, but the training has finished on this node")
             return outcome
         place, cause = self._peers.place or 0, pooling.first_to_fail(reports)
-        try:
-            whole = pooling.pooled(outcome, place, reports, self._allows)
-        except (ValueError, IndexError, TypeError):
-            raise Disagreement("the nodes' measurements do not go together") from None
+        whole = pooling.pooled(outcome, place, reports, self._allows)
         if cause not in (None, place) and whole.failure and not whole.survived:
             self._console.say(f"node {cause} failed: {wording.failure(whole.failure)}", "red")
         if len({report.is_probed for report in reports}) > 1 and not whole.failure:
@@ -161,11 +141,6 @@ class SeveralNodes(Team):
 
     def all_hold(self, checkpoint: Checkpoint) -> bool:
         return (checkpoint.launch, checkpoint.step) in self._held
-
-    def with_the_rows_words(self, loss: DataLoss) -> DataLoss:
-        splits = [split for survey in self._surveys.values() for split in (survey.eval, survey.train) if split]
-        words = {(row.index, row.length): row.text for split in splits for row in split.rows}
-        return replace(loss, examples=tuple(replace(r, text=words.get((r.index, r.length), "")) for r in loss.examples))
 
     def _gather(self, **word: Any) -> list[Said]:
         with self._stopping_together():

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from swiftguard.core import DataLoss, Outcome, Policy, Trial, UserError, Verdict
+from swiftguard.core import Outcome, Policy, Trial, UserError, Verdict
 from swiftguard.run.checkpoints import Checkpoint
 from swiftguard.run.resolved import ResolvedJob
-from swiftguard.runtime.shared.protocol import Answer
 from swiftguard.supervise import Launch
 
 
@@ -38,15 +37,8 @@ class Team:
         """Takes whether a rank of this node's rehearsal does more than wait, and gives that for the whole job."""
         return is_at_work
 
-    def pooled(
-        self,
-        outcome: Outcome,
-        process: Launch,
-        wait: Callable[[], object],
-        answers: Sequence[Answer] | None = None,
-        first_rank: int = 0,
-    ) -> Outcome:
-        """That of the whole job, from this node's. `answers` is None unless the probe has taken over."""
+    def pooled(self, outcome: Outcome, process: Launch, wait: Callable[[], object], is_probed: bool) -> Outcome:
+        """That of the whole job, from this node's."""
         return outcome
 
     def compare_checkpoints(self, own: Callable[[], Mapping[Checkpoint, Sequence[int]]], ranks: int) -> None:
@@ -55,7 +47,3 @@ class Team:
     def all_hold(self, checkpoint: Checkpoint) -> bool:
         """As of the last comparison."""
         return True
-
-    def with_the_rows_words(self, loss: DataLoss) -> DataLoss:
-        """No text of the data travels between nodes."""
-        return loss

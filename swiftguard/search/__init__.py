@@ -3,12 +3,10 @@
 from swiftguard.search.guarding import why_throwaway, why_unguarded
 from swiftguard.search.history import as_resolved, is_searchable, original_settings, rejects_expandable
 from swiftguard.search.planner import plan
-from swiftguard.search.strategies.allocator import may_fragment
 
 __all__ = [
     "as_resolved",
     "is_searchable",
-    "may_fragment",
     "original_settings",
     "plan",
     "rejects_expandable",

@@ -58,6 +58,14 @@ class Candidates:
             self._chains[base] = [[v.with_batch(size) for size in self._sizes(v)] for v in self._variants(base)]
         return list(self._chains[base])
 
+    def options(self, base: Settings, *, upward: bool = False) -> list[Settings]:
+        """All that need no restart, the leanest last. With `upward`, larger batches and no checkpointing too."""
+        setups = [own for own in self.setups(base) if not any(KNOBS[n].needs_restart for n in own.changes_from(base))]
+        options = [settings for setup in setups for chain in self.chains(setup) for settings in chain]
+        variants = [base, base.with_switch("checkpointing", False)] if self.allows("checkpointing") else [base]
+        larger = [own.with_batch(size) for own in variants if upward for size in self.batch_sizes(own, upward=True)]
+        return list(dict.fromkeys([options[0], *(own for own in larger if own not in options), *options]))
+
     def _sizes(self, variant: Settings) -> list[int]:
         """FSDP that begins to accumulate would begin to keep whole gradients, and memory would rise."""
         would_rise = variant.grad_accum == 1 and self._switched_on(variant, "gradient_sync") != variant
@@ -117,19 +125,17 @@ class Candidates:
         ]
         return list(dict.fromkeys([base, *sharded, *split, *offloaded]))
 
-    def pixel_caps(self, above: int) -> range:
-        """The limits from the floor up to just under `above`."""
-        if not self.allows("max_pixels"):
+    def caps(self, knob: str, above: int) -> range:
+        """The values of a data knob, from its floor up to just under `above`."""
+        pixels, frames = self.job.pixel_control, self.job.frame_control
+        if not self.allows(knob):
             return range(0)
-        step = self.job.pixel_control.step if self.job.pixel_control else 28 * 28
-        return range(max(1, -(-self.policy.min_pixels // step)) * step, above, step)
-
-    def frame_caps(self, above: int) -> range:
-        control = self.job.frame_control
-        return range(control.least, above, control.step) if control and self.allows("max_frames") else range(0)
-
-    def lengths(self, above: int) -> range:
-        return range(self.policy.min_length, above) if self.allows("max_length") else range(0)
+        if knob == "max_pixels":
+            step = pixels.step if pixels else 28 * 28
+            return range(max(1, -(-self.policy.min_pixels // step)) * step, above, step)
+        if knob == "max_frames":
+            return range(frames.least, above, frames.step) if frames else range(0)
+        return range(self.policy.min_length, above)
 
 
 def _is_wider(size: int, base: Settings) -> bool:

@@ -7,14 +7,28 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from math import inf
 
-from swiftguard.core import SHORT_TRIAL_STEPS, Failure, Job, Kind, Mode, Outcome, Phase, Policy, Status, Trial, Verdict
-from swiftguard.knobs import KNOBS, Saves, Settings
+from swiftguard.core import (
+    SHORT_TRIAL_STEPS,
+    DataLoss,
+    Failure,
+    Job,
+    Kind,
+    Mode,
+    Outcome,
+    Phase,
+    Policy,
+    Status,
+    Trial,
+    Verdict,
+)
+from swiftguard.knobs import DATA_KNOBS, KNOBS, Saves, Settings
+from swiftguard.runtime.shared.data import DataView
+from swiftguard.runtime.shared.search import NO_BATCH
 from swiftguard.search import vllm
 from swiftguard.search.candidates import SWITCHES, Candidates
 
-_MOST_MEASUREMENTS = 200
-# In these phases no batch is in memory.
-STATIC_PHASES = (Phase.LOAD, Phase.OPTIMIZER, Phase.SAVE)
+_MOST_REQUESTS = 40  # to the planner. Those to a live launch cost no trial, and must still end
+STATIC_PHASES = tuple(map(Phase, NO_BATCH))
 # Expandable segments need the driver's virtual memory and NVML, and sharing them between processes needs pidfd.
 _REJECTS_EXPANDABLE = re.compile(r"CUDA (?:driver )?error(?!: device-side)|NVML|NCCL|[Ee]xpandable.segments|pidfd")
 
@@ -143,7 +157,18 @@ class History:
         # A switch that breaks a trial would break all that is stacked on it. Checkpointing is the trainer's own.
         latest = {max(s.changes_from(self.original), key=[*KNOBS].index, default="") for s in self._failed_otherwise}
         breaking = latest.intersection(SWITCHES) - {"checkpointing"}
-        self.candidates = Candidates(job, policy, frozenset([*frozen, *ignored, *breaking]))
+        self.surveys = {outcome.trial.launch: outcome.survey for outcome in self.valid if outcome.survey}
+        self.candidates = Candidates(job, policy, frozenset([*frozen, *ignored, *breaking, *self._useless_caps()]))
+
+    def _useless_caps(self) -> set[str]:
+        """Those under which a rehearsal could not start, or still saw images as large as before."""
+        broken = (o.trial.launch for o in self.valid if o.trial.work and o.trial.settings in self._failed_otherwise)
+        useless = {name for launch in broken for name in launch.changes_from(self.original) if name in DATA_KNOBS}
+        largest = {launch.max_pixels: max(own.train.image_areas, default=0) for launch, own in self.surveys.items()}
+        typed = largest.get(self.original.max_pixels, inf)
+        if any(cap and cap != self.original.max_pixels and cap * 1.5 < typed <= area for cap, area in largest.items()):
+            useless.add("max_pixels")
+        return useless
 
     @property
     def baseline(self) -> Settings:
@@ -153,8 +178,19 @@ class History:
         is_usable = self.candidates.allows("expandable_segments") and not self.failed_otherwise(expandable)
         return expandable if is_needed and is_usable else self.original
 
-    def before(self, launch: int) -> History:
-        return History(self.job, self.policy, [outcome for outcome in self.recorded if outcome.launch < launch])
+    def startup_of(self, settings: Settings) -> Settings:
+        """The launch that can confirm `settings`: the knobs that the probe cannot turn, on top of the typed ones."""
+        names = (name for name, knob in KNOBS.items() if knob.needs_restart)
+        turned = () if self.job.length_needs_restart else ("max_length",)
+        return self.original.with_values_of(settings, (name for name in names if name not in turned))
+
+    def loss_of(self, settings: Settings) -> DataLoss:
+        """By a survey of the typed data. With none, what a lower limit loses is unknown."""
+        for launch, survey in reversed(self.surveys.items()):
+            if not self.loses_data(launch):
+                return DataView(settings, launch, survey, self.job.truncation).loss()
+        pixels, frames, length = (None if name in settings.changes_from(self.original) else 0 for name in DATA_KNOBS)
+        return DataLoss(rows=length, tokens=length, frames=frames, images_scaled=pixels)
 
     def ignored_knobs(self, outcome: Outcome) -> list[str]:
         """The knobs that the trainer did not take. A trial with any proves nothing."""
@@ -207,5 +243,5 @@ class History:
     @property
     def can_rehearse(self) -> bool:
         gave_up = self.trials_are_useless or any(outcome.unprobed for outcome in self.outcomes)
-        measurements = sum(o.trial.mode is not Mode.TIMING for o in self.outcomes)  # timings have their own bound
-        return not (self.job.unrehearsable or gave_up or measurements > _MOST_MEASUREMENTS)
+        requests = sum(outcome.trial.mode is Mode.PLAN for outcome in self.outcomes)
+        return not (self.job.unrehearsable or gave_up or requests > _MOST_REQUESTS)

@@ -1,4 +1,4 @@
-"""The one planner: which strategy to ask next, and when to stop."""
+"""The search over launches: which strategy to ask next, and when to stop."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from swiftguard.core import DataLoss, Job, Kind, Mode, Outcome, Policy, Status, 
 from swiftguard.knobs import Settings
 from swiftguard.search.guarding import why_throwaway
 from swiftguard.search.history import History, is_searchable, original_settings, rejects_expandable
-from swiftguard.search.strategies.allocator import with_allocator_settled
-from swiftguard.search.strategies.bisection import bisect, uncounted_loss
+from swiftguard.search.strategies.bisection import bisect
 from swiftguard.search.strategies.rehearsal import Rehearsal
 from swiftguard.search.strategies.resume import again, resume
 
@@ -18,10 +17,7 @@ from swiftguard.search.strategies.resume import again, resume
 def plan(job: Job, policy: Policy, outcomes: Sequence[Outcome]) -> Trial | Verdict:
     """After a verdict of FITS the caller runs those settings for real, and asks again with that outcome."""
     history = History(job, policy, outcomes)
-    step = _ending(history) or _within_budget(history, _search(history))
-    if isinstance(step, Verdict) and step.status in (Status.FITS, Status.CANNOT_RESUME):
-        return with_allocator_settled(history, step)
-    return step
+    return _ending(history) or _within_budget(history, _search(history))
 
 
 def is_rejected(job: Job, earlier: Sequence[Outcome], outcome: Outcome) -> bool:
@@ -44,14 +40,13 @@ def _ending(history: History) -> Verdict | None:
     if history.ignored_knobs(last):
         return None
     if is_real and last.passed:
-        loss = uncounted_loss(settings, history.original)
-        return _finished(history.job, last, loss)
+        return _finished(history.job, last, history.loss_of(settings))
     failure = last.failure
     if failure is None or last.rejected or (is_searchable(history.job, failure) and not history.job.unsearchable):
         return None
     # Settings that swiftguard chose are to blame only if nothing has shown that they work.
     resumed_at = next((outcome.checkpoint for outcome in reversed(history.outcomes[:-1]) if outcome.checkpoint), 0)
-    trained = is_real and (history.passes(settings).keys() - {Mode.SURVEY} or (last.step or 0) > resumed_at)
+    trained = is_real and (history.passes(settings).keys() - {Mode.SURVEY, Mode.PLAN} or (last.step or 0) > resumed_at)
     as_typed = history.job.unsearchable or last.trial.launch == history.original or history.launches == 1
     from_outside = failure.held_by_others or (failure.killed and not settings.offload)
     return Verdict(Status.FAILED, settings, failure=failure) if trained or as_typed or from_outside else None

@@ -187,7 +187,8 @@ def _kinds_of_loss(verdict: Verdict) -> dict[str, int | None]:
 
 def trials_of(outcomes: Sequence[Outcome], original: Settings) -> list[dict[str, Any]]:
     """One entry for each rehearsal and each other launch, but for the run that finished."""
-    entries, trials = [], (outcome for outcome in outcomes if outcome.trial.mode is not Mode.RESCUE)
+    entries = []
+    trials = (own for own in outcomes if own.trial.mode is not Mode.RESCUE and not own.is_only_a_finding)
     for (launch, _), group in itertools.groupby(trials, key=lambda o: (o.launch, o.trial.mode is Mode.REAL)):
         own = list(group)
         last = next((outcome for outcome in own if outcome.failure), own[-1])

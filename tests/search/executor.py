@@ -4,14 +4,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 
-from swiftguard.core import Mode, Status, Trial, Verdict
+from swiftguard.core import Mode, Outcome, Status, Trial, Verdict
 from swiftguard.frameworks import CheckpointLayout
 from swiftguard.knobs import KNOBS
 from swiftguard.report.narration import Narrator
 from swiftguard.run.consent import Consent
 from swiftguard.run.controller import Controller
 from swiftguard.run.spec import LaunchSpec, Purpose
+from swiftguard.runtime.plan.planner import Planner
+from swiftguard.runtime.shared.codec import decode, encode
+from swiftguard.runtime.shared.search import Reading
+from swiftguard.runtime.shared.search import Search as Request
 from swiftguard.store.runs import RunFolder
+
+
+class Ended(Exception):
+    pass
+
+
+def reading_of(outcome):
+    phase = outcome.failure and outcome.failure.phase.value
+    found = outcome.limit, outcome.peak, outcome.excess, outcome.measures, outcome.step_peak, outcome.parts
+    return Reading(outcome.trial, phase, "", *found)
 
 
 @dataclass
@@ -24,6 +38,7 @@ class SimulatedLaunch:
     def survey(self, listener):
         spec, is_real = self.spec, self.spec.purpose is Purpose.TRAIN
         outcome = self.world.survey(spec.settings, spec.number)
+        self._survey = outcome.survey
         self.can_train = is_real and outcome.passed
         if is_real and not self.world.has_probe:
             self.spec = replace(spec, trial=Trial(Mode.REAL, self.world.job.settings))
@@ -31,10 +46,23 @@ class SimulatedLaunch:
             return [run] if run.passed else [outcome, run]
         return [outcome]
 
-    def measure(self, trial):
-        assert trial.mode is not Mode.SURVEY, "a launch was asked for a second survey"
-        outcome = self.world.measurement(trial, self.spec.number)
-        return replace(outcome, survived=bool(outcome.failure) and self.world.survives_oom)
+    def plan(self, search):
+        """With the real planner."""
+        outcomes = []
+
+        def run(trial, otherwise):
+            outcome = self.world.measurement(trial, self.spec.number)
+            if outcome.failure and not (self.world.survives_oom and outcome.failure.is_oom):
+                raise Ended(replace(outcome, finding=otherwise))
+            outcomes.append(replace(outcome, survived=bool(outcome.failure)))
+            return reading_of(outcome)
+
+        search = decode(Request, encode(search))
+        try:
+            finding = Planner(search, self._survey, self.world.limit, run).answer()
+        except Ended as ended:
+            return [*outcomes, *ended.args]
+        return [*outcomes, Outcome(replace(search.trial, mode=Mode.PLAN), self.spec.number, finding=finding)]
 
     def train(self, spec):
         turned = spec.trial.settings.changes_from(self.spec.settings).keys() - {"expandable_segments"}

@@ -203,15 +203,9 @@ class World:
         outcome = Outcome(
             trial, number, limit=self.limit, parts=self.parts(settings), step_peak=self.resident(settings)
         )
-        if trial.mode is Mode.TIMING:
-            return replace(outcome, timings=(self.seconds(settings),) * 3)
         drift = self.drift[(number - 1) % len(self.drift)]
         measures = [replace(measure, peaks=(measure.peaks[0] + drift,)) for measure in measures]
         return replace(outcome, peak=max(measure.peaks[0] for measure in measures), measures=tuple(measures))
-
-    def seconds(self, settings):
-        compute = settings.rows_per_step * (1.33 if settings.checkpointing else 1)
-        return (compute + 2 * settings.grad_accum) * (1 + settings.zero_stage / 10)
 
     def launch(self, trial, number, checkpoint):
         real = trial.mode is Mode.REAL

@@ -15,14 +15,10 @@ EXPANDABLE = replace(TYPED, expandable_segments=True)
 KEPT = Policy(keep=("expandable_segments",))
 
 
-@pytest.mark.parametrize(
-    ("weights_gib", "length", "expected"),
-    [(4, 3000, TYPED), (4, 5000, EXPANDABLE), (16, 100, TYPED), (20, 100, EXPANDABLE)],
-    ids=["room for a second batch", "less room", "a quarter is free", "under a fifth is free"],
-)
-def test_a_typed_command_gets_them_only_with_little_room(weights_gib, length, expected):
+@pytest.mark.parametrize(("weights_gib", "length"), [(4, 3000), (4, 5000), (16, 100), (20, 100)])
+def test_a_typed_command_that_fits_gets_them_and_nothing_else(weights_gib, length):
     result = search(World(job_of(TYPED), [length] * 8, weights=weights_gib * GIB), Policy())
-    assert (result.verdict.settings, result.proof.evidence, result.launches) == (expected, "worst-case", 1)
+    assert (result.verdict.settings, result.proof.evidence, result.launches) == (EXPANDABLE, "worst-case", 1)
     assert not result.ooms
 
 

@@ -7,10 +7,11 @@ import pytest
 from swiftguard.core import GIB, MIB, Failure, Kind, Mode, Phase, Policy, Status
 from swiftguard.knobs import KNOBS, Saves, Settings, Tier
 from swiftguard.report.explanation import explain
+from swiftguard.runtime.plan.forecast import Forecast
+from swiftguard.search.asking import search_for
 from swiftguard.search.history import History
-from swiftguard.search.memory.forecast import Forecast
 from tests.search.big_jobs import MegatronWorld, VllmWorld, megatron_job, vllm_job
-from tests.search.executor import search
+from tests.search.executor import reading_of, search
 from tests.search.simulation import FRAMES, OTHER_SWITCHES, PER_TOKEN, QWEN, World, job_of
 
 LATE = 40
@@ -148,8 +149,11 @@ def test_after_a_checkpoint_it_changes_only_if_that_survives_it(name, world):
 def test_a_prediction_uses_no_measurement_at_another_value(name, world):
     result = search(world, Policy(train=False))
     chosen = result.verdict.settings
-    others = [o for o in result.outcomes if o.survey or getattr(o.trial.settings, name) != getattr(chosen, name)]
-    training, evaluation = Forecast(History(world.job, Policy(), others)).sides(chosen)
+    surveyed = next(outcome for outcome in reversed(result.outcomes) if outcome.survey)
+    request = search_for(History(world.job, Policy(), [surveyed]), surveyed.trial)
+    measured = [o for o in result.outcomes if o.measures and o.trial.settings.zero == chosen.zero]
+    others = [reading_of(o) for o in measured if getattr(o.trial.settings, name) != getattr(chosen, name)]
+    training, evaluation = Forecast(request, surveyed.survey, world.limit, others).sides(chosen)
     assert not (evaluation if world.eval_lengths else training).has_measurements
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from swiftguard.knobs import Settings
 from swiftguard.runtime.shapes import shape_of
+from swiftguard.runtime.shared.data import DataView
 from swiftguard.runtime.shared.protocol import Parts, Split, Survey
-from swiftguard.search.memory.batches import DataView
 
 
 def turns(count, prompt, answer):

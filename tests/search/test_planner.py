@@ -135,12 +135,16 @@ def test_a_cap_without_headroom_stays_when_the_floor_then_seems_to_have_it():
 
 
 @pytest.mark.parametrize("knob", ["max_pixels", "max_length"])
-def test_a_cap_goes_down_when_its_own_launch_reads_much_higher(knob):
-    world = crowded(knob, drift=(0, *[700 * MIB] * 11))
-    result = search(world, Policy())
+def test_a_cap_goes_down_when_its_own_launch_runs_out(knob):
+    class Heavier(World):
+        def measurement(self, trial, number):
+            is_capped = trial.launch.data_limits != LEAN.data_limits
+            return World.measurement(replace(self, weights=self.weights + is_capped * 2 * GIB), trial, number)
+
+    result = search(Heavier(**vars(crowded(knob))), Policy())
     steady = search(crowded(knob), Policy())
+    assert result.verdict.status is Status.FINISHED
     assert getattr(result.verdict.settings, knob) < getattr(steady.verdict.settings, knob)
-    assert result.proof.peak <= steady.proof.peak + 0.02 * world.limit
 
 
 @pytest.mark.slow
@@ -247,41 +251,13 @@ def test_a_knob_that_did_not_apply_makes_the_trial_prove_nothing():
 
 
 def test_fastest_looks_upward():
-    world = World(job_of(Settings(1, 8, checkpointing=True, zero_stage=2), ranks=2), [200] * 64)
+    world = World(job_of(Settings(1, 8, checkpointing=True)), [200] * 64)
     assert search(world, Policy(fastest=True)).verdict.settings == expandable(Settings(8, 1))
 
 
-def test_fastest_keeps_the_typed_settings_within_noise():
-    world = World(job_of(Settings(4, 2)), [200] * 64)
-    world.seconds = lambda settings: 1 + settings.grad_accum / 100
-    assert search(world, Policy(fastest=True)).verdict.settings == world.job.settings
-
-
-@pytest.mark.parametrize("disturbance", [1.2, 1.8])
-def test_fastest_is_not_misled_by_one_disturbed_timing(disturbance):
-    world = World(job_of(Settings(1, 8)), [200] * 64)
-    disturbances = [disturbance]
-    usual = {1: 3.0, 2: 2.5, 4: 1.1, 8: 1.0}
-
-    def seconds(settings):
-        is_disturbed = settings.batch_size == 8 and disturbances
-        return usual[settings.batch_size] * (disturbances.pop() if is_disturbed else 1)
-
-    world.seconds = seconds
-    result = search(world, Policy(fastest=True))
-    assert result.verdict.settings == expandable(Settings(8, 1))
-    timed = [outcome.trial.settings.batch_size for outcome in result.outcomes if outcome.trial.mode is Mode.TIMING]
-    assert timed == [1, 2, 4, 8, 4, 8, 8, 4, 8, 4]  # in each round, the faster so far goes first
-    assert result.launches == 2
-
-
-def test_timings_do_not_count_against_the_most_measurements(monkeypatch):
-    monkeypatch.setattr("swiftguard.search.history._MOST_MEASUREMENTS", 20)
-    world = World(job_of(Settings(1, 8)), [200] * 64)
-    world.seconds = lambda settings: 0.1 if settings.batch_size == 8 else 0.11
-    result = search(world, Policy(fastest=True, train=False))
-    assert len(result.outcomes) > 30
-    assert (result.verdict.settings, result.verdict.evidence) == (expandable(Settings(8, 1)), "worst-case")
+def test_fastest_takes_no_batch_that_is_mostly_padding():
+    world = World(job_of(Settings(1, 8)), [3000, *[100] * 7] * 8, per_token=MIB // 8, per_logit=0)
+    assert search(world, Policy(fastest=True)).verdict.settings == expandable(Settings(1, 8))
 
 
 def test_settings_that_passed_are_kept_even_if_they_read_over_the_limit():

@@ -25,7 +25,8 @@ from ..redo import oom
 from ..redo.reach import of_everything
 from ..redo.snapshot import Irreversible, Snapshot
 from ..shared.plan import Plan
-from ..shared.protocol import Attached, Check, Failed, Fault, Guard, Reached, Rehearse, RunBatches, Train, Unguarded
+from ..shared.protocol import Attached, Check, Failed, Fault, Guard, Reached, Rehearse, Train, Unguarded
+from ..shared.search import Search
 from ..step.run import Stepper
 from ..trainers.hf import TrainerAdapter
 from ..trainers.hf_rows import BrokenData, Source
@@ -37,6 +38,7 @@ from .evaluation import EvaluationGuard
 from .orders import Orders
 from .reporter import NoWayBack, Reporter
 from .training import TrainingGuard
+from .trials import Trials
 
 
 class Start:
@@ -91,71 +93,57 @@ class Start:
         """Returns only if the training is to follow in this launch."""
         self._channel.send(Attached(self._trainer.args.world_size))
         why_irreversible = self._adapter.why_irreversible()
-        is_turned = False
         with contextlib.ExitStack() as rehearsing:
             snapshot = None
             try:
                 if self._hooks.is_trial:
                     begin_callbacks()  # one that objects to a trial's arguments may well accept the real run's
                 snapshot = None if why_irreversible else rehearsing.enter_context(self._undone())
-                is_turned = config.turns_allocator and allocator.turn(self._trainer, on=True)
+                if config.turns_allocator:
+                    allocator.turn_on(self._trainer)
                 stepper = self._comparer.observer.stepper
                 self._rehearsal = Rehearsal(stepper, plan, config, self._hooks.gpus, self._listener.progress)
                 rehearsing.callback(self._rehearsal.close)
                 self._make_check(plan, self._rehearsal.rows, self._rehearsal.eval_rows)
                 self._survives_oom &= snapshot is not None
                 why_throwaway = "it is a trial" if self._hooks.is_trial else why_irreversible
-                self._channel.send(self._rehearsal.survey(survives_oom=self._survives_oom, why_throwaway=why_throwaway))
+                surveyed = self._rehearsal.survey(survives_oom=self._survives_oom, why_throwaway=why_throwaway)
+                recover = functools.partial(self._recover, snapshot if self._survives_oom else None)
+                trials = Trials(self._trainer, self._rehearsal, self._channel, self._hooks.gpu_limit, recover)
+                self._channel.send(surveyed)
             except Exception as error:
-                self._report(error, None, None if ranks.are_several() else snapshot)
-            while isinstance(request := self._channel.receive(), RunBatches):
-                self._answer(request, snapshot)
+                self._channel.send(self._recover(None if ranks.are_several() else snapshot, error, ""))
+            while isinstance(request := self._channel.receive(), Search):
+                self._channel.send(trials.answer(request, surveyed.survey))
         assert isinstance(request, Train)
         self._rehearsal = None
-        try:
-            if is_turned and not request.knobs["expandable_segments"]:
-                allocator.turn(self._trainer, on=False)
-        except Exception:
-            self._give_up()
         return request.guard
 
-    def _answer(self, request: RunBatches, snapshot: Snapshot | None) -> None:
-        assert self._rehearsal is not None
-        try:
-            alone = ranks.on_its_own(self._trainer) if self._survives_oom else contextlib.nullcontext()
-            with alone, oom.on_the_host_too(self._trainer.args.device, request.limit):
-                answer = self._rehearsal.run(request)
-            self._channel.send(answer)
-        except Exception as error:
-            self._report(error, self._rehearsal.runner.stage, snapshot if self._survives_oom else None)
-
-    def _report(self, caught: Exception, stage: str | None, snapshot: Snapshot | None) -> None:
-        """With a snapshot, the launch goes on."""
+    def _recover(self, snapshot: Snapshot | None, caught: Exception, stage: str) -> Failed:
+        """Without a snapshot, the launch ends here."""
         error = caught.__cause__ if isinstance(caught, BrokenData) and caught.__cause__ else caught
         if isinstance(caught, BrokenData) and self._meets_every_row():
             self._channel.send(Reached("broken data"))
             traceback.print_exception(type(error), error, error.__traceback__)
             raise SystemExit(1)
-        text = oom.described(error)
+        failed = Failed(oom.described(error), stage)
         oom.described(caught)
-        try:
+        with contextlib.suppress(Exception):
             if snapshot is not None:
                 self._put_back(snapshot)
                 if self._rehearsal is not None:
                     self._rehearsal.start_anew()
-                    snapshot = None if self._rehearsal.holds_a_failed_batch() else snapshot
-        except Exception:
-            snapshot = None
-        self._channel.send(Failed(text, stage, survived=snapshot is not None))
-        if snapshot is None:
-            _wait_to_be_ended()
+                if self._rehearsal is None or not self._rehearsal.holds_a_failed_batch():
+                    return replace(failed, survived=True)
+        self._channel.send(failed)
+        return _wait_to_be_ended()
 
     def _meets_every_row(self) -> bool:
         """A broken row that the real run may never reach is no reason to withhold that run."""
         args, dataset, config = self._trainer.args, self._trainer.train_dataset, self._hooks.rehearse
         if not (self._hooks.is_trial and config and hasattr(dataset, "__len__")) or args.dataloader_drop_last:
             return False
-        steps = config.max_steps if args.max_steps in (-1, config.trial_steps) else args.max_steps
+        steps = config.steps(args.max_steps)
         return bool(steps * self._adapter.effective_batch >= len(dataset) if steps else args.num_train_epochs >= 1)
 
     def _make_check(self, plan: Plan, rows: Source | None = None, eval_rows: Source | None = None) -> None:
@@ -187,10 +175,8 @@ class Start:
     def _told(self, check: Check) -> Check:
         steps = self._trainer.state.max_steps
         if self._hooks.is_trial:  # which has been cut short
-            steps = math.inf
             config = self._hooks.rehearse
-            if config and config.max_steps and self._trainer.args.max_steps == config.trial_steps:
-                steps = config.max_steps
+            steps = (config and config.steps(self._trainer.args.max_steps)) or math.inf
         why = why_flags_differ(self._adapter, check.weighting, steps)
         check = replace(check, why_flags_differ=why, training=self._training, vision_names=self._adapter.vision_names())
         self._listener.try_to_send(check)

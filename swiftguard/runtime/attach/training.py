@@ -216,7 +216,7 @@ class TrainingGuard:
         course = self._course
         if self._turns_allocator:  # at once, since it costs nothing, and pieces of many sizes fragment memory
             self._turns_allocator = False
-            if allocator.turn(self._trainer, on=True):
+            if allocator.turn_on(self._trainer):
                 return Remedy(course.plan, "with expandable_segments", {"expandable_segments": True})
         tokens = self._splitter.halved(cut.batch, piece, course.plan) if self._reporter.is_sound else None
         if tokens is not None:

@@ -1,4 +1,4 @@
-"""Turning torch's expandable segments on and off in a running process. Memory that is held stays where it is."""
+"""Turning torch's expandable segments on in a running process. Memory that is held stays where it is."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _LARGE = 2 << 20
 
 
-def turn(trainer: Any, *, on: bool) -> bool:
+def turn_on(trainer: Any) -> bool:
     """Whether it could. A choice in the environment stands."""
     options = next(filter(None, map(os.environ.get, _VARIABLES)), "").strip(", ")
     if trainer.args.device.type != "cuda" or "expandable_segments" in options or not _is_native():
         return False
     torch.cuda.empty_cache()
     setter = getattr(torch._C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings
-    setter(f"{options},expandable_segments:{on}".lstrip(","))  # an option that is left out would be reset
+    setter(f"{options},expandable_segments:True".lstrip(","))  # an option that is left out would be reset
     return True
 
 

@@ -73,9 +73,6 @@ class HostMeter:
         spike = most - max(other, earlier_other) if most > earlier_most else 0
         return [max(self._peak, spike, *self.now())]
 
-    def synchronize(self) -> None:
-        pass
-
 
 class CudaMeter:
     """What is allocated, plus what lies outside the allocator. With expandable segments, no more is needed."""
@@ -107,12 +104,9 @@ class CudaMeter:
             torch.cuda.reset_peak_memory_stats(index)
 
     def stop(self) -> list[int]:
-        self.synchronize()
-        return self._with_outside(torch.cuda.max_memory_allocated)
-
-    def synchronize(self) -> None:
         for index in self._indices:
             torch.cuda.synchronize(index)
+        return self._with_outside(torch.cuda.max_memory_allocated)
 
 
 Meter = Union[HostMeter, CudaMeter]

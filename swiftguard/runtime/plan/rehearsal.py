@@ -7,16 +7,17 @@ from typing import Any, Callable
 
 from .. import shortening
 from ..shared.plan import Plan
-from ..shared.protocol import Answer, Batch, Measure, Rehearse, RunBatches
+from ..shared.protocol import Batch, Measure, Rehearse, Surveyed
+from ..shared.search import Mode, Trial
 from ..step.run import Stepper
 from ..trainers.hf_rows import BrokenData, Source
 from ..weights import plain_optimizer
 from . import allocator
 from .meters import meter_for, state_of, static_parts
+from .readings import Answer
 from .sizing import Sizer
 from .steps import StepRunner
 from .survey import Surveyor
-from .timing import Timer
 
 _MOST_KEPT = 0.1  # of the limit
 
@@ -25,7 +26,7 @@ class Rehearsal:
     def __init__(
         self, stepper: Stepper, plan: Plan, config: Rehearse, gpus_file: str | None, progress: Callable[[str], None]
     ) -> None:
-        """`plan` is a recipe's, on top of which the requests turn their knobs."""
+        """`plan` is a recipe's, on top of which the trials turn their knobs."""
         adapter = stepper.adapter
         self._stepper = stepper
         self._plan = plan
@@ -43,12 +44,17 @@ class Rehearsal:
         self._surveyor = Surveyor(adapter, config, progress)
         self.rows = self._surveyor.train
         self.eval_rows = self._surveyor.eval
+        self.limit: int | None = None  # that the supervisor gives
         self._is_warm, self._resident = False, 0
         self._items: dict[tuple[int, int], Any] = {}
 
-    def survey(self, **facts: Any) -> Answer:
-        survey, now = replace(self._surveyor.survey(), **facts), tuple(self._meter.now())
-        return self._answer(survey=survey, step_peaks=now, expandable_segments=allocator.is_expandable(self._trainer))
+    def survey(self, **facts: Any) -> Surveyed:
+        survey = replace(self._surveyor.survey(), parts=static_parts(self._trainer, self._meter), **facts)
+        limit = min(filter(None, self._meter.limits()), default=None)
+        return Surveyed(survey, limit, max(self._meter.now()), allocator.is_expandable(self._trainer))
+
+    def limits(self) -> list[int]:
+        return [min(filter(None, (own, self.limit)), default=0) for own in self._meter.limits()]
 
     def start_anew(self) -> None:
         """After the trainer has been put back as it was."""
@@ -57,29 +63,31 @@ class Rehearsal:
 
     def holds_a_failed_batch(self) -> bool:
         """The host's heap may keep what an OOM left free. Later readings would count that, and be too high."""
-        if not self._resident or self._trainer.args.device.type != "cpu" or not self._request.limit:
+        if not self._resident or self._trainer.args.device.type != "cpu" or not self.limit:
             return False
-        return self._meter.now()[0] - self._resident > self._request.limit * _MOST_KEPT
+        return self._meter.now()[0] - self._resident > self.limit * _MOST_KEPT
 
     def close(self) -> None:
         self._meter.close()
 
-    def run(self, request: RunBatches) -> Answer:
-        self._request = request
-        is_asked = request.knobs["gradient_sync"] == "each-batch"
-        self._adapter.syncs_each_batch = is_asked or self._adapter.is_told_to_sync()
-        if (request.mode == "sizing") != isinstance(self.runner, Sizer):
+    def run(self, trial: Trial) -> Answer:
+        assert trial.work is not None
+        self._request = request = trial.work
+        self._items = {}
+        settings = trial.settings
+        self._adapter.syncs_each_batch = settings.gradient_sync == "each-batch" or self._adapter.is_told_to_sync()
+        if (trial.mode is Mode.SIZING) != isinstance(self.runner, Sizer):
             self.start_anew()
-            if request.mode == "sizing":
-                self.runner = Sizer(self._stepper, self._meter, self._progress, request.limit or 0)
-        self.runner.plan = self._plan.with_switches(request.knobs)
+            if trial.mode is Mode.SIZING:
+                self.runner = Sizer(self._stepper, self._meter, self._progress, min(self.limits()))
+        # A trainer may have put eager attention in the place of the typed one, and that is then to stay.
+        attention = None if settings.attention == request.launch.attention else settings.attention
+        self.runner.plan = self._plan.with_switches({**vars(settings), "attention": attention})
         if not self._is_warm:  # nothing is measured before the optimizer state exists
             self.runner.measure(lambda: [self._batch(self._surveyor.train, request.typical_batch[:1])])
             self._is_warm = True
         self._resident = self._meter.now()[0]
-        slots, confirming = request.knobs["grad_accum"], request.mode == "confirm"
-        if request.mode == "timing":
-            return self._time(request.batches, slots)
+        slots, confirming = settings.grad_accum, trial.mode is Mode.CONFIRM
         # Gradients are resident from the second batch on, and DeepSpeed steps inside the last one.
         is_sharded = self._adapter.is_sharded
         slots = slots if confirming and is_sharded else min(slots, 2 + self._trainer.is_deepspeed_enabled)
@@ -89,7 +97,11 @@ class Rehearsal:
         measures += map(self._evaluate, request.eval_batches)
         if confirming:
             self.runner.gather_state()
-        return self._answer(measures=tuple(measures))
+        self._items = {}
+        parts = static_parts(self._trainer, self._meter)
+        if isinstance(self.runner, Sizer):
+            parts = replace(parts, optimizer=max(self.runner.state))
+        return Answer(self.limits(), parts, self.runner.step_peaks, measures)
 
     def _train(self, rows: Batch, slots: int) -> Measure:
         source, position = self._surveyor.train, 0 if rows[0].opens_step else min(1, slots - 1)
@@ -101,14 +113,6 @@ class Rehearsal:
         source = self._surveyor.eval
         assert source is not None
         return replace(self.runner.evaluate(lambda: self._batch(source, rows)), batch=self._shapes(source, rows))
-
-    def _time(self, batches: tuple[Batch, ...], slots: int) -> Answer:
-        timer = Timer(self._stepper, self._meter, self.runner, self.rows)
-        steps = [batches[start : start + slots] for start in range(0, len(batches), slots)]
-        if budget := self._request.budget:
-            budget = replace(budget, overhead=timer.overhead([row for rows in steps[0] for row in rows], budget))
-        seconds = [timer.step(step, budget) for step in steps]
-        return self._answer(timings=tuple(seconds[self._request.warms_up :]), overhead=budget and budget.overhead)
 
     def _item(self, source: Source, index: int) -> Any:
         key, request = (id(source), index), self._request
@@ -136,10 +140,3 @@ class Rehearsal:
     def _shapes(self, source: Source, rows: Batch) -> Batch:
         found = (source.shape(row.index, self._item(source, row.index)) for row in rows)
         return tuple(replace(row, opens_step=rows[0].opens_step) for row in found)
-
-    def _answer(self, **findings: Any) -> Answer:
-        self._items = {}
-        parts = static_parts(self._trainer, self._meter)
-        if isinstance(self.runner, Sizer):
-            parts = replace(parts, optimizer=max(self.runner.state))
-        return replace(Answer(tuple(self._meter.limits()), parts, tuple(self.runner.step_peaks)), **findings)

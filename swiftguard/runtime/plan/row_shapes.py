@@ -29,8 +29,7 @@ class RowShapes:
         self._source = source
         self._progress = progress
         self.size = size = len(source)
-        self.length, self.prompt, self.supervised, self.pixels = (np.zeros(size + 1, dtype=np.int64) for _ in range(4))
-        self.labels = np.zeros(size + 1, dtype=np.int64)
+        self.length, self.prompt, self.supervised, self.pixels, self.labels = np.zeros((5, size + 1), dtype=np.int64)
         self.clips: dict[int, tuple[tuple[int, int], ...]] = {}
         self.sequences = np.ones(size + 1, dtype=np.int64)
         self.prompt[size], self.sequences[size] = 1 << 40, 0

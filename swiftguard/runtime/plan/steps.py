@@ -6,8 +6,6 @@ import contextlib
 import functools
 from typing import Any, Callable, Iterator
 
-import torch
-
 from ..shared.plan import Plan
 from ..shared.protocol import Measure
 from ..step.batches import Batch
@@ -42,28 +40,22 @@ class StepRunner:
     def measure(self, make_batches: Callable[[], list[Any]], position: int = 0) -> Measure:
         """The batch at `position`, in an optimizer step that takes its memory."""
         for _ in range(_MOST_SKIPPED_STEPS):
-            self.step(make_batches(), position)
+            self._step(make_batches(), position)
             if not self._trainer.accelerator.optimizer_step_was_skipped:
                 return self._result()
         raise NotImplementedError("every optimizer step was skipped")
 
-    def step(self, batches: list[Any], measured: int | None = None, regrouped: Cut | None = None) -> None:
-        """With no batch `measured`, it takes the time that the Trainer's own loop would."""
-        trainer, is_metered = self._trainer, measured is not None
+    def _step(self, batches: list[Any], measured: int) -> None:
         batches, call = self._adapter.fetch(batches)
-        cuts = [regrouped] if regrouped else list(map(self._whole, batches))
-        for position, cut in enumerate(cuts):
+        for position, inputs in enumerate(batches):
             self.stage = "forward"
-            self._progress(f"micro-batch {position + 1} of {len(cuts)}")
-            is_last = position == len(cuts) - 1
-            steps_inside = is_last and is_metered and trainer.is_deepspeed_enabled
+            self._progress(f"micro-batch {position + 1} of {len(batches)}")
+            is_last = position == len(batches) - 1
+            steps_inside = is_last and self._trainer.is_deepspeed_enabled
             with self._measuring() if position == measured else self._measuring_step(steps_inside):
-                loss = self.run(cut, call, is_last=is_last)
-            if not is_metered:  # a wait for the device, and a walk over all weights
-                bool(trainer.args.logging_nan_inf_filter and torch.isnan(loss))
-                trainer.floating_point_ops(batches[position])
+                self.run(self._whole(inputs), call, is_last=is_last)
         self.stage = "optimizer"
-        with self._measuring_step(is_metered):
+        with self._measuring_step(True):
             if self._may_step:
                 self._step_without_effect()
             self._model.zero_grad()

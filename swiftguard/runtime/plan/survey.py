@@ -16,11 +16,10 @@ from ..trainers.hf_rows import Source
 from ..weights import size_of, trained_weights
 from .row_shapes import RowShapes
 
-_MOST_REPLAYED = 20_000_000  # rows for one batch size; beyond that, the planner builds an upper bound
+_MOST_REPLAYED = 20_000_000  # rows; beyond that, the planner builds an upper bound
 _CONFIRM_SECONDS = 3  # for measuring the rows of shortlisted batches, for each batch size
 _LARGE_GRADIENTS = 128 << 20
-_SAMPLE_STEPS = 4
-_CANDIDATE_STEPS = 500
+_ORDINARY_ROWS = 256
 
 
 class Surveyor:
@@ -31,9 +30,11 @@ class Surveyor:
         self._progress = progress
         self._padded, self._logits = adapter.is_padded(), adapter.logits()
         self._rows_per_step = trainer.args.per_device_train_batch_size * trainer.args.gradient_accumulation_steps
-        self._steps = 0
         self._frees_gradients = frees_gradients(adapter)
-        self.train = adapter.rows(adapter.train_loader(trainer._train_batch_size))
+        self._loader = trainer.get_train_dataloader()
+        self.train = adapter.rows(self._loader)
+        # accelerate deals whole batches to the ranks in turn, so at another size a rank gets other rows.
+        self._is_dealt = hasattr(getattr(self._loader, "batch_sampler", None), "split_batches")
         self.eval: Source | None = None
         datasets, args = trainer.eval_dataset, trainer.args
         self._eval_is_partial = isinstance(datasets, dict) and len(datasets) > 1
@@ -46,8 +47,8 @@ class Surveyor:
     def survey(self) -> Survey:
         began, typed = time.monotonic(), self._trainer.args.per_device_eval_batch_size
         return Survey(
-            self._split(self.train, divisors(self._rows_per_step), self._replay),
-            self._split(self.eval, eval_sizes(typed), self._in_order) if self.eval else None,
+            self._split(self.train, self._sizes(), self._replay),
+            self._split(self.eval, eval_sizes(typed), lambda: [np.arange(len(self.eval or ()))]) if self.eval else None,
             Parts(),
             self._padded,
             self._logits,
@@ -55,11 +56,15 @@ class Surveyor:
             self._adapter.pixels_per_token(),
             time.monotonic() - began,
             self._adapter.has_eager_attention(),
-            steps=self._steps,
+            steps=self._steps(),
             vocabulary=self._adapter.vocabulary(),
         )
 
-    def _split(self, source: Source, sizes: list[int], order: Callable[[int], Any]) -> Split:
+    def _sizes(self) -> list[int]:
+        """The micro-batches whose rows the typed order shows. For any other, the planner builds an upper bound."""
+        return divisors(self._trainer.args.per_device_train_batch_size if self._is_dealt else self._rows_per_step)
+
+    def _split(self, source: Source, sizes: list[int], order: Callable[[], Any]) -> Split:
         if not len(source):
             raise NotImplementedError("the data set is empty")
         shapes = RowShapes(source, self._progress, self._config.min_length, self._config.max_length)
@@ -67,31 +72,32 @@ class Surveyor:
             source.item(0)  # raises the trainer's own error, if it has one
             raise NotImplementedError("no row could be encoded")
         usable = np.flatnonzero(shapes.usable)
-        worst, sample = {}, np.random.RandomState(0).permutation(usable)
-        for size in sizes:
-            self._progress(f"finding the worst batches of {size}")
-            epochs = None if source.is_stream or len(usable) < shapes.size else order(size)
-            if epochs and any(map(len, epochs)):
-                batches = np.concatenate(epochs)
-                opens = np.concatenate([self._opens_step(source, len(epoch), size) for epoch in epochs])
-                worst[size] = self._heaviest(shapes, batches[~opens], False) + self._heaviest(
-                    shapes, batches[opens], True
-                )
-                sample = batches.ravel() if size == 1 else sample
+        epochs = None if source.is_stream or len(usable) < shapes.size else order()
+        worst = {size: self._worst(source, shapes, epochs, size) for size in sizes if epochs}
         if not shapes.usable.all():  # any row may stand in for a bad one, so the order says nothing
             worst = {}
-        sample = sample[: self._rows_per_step * _CANDIDATE_STEPS]
-        sample = sample[np.isin(sample, usable)]
-        typical = _typical_steps(sample, shapes.length, self._rows_per_step) if source is self.train else ()
+        sample = epochs[0] if worst and epochs else np.random.RandomState(0).permutation(np.flatnonzero(shapes.usable))
+        ordinary = tuple(map(shapes.row, sample[:_ORDINARY_ROWS])) if source is self.train else ()
         sampled = bool(shapes.sampled) or (source is self.eval and self._eval_is_partial)
-        rows, areas = shapes.representatives(), shapes.image_areas()
-        ordinary, is_estimated = tuple(map(shapes.row, typical)), not shapes.measured.all()
+        rows, areas, is_estimated = shapes.representatives(), shapes.image_areas(), not shapes.measured.all()
         return Split(shapes.size, worst, rows, ordinary, areas, sampled, shapes.counted_above, is_estimated)
+
+    def _worst(self, source: Source, shapes: RowShapes, epochs: list[Any], size: int) -> tuple[Batch, ...]:
+        self._progress(f"finding the worst batches of {size}")
+        filled = [
+            np.pad(rows, (0, -len(rows) % size), constant_values=shapes.size).reshape(-1, size) for rows in epochs
+        ]
+        batches = np.concatenate(filled)
+        opens = np.concatenate([self._opens_step(source, len(epoch), size) for epoch in filled])
+        return self._heaviest(shapes, batches[~opens], False) + self._heaviest(shapes, batches[opens], True)
 
     def _opens_step(self, source: Source, count: int, size: int) -> Any:
         """Which of an epoch's batches need less than the others, since they meet no gradients."""
         slots = self._rows_per_step // size
-        is_lighter = source is self.train and self._frees_gradients and slots > 1 and count > 1
+        is_known = source is self.train and (
+            not self._is_dealt or size == self._trainer.args.per_device_train_batch_size
+        )
+        is_lighter = is_known and self._frees_gradients and slots > 1 and count > 1
         return np.arange(count) % slots == 0 if is_lighter else np.zeros(count, dtype=bool)
 
     def _heaviest(self, shapes: RowShapes, batches: Any, opens_step: bool) -> tuple[Batch, ...]:
@@ -119,35 +125,33 @@ class Surveyor:
         shares = [measure / measure.max() for measure in measures if measure.any()]
         return [sum(shares), *(share + 1e-6 * sum(shares) for share in shares)]
 
-    def _in_order(self, size: int) -> Any:
-        count = len(self.eval or ())
-        return [np.minimum(np.arange(-(-count // size) * size), count).reshape(-1, size)]
+    def _steps(self) -> int:
+        """Of the real run. 0 if it is unknown."""
+        args = self._trainer.args
+        if steps := self._config.steps(args.max_steps):
+            return steps
+        batches = 0 if self.train.is_stream else len(self._loader)
+        return math.ceil(float(args.num_train_epochs) * math.ceil(batches / int(args.gradient_accumulation_steps)))
 
-    def _replay(self, size: int) -> Any:
-        """The row numbers of every batch on this rank, for each epoch. None if the order cannot be known."""
-        trainer, rows = self._trainer, len(self.train)
-        loader = self._adapter.train_loader(size)
-        if getattr(loader, "batch_sampler", None) is None or not len(loader):
+    def _replay(self) -> list[Any] | None:
+        """The row numbers on this rank, for each epoch. None if their order cannot be known."""
+        loader = self._loader
+        args = self._trainer.args
+        steps = self._steps()
+        if getattr(loader, "batch_sampler", None) is None or not 0 < steps * self._rows_per_step <= _MOST_REPLAYED:
             return None
         first, again = (list(itertools.islice(_epoch(loader, 0), 64)) for _ in range(2))
-        if first != again or len(first[0]) != min(size, rows) or not isinstance(first[0][0], int):
+        size = min(args.per_device_train_batch_size, len(self.train))
+        if not first or first != again or len(first[0]) != size or not isinstance(first[0][0], int):
             return None
-        steps_an_epoch = math.ceil(len(loader) * size / self._rows_per_step)
-        steps = self._config.max_steps or math.ceil(trainer.args.num_train_epochs * steps_an_epoch)
-        if trainer.args.max_steps not in (-1, self._config.trial_steps):  # the script has the last word
-            steps = trainer.args.max_steps
-        self._steps = steps
-        if steps * self._rows_per_step > _MOST_REPLAYED:
-            return None
-        padding, epochs = [rows] * size, []
         # Older versions of transformers leave an epoch's last, incomplete step uncounted, and so run more epochs.
-        full_steps = max(1, len(loader) * size // self._rows_per_step) if self._config.max_steps else steps_an_epoch
+        slots = args.gradient_accumulation_steps
+        full_steps = max(1, len(loader) // slots) if self._config.max_steps else math.ceil(len(loader) / slots)
+        epochs = []
         for epoch in range(math.ceil(steps / full_steps)):
-            self._progress(f"replaying epoch {epoch + 1} at batch {size}")
-            remaining = (steps - epoch * full_steps) * self._rows_per_step // size
-            batches = itertools.islice(_epoch(loader, epoch), remaining)
-            padded = (batch if len(batch) == size else (batch + padding)[:size] for batch in batches)
-            epochs.append(np.fromiter(itertools.chain.from_iterable(padded), dtype=np.int64).reshape(-1, size))
+            self._progress(f"replaying epoch {epoch + 1}")
+            batches = itertools.islice(_epoch(loader, epoch), (steps - epoch * full_steps) * slots)
+            epochs.append(np.fromiter(itertools.chain.from_iterable(batches), dtype=np.int64))
         return epochs
 
 
@@ -156,24 +160,6 @@ def frees_gradients(adapter: TrainerAdapter) -> bool:
     if adapter.is_sharded or not hasattr(adapter.trainer, "get_batch_samples"):
         return False
     return size_of(trained_weights(adapter.trainer)) > _LARGE_GRADIENTS
-
-
-def _typical_steps(order: Any, lengths: Any, rows_per_step: int) -> Any:
-    """The rows of a few steps that together have the run's mean tokens, padding included, at every micro-batch."""
-    steps = order[: len(order) // rows_per_step * rows_per_step].reshape(-1, rows_per_step)
-    if len(steps) <= _SAMPLE_STEPS:
-        return order
-    tokens = np.column_stack(
-        [lengths[steps].reshape(len(steps), -1, size).max(axis=2).sum(axis=1) for size in divisors(rows_per_step)]
-    )
-    excess = tokens / np.maximum(tokens.mean(axis=0), 1) - 1
-    warm_up, *timed = np.argsort(np.abs(excess).max(axis=1), kind="stable")[:_SAMPLE_STEPS]
-    for slot in [*range(len(timed))] * 3:  # each in turn gives way to the step that best offsets the others
-        others = timed[:slot] + timed[slot + 1 :]
-        distance = np.abs(excess + excess[others].sum(axis=0)).max(axis=1)
-        distance[others] = np.inf
-        timed[slot] = np.argmin(distance)
-    return steps[[warm_up, *timed]].ravel()
 
 
 def _epoch(loader: Any, epoch: int) -> Iterator[list[int]]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Mapping, NamedTuple, Optional, Tuple
 
 from .codec import decode, encode
-from .plan import Budget, Plan
+from .plan import Plan
 
-FORMAT = 3
+FORMAT = 4
 EMERGENCY_CHECKPOINT = "emergency checkpoint"  # a `Fault.part` that is no consequence of an earlier one
 
 
@@ -39,7 +39,7 @@ class Split:
     size: int
     worst: Mapping[int, Tuple[Batch, ...]]  # for each micro-batch size, the heaviest batches that the run can meet
     rows: Tuple[Row, ...]  # one of each shape, longest first; their counts add up to `size`
-    sample: Tuple[Row, ...]  # ordinary steps of the run; empty for the evaluation
+    sample: Tuple[Row, ...]  # ordinary rows of the run; empty for the evaluation
     image_areas: Mapping[int, int] = field(default_factory=dict)  # pixels to number of images
     sampled: bool = False  # only a part of the data could be seen
     counted_above: int = 0  # rows longer than this were measured, shorter ones may be estimates
@@ -87,7 +87,7 @@ class Measure:
     resident: Tuple[int, ...]  # in use before the forward pass
     logits: Tuple[int, ...]  # the share of the peak that the logits and the loss took
     seconds: float
-    excesses: Tuple[int, ...] = ()  # see `Outcome.excess`
+    excesses: Tuple[int, ...] = ()  # see `Reading.excess`
 
 
 @dataclass(frozen=True)
@@ -119,6 +119,10 @@ class Rehearse:
     max_length: Optional[int]
     only_in_place: bool = False  # if it could not be undone, it is left out
     turns_allocator: bool = False  # the launch starts with the typed allocator, and goes on with expandable segments
+
+    def steps(self, max_steps: int) -> Optional[int]:
+        """Of the real run, given the Trainer's argument. A trial has cut that short, unless a script has set it."""
+        return self.max_steps if max_steps in (-1, self.trial_steps) else max_steps
 
 
 class Message:
@@ -179,28 +183,9 @@ class Hooks(Message):
 
 
 @dataclass(frozen=True)
-class RunBatches(Message):
-    """A request to the rehearsal."""
-
-    mode: str
-    knobs: Mapping[str, Any]
-    batches: Tuple[Batch, ...]
-    eval_batches: Tuple[Batch, ...]
-    typical_batch: Batch
-    cut: Optional[int]
-    keep_head: bool
-    pixels: Optional[int]
-    limit: Optional[int]
-    budget: Optional[Budget] = None  # a timing regroups each step's rows under it
-    warms_up: bool = True
-    frames: Optional[int] = None
-
-
-@dataclass(frozen=True)
 class Train(Message):
     """The request that ends a rehearsal, and lets the training begin."""
 
-    knobs: Mapping[str, Any]
     guard: Guard
 
 
@@ -287,24 +272,20 @@ class Progress(Message):
 
 
 @dataclass(frozen=True)
-class Answer(Message):
-    """To a request, or with the survey. Sizes have an entry for each device of the rank."""
+class Surveyed(Message):
+    """A rank is ready for a request."""
 
-    limits: Tuple[Optional[int], ...]
-    parts: Parts
-    step_peaks: Tuple[int, ...]
-    measures: Tuple[Measure, ...] = ()
-    timings: Tuple[float, ...] = ()
-    survey: Optional[Survey] = None
+    survey: Survey
+    limit: Optional[int]
+    peak: int
     expandable_segments: Optional[bool] = None
-    overhead: Optional[int] = None
 
 
 @dataclass(frozen=True)
 class Failed(Message):
     traceback: str
-    stage: Optional[str]  # None: before the first request
-    survived: bool = False  # the rank is ready for another request
+    stage: str  # of the step. Empty: outside any trial
+    survived: bool = False  # the training can still follow
 
 
 @dataclass(frozen=True)

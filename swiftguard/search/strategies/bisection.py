@@ -6,13 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from swiftguard.core import SHORT_TRIAL_STEPS, DataLoss, Mode, Outcome, Phase, Status, Trial, Verdict
+from swiftguard.core import SHORT_TRIAL_STEPS, Mode, Outcome, Phase, Status, Trial, Verdict
 from swiftguard.knobs import DATA_KNOBS, KNOBS, SAVERS, Saves, Settings
 from swiftguard.search import vllm
 from swiftguard.search.candidates import SWITCHES, Found
 from swiftguard.search.history import STATIC_PHASES, History, may_cure
-from swiftguard.search.memory.forecast import Forecast
-from swiftguard.search.strategies.least_memory import no_fit
 from swiftguard.search.strategies.rehearsal import Rehearsal
 
 _DATA_STEP = 2**0.25  # neighbouring limits differ by a fifth, which five trials resolve over a 64-fold range
@@ -33,14 +31,11 @@ def bisect(history: History, base: Settings) -> Trial | Verdict:
     bisection = Bisection(history, base, Mode.REAL if is_real else Mode.SHORT)
     found = bisection.lossless()
     if found is None and history.can_rehearse and _data_may_help(history, base):
-        # Only the probe can count what a lower cap loses, and find the least loss.
-        step = Rehearsal(history).plan()
-        if isinstance(step, Trial) or step.status is not Status.FITS or not history.known_to_oom(step.settings or base):
-            return step
+        return Rehearsal(history).plan()  # only the probe can count what a lower cap loses, and find the least loss
     found = found or bisection.lossy()
     if not isinstance(found, Settings):
-        return found or (no_fit(Forecast(history)) if history.can_rehearse else history.giving_up(Status.NO_FIT))
-    passed, loss = history.passes(found)[Mode.SHORT], uncounted_loss(found, history.original)
+        return found or (Rehearsal(history).no_fit() if history.can_rehearse else history.giving_up(Status.NO_FIT))
+    passed, loss = history.passes(found)[Mode.SHORT], history.loss_of(found)
     return Verdict(Status.FITS, found, "first-steps", passed.peak, passed.limit, loss=loss)
 
 
@@ -217,14 +212,16 @@ class Bisection:
         control = self._history.job.pixel_control
         if control is None:
             return []
-        return _thinned(self._candidates.pixel_caps(self._base.max_pixels or control.default or _UNKNOWN_PIXELS))
+        return _thinned(
+            self._candidates.caps("max_pixels", self._base.max_pixels or control.default or _UNKNOWN_PIXELS)
+        )
 
     def _lengths(self) -> list[int]:
         policy = self._history.policy
         if policy.max_data_loss < 1 or (policy.max_token_loss is not None and policy.max_token_loss < 1):
             return []  # pass or fail cannot count the rows lost, and a loss that cannot be counted exceeds the budget
         longest = self._base.max_length or self._history.job.model_max_length or _UNKNOWN_LENGTH
-        return _thinned(self._candidates.lengths(longest))
+        return _thinned(self._candidates.caps("max_length", longest))
 
 
 def _uncalled_for(history: History, base: Settings) -> set[str]:
@@ -248,15 +245,6 @@ def _thinned(values: range) -> list[int]:
         chosen[values[position]] = None
         wanted *= _DATA_STEP
     return list(reversed(chosen))
-
-
-def uncounted_loss(settings: Settings, original: Settings) -> DataLoss:
-    return DataLoss(
-        rows=0 if settings.max_length == original.max_length else None,
-        tokens=0 if settings.max_length == original.max_length else None,
-        frames=0 if settings.max_frames == original.max_frames else None,
-        images_scaled=0 if settings.max_pixels == original.max_pixels else None,
-    )
 
 
 def _failed_late(history: History) -> bool:

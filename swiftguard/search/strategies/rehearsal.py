@@ -1,29 +1,19 @@
-"""The search inside a rehearsal.
-
-Where an OOM would end the launch, it predicts, confirms the best replacement, and only then meets the likely OOM.
-"""
+"""Which launch is to rehearse next. The planner in each has found what fits there with no restart."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from itertools import filterfalse, product
+from itertools import product
 
-from swiftguard.core import DataLoss, Mode, Status, Trial, Verdict
-from swiftguard.knobs import DATA_KNOBS, KNOBS, Saves, Settings, Tier
-from swiftguard.runtime.shared.plan import Budget
-from swiftguard.search.candidates import Found
-from swiftguard.search.history import History
-from swiftguard.search.memory.budget import budget_for
-from swiftguard.search.memory.forecast import MARGIN, Forecast
-from swiftguard.search.memory.predictor import phases_of
-from swiftguard.search.strategies.data_limits import DataLimits, loss_of, with_longest_length
-from swiftguard.search.strategies.fastest import fastest
-from swiftguard.search.strategies.least_memory import memory_needed, no_fit
-from swiftguard.search.strategies.measuring import confirm, next_measurement, survey
-from swiftguard.search.strategies.regrouping import can_regroup, regrouped, regrouping_for
-from swiftguard.search.strategies.savers import saves_above, without_a_needless_chunked_loss
+from swiftguard.core import MeasureRequest, Mode, Phase, Status, Trial, Verdict
+from swiftguard.knobs import DATA_KNOBS, Settings
+from swiftguard.runtime.shared.losses import is_within_budget
+from swiftguard.runtime.shared.search import Finding, Need
+from swiftguard.search.history import STATIC_PHASES, History
+from swiftguard.search.sharding import model_state, sharding_gain
 
 _WORTH_A_LAUNCH = 0.05  # of the limit: the least that sharding must promise to save
+_SAFETY = 1.04  # a need is a prediction, and must be enough
 
 
 class Rehearsal:
@@ -31,179 +21,151 @@ class Rehearsal:
         self._history = history
         self._candidates = history.candidates
         self._baseline = history.baseline
-        self._forecast = Forecast(history)
-        self._setups = list(filterfalse(self._forecast.is_hopeless, self._candidates.setups(self._baseline)))
+        self._limit = history.limit or 0
+        launches = dict.fromkeys(map(history.startup_of, self._candidates.setups(self._baseline)))
+        self._launches = [launch for launch in launches if not self._is_hopeless(launch)]
+        findings = [outcome.finding for outcome in history.recorded if outcome.finding and not outcome.unprobed]
+        self._needs = {finding.asked: finding.need for finding in findings if finding.need}
+        self._findings = {own.asked: own for own in findings if not own.is_a_size and self._still_holds(own)}
+        self._sized = {finding.asked for finding in findings if finding.is_a_size}
+        self._sized |= {outcome.trial.launch for outcome in history.recorded if outcome.trial.mode is Mode.SIZING}
 
     def plan(self) -> Trial | Verdict:
-        found = self._lossless() or self._lossy()
-        oom = self._oom_still_to_observe(found)
-        if isinstance(found, Trial) and found.work and self._history.live in (None, found.work.launch):
-            return found
-        if isinstance(found, Settings) and self._history.policy.fastest and not self._history.loses_data(found):
-            found, oom = (regrouped if can_regroup(self._forecast, found) else fastest)(self._forecast, found), None
-        if isinstance(found, Settings):
-            return oom or self._fits(found)
-        return oom or found or no_fit(self._forecast)
+        return self._lossless() or self._lossy() or self.no_fit()
 
-    def _lossless(self) -> Found:
-        forecast = self._forecast
-        if self._history.passed(self._baseline, Mode.CONFIRM):
-            return self._baseline
-        if self._survives_the_typed_batch() and not forecast.is_ruled_out(self._baseline):
-            return self._confirmed(self._baseline)
-        # Headroom yields to data, and to slowness.
-        for slow, with_headroom, setup in product((False, True), (True, False), self._setups):
-            if any(KNOBS[name].tier is Tier.SLOW for name in setup.changes_from(self._baseline)) != slow:
-                continue
-            if forecast.is_surveyed(setup):
-                if found := self._choose(setup, with_headroom=with_headroom):
-                    return self._confirmed(found)
-            elif self._may_suffice(setup, forecast.budget(self._history.policy.headroom if with_headroom else 0)):
-                return survey(forecast, setup, self._why_launch(setup))
+    def _lossless(self) -> Trial | Verdict | None:
+        """Headroom yields to data, and to slowness."""
+        for slow, with_room, launch in product((False, True), (True, False), self._launches):
+            finding = self._findings.get(launch)
+            if finding is None:
+                is_open = not self._history.known_to_oom(self._leanest(launch))
+                if is_open and launch.is_slower_than(self._baseline) == slow and self._may_suffice(launch, with_room):
+                    return self._ask(launch, self._why_launch(launch))
+            elif finding.settings and not self._history.loses_data(finding.settings):
+                is_its_turn = finding.settings.is_slower_than(self._baseline) == slow
+                if is_its_turn and finding.has_room >= with_room:
+                    return self._fits(finding)
         return None
 
-    def _survives_the_typed_batch(self) -> bool:
-        """Then that is tried first, and a command that fits pays for little else."""
-        if not self._forecast.is_surveyed(self._baseline):
-            return False
-        data = self._forecast.data(self._baseline)
-        return data.survey.survives_oom and self._history.live == data.launch
-
-    def _lossy(self) -> Found:
-        forecast = self._forecast
+    def _lossy(self) -> Trial | Verdict | None:
         policy = self._history.policy
         # The user who is to be asked may accept more than the budget, so that is searched too, but last.
-        budgets = [policy, replace(policy, max_data_loss=1)] if policy.asks_first and policy.max_data_loss else [policy]
-        for allowed, sharding in product(budgets, self._shardings_for_less_data()):
-            if not forecast.is_surveyed(sharding):
-                return survey(forecast, sharding, "sharding leaves more room for the data")
-            found = DataLimits(forecast, sharding, allowed).choose()
-            if isinstance(found, Settings):
-                capped = found
-                found = self._choose(capped, with_headroom=True) or self._choose(capped, with_headroom=False)
-                found = with_longest_length(forecast, found) if isinstance(found, Settings) else found
-            if found is not None:
-                return self._confirmed(found)
+        for allowed, launch in product((policy, policy.if_asked), self._launches_for_less_data()):
+            finding = self._findings.get(launch)
+            if finding is None:
+                return self._ask(launch, "" if launch == self._baseline else "sharding leaves more room for the data")
+            if not (finding.settings and is_within_budget(self._history.loss_of(finding.settings), allowed)):
+                continue
+            capped = launch.with_values_of(finding.settings, DATA_KNOBS)
+            if self._history.startup_of(capped) != launch and not (finding := self._findings.get(capped)):
+                return self._ask(capped, "predicted to fit")
+            need = self._needs.get(launch)
+            return self._fits(finding, self._enough(need) if need and not need.may_be_less else None)
         return None
 
-    def _choose(self, base: Settings, *, with_headroom: bool) -> Found:
-        """The fastest micro-batch, switches and eval batch for `base` that are predicted to fit."""
-        options = [settings for chain in self._candidates.chains(base) for settings in chain]
-        while isinstance(training := self._first_fitting(options, Saves.TRAINING, with_headroom), Settings):
-            sizes = [replace(training, eval_batch_size=size) for size in self._candidates.eval_batch_sizes(base)]
-            if found := self._first_fitting(sizes, Saves.EVALUATION, with_headroom):
-                return without_a_needless_chunked_loss(self._forecast, found) if isinstance(found, Settings) else found
-            options = [settings for settings in options if Saves.EVALUATION in settings.saves_over(training)]
-        return training
-
-    def _first_fitting(self, options: list[Settings], side: Saves, with_headroom: bool) -> Found:
-        original, headroom = self._history.original, self._history.policy.headroom
-        fitting: dict[Settings, int] = {}
-        for settings in options:
-            if self._history.known_to_oom(settings, phases_of(side)):  # which saves making its predictor
-                continue
-            predictor = self._forecast.predictor(settings, side is Saves.EVALUATION)
-            if predictor.known_to_oom() or self._history.failed_otherwise(settings):
-                continue
-            if trial := next_measurement(predictor):
+    def no_fit(self) -> Trial | Verdict:
+        """The verdict with the least memory that would fit, or a trial that this figure still needs."""
+        history = self._history
+        launches = [history.startup_of(sharding) for sharding in self._candidates.shardings(self._baseline)]
+        for launch in dict.fromkeys([launches[0], launches[-1]]):
+            trial = self._ask(launch, "nothing fits; measuring how much memory would", Mode.SIZING)
+            if self._is_worth_sizing(launch) and history.is_affordable(trial):
                 return trial
-            # What was seen to pass fits, even where the reading says otherwise.
-            if predictor.is_measured() or predictor.peak() <= self._forecast.budget(MARGIN):
-                # Headroom is asked of what swiftguard chose, not of what the user typed.
-                is_as_typed = settings == options[0] and settings.is_modelled_like(original, side)
-                if is_as_typed or predictor.has_room(headroom):
-                    return settings
-                fitting[settings] = predictor.peak()
-        if with_headroom or not fitting:
-            return None
-        least = min(fitting.values())
-        return next(settings for settings, peak in fitting.items() if peak <= least + self._forecast.limit * MARGIN)
+        verdict = history.giving_up(Status.NO_FIT)
+        needs = [self._needs[launch] for launch in launches if launch in self._needs]
+        if need := min(needs, key=lambda own: (own.peak is None, own.peak), default=None):
+            peak = self._enough(need)
+            may_need_more = bool(peak and need.may_be_more)
+            return replace(verdict, settings=need.settings, parts=need.parts, peak=peak, may_need_more=may_need_more)
+        survey = next(filter(None, map(history.surveys.get, launches)), None)
+        return replace(verdict, parts=survey.parts if survey else None)
 
-    def _confirmed(self, found: Trial | Settings) -> Trial | Settings:
-        if isinstance(found, Trial):
-            return found
-        return confirm(self._forecast, found, "as typed" if found == self._baseline else "predicted to fit")
+    def _is_worth_sizing(self, launch: Settings) -> bool:
+        history = self._history
+        need = self._needs.get(launch)
+        if launch in self._sized or (need and need.peak and not need.is_crowded):
+            return False
+        if history.known_to_oom(launch, [Phase.LOAD]) or history.failed_otherwise(launch):
+            return False
+        if launch.zero_stage and self._is_hopeless(launch):
+            return False
+        known = self._needs.get(self._baseline)
+        if launch == self._baseline or not (known and known.peak):
+            return True
+        return self._gain(launch) > known.peak * (_SAFETY - 1)
 
-    def _oom_still_to_observe(self, found: Found) -> Trial | None:
-        """The OOM that must still be seen before `found` may be taken, or before this launch is left."""
-        chosen = found.settings if isinstance(found, Trial) else found
-        surveyed = [self._candidates.leanest(setup) for setup in self._setups if self._forecast.is_surveyed(setup)]
-        if found == self._baseline or not (surveyed or isinstance(found, Settings)):
-            return None
-        is_lossless = chosen is not None and not self._history.loses_data(chosen)
-        suspect = self._baseline if is_lossless else min(surveyed, key=self._forecast.peak)
-        if self._forecast.is_ruled_out(suspect):
-            return None
-        trial = confirm(self._forecast, suspect, "predicted not to fit")
-        return trial if isinstance(trial, Trial) else None
+    def _enough(self, need: Need) -> int | None:
+        """A prediction under the limit is known to be wrong, and is not passed on."""
+        peak = round((need.peak or 0) * (1 if need.may_be_more else _SAFETY))
+        return peak if peak > self._limit else None
 
-    def _shardings_for_less_data(self) -> list[Settings]:
-        shardings = list(filterfalse(self._forecast.is_hopeless, self._candidates.shardings(self._baseline)))
-        if len(shardings) < 2 or not self._forecast.is_surveyed(shardings[0]):
-            return [sharding for sharding in shardings if self._forecast.is_surveyed(sharding)]
+    def _ask(self, settings: Settings, reason: str, mode: Mode = Mode.PLAN) -> Trial:
+        launch = self._history.startup_of(settings)
+        if mode is Mode.PLAN and launch != self._history.live:
+            return Trial(Mode.SURVEY, launch, reason, MeasureRequest(launch))
+        return Trial(mode, settings, reason, MeasureRequest(launch))
+
+    def _fits(self, finding: Finding, kept_in: int | None = None) -> Verdict:
+        assert finding.settings is not None
+        loss = replace(self._history.loss_of(finding.settings), kept_in=kept_in)
+        found = finding.settings, finding.evidence, finding.peak, finding.limit, finding.parts, loss
+        return Verdict(Status.FITS, *found, budget=finding.budget, saves_above=finding.saves_above)
+
+    def _still_holds(self, finding: Finding) -> bool:
+        history = self._history
+        settings = finding.settings
+        if settings is None:
+            return not history.loses_data(finding.asked)
+        is_allowed = self._candidates.allows(*settings.changes_from(finding.asked))
+        return is_allowed and not (
+            history.is_ruled_out(settings) or history.failed_otherwise(history.startup_of(settings))
+        )
+
+    def _leanest(self, launch: Settings) -> Settings:
+        return self._candidates.leanest(self._candidates.options(launch)[-1])
+
+    def _is_hopeless(self, launch: Settings) -> bool:
+        """Whether it failed before any batch mattered, or cannot start at all."""
+        return self._history.known_to_oom(self._leanest(launch), STATIC_PHASES) or self._history.failed_otherwise(
+            launch
+        )
+
+    def _launches_for_less_data(self) -> list[Settings]:
+        shardings = map(self._history.startup_of, self._candidates.shardings(self._baseline))
+        launches = [launch for launch in shardings if launch in self._launches]
         if not any(map(self._candidates.allows, DATA_KNOBS)):
             return []
-        first, lean = shardings[0], self._candidates.leanest(shardings[0])
-        gains = {sharding: self._forecast.sharding_gain(lean, sharding) for sharding in shardings[1:]}
-        worthwhile = [sharding for sharding, gain in gains.items() if gain > self._forecast.limit * _WORTH_A_LAUNCH]
-        on_device = [sharding for sharding in worthwhile if not sharding.offload]
-        ordered = [first, *on_device[-1:], *worthwhile[-1:]]
-        if on_device and gains[on_device[-1]] > self._forecast.limit / 4:
-            ordered.insert(0, on_device[-1])
-        return list(dict.fromkeys(ordered))
+        if not launches or launches[0] != self._baseline or self._baseline not in self._history.surveys:
+            return [launch for launch in launches if launch in self._history.surveys] or launches[:1]
+        worthwhile = [launch for launch in launches[1:] if self._gain(launch) > self._limit * _WORTH_A_LAUNCH]
+        on_device = [launch for launch in worthwhile if not launch.offload][-1:]
+        first = [launch for launch in on_device if self._gain(launch) > self._limit / 4]
+        return list(dict.fromkeys([*first, self._baseline, *on_device, *worthwhile[-1:]]))
 
-    def _may_suffice(self, sharding: Settings, budget: float) -> bool:
+    def _may_suffice(self, launch: Settings, with_room: bool) -> bool:
         """Hopeful on purpose: a wrong yes costs a launch, a wrong no may cost data."""
-        known = self._candidates.leanest(sharding.with_values_of(self._baseline, ("zero_stage", "offload")))
-        if not self._forecast.is_surveyed(known) or sharding.zero == known.zero:
+        history = self._history
+        survey = history.surveys.get(self._baseline)
+        if survey is None or launch == self._baseline:
             return True
-        if self._forecast.is_hopeless(known):
+        finding = self._findings.get(self._baseline)
+        peak = finding and (finding.need.peak if finding.need else finding.peak)
+        if self._is_hopeless(self._baseline):
             # The optimizer's state is only an estimate, so it may rule out any stage but the highest.
-            alike = (other for other in self._candidates.shardings(known) if other.offload == sharding.offload)
-            may_fit = self._forecast.model_state(known, sharding) <= self._forecast.limit
-            return may_fit or sharding.zero_stage == max(other.zero_stage for other in alike)
-        gain = self._forecast.sharding_gain(known, sharding)
-        return gain > self._forecast.limit * 0.01 and self._forecast.peak(known) - gain <= budget
+            highest = max(other.zero_stage for other in self._launches if other.offload == launch.offload)
+            state = model_state(survey.parts, self._baseline, launch, history.job.data_parallel)
+            return state <= self._limit or launch.zero_stage == highest
+        budget = self._limit * (1 - history.policy.headroom * with_room)
+        return self._gain(launch) > self._limit * 0.01 and (peak or 0) - self._gain(launch) <= budget
 
-    def _why_launch(self, sharding: Settings) -> str:
-        if sharding != self._baseline:
+    def _gain(self, launch: Settings) -> int:
+        history = self._history
+        measured = (o.parts for o in reversed(history.valid) if o.parts and o.trial.launch == self._baseline)
+        parts = next(measured, None) or history.surveys[self._baseline].parts
+        return sharding_gain(parts, self._baseline, launch, history.job.data_parallel)
+
+    def _why_launch(self, launch: Settings) -> str:
+        if launch != self._baseline:
             return "no smaller batch is enough"
         is_fragmented = any(failure.is_fragmentation for _, failure in self._history.ooms)
         return "memory is fragmented" if is_fragmented else "as typed"
-
-    def _fits(self, settings: Settings) -> Verdict:
-        forecast, confirmed = self._forecast, self._history.passed(settings, Mode.CONFIRM)
-        assert confirmed is not None and confirmed.peak is not None and confirmed.limit is not None
-        training, evaluation = forecast.sides(settings)
-        evidence = "sampled" if any(split.sampled for split in training.data.splits) else "worst-case"
-        peak, excess = confirmed.peak, confirmed.excess
-        own = training.peak_of_each_ranks_own()
-        if own and max(evaluation.peak(), confirmed.step_peak or 0) < own[0] < peak:
-            peak, excess = own
-        return Verdict(
-            Status.FITS,
-            settings,
-            evidence,
-            peak + excess,
-            confirmed.limit + excess,
-            forecast.parts(settings),
-            self._loss(settings),
-            transient=max(training.transient(), evaluation.transient()),
-            budget=self._budget(settings),
-            saves_above=saves_above(forecast, settings),
-        )
-
-    def _loss(self, settings: Settings) -> DataLoss:
-        loss = loss_of(self._forecast, settings)
-        if not self._history.loses_data(settings):
-            return loss
-        whole = self._candidates.leanest(settings.with_values_of(self._history.original, DATA_KNOBS))
-        return replace(loss, kept_in=memory_needed(self._forecast, whole))
-
-    def _budget(self, settings: Settings) -> Budget | None:
-        history, is_split = self._history, settings.split != self._history.original.split
-        budget = budget_for(self._forecast, settings) if is_split else None
-        if not history.policy.fastest or history.loses_data(settings):
-            return budget
-        # It may be the smaller batch itself that is faster, and not only what fits.
-        return regrouping_for(history, settings) or (budget and replace(budget, rows=settings.batch_size))

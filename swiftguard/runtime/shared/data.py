@@ -4,37 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 from math import inf
-from operator import ge
 
-from swiftguard.core import DataLoss, MeasureRequest, Mode
-from swiftguard.knobs import DATA_KNOBS, KNOBS, Settings
-from swiftguard.runtime.shared.cost import cost_of, cut, scaled, thinned
-from swiftguard.runtime.shared.protocol import Batch, Row, Split, Survey
-from swiftguard.search.history import History
+from .cost import cost_of, cut, scaled, thinned
+from .knobs import Settings
+from .protocol import Batch, Row, Split, Survey
+from .search import DataLoss, MeasureRequest
 
 _EXAMPLES = 10
-_ORDINARY_STEPS = 4
 _END_OF_A_ROW = 2  # tokens that a template may add after the last label
-_AT_STARTUP = [name for name, knob in KNOBS.items() if knob.needs_restart]
-
-
-def startup_of(settings: Settings, history: History) -> Settings:
-    """The launch that can confirm `settings`: the knobs that the probe cannot turn, on top of the typed ones."""
-    names = (name for name in _AT_STARTUP if name != "max_length" or history.job.length_needs_restart)
-    return history.original.with_values_of(settings, names)
-
-
-def surveyed_data(settings: Settings, history: History) -> DataView | None:
-    """Through the survey whose data limits are closest above these. None if no launch like theirs has surveyed."""
-    surveys = {o.trial.launch: o.survey for o in history.valid if o.trial.mode is Mode.SURVEY and o.survey}
-    usable = [
-        launch
-        for launch in surveys
-        if all(getattr(launch, name) == getattr(settings, name) for name in _AT_STARTUP if name not in DATA_KNOBS)
-        if all(map(ge, launch.data_limits, settings.data_limits))
-    ]
-    launch = min(usable, key=lambda launch: launch.data_limits, default=None)
-    return DataView(settings, launch, surveys[launch], history.job.truncation) if launch else None
 
 
 class DataView:
@@ -52,9 +29,6 @@ class DataView:
     @property
     def _is_limited(self) -> bool:
         return any((self._length, self._pixels, self._frames))
-
-    def under(self, settings: Settings) -> DataView:
-        return DataView(settings, self.launch, self.survey, self._truncation)
 
     def split(self, evaluation: bool) -> Split | None:
         return self.survey.eval if evaluation else self.survey.train
@@ -78,22 +52,15 @@ class DataView:
         split = self.split(evaluation)
         return self._staying(split.rows) if split else []
 
-    def ordinary_rows(self, count: int) -> list[Row]:
-        rows = self._staying(self.survey.train.sample) or self.rows(False)[-1:]
-        return [rows[position % len(rows)] for position in range(count)]
-
-    def ordinary_batches(self) -> tuple[Batch, ...]:
-        """Of a few steps, which hold the same rows at every batch size."""
-        rows, size = self.ordinary_rows(self.settings.rows_per_step * _ORDINARY_STEPS), self.settings.batch_size
-        return tuple(tuple(rows[start : start + size]) for start in range(0, len(rows), size))
+    def ordinary_rows(self) -> list[Row]:
+        return self._staying(self.survey.train.sample) or self.rows(False)[-1:]
 
     def work(self, batches: tuple[Batch, ...] = (), eval_batches: tuple[Batch, ...] = ()) -> MeasureRequest:
-        size = self.settings.batch_size
-        by_length = sorted(self.ordinary_rows(len(self.survey.train.sample)), key=lambda row: row.length)
-        typical_batch = (by_length[len(by_length) // 2],) * size
+        by_length = sorted(self.ordinary_rows(), key=lambda row: row.length)
+        typical_batch = (by_length[len(by_length) // 2],) * self.settings.batch_size
         length = None if self._truncation == "delete" else self._length
-        shape = length, self._keep_head, self._pixels
-        return MeasureRequest(self.launch, batches, eval_batches, typical_batch, *shape, frames=self._frames)
+        shape = length, self._keep_head, self._pixels, self._frames
+        return MeasureRequest(self.launch, batches, eval_batches, typical_batch, *shape)
 
     def scaled_rows(self) -> list[Row]:
         return [self._scaled(row) for split in self.splits for row in split.rows]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import lru_cache
 from itertools import combinations
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
-from swiftguard.runtime.shared.cost import BatchCost
+import numpy as np
+
+from ..shared.cost import BatchCost
 
 _FEATURES = ("tokens", "attention", "pixels", "vision_attention")
 
@@ -48,7 +49,7 @@ class MemoryModel:
         return self.logits(cost) + sum(slope * int(getattr(cost, name)) for name, slope in self._terms.slopes.items())
 
 
-model_of = lru_cache(maxsize=1024)(MemoryModel)  # many candidates, and each new plan, have the same points
+model_of = lru_cache(maxsize=1024)(MemoryModel)  # many candidates, and each new reading, have the same points
 
 
 class _Fit(NamedTuple):
@@ -58,30 +59,11 @@ class _Fit(NamedTuple):
 
 def _fit(names: tuple[str, ...], samples: list[tuple[BatchCost, float]]) -> _Fit | None:
     """Least squares with an intercept. None if a slope is negative or the samples cannot tell the terms apart."""
-    scales = [max(getattr(cost, name) for cost, _ in samples) or 1 for name in names]
-    rows = [
-        [1.0, *(getattr(cost, name) / scale for name, scale in zip(names, scales, strict=True))] for cost, _ in samples
-    ]
-    values = [value for _, value in samples]
-    width = len(names) + 1
-    # The normal equations, solved by elimination: five unknowns do not justify numpy in the user's environment.
-    system = [
-        [sum(row[i] * row[j] for row in rows) for j in range(width)]
-        + [sum(row[i] * value for row, value in zip(rows, values, strict=True))]
-        for i in range(width)
-    ]
-    for i in range(width):
-        if system[i][i] < 1e-9:
-            return None
-        system[i] = [entry / system[i][i] for entry in system[i]]
-        for j in range(width):
-            if j != i:
-                system[j] = [a - system[j][i] * b for a, b in zip(system[j], system[i], strict=True)]
-    solution = [equation[-1] for equation in system]
-    if any(slope < 0 for slope in solution[1:]):
+    terms = np.array([[1, *(getattr(cost, name) for name in names)] for cost, _ in samples], dtype=float)
+    scales = np.maximum(terms.max(axis=0), 1)
+    values = np.array([value for _, value in samples])
+    solution, _, rank, _ = np.linalg.lstsq(terms / scales, values, rcond=1e-5)
+    slopes = solution / scales
+    if rank <= len(names) or (slopes[1:] < 0).any():
         return None
-    errors = (
-        sum(a * b for a, b in zip(row, solution, strict=True)) - value for row, value in zip(rows, values, strict=True)
-    )
-    slopes = {name: slope / scale for name, slope, scale in zip(names, solution[1:], scales, strict=True)}
-    return _Fit(slopes, max(map(abs, errors)))
+    return _Fit(dict(zip(names, slopes[1:].tolist())), float(np.abs(terms @ slopes - values).max()))

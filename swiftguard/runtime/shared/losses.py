@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from swiftguard.core import DataLoss, Policy
+from .search import DataLoss, Policy
 
 
 def is_within_budget(loss: DataLoss, policy: Policy) -> bool:

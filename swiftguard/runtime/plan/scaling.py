@@ -1,19 +1,16 @@
-"""The trials of a rehearsal: a survey, measurements that are safe to run, and a confirmation."""
+"""Scaling up: the next lighter version of a heavy batch that is safe to run, and says more about it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from math import sqrt
+from typing import Iterator, Tuple
 
-from swiftguard.core import MeasureRequest, Mode, Trial
-from swiftguard.knobs import Settings
-from swiftguard.runtime.shared.cost import BatchCost, cost_of, cut, pixels_per_token, scaled, thinned
-from swiftguard.runtime.shared.plan import TILE
-from swiftguard.runtime.shared.protocol import Batch
-from swiftguard.search.memory.batches import startup_of
-from swiftguard.search.memory.forecast import Forecast
-from swiftguard.search.memory.predictor import MOST_REACH, PeakPredictor
+from ..shared.cost import BatchCost, cost_of, cut, pixels_per_token, scaled, thinned
+from ..shared.plan import TILE
+from ..shared.protocol import Batch
+from ..shared.search import MeasureRequest, Mode, Trial
+from .predictor import MOST_REACH, PeakPredictor
 
 _LEAST_REACH = 1.6
 _LEAST_FRAMES = 2
@@ -21,23 +18,7 @@ _SAFE_SHARE = 0.55  # of the free memory: the most that a measurement may be exp
 _HEAVIER = 1.25  # the least that a measurement must add
 _HIDDEN = 0.015  # of the limit: what a measurement can take from memory that was already there
 
-_Step = tuple[BatchCost, MeasureRequest]
-
-
-def survey(forecast: Forecast, settings: Settings, reason: str) -> Trial:
-    launch = startup_of(settings, forecast.history)
-    return Trial(Mode.SURVEY, launch, reason, MeasureRequest(launch))
-
-
-def confirm(forecast: Forecast, settings: Settings, reason: str) -> Trial | Settings:
-    """The settings once a confirmation has passed, and until then the trial that leads to one."""
-    if forecast.history.passed(settings, Mode.CONFIRM):
-        return settings
-    if forecast.needs_a_launch(settings):
-        return survey(forecast, settings, reason)
-    training, evaluation = forecast.sides(settings)
-    work = training.data.work(training.batches, evaluation.batches)
-    return Trial(Mode.CONFIRM, settings, reason, work, predicted=forecast.peak(settings) if training.models else None)
+_Step = Tuple[BatchCost, MeasureRequest]
 
 
 def next_measurement(*sides: PeakPredictor) -> Trial | None:
@@ -92,7 +73,7 @@ def _is_within_reach(side: PeakPredictor, cost: BatchCost) -> bool:
 
 
 def _untried(side: PeakPredictor, batch: Batch) -> list[_Step]:
-    tried = {outcome.trial.work for outcome in side.alike}
+    tried = {replace(own.trial.work, launch=side.data.launch) for own in side.alike if own.trial.work}
     # Up to the size of a slice, memory grows as it does without the saver, and says nothing of longer rows.
     settings, target = side.data.settings, cost_of(batch, side.data.survey)
     is_sliced = settings.chunked_loss or (settings.tiled_mlp and target.tokens > TILE)

@@ -4,49 +4,49 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import product
+from typing import Sequence
 
-from swiftguard.core import Failure, Job, Outcome, Phase
-from swiftguard.knobs import MODEL_KNOBS, Saves, Settings
-from swiftguard.runtime.shared.cost import BatchCost, cost_of
-from swiftguard.runtime.shared.protocol import Parts
-from swiftguard.search.history import STATIC_PHASES, History, may_be_fragmentation
-from swiftguard.search.memory.batches import DataView
-from swiftguard.search.memory.fit import MemoryModel, Point, model_of
+from ..shared.cost import BatchCost, cost_of
+from ..shared.data import DataView
+from ..shared.knobs import MODEL_KNOBS, Saves, Settings
+from ..shared.protocol import Parts
+from ..shared.search import NO_BATCH, Reading
+from .fit import MemoryModel, Point, model_of
 
 MOST_REACH = 4.2  # how many times heavier than those measured a batch may be, for its prediction to be trusted
 _LEAST_ROOM = 0.1  # of the limit: with less, the measurements are too light to size a job from
 _SMALL = BatchCost(tokens=32, logits=32, pixels=50_176, longest=32, largest_image=50_176)  # below this, size is noise
-_NOT_EVALUATION = (None, *(phase for phase in Phase if phase is not Phase.EVAL))
 _NOISE = 0.004  # of the limit
 _SURPRISE = 1.15  # an OOM that was predicted to fit is taken to have needed this many times the limit
 _NEAR_MISS = 0.03  # of the limit: one that was predicted to come this close is taken to have been as far over
 
 
 class PeakPredictor:
-    def __init__(self, history: History, data: DataView, *, evaluation: bool) -> None:
-        self._history = history
+    def __init__(
+        self, readings: Sequence[Reading], data: DataView, limit: int, *, evaluation: bool, on_cpu: bool
+    ) -> None:
         self.data = data
+        self.limit = limit
         self.evaluation = evaluation
         self._side = Saves.EVALUATION if evaluation else Saves.TRAINING
-        self.limit = history.limit or 0
+        # A batch leaves its segments in the cache. Once split, they can be useless to a slightly larger batch.
+        self._fragments = not (on_cpu or data.settings.expandable_segments)
         self.batches = data.batches(evaluation)
         self.costs = [cost_of(batch, data.survey) for batch in self.batches]
-        rehearsed = (outcome for outcome in history.valid if outcome.trial.work)
-        sharded_alike = [o for o in rehearsed if o.trial.settings.is_modelled_like(data.settings, Saves.STATE)]
         # The host's heap keeps what the heaviest batch so far has left, and later readings of the step include that.
-        pick = min if history.job.on_cpu and not data.settings.zero_stage else max
-        self._step_peak = pick((outcome.step_peak for outcome in sharded_alike if outcome.step_peak), default=0)
-        self._parts = next((o.parts for o in reversed(sharded_alike) if o.parts), data.survey.parts)
-        self.alike = [outcome for outcome in sharded_alike if self._is_alike(outcome.trial.settings)]
-        runs = [(o, [measure for measure in o.measures if measure.evaluation == evaluation]) for o in self.alike]
+        pick = min if on_cpu and not data.settings.zero_stage else max
+        self._step_peak = pick((reading.step_peak for reading in readings if reading.step_peak), default=0)
+        self._parts = next((reading.parts for reading in reversed(readings) if reading.parts), data.survey.parts)
+        self.alike = [reading for reading in readings if self._is_alike(reading.trial.settings)]
+        runs = [(own, [measure for measure in own.measures if measure.evaluation == evaluation]) for own in self.alike]
         self._measured_peaks = {
             cost: max(measure.peaks)
-            for outcome, measures in runs
-            for cost, measure in reversed(list(zip(self._asked(outcome), measures, strict=False)))
+            for reading, measures in runs
+            for cost, measure in reversed(list(zip(self._asked(reading), measures)))
         }
         self.measures = [measure for _, measures in runs for measure in measures if not measure.batch[0].opens_step]
         measured = [(cost_of(measure.batch, data.survey), measure) for measure in self.measures]
-        self.reach = BatchCost(*map(max, zip(_SMALL, _SMALL, *(cost for cost, _ in measured), strict=True)))
+        self.reach = BatchCost(*map(max, zip(_SMALL, _SMALL, *(cost for cost, _ in measured))))
         self.models = [
             model_of(
                 tuple(Point(cost, m.peaks[entry], m.resident[entry], m.logits[entry]) for cost, m in measured),
@@ -55,7 +55,10 @@ class PeakPredictor:
             for entry in range(min((len(measure.peaks) for measure in self.measures), default=0))
         ]
         self.resident = max((model.resident for model in self.models), default=_total(self._parts))
-        shared = (outcome for outcome, failure in history.ooms if self._shares_oom(outcome.trial.settings, failure))
+        ooms = [reading for reading in readings if reading.ran_out and (reading.ran_out == "eval") == evaluation]
+        self._fails_at_rest = any(reading.ran_out in NO_BATCH for reading in ooms)
+        self._has_failed = any(self._side not in data.settings.saves_over(own.trial.settings) for own in ooms)
+        shared = (own for own in ooms if own.ran_out not in NO_BATCH and not self._is_lighter(own.trial.settings))
         self.failed = list(filter(None, map(self._asked, shared)))  # in each, one of the batches is to blame
         self._highest = max((self._fitted(cost) for cost, _ in measured), default=self.resident)
         suspects = (max(failed, key=self._fitted) for failed in self.failed)
@@ -63,9 +66,8 @@ class PeakPredictor:
 
     def known_to_oom(self) -> bool:
         """Whether an OOM was seen on this side, at these settings or on batches that are no heavier."""
-        return self._history.known_to_oom(self.data.settings, phases_of(self._side)) or any(
-            all(any(cost.within(mine) for mine in self.costs) for cost in failed) for failed in self.failed
-        )
+        alike = (all(any(cost.within(mine) for mine in self.costs) for cost in failed) for failed in self.failed)
+        return self._fails_at_rest or self._has_failed or any(alike)
 
     def peak(self) -> int:
         if not self.batches:
@@ -91,14 +93,18 @@ class PeakPredictor:
             if batch[0].rank == entry * ranks // len(self.models)
         )
 
-    def transient(self) -> int:
-        """The part of the peak that is allocated and freed again in each step."""
-        rises = (model.predict(cost) - model.resident for model in self.models for cost in self.costs)
-        return max(rises, default=0)
-
     def has_room(self, headroom: float) -> bool:
-        stranded = allowance(self._history.job, self.data.settings, self.transient())
+        rises = (model.predict(cost) - model.resident for model in self.models for cost in self.costs)
+        stranded = max(rises, default=0) * self._fragments
         return self.peak() + max(stranded, self.limit * headroom) <= self.limit
+
+    def may_fragment(self) -> bool:
+        """Whether that can take more than the room that its peak leaves."""
+        return self._fragments and not self.has_room(0)
+
+    def is_too_heavy(self, cost: BatchCost, room: float) -> bool:
+        peak = self.predict(cost)
+        return peak + (peak - self.resident) * self._fragments > room
 
     @property
     def has_measurements(self) -> bool:
@@ -154,8 +160,8 @@ class PeakPredictor:
     def peak_of(self, cost: BatchCost) -> int:
         return self._measured_peaks[cost] if cost in self._measured_peaks else self.predict(cost)
 
-    def _asked(self, outcome: Outcome) -> list[BatchCost]:
-        work = outcome.trial.work
+    def _asked(self, reading: Reading) -> list[BatchCost]:
+        work = reading.trial.work
         batches = () if work is None else work.eval_batches if self.evaluation else work.batches
         return [cost_of(batch, self.data.survey) for batch in batches]
 
@@ -181,23 +187,11 @@ class PeakPredictor:
         way = max(0, self.stretch(cost) - 1) / (self.stretch(failed) - 1)
         return min(steep, round(self._highest + (needed - self._highest) * way))
 
-    def _shares_oom(self, theirs: Settings, failure: Failure) -> bool:
-        """Whether the same batches would have run out on this side under our settings too."""
+    def _is_lighter(self, theirs: Settings) -> bool:
+        """Whether the same batches need less on this side under our settings."""
         ours = self.data.settings
-        other_side = failure.phase in STATIC_PHASES or (failure.phase is Phase.EVAL) != self.evaluation
-        cured = ours.expandable_segments > theirs.expandable_segments and may_be_fragmentation(failure)
-        lighter = self._side in theirs.with_values_of(ours, MODEL_KNOBS).saves_over(theirs)
-        lighter |= self._keeps_gradients(theirs) > self._keeps_gradients(ours)
-        return ours.is_modelled_like(theirs, Saves.STATE) and not (other_side or cured or lighter)
-
-
-def phases_of(side: Saves) -> tuple[Phase | None, ...]:
-    return (Phase.EVAL,) if side is Saves.EVALUATION else _NOT_EVALUATION
-
-
-def allowance(job: Job, settings: Settings, transient: int) -> int:
-    """A batch leaves its segments in the cache. Once split, they can be useless to a slightly larger batch."""
-    return 0 if job.on_cpu or settings.expandable_segments else transient
+        has_a_further_switch = self._side in theirs.with_values_of(ours, MODEL_KNOBS).saves_over(theirs)
+        return has_a_further_switch or self._keeps_gradients(theirs) > self._keeps_gradients(ours)
 
 
 def _total(parts: Parts) -> int:

@@ -1,0 +1,34 @@
+"""The request to the planner in a launch: what it may choose from, and what earlier launches have shown."""
+
+from __future__ import annotations
+
+from swiftguard.core import Phase, Trial
+from swiftguard.knobs import DATA_KNOBS
+from swiftguard.runtime.shared.search import Reading, Search
+from swiftguard.search.history import History, may_cure
+
+
+def search_for(history: History, trial: Trial) -> Search:
+    job, candidates, launch = history.job, history.candidates, trial.launch
+    options = candidates.options(trial.settings, upward=history.policy.fastest)
+    readings = [
+        Reading(o.trial, None, "", o.limit, o.peak, o.excess, o.measures, o.step_peak, o.parts)
+        for o in history.recorded
+        if o.measures
+    ]
+    for outcome, failure in history.ooms:
+        failed = outcome.trial.settings
+        if not may_cure(failed.with_allocator_of(launch), failed, failure):
+            readings.append(Reading(outcome.trial, (failure.phase or Phase.FORWARD).value))
+    knobs = () if history.loses_data(trial.settings) else DATA_KNOBS  # a loss is counted against the typed data
+    return Search(
+        trial,
+        history.original,
+        tuple(own for own in options if not history.failed_otherwise(own)) or (options[0],),
+        tuple(candidates.eval_batch_sizes(trial.settings)),
+        history.policy.if_asked,
+        job.truncation,
+        {knob: (caps.start, caps.step) for knob in knobs if (caps := candidates.caps(knob, 1 << 60))},
+        tuple(reading for reading in readings if reading.trial.settings.zero == launch.zero),
+        job.on_cpu,
+    )

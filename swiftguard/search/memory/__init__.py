@@ -1,1 +1,0 @@
-"""Predictions of memory. They choose what to try, and prove nothing."""
