@@ -26,7 +26,6 @@ _NOT_IN_A_TRIAL = re.compile(
     | hub_model_id | (use_)?(wandb|mlflow|comet|trackio|swanlab|tensorboard)\w*""",
     re.VERBOSE,
 )
-_PACKS_BY_BATCH = "sample_packing fills each micro-batch from bins of its own size"
 
 
 def _subcommand(invocation: Invocation) -> str | None:
@@ -134,20 +133,16 @@ class AxolotlCommand(program.ProgramCommand):
 
     def _bind(self) -> dict[str, Binding]:
         arguments = self._arguments
-        why_fixed = _PACKS_BY_BATCH if self._packs else None
-        if arguments.given("batch_size"):
-            why_fixed = "batch_size is set, from which Axolotl counts its steps"
         batch = count(arguments, "micro_batch_size", default=1)
         evaluation = count(arguments, "eval_batch_size", default=lambda settings: settings.batch_size)
         why_length = program.PACKING_SETS_THE_STEP if self._packs or self._objective == "pt" else None
         if arguments.text("excess_length_strategy") == "raise":
             why_length = "excess_length_strategy would raise an error at a longer row"
         bindings = super()._bind() | {
-            "batch_size": replace(batch, attribute="per_device_train_batch_size", why_fixed=why_fixed),
+            "batch_size": replace(batch, attribute="per_device_train_batch_size"),
             "eval_batch_size": replace(evaluation, attribute="per_device_eval_batch_size"),
             "max_length": self._bind_length("sequence_len", default=_DEFAULT_LENGTH, why_fixed=why_length),
         }
-        bindings["grad_accum"] = replace(bindings["grad_accum"], why_fixed=why_fixed)
         if self._through_cli and not allocator.is_configured(self._variables):
             bindings["expandable_segments"] = allocator.turned_on_by(self.NAME)
         return bindings
@@ -180,20 +175,16 @@ class AxolotlCommand(program.ProgramCommand):
         has_data = arguments.number("val_set_size", 0) > 0 or arguments.values("test_datasets")
         return bool(has_data) and (arguments.text(*self._eval_strategy_flags) or "").lower() not in ("no", "false")
 
-    def _why_unsearchable(self) -> str | None:
+    def _traits(self) -> dict[str, object]:
         arguments = self._arguments
-        reasons = {
-            "it trains in Ray workers": arguments.boolean("use_ray"),
-            "it trains in the cloud": arguments.given("cloud"),
-            "it is a sweep of several trainings": arguments.given("sweep"),
-            "swiftguard does not read how Axolotl generates": self._objective in ("grpo", "ebft"),
+        return super()._traits() | {
+            "ray": arguments.boolean("use_ray"),
+            "cloud": arguments.given("cloud"),
+            "sweep": arguments.given("sweep"),
+            "unread_rollouts": self._objective in ("grpo", "ebft") and self.NAME,
+            "counts_steps_by_batch": arguments.given("batch_size"),
+            "packs_by_batch": self._packs,
         }
-        return next((reason for reason, holds in reasons.items() if holds), super()._why_unsearchable())
-
-    def _why_unrehearsable(self) -> str | None:
-        if self._topology.ranks_per_row > 1:
-            return "several ranks work on each row"
-        return _PACKS_BY_BATCH if self._packs else super()._why_unrehearsable()
 
     def _warnings(self) -> list[str]:
         meant = {"per_device_train_batch_size": "micro_batch_size", "per_device_eval_batch_size": "eval_batch_size"}

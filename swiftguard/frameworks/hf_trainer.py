@@ -51,7 +51,6 @@ TRL_TRAINER = rf"\b({_TRL_METHODS}|Distillation)Trainer\b"
 _ARGUMENT_CLASS = rf"(?:TrainingArguments|{TRL_CONFIG})"
 _PARSER = r"HfArgumentParser|TrlParser"
 _IMPORTS_THE_TRAINER = r"from transformers[\w.]* import (\([^)]*|.*)\b(Seq2Seq)?Trainer\b|\btransformers\.Trainer\b"
-_FLAGS_GO_FURTHER = "under ZeRO only flags can change the batch, and they may reach a further Trainer of the script"
 _EVALUATES = r"\.(evaluate|predict)\("
 _SKIPS_TRAINING = re.compile(
     r"(eval|evaluate|test|predict)_only|only_(eval|evaluate|test|predict)|(skip|no)_train(ing)?"
@@ -170,6 +169,10 @@ class ScriptCommand(TrainingCommand):
     def _has_several_trainers(self) -> bool:
         return further_trainers.builds_several(self._modules)
 
+    @cached_property
+    def _adjusts_batch(self) -> bool:
+        return further_trainers.adjusts_batch(self._modules)
+
     def _take_apart(self, invocation: Invocation, versions: Mapping[str, str]) -> str:
         """Finds the config file and any launcher. Returns the source from which the rest must be guessed."""
         source = source_of(invocation)
@@ -250,28 +253,19 @@ class ScriptCommand(TrainingCommand):
             job,
             task="script",
             truncation="right",
-            adjusts_batch=further_trainers.adjusts_batch(self._modules),
+            adjusts_batch=self._adjusts_batch,
             overridable=tuple(self._overridable),
             may_not_train=self._may_not_train,
             trains_all_weights=not (adapts or self._quantises()),
         )
         if self._set_in_code:
             return self._as_set_in_code(job)
-        if job.adjusts_batch or self._has_several_trainers:
-            job = self._without_flags_under_zero(job)
         return replace(
             job,
             pixel_control=self._pixel_control(),
             evaluates=job.evaluates or arguments.boolean("do_eval"),
             output_dir=self._output_dir,
         )
-
-    def _without_flags_under_zero(self, job: Job) -> Job:
-        """DeepSpeed's config is filled in from the flags before any Trainer is built, so no side file can stand in."""
-        if self._zero.used:
-            return replace(job, why_flags_differ=job.why_flags_differ or _FLAGS_GO_FURTHER)
-        fixed = dict.fromkeys(("zero_stage", "offload"), _FLAGS_GO_FURTHER) | dict(job.fixed)
-        return replace(job, fixed=fixed, zero_stages=(), offload_stages=())
 
     def _as_set_in_code(self, job: Job) -> Job:
         unknown = [knob for knob in KNOBS if knob not in self.bindings or self.bindings[knob].in_trainer]
@@ -292,11 +286,15 @@ class ScriptCommand(TrainingCommand):
         paths = (self._invocation.script_path(), *(module.path for module in self._modules))
         return [*filter(None, paths), *super()._inputs()]
 
-    def _why_unsearchable(self) -> str | None:
+    def _traits(self) -> dict[str, object]:
         source = self._source
-        if "Accelerator(" in source and "add_argument(" in source and not re.search(r"Trainer\b|" + _PARSER, source):
-            return "the script has its own training loop"
-        return super()._why_unsearchable()
+        has_a_loop = "Accelerator(" in source and "add_argument(" in source
+        # DeepSpeed's config is filled in from the flags before any Trainer is built, so no side file can stand in.
+        flags_go_further = not self._set_in_code and (self._adjusts_batch or self._has_several_trainers)
+        return super()._traits() | {
+            "own_loop": has_a_loop and not re.search(r"Trainer\b|" + _PARSER, source),
+            "further_trainer_under_zero" if self._zero.used else "further_trainer": flags_go_further,
+        }
 
     @property
     def _may_not_train(self) -> bool:

@@ -30,12 +30,6 @@ from swiftguard.knobs import Settings
 _DEFAULT_LENGTH = 2048
 _DISABLES = "disable_gradient_checkpointing"
 _ATTENTION: Mapping[str | None, str | None] = {"auto": None, "disabled": "eager"}
-_OTHER_ENGINES = {
-    "USE_V1": "USE_V1 selects another trainer",
-    "USE_MCA": "USE_MCA trains with Megatron",
-    "USE_KT": "USE_KT trains with KTransformers",
-    "USE_RAY": "it trains in Ray workers",
-}
 
 
 def _subcommand(invocation: Invocation) -> str | None:
@@ -183,23 +177,19 @@ class LlamaFactoryCommand(program.ProgramCommand):
 
     def _describe(self, job: Job) -> Job:
         is_full = self._arguments.text("finetuning_type") == "full"
-        why_not_resumed = "LLaMA-Factory cannot resume a reward model" if self._objective == "rm" else None
-        return replace(
-            super()._describe(job), packing=self._packs, trains_all_weights=is_full, why_not_resumed=why_not_resumed
-        )
+        return replace(super()._describe(job), packing=self._packs, trains_all_weights=is_full)
 
     def _inputs(self) -> list[str]:
         data = self._invocation.path(self._arguments.text("dataset_dir") or "data")
         return [*super()._inputs(), *filter(os.path.isdir, [data])]
 
-    def _why_unsearchable(self) -> str | None:
-        engines = (reason for variable, reason in _OTHER_ENGINES.items() if self._is_enabled(variable))
-        return next(engines, None) or super()._why_unsearchable()
-
-    def _why_unguarded(self) -> str | None:
-        if self._arguments.boolean("use_badam"):
-            return "BAdam changes which weights are trained as it steps"
-        return super()._why_unguarded()
+    def _traits(self) -> dict[str, object]:
+        return super()._traits() | {
+            **{engine: self._is_enabled(engine.upper()) for engine in ("use_v1", "use_mca", "use_kt")},
+            "ray": self._is_enabled("USE_RAY"),
+            "badam": self._arguments.boolean("use_badam"),
+            "loses_its_head": self._objective == "rm",
+        }
 
     def _warnings(self) -> list[str]:
         arguments, warnings = self._arguments, super()._warnings()

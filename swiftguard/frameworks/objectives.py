@@ -1,55 +1,37 @@
-"""What each training objective allows: where splitting a batch changes it, and where it cannot be rehearsed."""
+"""The traits of each training objective."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
-from swiftguard.core import Job
 from swiftguard.frameworks.command.arguments import FALSE_WORDS, Arguments, as_scalar
-from swiftguard.runtime.shared.rollout_rules import OWN_EVALUATION, why_options_tie_rows
+from swiftguard.runtime.shared import rollout_rules
 
-# The loss types in which one row's loss depends on the other rows of its micro-batch.
-_TIED_LOSSES = {
-    "infonce": "InfoNCE takes its negatives from the micro-batch",
-    "online_contrastive": "online_contrastive picks its hard pairs from the micro-batch",
-    "bnpo": "the bnpo loss is normalised over each micro-batch",
-    "bco_pair": "bco_pair updates its reward baseline with each micro-batch",
-    **dict.fromkeys(("aot", "aot_pair", "aot_unpaired"), "AOT sorts the rewards within each micro-batch"),
+# With the name by which each is known.
+GENERATING_TASKS = {
+    **{task: task.upper() for task in ("grpo", "gkd", "ppo", "rloo")},
+    **dict.fromkeys(("onlinedpo", "nashmd", "xpo"), "online DPO"),
+    "distillation": "distillation",
 }
-_UNGUARDED_TASKS = {
-    "grpo": "GRPO generates inside the training step",
-    "gkd": "GKD has its own training step, which may generate",
-    "ppo": "PPO runs its own training loop",
-    "rloo": "RLOO generates inside the training step",
-    "distillation": "distillation generates inside the training step",
-    **dict.fromkeys(("onlinedpo", "nashmd", "xpo"), "online DPO generates inside the training step"),
-}
-GENERATING_TASKS = frozenset(_UNGUARDED_TASKS)
-ROUTER_LOSS = "the router's auxiliary loss balances the experts within each micro-batch"
 _ROUTER_LOSS_FLAGS = ("router_aux_loss_coef", "moe_aux_loss_coef", "moe_aux_loss_coeff")
 
 
-def constrain(job: Job, task: str, losses: list[str], arguments: Arguments, why_rollouts_stay: str | None) -> Job:
-    """`why_rollouts_stay`: why the batch must stay if this task is one that generates."""
-    fixed = dict(job.fixed)
-    reason = _why_batch_is_fixed(task, losses, arguments, job.env)
-    if task in GENERATING_TASKS:
-        reason = reason or why_rollouts_stay
-        fixed.setdefault("eval_batch_size", OWN_EVALUATION)
-    if reason:
-        fixed |= dict.fromkeys(("batch_size", "grad_accum"), reason)
-    return replace(
-        job,
-        fixed=fixed,
-        why_flags_differ=job.why_flags_differ or _why_tokens_weigh_otherwise(task, losses, arguments),
-        unsearchable=job.unsearchable or (_UNGUARDED_TASKS[task] if task == "ppo" else None),
-        unrehearsable=job.unrehearsable or _why_unrehearsable(task, arguments),
-        why_unguarded=job.why_unguarded or _UNGUARDED_TASKS.get(task),
-    )
+def traits_of(task: str, losses: list[str], arguments: Arguments, variables: Mapping[str, str]) -> dict[str, object]:
+    samples = task != "gkd" or arguments.number("lmbda", 0.5) > 0 or arguments.boolean("seq_kd")
+    return {
+        **{loss: loss in losses for loss in ("online_contrastive", "bnpo", "bco_pair")},
+        **{own: task == own for own in ("kto", "ppo", "gkd")},
+        "infonce": "infonce" in losses and variables.get("INFONCE_USE_BATCH", "true").lower() not in FALSE_WORDS,
+        "aot": {"aot", "aot_pair", "aot_unpaired"}.intersection(losses),
+        "router_loss": any(arguments.number(name, 0) > 0 for name in _ROUTER_LOSS_FLAGS),
+        "likelihood_term": _has_likelihood_term(task, losses, arguments) and task,
+        "generates": GENERATING_TASKS.get(task),
+        "trains_on_samples": samples and GENERATING_TASKS.get(task),
+        "evaluates_samples": task in GENERATING_TASKS,
+    }
 
 
-def why_flags_tie_rollouts(task: str, arguments: Arguments) -> str | None:
+def traits_of_rollouts(task: str, arguments: Arguments) -> dict[str, object]:
     def option(name: str) -> object:
         values = arguments.values(name)
         if values is None or arguments.is_null(name):
@@ -57,7 +39,7 @@ def why_flags_tie_rollouts(task: str, arguments: Arguments) -> str | None:
         text = " ".join(values) or "true"
         return False if text.lower() in FALSE_WORDS else as_scalar(text)
 
-    return why_options_tie_rows(task, option)
+    return rollout_rules.traits_of_options(task, option)
 
 
 def keep_generation_batch(arguments: Arguments, rows_before: int, rows_after: int) -> None:
@@ -74,32 +56,7 @@ def keep_generation_batch(arguments: Arguments, rows_before: int, rows_after: in
         arguments.set("steps_per_generation", scaled)
 
 
-def _why_batch_is_fixed(task: str, losses: list[str], arguments: Arguments, variables: Mapping[str, str]) -> str | None:
-    if variables.get("INFONCE_USE_BATCH", "true").lower() in FALSE_WORDS:
-        losses = [loss for loss in losses if loss != "infonce"]
-    if reason := next(filter(None, map(_TIED_LOSSES.get, losses)), None):
-        return reason
-    if task == "kto":
-        return "KTO estimates its KL baseline from the micro-batch"
-    if any(arguments.number(name, 0) > 0 for name in _ROUTER_LOSS_FLAGS):
-        return ROUTER_LOSS
-    return None
-
-
-def _why_tokens_weigh_otherwise(task: str, losses: list[str], arguments: Arguments) -> str | None:
+def _has_likelihood_term(task: str, losses: list[str], arguments: Arguments) -> bool:
     if task in ("cpo", "simpo"):
-        has_likelihood_term = arguments.number("cpo_alpha", 1) != 0
-    elif task == "dpo":
-        has_likelihood_term = "sft" in losses or arguments.number("rpo_alpha", 0) != 0
-    else:
-        has_likelihood_term = task == "orpo"
-    return f"{task} averages its likelihood term over the tokens of each micro-batch" if has_likelihood_term else None
-
-
-def _why_unrehearsable(task: str, arguments: Arguments) -> str | None:
-    if task == "gkd":
-        samples = arguments.number("lmbda", 0.5) > 0 or arguments.boolean("seq_kd")
-        return "GKD's batches depend on what the model generates" if samples else None
-    if task in ("grpo", "rloo"):
-        return f"{task.upper()}'s batches depend on what the model generates"
-    return "its batches depend on what the model generates" if task in GENERATING_TASKS else None
+        return arguments.number("cpo_alpha", 1) != 0
+    return task == "orpo" or (task == "dpo" and ("sft" in losses or arguments.number("rpo_alpha", 0) != 0))

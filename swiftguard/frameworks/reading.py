@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from swiftguard.core import Job
-from swiftguard.frameworks import allocator, objectives, pitfalls, vllm, zero
+from swiftguard.frameworks import allocator, objectives, optimizers, pitfalls, vllm, zero
 from swiftguard.frameworks.bindings import Binding, by_side_file, gradient_sync
 from swiftguard.frameworks.command.arguments import FALSE_WORDS
 from swiftguard.frameworks.command.files import ConfigFile
@@ -18,9 +18,10 @@ from swiftguard.frameworks.command.launchers import Accelerate
 from swiftguard.frameworks.command.topology import Topology, count_devices, outside_topology
 from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import Model
-from swiftguard.frameworks.optimizers import Optimizer
 from swiftguard.knobs import KNOBS, SAVERS, Settings
+from swiftguard.runtime.shared import traits
 from swiftguard.runtime.shared.plan import IN_STEP_SAVERS
+from swiftguard.runtime.shared.traits import why_not
 
 NO_VISION_TOWER = Binding(None, why_fixed="no vision tower is known to be trained")
 FLOAT32 = ("float32", "fp32")
@@ -39,7 +40,14 @@ _MOST_ROWS = 1_000_000  # the search lists the divisors of batch × accumulation
 
 _CACHES = ("cache_dir", "dataset_prepared_path", "tokenized_path")
 _NOT_INPUTS = frozenset({"output_dir", *_CACHES, "resume_from_checkpoint", "run_name", *OUTPUT_FLAGS})
-_DATA_PARALLEL = "DataParallel spreads each batch over several GPUs"
+# The knobs that a trait can fix, each with what it then forbids.
+_FORBIDDEN_AS = {
+    "batch_size": traits.BATCH,
+    "grad_accum": traits.BATCH,
+    "eval_batch_size": traits.EVAL_BATCH,
+    "zero_stage": traits.STAGE,
+    "offload": traits.OFFLOAD,
+}
 _FSDP_CHECKPOINTING = ("activation_checkpointing", "fsdp_activation_checkpointing")
 _INPUT_WORDS = ("data", "model", "file", "path", "config", "adapters", "plugins", "tokenizer", "folder", "system")
 
@@ -50,7 +58,6 @@ class CommandReader(ABC):
     _eval_strategy_flags: Sequence[str] = ("eval_strategy", "evaluation_strategy")
     _model_flags: Sequence[str] = ("model", "model_id_or_path", "model_name_or_path", "model_path", "model_name")
     _variables_read: Sequence[str] = ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF")
-    _reconnects_to_server = False  # at its start, it ends what an earlier launch left open on a rollout server
 
     def __init__(
         self, framework: Framework, invocation: Invocation, versions: Mapping[str, str], gpus: int | None
@@ -77,7 +84,6 @@ class CommandReader(ABC):
         name = self._arguments.text(*self._model_flags)
         self._model = Model.inspect(name, invocation.path(name)) if name else Model()
         self._zero = self._read_zero()
-        self._optimizer = Optimizer() if self._zero.supplies_optimizer else Optimizer.read(self._arguments)
         self._topology = self._with_parallelism(self._topology)
         self.bindings = {
             "expandable_segments": allocator.bind(self._variables),
@@ -110,7 +116,7 @@ class CommandReader(ABC):
     @property
     @abstractmethod
     def _objective(self) -> str:
-        """Such as sft or dpo, for objectives.constrain."""
+        """Such as sft or dpo, for `objectives`."""
 
     @abstractmethod
     def _spreads_the_model(self) -> bool:
@@ -228,7 +234,9 @@ class CommandReader(ABC):
         if self._uses_vllm and not (segments := bindings["expandable_segments"]).why_fixed:
             bindings["expandable_segments"] = replace(segments, why_fixed="it conflicts with vLLM's own memory pool")
         max_steps = arguments.integer("max_steps", minimum=None) or 0
-        resume = self._resumes_from
+        resume, found = self._resumes_from, self._traits()
+        reasons = {knob: binding.why_fixed for knob, binding in bindings.items()}
+        reasons |= {knob: reasons[knob] or why_not(change, found) for knob, change in _FORBIDDEN_AS.items()}
         job = Job(
             command=self._invocation.command,
             framework=self.framework.name,
@@ -240,15 +248,16 @@ class CommandReader(ABC):
             versions=dict(self._versions),
             origins={knob: bindings[knob].origin for knob in vars(settings)} | {"world_size": topology.origin},
             warnings=(*self._warnings(), *self._zero.mismatches(self._invocation, settings, topology.ranks)),
-            unsearchable=self._why_unsearchable(),
-            unrehearsable=self._why_unrehearsable(),
-            why_unguarded=self._why_unguarded(),
-            why_throwaway=self._why_throwaway(),
-            why_flags_differ=self._why_flags_differ(),
+            unsearchable=why_not(traits.SEARCH, found),
+            unrehearsable=why_not(traits.REHEARSAL, found),
+            why_unguarded=why_not(traits.GUARD, found),
+            why_throwaway=why_not(traits.UNDO, found),
+            why_flags_differ=why_not(traits.FLAGS, found),
+            why_not_resumed=why_not(traits.RESUME, found),
             started_outside=topology.started_outside,
             nodes=topology.nodes,
             meeting=topology.meeting,
-            fixed={knob: binding.why_fixed for knob, binding in bindings.items() if binding.why_fixed},
+            fixed={knob: why for knob, why in reasons.items() if why},
             model_max_length=self._model.max_length,
             packing=arguments.boolean("packing"),
             streams=self._streams,
@@ -260,14 +269,9 @@ class CommandReader(ABC):
             weights_size=self._model.weights_size,
         )
         job = self._describe(self._with_zero_offer(job))
-        job = objectives.constrain(job, self._objective, self._losses, arguments, self._why_rollouts_stay())
         job = replace(job, fixed={**self._useless_savers(job), **job.fixed})
         warnings = (*job.warnings, *(f"{problem}." for problem in arguments.problems))
         return replace(job, unsearchable=next(iter(arguments.problems), job.unsearchable), warnings=warnings)
-
-    def _why_rollouts_stay(self) -> str | None:
-        """For a task that generates. A framework overrides it where `rollout_rules` lists its trainers."""
-        return f"{self._objective.upper()} is not known to give the same gradient at another micro-batch"
 
     def _useless_savers(self, job: Job) -> dict[str, str]:
         """As far as the command shows. The check has the last word on the others."""
@@ -275,52 +279,49 @@ class CommandReader(ABC):
             return dict.fromkeys(SAVERS, job.why_unguarded)
         return {"activation_offload": "the run is in host memory already"} if self._visible == 0 else {}
 
-    def _why_unsearchable(self) -> str | None:
-        if self._vllm_mode == "server" and not self._reconnects_to_server:
-            return "its rollout server may refuse a second launch of this trainer"
-        return self._topology.why_unsearchable
+    def _traits(self) -> dict[str, object]:
+        """By their names in the table of traits. A framework adds its own."""
+        arguments, topology, task = self._arguments, self._topology, self._objective
+        is_cut_off = topology.meeting is None
+        return {
+            "server_stays_taken": self._vllm_mode == "server",
+            "lone_rank": is_cut_off and topology.started_outside and f"{topology.ranks} ranks ({topology.origin})",
+            "nodes_cannot_meet": is_cut_off and topology.nodes > 1 and topology.rendezvous,
+            "deepspeed": self._zero.used,
+            "streams": self._streams,
+            "resumes": self._resumes_from,
+            "old_transformers": self._transformers and self._transformers < _FETCHES_WHOLE_STEPS_SINCE,
+            "no_transformers": self._versions and "transformers" not in self._versions,
+            "fsdp": self._uses_fsdp,
+            "sequence_parallel": topology.ranks_per_row > 1,
+            "colocated_vllm": self._vllm_mode == "colocate",
+            "data_parallel": topology.replicas > 1,
+            "compiled": self._compiles,
+            "finds_its_batch": arguments.boolean("auto_find_batch_size"),
+            "drops_last": arguments.boolean("dataloader_drop_last"),
+            "groups_by_length": self._groups_by_length,
+            "smooths_each_batch": arguments.number("label_smoothing_factor", 0) > 0 and not self._smooths_over_the_step,
+            **({} if self._zero.supplies_optimizer else optimizers.traits_of(arguments)),
+            **objectives.traits_of(task, self._losses, arguments, self._variables),
+            **(self._traits_of_rollouts() if task in objectives.GENERATING_TASKS else {}),
+            **self._traits_of_sharding(),
+        }
 
-    def _why_unrehearsable(self) -> str | None:
-        if self._vllm_mode == "colocate":
-            return "vLLM takes turns with the trainer on each device"
-        return _DATA_PARALLEL if self._topology.replicas > 1 else self._why_no_trainer()
+    def _traits_of_rollouts(self) -> dict[str, object]:
+        """For a task that generates. A framework overrides it where `rollout_rules` lists its trainers."""
+        return {"unlisted": self._objective.upper()}
 
-    def _why_no_trainer(self) -> str | None:
-        lacks_trainer = self._versions and "transformers" not in self._versions
-        return "its environment has no transformers" if lacks_trainer else None
-
-    def _why_unguarded(self) -> str | None:
-        if self._transformers and self._transformers < _FETCHES_WHOLE_STEPS_SINCE:
-            return "transformers is older than {}.{}".format(*_FETCHES_WHOLE_STEPS_SINCE)
-        if self._uses_fsdp:
-            return "the run uses FSDP"
-        if self._topology.ranks_per_row > 1:
-            return "sequence parallelism spreads each row over ranks"
-        if self._topology.replicas > 1:
-            return _DATA_PARALLEL
-        if self._compiles:
-            return "the model is compiled with torch.compile"
-        if self._arguments.boolean("auto_find_batch_size"):
-            return "auto_find_batch_size handles running out of memory itself"
-        return self._optimizer.why_unguarded or self._why_no_trainer()
-
-    def _why_throwaway(self) -> str | None:
-        if self._zero.used:
-            return "DeepSpeed keeps training state of its own"
-        if self._streams:
-            return "streamed data cannot be rewound"
-        if self._resumes_from:
-            return "the run resumes from a checkpoint"
-        return self._optimizer.why_throwaway
-
-    def _why_flags_differ(self) -> str | None:
-        if self._arguments.boolean("dataloader_drop_last"):
-            return "dataloader_drop_last drops other rows at another batch size"
-        if self._groups_by_length:
-            return "grouping by length orders the rows by the batch size"
-        if self._arguments.number("label_smoothing_factor", 0) > 0 and not self._smooths_over_the_step:
-            return "with label smoothing, the loss grows with gradient accumulation"
-        return None
+    def _traits_of_sharding(self) -> dict[str, object]:
+        launcher, is_alone = self._invocation.launcher, self._topology.ranks == 1
+        is_inspected = self._versions.keys() & {"ms-swift", "transformers"}
+        return {
+            "spread_model": self._spreads_the_model(),
+            "no_deepspeed": is_inspected and "deepspeed" not in self._versions and not self._zero.used,
+            "no_process_group": isinstance(launcher, Accelerate) and not launcher.distributes and is_alone,
+            "float32_weights": self._deepspeed_casts_weights and not self._zero.used,
+            "on_the_host": self._visible == 0,
+            "one_rank": is_alone,
+        }
 
     def _warnings(self) -> list[str]:
         flags = dict.fromkeys(name for binding in self.bindings.values() for name in binding.flags)
@@ -340,31 +341,12 @@ class CommandReader(ABC):
         return warnings
 
     def _with_zero_offer(self, job: Job) -> Job:
-        known = self._versions.keys() & {"ms-swift", "transformers"}
-        launcher = self._invocation.launcher
-        reason = None
-        if self._uses_fsdp:
-            reason = "the run uses FSDP"
-        elif self._spreads_the_model():
-            reason = "DeepSpeed cannot train a model that one process spreads over several devices"
-        elif known and "deepspeed" not in self._versions and not self._zero.used:
-            reason = "DeepSpeed is not installed"
-        elif isinstance(launcher, Accelerate) and not launcher.distributes and self._topology.ranks == 1:
-            reason = "accelerate starts no process group here"
-        elif self._deepspeed_casts_weights and not self._zero.used:
-            reason = "DeepSpeed would cast the float32 weights to 16 bits"
-        if reason := reason or self._optimizer.why_not_sharded:
-            return replace(job, fixed={**job.fixed, "zero_stage": reason, "offload": reason})
         quantised = self._quantises() or self._model.quantised
         stages = tuple(stage for stage in self._zero.stages if stage < 3 or not quantised)
         if self._deepspeed_casts_weights and self._zero.preset and self._zero.stage:
             stages = tuple(filter(None, stages))  # stage 0 would remove the preset, and with it the cast
-        no_offload = "the run is in host memory already" if self._visible == 0 else self._optimizer.why_not_offloaded
-        offload_stages = () if no_offload else tuple(stage for stage in stages if stage >= 2)
-        fixed = {"offload": no_offload} if no_offload else {}
-        if self._topology.ranks == 1:
-            stages, fixed["zero_stage"] = (), "one rank has none to share its state with"
-        return replace(job, zero_stages=stages, offload_stages=offload_stages, fixed={**job.fixed, **fixed})
+        offload_stages = () if "offload" in job.fixed else tuple(stage for stage in stages if stage >= 2)
+        return replace(job, zero_stages=() if "zero_stage" in job.fixed else stages, offload_stages=offload_stages)
 
     def _inputs(self) -> list[str]:
         configs = (self._arguments.config, self._invocation.launcher.config)

@@ -14,6 +14,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from swiftguard.runtime.attach.arguments import override_arguments
+from swiftguard.runtime.shared.traits import BATCH, why_not
 from swiftguard.runtime.trainers import rollouts
 
 STEPS = 2
@@ -135,7 +136,7 @@ def compare(train, method, **options):
         "distance": float((typed - split).norm() / typed.norm()),
         "rewarded": [typed_rewards, split_rewards],
         "generates": rollouts.generates(trainers[-1]),
-        "why_batch_stays": rollouts.why_batch_stays(trainers[-1]),
+        "why_batch_stays": why_not(BATCH, rollouts.traits_of(trainers[-1])),
     }
 
 

@@ -6,7 +6,12 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 
-from swiftguard.runtime.trainers.rollouts import generates, why_batch_stays
+from swiftguard.runtime.shared.traits import BATCH, why_not
+from swiftguard.runtime.trainers.rollouts import generates, traits_of
+
+
+def why_batch_stays(trainer):
+    return why_not(BATCH, traits_of(trainer))
 
 
 def sample(model):

@@ -46,14 +46,6 @@ class Topology:
     def meeting(self) -> Meeting | None:
         return self.rendezvous if isinstance(self.rendezvous, Meeting) else None
 
-    @property
-    def why_unsearchable(self) -> str | None:
-        if isinstance(self.rendezvous, Meeting):
-            return None
-        if self.started_outside:
-            return f"it is one of {self.ranks} ranks ({self.origin}). Put swiftguard before what starts them"
-        return self.rendezvous if self.nodes > 1 else None
-
     def meeting_by(self, options: Options, variables: Mapping[str, str]) -> Topology:
         def setting(name: str) -> str | None:
             return options.get(name) or variables.get(f"PET_{name.upper()}")

@@ -20,8 +20,8 @@ from swiftguard.frameworks.ms_swift.versions import label, tuner_flags
 from swiftguard.frameworks.writing import TrialRun, redirect_outputs
 from swiftguard.knobs import Settings
 from swiftguard.runtime.shared.cost import divisors
+from swiftguard.runtime.shared.traits import BATCH, FLAGS, WIDTH, why_not
 
-_OWN_LOOP = "Megatron runs its own training loop"
 _TENSOR_PARALLEL = "tensor_model_parallel_size"
 _FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": "1"}
 _HEADS = ("num_attention_heads", "num_key_value_heads", "linear_num_key_heads")
@@ -148,21 +148,15 @@ class MegatronCommand(SwiftCommand):
                 draft.arguments.set("use_precision_aware_optimizer", True)
 
         is_whole = arguments.boolean(name) and arguments.number("optimizer_offload_fraction", 1) >= 1
-        is_adam = (arguments.text("optimizer") or "adam") == "adam"
-        is_possible = is_adam and arguments.boolean("use_distributed_optimizer", default=True)
-        why_fixed = None if is_possible else "Megatron offloads only its distributed Adam"
-        return Binding(is_whole, arguments.origin(name), write, (name,), self._why_fsdp_forbids() or why_fixed)
-
-    def _why_fsdp_forbids(self) -> str | None:
-        return "the run uses Megatron's FSDP" if self._arguments.boolean("use_megatron_fsdp") else None
+        return Binding(is_whole, arguments.origin(name), write, (name,))
 
     def _with_zero_offer(self, job: Job) -> Job:
         return job if "offload" in job.fixed else replace(job, offload_stages=(0,))
 
     def _describe(self, job: Job) -> Job:
         arguments, names = self._arguments, self._names
-        tied = losses.why_batch_is_fixed(self._objective, arguments, is_mended=self._is_mended)
-        tied = tied or (None if job.streams else self._why_other_rows_train())
+        # Other rows then share a micro-batch, and a rank runs more of them.
+        why_no_wider = why_not(BATCH | FLAGS | WIDTH, self._traits())
         default_output = os.path.join("megatron_output", self._model.short_name)
         # Its sampler shuffles only the rows that fill whole micro-batches, and in 3.x each rank's share apart.
         reordering = () if job.streams else ("batch_size", "tensor_parallel")
@@ -170,7 +164,8 @@ class MegatronCommand(SwiftCommand):
         return replace(
             super()._describe(job),
             variant="Megatron-SWIFT",
-            fixed={**job.fixed, **(dict.fromkeys(("batch_size", "grad_accum"), tied) if tied else {})},
+            fixed={**job.fixed, "tensor_parallel": why_no_wider} if why_no_wider else job.fixed,
+            tensor_parallel_sizes=() if why_no_wider else self._wider_sizes(),
             batch_divides=self._prompts_per_rank(),
             evaluates_in_micro_batch=True,
             max_steps=None if arguments.given(names.epochs) else steps,
@@ -178,29 +173,42 @@ class MegatronCommand(SwiftCommand):
             reordering_knobs=reordering,
             output_dir=self._invocation.path(arguments.text(names.output) or default_output),
             resume_from=self._typed_checkpoint(),
-            why_not_resumed=self._why_not_resumed(),
         )
 
-    def _why_other_rows_train(self) -> str | None:
-        """An epoch ends with its last whole micro-batch. Within one epoch, that moves no more than a seed does."""
-        if self._arguments.number(self._names.epochs, 1) != 1:
-            return "over several epochs, Megatron would take another number of steps at another micro-batch"
-        if not self._arguments.boolean("dataset_shuffle", default=True):
-            return "without dataset_shuffle, the micro-batch decides which of the last rows Megatron never trains on"
-        return None
+    def _traits(self) -> dict[str, object]:
+        arguments, names = self._arguments, self._names
+        rows = (arguments.integer("micro_batch_size") or 1) * self._topology.data_parallel
+        hidden = arguments.mapping("megatron_extra_kwargs").keys() & {*_WRITTEN, *astuple(names)}
+        return {
+            **super()._traits(),
+            **losses.traits_of(self._objective, arguments, is_mended=self._is_mended),
+            "megatron": True,
+            "old_megatron": self._version < versions.SEARCHED_SINCE and label(versions.SEARCHED_SINCE),
+            "hidden_arguments": ", ".join(sorted(hidden)),
+            "odd_global_batch": self._global_batch % rows,
+            # An epoch ends with its last whole micro-batch. Within one epoch, that moves no more than a seed does.
+            "epochs": not self._streams and arguments.number(names.epochs, 1) != 1,
+            "unshuffled": not self._streams and not arguments.boolean("dataset_shuffle", default=True),
+            "saves_no_optimizer": arguments.boolean("no_save_optim"),
+            "rereads_its_stream": arguments.boolean("streaming"),
+            "skips_prompts": self._objective == "grpo" and not self._is_mended,
+            "loads_its_reference": self._reference_follows_load and not arguments.given("load"),
+        }
 
-    def _why_rollouts_stay(self) -> str | None:
+    def _traits_of_rollouts(self) -> dict[str, object]:
         """Its losses are its own, and `losses` has their rules."""
-        return objectives.why_flags_tie_rollouts("grpo", self._arguments) if self._objective == "grpo" else None
+        return objectives.traits_of_rollouts("grpo", self._arguments) if self._objective == "grpo" else {}
 
-    def _read_job(self) -> Job:
-        job, sizes = super()._read_job(), self._wider_sizes()
-        # Other rows then share a micro-batch, and a rank runs more of them.
-        reason = job.fixed.get("batch_size") or job.why_flags_differ or self._why_fsdp_forbids()
-        if reason or not sizes:
-            reason = reason or "no larger size divides both the ranks and the attention heads"
-            return replace(job, fixed={**job.fixed, "tensor_parallel": reason})
-        return replace(job, tensor_parallel_sizes=sizes)
+    def _traits_of_sharding(self) -> dict[str, object]:
+        arguments = self._arguments
+        is_adam = (arguments.text("optimizer") or "adam") == "adam"
+        return {
+            # These bear on ZeRO, and it offloads by itself.
+            **dict.fromkeys(("fsdp", "needs_whole_weights", "other_optimizer"), False),
+            "megatron_fsdp": arguments.boolean("use_megatron_fsdp"),
+            "no_distributed_adam": not (is_adam and arguments.boolean("use_distributed_optimizer", default=True)),
+            "widest": not self._wider_sizes(),
+        }
 
     def _wider_sizes(self) -> tuple[int, ...]:
         """Within a node. Only a local model shows its heads; for another, a failed trial rules a size out."""
@@ -238,18 +246,6 @@ class MegatronCommand(SwiftCommand):
         has_reference = self._objective in _WITH_A_REFERENCE and self._trains_all_weights
         return has_reference and self._version < (4,) and not self._arguments.given("ref_load")
 
-    def _why_not_resumed(self) -> str | None:
-        arguments = self._arguments
-        if arguments.boolean("no_save_optim"):
-            return "with no_save_optim, a checkpoint holds no optimizer"
-        if arguments.boolean("streaming"):
-            return "Megatron would read the streamed rows again from their start"
-        if self._objective == "grpo" and not self._is_mended:
-            return "Megatron's GRPO would skip a prompt for each completion that it has trained on"
-        if self._reference_follows_load and not arguments.given("load"):
-            return "the checkpoint would become the reference model too"
-        return None
-
     def _write_resume(self, draft: Invocation, checkpoint: Path) -> None:
         if self._reference_follows_load and (start := self._arguments.text("load")):
             draft.arguments.set("ref_load", start)
@@ -283,24 +279,6 @@ class MegatronCommand(SwiftCommand):
 
     def _warnings(self) -> list[str]:
         return [warning for warning in super()._warnings() if "another version" not in warning]
-
-    def _why_unsearchable(self) -> str | None:
-        arguments, topology = self._arguments, self._topology
-        if reason := super()._why_unsearchable():
-            return reason
-        if self._version < versions.SEARCHED_SINCE:
-            return f"Megatron is searched from ms-swift {label(versions.SEARCHED_SINCE)} on"
-        if hidden := sorted(arguments.mapping("megatron_extra_kwargs").keys() & {*_WRITTEN, *astuple(self._names)}):
-            return f"megatron_extra_kwargs sets {', '.join(hidden)}, which a trial must be able to change"
-        if self._global_batch % ((arguments.integer("micro_batch_size") or 1) * topology.data_parallel):
-            return "global_batch_size is no multiple of micro_batch_size times the data-parallel ranks"
-        return None
-
-    def _why_unrehearsable(self) -> str | None:
-        return _OWN_LOOP
-
-    def _why_unguarded(self) -> str | None:
-        return _OWN_LOOP
 
 
 MEGATRON = replace(

@@ -10,23 +10,17 @@ _GRPO_MEANS_OVER_ROWS = ("grpo", "sapo", "dr_grpo")
 _MEANS_OVER_ROWS = ("dpo", "rm", "grpo", "seq_cls")
 
 
-def why_batch_is_fixed(task: str, arguments: Arguments, *, is_mended: bool) -> str | None:
+def traits_of(task: str, arguments: Arguments, *, is_mended: bool) -> dict[str, object]:
     """What it has in common with the other trainers is in `objectives`."""
     kind = arguments.text("task_type") or "causal_lm" if task in ("sft", "pt") else task
-    if arguments.given("moe_expert_capacity_factor"):
-        return "an expert's capacity, and so the tokens that are dropped, follow the micro-batch"
-    if arguments.number("moe_z_loss_coeff", 0) > 0:
-        return "the router's z-loss is averaged over each micro-batch"
-    if kind == "causal_lm":
-        is_per_token = arguments.boolean("calculate_per_token_loss", default=True)
-        return None if is_per_token else "without calculate_per_token_loss, each micro-batch has its own mean"
-    if kind == "gkd" and is_mended:
-        return None
     loss = arguments.text("loss_type") or "grpo"
-    if kind == "grpo" and loss in _DIVIDED_TWICE and not is_mended:
-        return f"Megatron's {loss} loss shrinks with the number of micro-batches"
-    if kind == "grpo" and loss not in (*_GRPO_MEANS_OVER_ROWS, *_DIVIDED_TWICE):
-        return f"Megatron's {loss} loss is not known to give the same gradient at another micro-batch"
-    if kind not in _MEANS_OVER_ROWS or arguments.boolean("packing"):
-        return f"Megatron's {kind} loss weights a row by the others in its micro-batch"
-    return None
+    is_per_step = kind == "causal_lm" or (kind == "gkd" and is_mended)
+    is_known = kind != "grpo" or loss in (*_GRPO_MEANS_OVER_ROWS, *_DIVIDED_TWICE)
+    return {
+        "expert_capacity": arguments.given("moe_expert_capacity_factor"),
+        "z_loss": arguments.number("moe_z_loss_coeff", 0) > 0,
+        "mean_of_each_batch": kind == "causal_lm" and not arguments.boolean("calculate_per_token_loss", default=True),
+        "divided_twice": kind == "grpo" and loss in _DIVIDED_TWICE and not is_mended and loss,
+        "unlisted": not is_known and f"Megatron's {loss} loss",
+        "weighs_by_batch": not is_per_step and (kind not in _MEANS_OVER_ROWS or arguments.boolean("packing")) and kind,
+    }

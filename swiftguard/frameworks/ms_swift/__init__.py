@@ -28,7 +28,7 @@ from swiftguard.frameworks.parser import Parser
 from swiftguard.frameworks.reading import FLOAT32, HALF_PRECISION_FLAGS, NO_VISION_TOWER
 from swiftguard.frameworks.writing import TrainerConfig, TrainingCommand, TrialRun
 from swiftguard.frameworks.zero import Zero
-from swiftguard.runtime.shared.rollout_rules import why_not_listed
+from swiftguard.runtime.shared.rollout_rules import unlisted
 
 SUBCOMMANDS = ("sft", "pt", "rlhf", *history.RLHF_SHORTCUTS)
 
@@ -86,7 +86,6 @@ class SwiftCommand(TrainingCommand):
         config.settle_precedence(invocation, self._version, through_cli=entry.through_cli)
         if not self._is_2:
             self._eval_strategy_flags = ("eval_strategy",)
-        self._reconnects_to_server = self._at(history.RECONNECTS_TO_SERVER)
         super().__init__(framework, invocation, versions, gpus)
 
     def _infer_version(self, names: Collection[str], deepspeed: str | None) -> Version:
@@ -327,12 +326,16 @@ class SwiftCommand(TrainingCommand):
             warnings.append("--batch_size has no effect: --per_device_train_batch_size overrides it.")
         return warnings
 
-    def _why_unsearchable(self) -> str | None:
-        if self._arguments.boolean("use_ray"):
-            return "it trains in Ray workers"
-        if self._vllm_mode == "server" and self._server_may_keep_an_adapter:
-            return "a rollout server from before ms-swift 4.2 may answer a second launch with the first one's adapter"
-        return super()._why_unsearchable()
+    def _traits(self) -> dict[str, object]:
+        arguments, has_a_server = self._arguments, self._vllm_mode == "server"
+        names_no_model = self._is_2 or not arguments.given("model")
+        return super()._traits() | {
+            "ray": arguments.boolean("use_ray"),
+            "server_keeps_adapter": has_a_server and self._server_may_keep_an_adapter,
+            "server_stays_taken": has_a_server and not self._at(history.RECONNECTS_TO_SERVER),
+            "model_in_checkpoint": arguments.given("resume_from_checkpoint") and names_no_model,
+            "old_swift": self._is_2,
+        }
 
     @property
     def _server_may_keep_an_adapter(self) -> bool:
@@ -340,20 +343,10 @@ class SwiftCommand(TrainingCommand):
         is_known_to_replace_it = "ms-swift" in self._versions and self._at(history.SENDS_ADAPTER_AT_START)
         return not (self._trains_all_weights or is_known_to_replace_it)
 
-    def _why_rollouts_stay(self) -> str | None:
+    def _traits_of_rollouts(self) -> dict[str, object]:
         version, loss = self._versions.get("ms-swift"), " ".join(self._losses) or "grpo"
-        unlisted = why_not_listed("ms-swift", version, self._objective, loss)
-        return unlisted or objectives.why_flags_tie_rollouts(self._objective, self._arguments)
-
-    def _why_unrehearsable(self) -> str | None:
-        if self._arguments.given("resume_from_checkpoint") and (self._is_2 or not self._arguments.given("model")):
-            return "it takes its model from the checkpoint, which a trial does not load"
-        if (self._arguments.integer("sequence_parallel_size") or 1) > 1:
-            return "sequence parallelism spreads each row over ranks"
-        return super()._why_unrehearsable()
-
-    def _why_unguarded(self) -> str | None:
-        return "ms-swift is older than 3.0" if self._is_2 else super()._why_unguarded()
+        found = objectives.traits_of_rollouts(self._objective, self._arguments)
+        return found | {"unlisted": unlisted("ms-swift", version, self._objective, loss)}
 
     def _write_trial(self, draft: Invocation, trial: TrialRun) -> None:
         super()._write_trial(draft, trial)

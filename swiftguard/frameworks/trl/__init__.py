@@ -17,7 +17,7 @@ from swiftguard.frameworks.command.launchers import Torchrun
 from swiftguard.frameworks.command.topology import Topology, count_devices
 from swiftguard.frameworks.hf_trainer import HF_TRAINER, TRL_CONFIG, TRL_TRAINER, ScriptCommand, source_of
 from swiftguard.frameworks.trl import launching
-from swiftguard.runtime.shared.rollout_rules import why_not_listed
+from swiftguard.runtime.shared.rollout_rules import unlisted
 
 SUBCOMMANDS = ("sft", "dpo", "kto", "reward", "grpo", "rloo", "distillation")
 
@@ -70,15 +70,15 @@ class TrlCommand(ScriptCommand):
         is_bnpo = self._objective == "grpo" and _BNPO_BY_DEFAULT[0] <= (self._trl or ()) < _BNPO_BY_DEFAULT[1]
         return super()._losses or (["bnpo"] if is_bnpo and not self._set_in_code else [])
 
-    def _why_rollouts_stay(self) -> str | None:
+    def _traits_of_rollouts(self) -> dict[str, object]:
         """What a script sets in its code is judged in its Trainer, by the same rules."""
         task, version = self._objective, self._versions.get("trl")
         if self._set_in_code:
-            return why_not_listed("trl", version, task, None)
+            return {"unlisted": unlisted("trl", version, task, None)}
         if self._model_has_a_router_loss and task in ("grpo", "rloo"):
-            return objectives.ROUTER_LOSS
-        unlisted = why_not_listed("trl", version, task, " ".join(self._losses) or "dapo")
-        return unlisted or objectives.why_flags_tie_rollouts(task, self._arguments)
+            return {"router_loss": True}
+        found = objectives.traits_of_rollouts(task, self._arguments)
+        return found | {"unlisted": unlisted("trl", version, task, " ".join(self._losses) or "dapo")}
 
     @property
     def _model_has_a_router_loss(self) -> bool:

@@ -6,6 +6,7 @@ import re
 
 from ..shapes import is_stream
 from ..shared.protocol import Check
+from ..shared.traits import BATCH, EVAL_BATCH, FLAGS, why_not
 from ..trainers import rollouts
 from ..trainers.authors import package_of, wrote_the_loss
 from ..trainers.hf import TrainerAdapter
@@ -23,7 +24,7 @@ def by_rule(adapter: TrainerAdapter, reason: str, training: int = 1) -> Check:
     logs_means = weighting != "scaled" or package_of(type(trainer).compute_loss) == "trl"
     are_several = trainer.args.world_size > 1
     generates = rollouts.generates(trainer)
-    why_stays = rollouts.why_batch_stays(trainer) if generates else None
+    why_stays = why_not(BATCH, rollouts.traits_of(trainer)) if generates else None
     return Check(
         weighting if may_split and not adapter.why_unguarded() else None,
         why_stays is None if generates else may_split and not logs_means,
@@ -32,7 +33,7 @@ def by_rule(adapter: TrainerAdapter, reason: str, training: int = 1) -> Check:
         in_lockstep=adapter.is_sharded or (logs_means and are_several),
         savers={name: why or unknown for name, why in reasons.items()},
         moves_buffers=any(getattr(module, "track_running_stats", False) for module in modules_of(trainer)),
-        why_evaluation_whole="it generates in its evaluation" if generates else None,
+        why_evaluation_whole=why_not(EVAL_BATCH, {"evaluates_samples": generates}),
         gathers=logs_means and are_several and weighting is not None,
         has_collectives=adapter.is_sharded or (are_several and weighting is None),
     )
@@ -48,17 +49,14 @@ def why_flags_differ(adapter: TrainerAdapter, weighting: str | None, steps: floa
     if rollouts.generates(trainer):  # its loader fetches a whole generation, whatever the micro-batch
         return None
     by_strategy = re.search("length|rebalance", str(getattr(args, "train_sampling_strategy", "")))
-    reasons = {
-        "dataloader_drop_last would drop other rows": args.dataloader_drop_last,
-        "group_by_length would put the rows in another order": getattr(args, "group_by_length", False) or by_strategy,
-        "a stream's last rows would fall into other steps": is_stream(trainer.train_dataset),
-        "the rows of an epoch's short last step would weigh otherwise": (
-            weighting != "scaled" and adapter.has_a_short_step(steps)
-        ),
-        "NEFTune's noise follows the length of the batch": getattr(args, "neftune_noise_alpha", None),
-        "the model's positions follow the length of the batch": any(
-            re.search("dynamic|longrope", str(vars(module).get("rope_type"))) for module in modules_of(trainer)
-        ),
-        "a loss of the script's own may change at any step, and nothing would check it": wrote_the_loss(trainer),
+    rope_types = (str(vars(module).get("rope_type")) for module in modules_of(trainer))
+    traits = {
+        "drops_last": args.dataloader_drop_last,
+        "groups_by_length": getattr(args, "group_by_length", False) or by_strategy,
+        "unknown_last_step": is_stream(trainer.train_dataset),
+        "short_last_step": weighting != "scaled" and adapter.has_a_short_step(steps),
+        "neftune": getattr(args, "neftune_noise_alpha", None),
+        "dynamic_positions": any(re.search("dynamic|longrope", kind) for kind in rope_types),
+        "own_loss": wrote_the_loss(trainer),
     }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    return why_not(FLAGS, traits)

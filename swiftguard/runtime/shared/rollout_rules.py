@@ -31,48 +31,37 @@ RULES = (
     Rule("trl", "distillation", (None,), (1, 20), (1, 20)),
     Rule("trl", "gkd", (None,), (1, 20), (1, 20)),
 )
-OWN_EVALUATION = "another evaluation batch would draw other samples, or weigh their tokens otherwise"
-
-_ENTROPY_BONUS = "the entropy bonus is a mean over each micro-batch's tokens"
-_LIGER = "Liger's loss is not known to be the same at another micro-batch"
-# Each of these ties the rows of a micro-batch together, unless it is zero, false or empty.
-_TYING_OPTIONS = {
-    "entropy_coef": _ENTROPY_BONUS,
-    "use_adaptive_entropy": _ENTROPY_BONUS,
-    "sdar_loss_coef": "SDAR's term is a mean over each micro-batch's tokens",
-    "chord_sft_dataset": "CHORD draws rows of its own for each micro-batch",
-    "multi_turn_scheduler": "a multi-turn rollout may give micro-batches of unequal size",
-    "use_liger_kernel": _LIGER,
-    "use_liger_loss": _LIGER,
-}
 
 
-def why_not_listed(package: str, version: str | None, method: str, loss: str | None) -> str | None:
-    """Without a version, a rule must hold on all that are listed. Without a loss, any rule of the method will do."""
+def unlisted(package: str, version: str | None, method: str, loss: str | None) -> str | None:
+    """The name of what no rule covers, if none does.
+
+    Without a version, a rule must hold on all that are listed. Without a loss, any rule of the method will do.
+    """
     own = [rule for rule in RULES if (rule.package, rule.method) == (package, method)]
     rules = [rule for rule in own if loss is None or loss in rule.losses or rule.losses == (None,)]
     if version is None:
         is_listed = any(rule.oldest == min(other.oldest for other in own) for rule in rules)
     else:
         is_listed = any(_covers(rule, version) for rule in rules)
-    if is_listed:
-        return None
     name = f"the {loss} loss" if loss and method == "grpo" else method.upper()
-    installed = f"{package} {version}" if version else package
-    return f"{name} of {installed} is not known to give the same gradient at another micro-batch"
+    return None if is_listed else f"{name} of {package} {version or ''}".rstrip()
 
 
-def why_options_tie_rows(method: str, option: Options) -> str | None:
+def traits_of_options(method: str, option: Options) -> dict[str, object]:
+    """Those that tie the rows of a micro-batch together."""
     quantile = option("top_entropy_quantile")
-    if isinstance(quantile, (int, float)) and quantile < 1:
-        return "top_entropy_quantile takes its threshold from the micro-batch"
-    if option("sequence_parallel_size") not in (None, 1):
-        return "under sequence parallelism, the gradient is not known to be the same at another micro-batch"
-    if option("truncation_strategy") == "delete":
-        return "the prompts that replace those that are too long are drawn by the micro-batch"
-    if method == "gkd" and (option("lmbda") != 0 or option("seq_kd")):
-        return "GKD samples its answers for each micro-batch"
-    return next((reason for name, reason in _TYING_OPTIONS.items() if option(name)), None)
+    return {
+        "entropy_quantile": isinstance(quantile, (int, float)) and quantile < 1,
+        "parallel_rollouts": option("sequence_parallel_size") not in (None, 1),
+        "replaces_prompts": option("truncation_strategy") == "delete",
+        "samples_by_batch": method == "gkd" and (option("lmbda") != 0 or option("seq_kd")),
+        "entropy_bonus": option("entropy_coef") or option("use_adaptive_entropy"),
+        "sdar": option("sdar_loss_coef"),
+        "chord": option("chord_sft_dataset"),
+        "multi_turn": option("multi_turn_scheduler"),
+        "liger_rollouts": option("use_liger_kernel") or option("use_liger_loss"),
+    }
 
 
 def _covers(rule: Rule, version: str) -> bool:

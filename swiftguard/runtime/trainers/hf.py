@@ -14,6 +14,7 @@ from ..patches import around, replaced
 from ..shapes import is_stream
 from ..shared.plan import Plan
 from ..shared.protocol import Resolved
+from ..shared.traits import GUARD, UNDO, Traits, why_not
 from ..weights import models_of, modules_of
 from . import rollouts
 
@@ -62,35 +63,37 @@ class TrainerAdapter:
         args = self.trainer.args
         return int(args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size)
 
-    def why_unguarded(self) -> str | None:
+    def traits(self) -> Traits:
         trainer, args = self.trainer, self.trainer.args
         steps_in_backward = "lomo" in str(args.optim).lower() or any(
             getattr(weight, "_post_accumulate_grad_hooks", None) for weight in trainer.model.parameters()
         )
-        reasons = {
-            "its transformers is older than 4.46": not hasattr(trainer, "get_batch_samples"),
-            "its Trainer generates in the step": rollouts.generates(trainer),
-            "it uses FSDP": self.is_fsdp,
-            "it uses DataParallel": args.n_gpu > 1,
-            "under its accelerate, DeepSpeed would count each piece as a batch": self._steps_by_count(),
-            "its model is compiled": args.torch_compile or hasattr(trainer.model, "_orig_mod"),
-            "its optimizer steps in the backward pass": steps_in_backward and not self.is_sharded,
-            "DDP has a static graph": getattr(trainer.model_wrapped, "static_graph", False),
-            "auto_find_batch_size is on": args.auto_find_batch_size,
-            "a recipe's file splits its batches": getattr(trainer, "splits_its_batches", False),  # of release 0.1
-            f"it trains on {args.device}": args.device.type not in ("cpu", "cuda"),
+        return {
+            "deepspeed": trainer.is_deepspeed_enabled,
+            "streams": is_stream(trainer.train_dataset),
+            "old_transformers": not hasattr(trainer, "get_batch_samples"),
+            "fsdp": self.is_fsdp,
+            "data_parallel": args.n_gpu > 1,
+            "counts_batches": self._steps_by_count(),
+            "compiled": args.torch_compile or hasattr(trainer.model, "_orig_mod"),
+            "finds_its_batch": args.auto_find_batch_size,
+            "steps_in_backward": steps_in_backward and not self.is_sharded and "its",
+            "static_graph": getattr(trainer.model_wrapped, "static_graph", False),
+            "split_by_a_file": getattr(trainer, "splits_its_batches", False),  # of release 0.1
+            "other_device": args.device.type not in ("cpu", "cuda") and args.device,
+            "generates": rollouts.generates(trainer) and "its Trainer",
         }
-        return next((reason for reason, holds in reasons.items() if holds), None)
+
+    def why_unguarded(self) -> str | None:
+        return why_not(GUARD, self.traits())
+
+    def why_irreversible(self) -> str | None:
+        """Why steps that are run before step 1 could not be undone."""
+        return why_not(UNDO | GUARD, self.traits())
 
     def _steps_by_count(self) -> bool:
         engine = getattr(self.trainer.accelerator, "deepspeed_engine_wrapped", None)
         return engine is not None and "sync_gradients" not in inspect.signature(engine.backward).parameters
-
-    def why_irreversible(self) -> str | None:
-        """Why steps that are run before step 1 could not be undone."""
-        if is_stream(self.trainer.train_dataset):
-            return "its data is streamed"
-        return "it uses DeepSpeed" if self.trainer.is_deepspeed_enabled else self.why_unguarded()
 
     def has_a_short_step(self, steps: float) -> bool:
         dataset, rows_a_step = self.trainer.train_dataset, self.effective_batch

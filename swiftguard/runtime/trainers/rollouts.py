@@ -8,7 +8,8 @@ import sys
 from types import CodeType
 from typing import Any, Iterator
 
-from ..shared.rollout_rules import why_not_listed, why_options_tie_rows
+from ..shared.rollout_rules import traits_of_options, unlisted
+from ..shared.traits import Traits
 
 _PACKAGES = {"trl": "trl", "swift": "ms-swift"}
 _LIBRARIES = (*_PACKAGES, "transformers", "torch")
@@ -30,19 +31,20 @@ def generates(trainer: Any) -> bool:
     return _library_trainer(trainer) is not None or "generate" in _names_in_the_step(type(trainer))
 
 
-def why_batch_stays(trainer: Any) -> str | None:
-    """For a trainer that generates. None: a smaller micro-batch with more accumulation gives the typed gradient."""
-    found = _library_trainer(trainer)
+def traits_of(trainer: Any) -> Traits:
+    """For a trainer that generates: those that keep its batch as typed."""
+    found, name = _library_trainer(trainer), type(trainer).__name__
     if found is None:
-        return f"{type(trainer).__name__} generates in a step of its own"
+        return {"own_rollouts": name}
     library, method = found.groups()
-    replaced = next((name for name in _SHAPE_THE_GRADIENT if not _is_the_librarys(trainer, name)), None)
-    if replaced:
-        return f"{type(trainer).__name__} has its own {replaced}"
-    if getattr(trainer, "aux_loss_enabled", False) or (library == "swift" and _option(trainer, "router_aux_loss_coef")):
-        return "the router's auxiliary loss balances the experts within each micro-batch"
-    unlisted = why_not_listed(_PACKAGES[library], sys.modules[library].__version__, method, _loss(trainer))
-    return unlisted or why_options_tie_rows(method, lambda name: _option(trainer, name))
+    replaced = next((own for own in _SHAPE_THE_GRADIENT if not _is_the_librarys(trainer, own)), None)
+    by_swift = library == "swift" and _option(trainer, "router_aux_loss_coef")
+    return {
+        "own_method": replaced and f"{name} has its own {replaced}",
+        "router_loss": getattr(trainer, "aux_loss_enabled", False) or by_swift,
+        "unlisted": unlisted(_PACKAGES[library], sys.modules[library].__version__, method, _loss(trainer)),
+        **traits_of_options(method, lambda option: _option(trainer, option)),
+    }
 
 
 def _library_trainer(trainer: Any) -> re.Match[str] | None:
