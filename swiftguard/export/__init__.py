@@ -56,7 +56,7 @@ def as_shell(recipe: Recipe, output: Path | None) -> Export:
 
 
 def as_swift(recipe: Recipe, output: Path | None) -> Export:
-    if recipe.document.get("framework") not in (None, frameworks.ms_swift.MS_SWIFT.name):
+    if recipe.document.get("framework") not in (None, frameworks.ms_swift.SwiftCommand.framework.name):
         raise UserError("the recipe's command is not one of ms-swift's. Export it with `--as config` or `--as shell`.")
     return as_config(recipe, output)
 

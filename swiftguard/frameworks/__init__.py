@@ -19,14 +19,14 @@ from swiftguard.frameworks.writing import TrainingCommand, TrialRun
 
 __all__ = ["CheckpointLayout", "Framework", "TrainingCommand", "TrialRun"]
 
-FRAMEWORKS = [
-    *(ms_swift.MS_SWIFT, megatron.MEGATRON, hf_trainer.HF_TRAINER),
-    *(trl.TRL_SCRIPT, trl.TRL, llama_factory.LLAMA_FACTORY, axolotl.AXOLOTL),
+FRAMEWORKS: list[type[TrainingCommand]] = [
+    *(ms_swift.SwiftCommand, megatron.MegatronCommand, hf_trainer.ScriptCommand),
+    *(trl.TrlCommand, trl.TrlProgram, llama_factory.LlamaFactoryCommand, axolotl.AxolotlCommand),
 ]
 
 _MOST_MARKS = 4
-_OWN_PROGRAMS = [program for framework in FRAMEWORKS for program in framework.programs]
-_MODULES = {name for name in LAUNCHERS if "." in name}.union(*(framework.packages for framework in FRAMEWORKS))
+_OWN_PROGRAMS = [program for reader in FRAMEWORKS for program in reader.framework.programs]
+_MODULES = {name for name in LAUNCHERS if "." in name}.union(*(reader.framework.packages for reader in FRAMEWORKS))
 # Every program that can start a training.
 PROGRAMS = (*_OWN_PROGRAMS, *(name for name in LAUNCHERS if "." not in name))
 # Searched in a word of a Python process's command line: one of them, or their code as a module or as a file.
@@ -50,13 +50,13 @@ def read(
     if invocation is None:
         return None
     program = os.path.basename(invocation.launcher.target[-1])
-    asked = [framework for framework in FRAMEWORKS if program in framework.programs] or FRAMEWORKS
-    score, framework = max(((found.match(invocation), found) for found in asked), key=lambda pair: pair[0])
+    asked = [reader for reader in FRAMEWORKS if program in reader.framework.programs] or FRAMEWORKS
+    score, reader = max(((found.match(invocation), found) for found in asked), key=lambda pair: pair[0])
     if not score:
         return None
     if versions is None:
         versions = installed_versions(invocation.launcher.program, invocation.environment)
-    return framework.parse(framework, invocation, versions, gpus)
+    return reader(invocation, versions, gpus)
 
 
 def _job_anywhere(command: Command) -> Job | None:
@@ -96,4 +96,4 @@ def read_as_a_script(command: Command, environ: Mapping[str, str], gpus: int | N
     invocation = Invocation.split(command, environ, _OWN_PROGRAMS)
     assert invocation is not None
     versions = installed_versions(invocation.launcher.program, invocation.environment)
-    return hf_trainer.UnreadScript(hf_trainer.HF_TRAINER, invocation, versions, gpus)
+    return hf_trainer.UnreadScript(invocation, versions, gpus)

@@ -13,7 +13,6 @@ from swiftguard.frameworks.command.flags import Flag, Flags
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.launchers import Accelerate, Torchrun
 from swiftguard.frameworks.command.topology import Topology
-from swiftguard.frameworks.hf_trainer import HF_TRAINER
 from swiftguard.frameworks.writing import TrialRun
 
 _DEFAULT_LENGTH = 512
@@ -29,7 +28,7 @@ _NOT_IN_A_TRIAL = re.compile(
 
 
 def _subcommand(invocation: Invocation) -> str | None:
-    return program.subcommand(invocation, AXOLOTL.programs, r"axolotl\.cli\.main")
+    return program.subcommand(invocation, AxolotlCommand.framework.programs, r"axolotl\.cli\.main")
 
 
 def _match(invocation: Invocation) -> int:
@@ -51,6 +50,8 @@ def _put_the_path_first(flags: Flags) -> bool:
 
 class AxolotlCommand(program.ProgramCommand):
     NAME = "Axolotl"
+    framework = replace(program.ProgramCommand.framework, programs=("axolotl",), packages=("axolotl.cli",))
+    match = staticmethod(_match)
     _model_flags = ("base_model",)
     _default_output = "model-out"
 
@@ -198,6 +199,3 @@ class AxolotlCommand(program.ProgramCommand):
     def _write_trial(self, draft: Invocation, trial: TrialRun) -> None:
         draft.arguments.remove(*filter(_NOT_IN_A_TRIAL.fullmatch, draft.arguments.names()))
         super()._write_trial(draft, trial)
-
-
-AXOLOTL = replace(HF_TRAINER, match=_match, parse=AxolotlCommand, programs=("axolotl",), packages=("axolotl.cli",))

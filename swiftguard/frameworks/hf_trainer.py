@@ -20,7 +20,6 @@ from swiftguard.frameworks.command.reach import used_source
 from swiftguard.frameworks.command.topology import Topology
 from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import find_family
-from swiftguard.frameworks.parser import Parser
 from swiftguard.frameworks.reading import NO_VISION_TOWER
 from swiftguard.frameworks.writing import TrainingCommand
 from swiftguard.knobs import KNOBS
@@ -146,14 +145,14 @@ def attach_config(invocation: Invocation, *, strict: bool) -> None:
 
 
 class ScriptCommand(TrainingCommand):
+    framework = Framework("hf-trainer", is_script=True)
+    match = staticmethod(_match)
     _default_output = "trainer_output"
 
-    def __init__(
-        self, framework: Framework, invocation: Invocation, versions: Mapping[str, str], gpus: int | None
-    ) -> None:
+    def __init__(self, invocation: Invocation, versions: Mapping[str, str], gpus: int | None) -> None:
         self._source = self._take_apart(invocation, versions)
         self._set_in_code = self._sets_arguments_in_code(invocation)
-        super().__init__(framework, invocation, versions, gpus)
+        super().__init__(invocation, versions, gpus)
 
     def _sets_arguments_in_code(self, invocation: Invocation) -> bool:
         source = self._source
@@ -378,6 +377,3 @@ class UnreadScript(ScriptCommand):
 
     def _sets_arguments_in_code(self, invocation: Invocation) -> bool:
         return True
-
-
-HF_TRAINER = Parser("hf-trainer", _match, ScriptCommand, is_script=True)

@@ -16,24 +16,20 @@ from swiftguard.frameworks import allocator, program
 from swiftguard.frameworks.bindings import Binding, Draft, attention
 from swiftguard.frameworks.command.flags import Flag
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.frameworks.command.topology import (
-    LOOPBACK,
-    Topology,
-    count_devices,
-    options_in,
-    torchrun_topology,
-)
-from swiftguard.frameworks.hf_trainer import HF_TRAINER, attach_config
+from swiftguard.frameworks.command.topology import LOOPBACK, Topology, count_devices, options_in, torchrun_topology
+from swiftguard.frameworks.hf_trainer import attach_config
 from swiftguard.frameworks.writing import TrialRun
 from swiftguard.knobs import Settings
 
+_PROGRAMS = ("llamafactory-cli", "lmf")
+_PACKAGES = ("llamafactory.cli", "llamafactory.launcher")
 _DEFAULT_LENGTH = 2048
 _DISABLES = "disable_gradient_checkpointing"
 _ATTENTION: Mapping[str | None, str | None] = {"auto": None, "disabled": "eager"}
 
 
 def _subcommand(invocation: Invocation) -> str | None:
-    return program.subcommand(invocation, LLAMA_FACTORY.programs, r"llamafactory\.cli")
+    return program.subcommand(invocation, _PROGRAMS, r"llamafactory\.cli")
 
 
 def _match(invocation: Invocation) -> int:
@@ -50,6 +46,8 @@ def _match(invocation: Invocation) -> int:
 
 class LlamaFactoryCommand(program.ProgramCommand):
     NAME = "LLaMA-Factory"
+    framework = replace(program.ProgramCommand.framework, programs=_PROGRAMS, packages=_PACKAGES)
+    match = staticmethod(_match)
     _variables_read = (*program.ProgramCommand._variables_read, "NPROC_PER_NODE", "MASTER_PORT", "FORCE_TORCHRUN")
     _list_keys = ("label_names", "report_to")
 
@@ -148,9 +146,8 @@ class LlamaFactoryCommand(program.ProgramCommand):
     def _bind(self) -> dict[str, Binding]:
         bindings, arguments = super()._bind(), self._arguments
         why_fixed = program.PACKING_SETS_THE_STEP if self._packs else None
-        if arguments.given(
-            "tokenized_path"
-        ):  # a launch with a lower cap would read, or write, that folder all the same
+        # A launch with a lower cap would read, or write, that folder all the same.
+        if arguments.given("tokenized_path"):
             why_fixed = "the rows are kept, already cut, in tokenized_path"
             bindings["max_pixels"] = replace(bindings["max_pixels"], why_fixed=why_fixed)
         bindings["max_length"] = self._bind_length("cutoff_len", default=_DEFAULT_LENGTH, why_fixed=why_fixed)
@@ -209,12 +206,3 @@ class LlamaFactoryCommand(program.ProgramCommand):
     def _write_trial(self, draft: Invocation, trial: TrialRun) -> None:
         super()._write_trial(draft, trial)
         draft.arguments.remove("use_swanlab")
-
-
-LLAMA_FACTORY = replace(
-    HF_TRAINER,
-    match=_match,
-    parse=LlamaFactoryCommand,
-    programs=("llamafactory-cli", "lmf"),
-    packages=("llamafactory.cli", "llamafactory.launcher"),
-)

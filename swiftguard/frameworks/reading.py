@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from swiftguard.core import Job
@@ -55,14 +55,14 @@ _INPUT_WORDS = ("data", "model", "file", "path", "config", "adapters", "plugins"
 class CommandReader(ABC):
     """A subclass binds the knobs, and supplies what its framework does differently."""
 
+    framework: Framework
+    match: Callable[[Invocation], int]  # 0 if the command is not its own. The highest wins; "some Trainer script" is 1
+
     _eval_strategy_flags: Sequence[str] = ("eval_strategy", "evaluation_strategy")
     _model_flags: Sequence[str] = ("model", "model_id_or_path", "model_name_or_path", "model_path", "model_name")
     _variables_read: Sequence[str] = ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF")
 
-    def __init__(
-        self, framework: Framework, invocation: Invocation, versions: Mapping[str, str], gpus: int | None
-    ) -> None:
-        self.framework = framework
+    def __init__(self, invocation: Invocation, versions: Mapping[str, str], gpus: int | None) -> None:
         self._invocation = invocation
         self._arguments = invocation.arguments
         self._versions = versions

@@ -28,13 +28,13 @@ FILES = {
 }
 
 
-@pytest.fixture(params=FRAMEWORKS, ids=lambda framework: framework.parse.__name__)
+@pytest.fixture(params=FRAMEWORKS, ids=lambda reader: reader.__name__)
 def training(request, work):
     for name, content in FILES.items():
         work.write(name, content)
     work.install("4.6.0", trl="0.23.0")
-    assert request.param.parse.__name__ in EXAMPLES, "a new framework needs a command in EXAMPLES"
-    found = work.read(EXAMPLES[request.param.parse.__name__])
+    assert request.param.__name__ in EXAMPLES, "a new framework needs a command in EXAMPLES"
+    found = work.read(EXAMPLES[request.param.__name__])
     assert found.framework is request.param
     return found
 

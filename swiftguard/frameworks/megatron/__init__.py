@@ -15,7 +15,7 @@ from swiftguard.frameworks.command.installation import Version
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.topology import Topology
 from swiftguard.frameworks.megatron import checkpoints, losses, versions
-from swiftguard.frameworks.ms_swift import MS_SWIFT, SwiftCommand, find_entry
+from swiftguard.frameworks.ms_swift import CHECKPOINTS, SwiftCommand, find_entry
 from swiftguard.frameworks.ms_swift.versions import label, tuner_flags
 from swiftguard.frameworks.writing import TrialRun, redirect_outputs
 from swiftguard.knobs import Settings
@@ -30,6 +30,7 @@ _WRITTEN = (
     *("micro_batch_size", "global_batch_size", _TENSOR_PARALLEL, *_FULL_RECOMPUTE, "optimizer_cpu_offload"),
     *("train_iters", "train_samples", "finetune", "tensorboard_dir", "wandb_save_dir"),
 )
+_CHECKPOINTS = replace(CHECKPOINTS, marker=checkpoints.MARKER, is_complete=checkpoints.is_complete)
 _WITH_A_REFERENCE = ("dpo", "kto", "grpo")
 
 
@@ -39,6 +40,9 @@ def _match(invocation: Invocation) -> int:
 
 
 class MegatronCommand(SwiftCommand):
+    framework = replace(SwiftCommand.framework, programs=("megatron",), checkpoints=_CHECKPOINTS)
+    match = staticmethod(_match)
+
     def _infer_version(self, names: Collection[str], deepspeed: str | None) -> Version:
         return versions.infer(names)
 
@@ -279,12 +283,3 @@ class MegatronCommand(SwiftCommand):
 
     def _warnings(self) -> list[str]:
         return [warning for warning in super()._warnings() if "another version" not in warning]
-
-
-MEGATRON = replace(
-    MS_SWIFT,
-    match=_match,
-    parse=MegatronCommand,
-    programs=("megatron",),
-    checkpoints=replace(MS_SWIFT.checkpoints, marker=checkpoints.MARKER, is_complete=checkpoints.is_complete),
-)

@@ -24,7 +24,6 @@ from swiftguard.frameworks.ms_swift import versions as history
 from swiftguard.frameworks.ms_swift.adapters import has_another_adapter
 from swiftguard.frameworks.ms_swift.frames import Frames
 from swiftguard.frameworks.ms_swift.pixels import CAP_VARIABLES, Pixels
-from swiftguard.frameworks.parser import Parser
 from swiftguard.frameworks.reading import FLOAT32, HALF_PRECISION_FLAGS, NO_VISION_TOWER
 from swiftguard.frameworks.writing import TrainerConfig, TrainingCommand, TrialRun
 from swiftguard.frameworks.zero import Zero
@@ -35,6 +34,8 @@ SUBCOMMANDS = ("sft", "pt", "rlhf", *history.RLHF_SHORTCUTS)
 _ENTRY_FILE = re.compile(r"(?:^|[/.])swift[/.]cli[/.](_megatron[/.])?(sft|pt|rlhf|main)(?:\.py)?$")
 _ENTRY_CALL = re.compile(r"\b(megatron_)?(sft|pt|pretrain|rlhf)_main\(\)")
 _CAPS = ("max_pixels", "max_frames")
+# 2.x puts the model type between the output folder and its versions.
+CHECKPOINTS = CheckpointLayout(r"v\d+-\d{8}-\d{6}", ("v*-*-*", "*/v*-*-*"))
 _TRUNCATION = {"truncation_left": "left", "ignore": "delete"}
 
 
@@ -65,11 +66,11 @@ def find_entry(invocation: Invocation) -> Entry | None:
 
 
 class SwiftCommand(TrainingCommand):
+    framework = Framework("ms-swift", programs=("swift",), packages=("swift.cli",), checkpoints=CHECKPOINTS)
+    match = staticmethod(_match)
     _variables_read = (*TrainingCommand._variables_read, "NPROC_PER_NODE", "MASTER_PORT", *CAP_VARIABLES)
 
-    def __init__(
-        self, framework: Framework, invocation: Invocation, versions: Mapping[str, str], gpus: int | None
-    ) -> None:
+    def __init__(self, invocation: Invocation, versions: Mapping[str, str], gpus: int | None) -> None:
         arguments = invocation.arguments
         entry = find_entry(invocation)
         assert entry
@@ -86,7 +87,7 @@ class SwiftCommand(TrainingCommand):
         config.settle_precedence(invocation, self._version, through_cli=entry.through_cli)
         if not self._is_2:
             self._eval_strategy_flags = ("eval_strategy",)
-        super().__init__(framework, invocation, versions, gpus)
+        super().__init__(invocation, versions, gpus)
 
     def _infer_version(self, names: Collection[str], deepspeed: str | None) -> Version:
         return history.infer(names, deepspeed, self._entry.subcommand)
@@ -358,14 +359,3 @@ class SwiftCommand(TrainingCommand):
             super()._write_cpu_flag(draft)
         if self._has_launcher:
             draft.arguments.set("ddp_backend", "gloo")
-
-
-MS_SWIFT = Parser(
-    "ms-swift",
-    _match,
-    SwiftCommand,
-    programs=("swift",),
-    packages=("swift.cli",),
-    # 2.x puts the model type between the output folder and its versions.
-    checkpoints=CheckpointLayout(r"v\d+-\d{8}-\d{6}", ("v*-*-*", "*/v*-*-*")),
-)

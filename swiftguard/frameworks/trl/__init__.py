@@ -15,7 +15,7 @@ from swiftguard.frameworks.command.installation import Version, parse_version
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.launchers import Torchrun
 from swiftguard.frameworks.command.topology import Topology, count_devices
-from swiftguard.frameworks.hf_trainer import HF_TRAINER, TRL_CONFIG, TRL_TRAINER, ScriptCommand, source_of
+from swiftguard.frameworks.hf_trainer import TRL_CONFIG, TRL_TRAINER, ScriptCommand, source_of
 from swiftguard.frameworks.trl import launching
 from swiftguard.runtime.shared.rollout_rules import unlisted
 
@@ -31,7 +31,7 @@ _GENERATING = ("grpo", "rloo", "distillation")
 
 
 def _match_script(invocation: Invocation) -> int:
-    return 2 if _method(source_of(invocation)) and HF_TRAINER.match(invocation) else 0
+    return 2 if _method(source_of(invocation)) and ScriptCommand.match(invocation) else 0
 
 
 def _method(source: str) -> str | None:
@@ -43,7 +43,7 @@ def _method(source: str) -> str | None:
 
 
 def _typed_subcommand(invocation: Invocation) -> str | None:
-    return program.subcommand(invocation, TRL.programs, r"trl\.cli(?:\.main)?")
+    return program.subcommand(invocation, TrlProgram.framework.programs, r"trl\.cli(?:\.main)?")
 
 
 def _task(invocation: Invocation) -> str | None:
@@ -53,6 +53,8 @@ def _task(invocation: Invocation) -> str | None:
 
 
 class TrlCommand(ScriptCommand):
+    match = staticmethod(_match_script)
+
     @property
     def _trl(self) -> Version | None:
         return parse_version(self._versions.get("trl"))
@@ -101,6 +103,8 @@ class TrlCommand(ScriptCommand):
 
 class TrlProgram(program.ProgramCommand, TrlCommand):
     NAME = "TRL"
+    framework = replace(ScriptCommand.framework, programs=("trl",), packages=("trl.cli", "trl.scripts"))
+    match = staticmethod(lambda invocation: 3 if _task(invocation) else 0)
     _config_flag = "--config"
     _list_keys = (
         *("reward_funcs", "reward_weights", "loss_weights", "label_names", "report_to"),
@@ -171,13 +175,3 @@ class TrlProgram(program.ProgramCommand, TrlCommand):
 
     def _in_a_file(self, item: Flag) -> Any:
         return item.values if (self._task, item.name) == ("dpo", "loss_type") else super()._in_a_file(item)
-
-
-TRL_SCRIPT = replace(HF_TRAINER, match=_match_script, parse=TrlCommand)
-TRL = replace(
-    HF_TRAINER,
-    match=lambda invocation: 3 if _task(invocation) else 0,
-    parse=TrlProgram,
-    programs=("trl",),
-    packages=("trl.cli", "trl.scripts"),
-)
