@@ -291,6 +291,7 @@ class ScriptCommand(TrainingCommand):
         # DeepSpeed's config is filled in from the flags before any Trainer is built, so no side file can stand in.
         flags_go_further = not self._set_in_code and (self._adjusts_batch or self._has_several_trainers)
         return super()._traits() | {
+            "spread_model": self._spare_gpus or (self._places_model and (self._visible or 0) > 1),
             "own_loop": has_a_loop and not re.search(r"Trainer\b|" + _PARSER, source),
             "further_trainer_under_zero" if self._zero.used else "further_trainer": flags_go_further,
         }
@@ -315,9 +316,6 @@ class ScriptCommand(TrainingCommand):
     @property
     def _places_model(self) -> bool:
         return bool(self._arguments.given("device_map") or re.search(r"device_map\s*=\s*.auto", self._source))
-
-    def _spreads_the_model(self) -> bool:
-        return self._spare_gpus or (self._places_model and (self._visible or 0) > 1)
 
     def _quantises(self) -> bool:
         switches = ("load_in_4bit", "load_in_8bit", "q_lora", "qlora", "use_qlora", "use_4bit", "use_4bit_quantization")

@@ -33,7 +33,7 @@ OUTPUT_FLAGS = (
 
 # Versions of transformers.
 _FETCHES_WHOLE_STEPS_SINCE = (4, 46)
-_SMOOTHS_OVER_THE_STEP_SINCE = (5, 15)
+_SMOOTHS_OVER_THE_STEP_SINCE = (5, 15)  # a label-smoothed loss is divided by the tokens of the whole step
 
 _COUNTS_OF_ROWS = ("batch_size", "grad_accum", "eval_batch_size")
 _MOST_ROWS = 1_000_000  # the search lists the divisors of batch × accumulation
@@ -119,10 +119,6 @@ class CommandReader(ABC):
         """Such as sft or dpo, for `objectives`."""
 
     @abstractmethod
-    def _spreads_the_model(self) -> bool:
-        """Whether one process uses several devices."""
-
-    @abstractmethod
     def _quantises(self) -> bool: ...
 
     @abstractmethod
@@ -190,11 +186,6 @@ class CommandReader(ABC):
     @property
     def _transformers(self) -> Version | None:
         return parse_version(self._versions.get("transformers"))
-
-    @property
-    def _smooths_over_the_step(self) -> bool:
-        """Whether a label-smoothed loss is known to be divided by the tokens of the whole step."""
-        return (self._transformers or ()) >= _SMOOTHS_OVER_THE_STEP_SINCE
 
     @property
     def _deepspeed_casts_weights(self) -> bool:
@@ -282,6 +273,7 @@ class CommandReader(ABC):
     def _traits(self) -> dict[str, object]:
         """By their names in the table of traits. A framework adds its own."""
         arguments, topology, task = self._arguments, self._topology, self._objective
+        smooths_over_the_step = (self._transformers or ()) >= _SMOOTHS_OVER_THE_STEP_SINCE
         is_cut_off = topology.meeting is None
         return {
             "server_stays_taken": self._vllm_mode == "server",
@@ -300,7 +292,7 @@ class CommandReader(ABC):
             "finds_its_batch": arguments.boolean("auto_find_batch_size"),
             "drops_last": arguments.boolean("dataloader_drop_last"),
             "groups_by_length": self._groups_by_length,
-            "smooths_each_batch": arguments.number("label_smoothing_factor", 0) > 0 and not self._smooths_over_the_step,
+            "smooths_each_batch": arguments.number("label_smoothing_factor", 0) > 0 and not smooths_over_the_step,
             **({} if self._zero.supplies_optimizer else optimizers.traits_of(arguments)),
             **objectives.traits_of(task, self._losses, arguments, self._variables),
             **(self._traits_of_rollouts() if task in objectives.GENERATING_TASKS else {}),
@@ -315,7 +307,6 @@ class CommandReader(ABC):
         launcher, is_alone = self._invocation.launcher, self._topology.ranks == 1
         is_inspected = self._versions.keys() & {"ms-swift", "transformers"}
         return {
-            "spread_model": self._spreads_the_model(),
             "no_deepspeed": is_inspected and "deepspeed" not in self._versions and not self._zero.used,
             "no_process_group": isinstance(launcher, Accelerate) and not launcher.distributes and is_alone,
             "float32_weights": self._deepspeed_casts_weights and not self._zero.used,

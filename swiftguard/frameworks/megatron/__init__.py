@@ -20,7 +20,7 @@ from swiftguard.frameworks.ms_swift.versions import label, tuner_flags
 from swiftguard.frameworks.writing import TrialRun, redirect_outputs
 from swiftguard.knobs import Settings
 from swiftguard.runtime.shared.cost import divisors
-from swiftguard.runtime.shared.traits import BATCH, FLAGS, WIDTH, why_not
+from swiftguard.runtime.shared.traits import BATCH, FLAGS, TRAITS, WIDTH, ZERO, why_not
 
 _TENSOR_PARALLEL = "tensor_model_parallel_size"
 _FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": "1"}
@@ -182,9 +182,11 @@ class MegatronCommand(SwiftCommand):
     def _traits(self) -> dict[str, object]:
         arguments, names = self._arguments, self._names
         rows = (arguments.integer("micro_batch_size") or 1) * self._topology.data_parallel
+        is_adam = (arguments.text("optimizer") or "adam") == "adam"
         hidden = arguments.mapping("megatron_extra_kwargs").keys() & {*_WRITTEN, *astuple(names)}
         return {
-            **super()._traits(),
+            # It shards and offloads by itself, so what forbids ZeRO does not count.
+            **{name: holds for name, holds in super()._traits().items() if not TRAITS[name][0] & ZERO},
             **losses.traits_of(self._objective, arguments, is_mended=self._is_mended),
             "megatron": True,
             "old_megatron": self._version < versions.SEARCHED_SINCE and label(versions.SEARCHED_SINCE),
@@ -193,6 +195,9 @@ class MegatronCommand(SwiftCommand):
             # An epoch ends with its last whole micro-batch. Within one epoch, that moves no more than a seed does.
             "epochs": not self._streams and arguments.number(names.epochs, 1) != 1,
             "unshuffled": not self._streams and not arguments.boolean("dataset_shuffle", default=True),
+            "megatron_fsdp": arguments.boolean("use_megatron_fsdp"),
+            "no_distributed_adam": not (is_adam and arguments.boolean("use_distributed_optimizer", default=True)),
+            "widest": not self._wider_sizes(),
             "saves_no_optimizer": arguments.boolean("no_save_optim"),
             "rereads_its_stream": arguments.boolean("streaming"),
             "skips_prompts": self._objective == "grpo" and not self._is_mended,
@@ -202,17 +207,6 @@ class MegatronCommand(SwiftCommand):
     def _traits_of_rollouts(self) -> dict[str, object]:
         """Its losses are its own, and `losses` has their rules."""
         return objectives.traits_of_rollouts("grpo", self._arguments) if self._objective == "grpo" else {}
-
-    def _traits_of_sharding(self) -> dict[str, object]:
-        arguments = self._arguments
-        is_adam = (arguments.text("optimizer") or "adam") == "adam"
-        return {
-            # These bear on ZeRO, and it offloads by itself.
-            **dict.fromkeys(("fsdp", "needs_whole_weights", "other_optimizer"), False),
-            "megatron_fsdp": arguments.boolean("use_megatron_fsdp"),
-            "no_distributed_adam": not (is_adam and arguments.boolean("use_distributed_optimizer", default=True)),
-            "widest": not self._wider_sizes(),
-        }
 
     def _wider_sizes(self) -> tuple[int, ...]:
         """Within a node. Only a local model shows its heads; for another, a failed trial rules a size out."""

@@ -149,10 +149,6 @@ class SwiftCommand(TrainingCommand):
         return by_variables or super()._has_launcher
 
     @property
-    def _smooths_over_the_step(self) -> bool:
-        return False  # it calls the smoother itself, without the step's token count
-
-    @property
     def _deepspeed_casts_weights(self) -> bool:
         arguments = self._arguments
         if self._is_2:  # its dtype decides the mixed precision too, and full tuning in fp16 loads float32
@@ -165,9 +161,6 @@ class SwiftCommand(TrainingCommand):
     def _splits_model(self) -> bool:
         single = self._variables.get("SWIFT_SINGLE_DEVICE_MODE") == "1"
         return not single and (self._visible or 0) >= 2 * self._topology.ranks_per_node
-
-    def _spreads_the_model(self) -> bool:
-        return self._splits_model or bool(self._arguments.given("device_map", "device_map_config"))
 
     def _quantises(self) -> bool:
         return bool(self._arguments.integer("quant_bits", "quantization_bit", minimum=0))
@@ -329,20 +322,19 @@ class SwiftCommand(TrainingCommand):
 
     def _traits(self) -> dict[str, object]:
         arguments, has_a_server = self._arguments, self._vllm_mode == "server"
+        # A server keeps one with its own `vllm_enable_lora`, which the trainer's command does not show.
+        replaces_the_adapter = "ms-swift" in self._versions and self._at(history.SENDS_ADAPTER_AT_START)
         names_no_model = self._is_2 or not arguments.given("model")
         return super()._traits() | {
             "ray": arguments.boolean("use_ray"),
-            "server_keeps_adapter": has_a_server and self._server_may_keep_an_adapter,
+            "server_keeps_adapter": has_a_server and not (self._trains_all_weights or replaces_the_adapter),
             "server_stays_taken": has_a_server and not self._at(history.RECONNECTS_TO_SERVER),
             "model_in_checkpoint": arguments.given("resume_from_checkpoint") and names_no_model,
             "old_swift": self._is_2,
+            # It calls the smoother itself, without the step's token count.
+            "smooths_each_batch": arguments.number("label_smoothing_factor", 0) > 0,
+            "spread_model": self._splits_model or arguments.given("device_map", "device_map_config"),
         }
-
-    @property
-    def _server_may_keep_an_adapter(self) -> bool:
-        """It does with its own `vllm_enable_lora`, which the trainer's command does not show."""
-        is_known_to_replace_it = "ms-swift" in self._versions and self._at(history.SENDS_ADAPTER_AT_START)
-        return not (self._trains_all_weights or is_known_to_replace_it)
 
     def _traits_of_rollouts(self) -> dict[str, object]:
         version, loss = self._versions.get("ms-swift"), " ".join(self._losses) or "grpo"
