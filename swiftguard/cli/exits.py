@@ -8,14 +8,10 @@ import sys
 
 import click
 
-from swiftguard.cli import publishing
 from swiftguard.cli.commands import cli
 from swiftguard.core import EXIT_OWN_ERROR, Command, UserError
 from swiftguard.report.console import Console, drop_unwritten
 from swiftguard.store.secrets import Secrets
-
-for _command in publishing.COMMANDS:
-    cli.add_command(_command)
 
 
 def exit_code_of_command() -> int:

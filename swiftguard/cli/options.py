@@ -50,6 +50,7 @@ state_dir_option = option(
     "--state-dir", metavar="DIR", default=".swiftguard", help="For the journal, trial logs and remembered recipes."
 )
 json_option = option("--json", "as_json", is_flag=True, help="Print JSON.")
+DURATION = _Parsed("duration", parse_duration)
 _PERCENT = _Parsed("percent", parse_percent)
 _SEARCH_OPTIONS = (
     option(
@@ -100,7 +101,7 @@ _SEARCH_OPTIONS = (
     ),
     option(
         "--peer-wait",
-        type=_Parsed("duration", parse_duration),
+        type=DURATION,
         help="How long they wait for each other to start.  [default: 2m; 45s under c10d]",
     ),
     option("--verbose", is_flag=True, help="Also show each launch's command, and each prediction with its reason."),

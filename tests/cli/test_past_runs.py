@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from swiftguard.cli.publishing import report
+from swiftguard.cli.commands import report
 from swiftguard.core import UserError
 from swiftguard.store.recipe import write_recipe
 from swiftguard.store.runs import JOURNAL, read_run
