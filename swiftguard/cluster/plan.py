@@ -9,10 +9,11 @@ import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from swiftguard.core import VARIABLE_NAME, Command, Policy, UserError
 from swiftguard.documents.values import Value, read_values
+from swiftguard.frameworks.command.files import absolute
 from swiftguard.knobs import KNOBS
 from swiftguard.store.files import is_stream
 from swiftguard.units import parse_duration, parse_headroom, parse_percent, parse_size
@@ -22,7 +23,8 @@ MAX_SEARCHES = 20_000
 DEFAULT_POLICY = Policy(train=False)
 T = TypeVar("T")
 
-_POLICY_KEYS = ("keep", "headroom", "max_data_loss", "max_token_loss")
+_SHARES = {"headroom": parse_headroom, "max_data_loss": parse_percent, "max_token_loss": parse_percent}
+_POLICY_KEYS = ("keep", *_SHARES)
 _NAME_BYTES = 100  # two names make one file name
 _QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", re.DOTALL)
 _OPERATOR = re.compile(r"(?:^|\s)(\|\|?|&&?|;|<|\d?>>?(?:&\d)?|#)(?=\s|$)")
@@ -81,14 +83,10 @@ def read_plan(path: Path) -> Plan:
                 f"{other.job.name!r} and {pair.job.name!r} would share the recipe {pair.name}.yaml. Rename one."
             )
     return Plan(
-        Path(_beside(folder, fields["output"].text() if "output" in fields else "nightly")),
+        Path(absolute(fields["output"].text() if "output" in fields else "nightly", folder)),
         fields["timeout"].parsed(parse_duration) if "timeout" in fields else parse_duration("30m"),
         tuple(pairs.values()),
     )
-
-
-def _beside(folder: str, path: str) -> str:
-    return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
 
 
 def _uniquely_named(value: Value, read: Callable[[Value], T]) -> list[T]:
@@ -136,15 +134,9 @@ def _accelerator(text: str) -> str:
 
 def _policy(fields: Mapping[str, Value], policy: Policy) -> Policy:
     """Each key that is given replaces the value in `policy`."""
-    if "keep" in fields:
-        policy = replace(policy, keep=_knobs(fields["keep"]))
-    if "headroom" in fields:
-        policy = replace(policy, headroom=fields["headroom"].parsed(parse_headroom))
-    if "max_data_loss" in fields:
-        policy = replace(policy, max_data_loss=fields["max_data_loss"].parsed(parse_percent))
-    if "max_token_loss" in fields:
-        policy = replace(policy, max_token_loss=fields["max_token_loss"].parsed(parse_percent))
-    return policy
+    keep = _knobs(fields["keep"]) if "keep" in fields else policy.keep
+    shares: dict[str, Any] = {key: fields[key].parsed(parse) for key, parse in _SHARES.items() if key in fields}
+    return replace(policy, keep=keep, **shares)
 
 
 def _knobs(value: Value) -> tuple[str, ...]:
@@ -173,7 +165,7 @@ def _job(value: Value, folder: str, policy: Policy) -> PlannedJob:
         env[name] = setting.text()
     line = fields["command"]
     words = [word.text() for word in line.items()] if line.is_list else line.parsed(_split)
-    command = Command.of_words(words, env, _beside(folder, fields["workdir"].text() if "workdir" in fields else "."))
+    command = Command.of_words(words, env, absolute(fields["workdir"].text() if "workdir" in fields else ".", folder))
     if not command.argv or not command.argv[0]:
         raise line.error("it names no program. Write one, as in: swift sft --model ...")
     name = _name(fields["name"])

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import AnyStr
 
+import click
+
 from swiftguard.diagnose.patterns import lazy
 
 LONGEST_LINE = 4096
 _LONGEST_LEAD = 400
 
-_CONTROL = lazy(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00\ufeff]")
 _PREFIX = lazy(
     r"""(?x)
     (?:[^|]{0,120}\d%\|[^|]*\|[^\[]{0,40}\[[^\]]*\](?:\[A)?)?  # a bar leaves the cursor on its own line
@@ -41,7 +42,7 @@ _RAISED_LATER = lazy(r"(?<![\w.'\"`])" + _EXCEPTION + ": ")
 
 def decode(data: bytes) -> str:
     text = data.decode(errors="replace").replace("\xa0", " ")  # as a web page's text has them
-    return _CONTROL().sub("", text) if "\x1b" in text or "\0" in text or "\ufeff" in text else text
+    return click.unstyle(text).replace("\0", "").replace("\ufeff", "")
 
 
 def abridged(text: AnyStr, head: int, tail: int) -> AnyStr:

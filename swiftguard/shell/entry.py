@@ -11,6 +11,7 @@ from swiftguard.core import Command, Job, Policy, UserError
 from swiftguard.report.console import Console
 from swiftguard.run import hooks
 from swiftguard.run.request import Request, Result
+from swiftguard.runtime.shared import cgroups
 from swiftguard.shell.passing import run_once
 from swiftguard.side_files.plans import adopting
 from swiftguard.store.secrets import Secrets
@@ -77,7 +78,7 @@ def _on_this_machine(job: Job, machine: Machine) -> Job:
     on_cpu = job.on_cpu or not machine.has_accelerator(job.env.get("CUDA_VISIBLE_DEVICES"))
     job = replace(job, on_cpu=on_cpu, on_cuda=not on_cpu and machine.has_nvidia_cards)
     needed = (job.weights_size or 0) * (_OFFLOAD_FULL if job.trains_all_weights else 1)
-    if job.offload_stages and not job.settings.offload and needed > machine.free_host_memory():
+    if job.offload_stages and not job.settings.offload and needed > cgroups.free_memory():
         return replace(job, offload_stages=(), fixed={**job.fixed, "offload": "the host has too little free memory"})
     return job
 

@@ -242,7 +242,3 @@ class Machine:
                 return [{"name": gpu.name, "memory": gpu.memory()[0]} for gpu in gpus]
         name = f"CPU ({os.uname().machine})" if on_cpu else "an accelerator that NVML does not show"
         return [{"name": name, "memory": psutil.virtual_memory().total}]
-
-    @staticmethod
-    def free_host_memory() -> int:
-        return cgroups.free_memory()
