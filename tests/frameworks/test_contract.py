@@ -35,7 +35,7 @@ def training(request, work):
     work.install("4.6.0", trl="0.23.0")
     assert request.param.__name__ in EXAMPLES, "a new framework needs a command in EXAMPLES"
     found = work.read(EXAMPLES[request.param.__name__])
-    assert found.framework is request.param
+    assert type(found) is request.param
     return found
 
 
