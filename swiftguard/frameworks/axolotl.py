@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 
 from swiftguard.core import Job
@@ -55,14 +54,14 @@ class AxolotlCommand(program.ProgramCommand):
     _model_flags = ("base_model",)
     _default_output = "model-out"
 
-    def _read_command(self, invocation: Invocation, versions: Mapping[str, str]) -> None:
+    def _read_command(self, invocation: Invocation) -> None:
         arguments = invocation.arguments
         self._through_cli = _subcommand(invocation) is not None
         if self._through_cli:
             invocation.take_subcommand()
             self._choose_launcher(invocation)
         if _put_the_path_first(arguments.flags):
-            self._attach(invocation, arguments.flags.items[0])
+            invocation.take_config(arguments.flags.items[0], self.NAME)
         else:
             arguments.problems.append("Axolotl is given no config file")
         arguments.edits_the_file = True

@@ -21,7 +21,6 @@ class Draft(Invocation):
     ranks: int
     side: SideFiles
     savers: list[str] = field(default_factory=list)  # that a side file is to turn on
-    syncs_each_batch: bool = False  # likewise
 
 
 @dataclass(frozen=True)
@@ -56,25 +55,15 @@ def count(arguments: Arguments, *names: str, default: Any, always: bool = False)
 
 
 def by_side_file(name: str, files: Mapping[str, str], on: Any = True, off: Any = False) -> Binding:
-    """A saver that the trainer has no flag for."""
+    """A saver, or FSDP's gradient_sync: the trainer has no flag for it."""
 
     def write(draft: Draft, wanted: Any) -> None:
         draft.savers += [name] * (wanted == on)
 
-    if any(name in plan.step.switches for plan in plans_in(files).values()):
+    plans = plans_in(files).values()
+    if any(plan.sync_each_batch if name == "gradient_sync" else name in plan.step.switches for plan in plans):
         return Binding(on, "a side file", why_fixed="it is already on", in_trainer=False)
     return Binding(off, write=write, in_trainer=False)
-
-
-def gradient_sync(files: Mapping[str, str]) -> Binding:
-    """FSDP's. A side file turns it."""
-
-    def write(draft: Draft, wanted: str | None) -> None:
-        draft.syncs_each_batch = wanted == "each-batch"
-
-    if any(plan.sync_each_batch for plan in plans_in(files).values()):
-        return Binding("each-batch", "a side file", why_fixed="it is already on", in_trainer=False)
-    return Binding("each-step", write=write, in_trainer=False)
 
 
 def attention(arguments: Arguments, name: str, meanings: Mapping[str | None, str | None] | None = None) -> Binding:

@@ -6,7 +6,6 @@ import copy
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
 
 from swiftguard.core import Job, PixelControl, UserError
 from swiftguard.documents import DOCUMENT_SUFFIXES
@@ -21,8 +20,8 @@ from swiftguard.frameworks.command.topology import Topology
 from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import find_family
 from swiftguard.frameworks.reading import NO_VISION_TOWER
-from swiftguard.frameworks.writing import TrainingCommand
-from swiftguard.knobs import KNOBS
+from swiftguard.frameworks.writing import SPLIT, TrainingCommand
+from swiftguard.knobs import KNOBS, Settings
 from swiftguard.runtime.attach.arguments import AS_REHEARSED, RENAMED
 
 DEFAULT_BATCH = 8
@@ -67,18 +66,12 @@ def _match(invocation: Invocation) -> int:
 
 
 def source_of(invocation: Invocation) -> str:
-    if invocation.source is None:
-        invocation.source = _read_source(invocation)
-    return invocation.source
-
-
-def _read_source(invocation: Invocation) -> str:
     """The script's own. Where that does not show the Trainer's arguments, also what it uses of its modules."""
-    own = invocation.script_source()
-    if _parses(own) or _builds(own):
-        return own
-    used = used_source(Modules(invocation))
-    return f"{own}\n{used}" if re.search(r"Trainer[()]", used) and _shows_a_trainer(used) else own
+    if invocation.source is None:
+        own = invocation.script_source()
+        used = "" if _parses(own) or _builds(own) else used_source(Modules(invocation))
+        invocation.source = f"{own}\n{used}" if re.search(r"Trainer[()]", used) and _shows_a_trainer(used) else own
+    return invocation.source
 
 
 def _shows_a_trainer(source: str) -> bool:
@@ -125,9 +118,7 @@ def _keys(section: Mapping[str, object]) -> Iterator[str]:
 def attach_config(invocation: Invocation, *, strict: bool) -> None:
     """Takes a file for the Trainer's arguments only when it holds some. `strict`: a broken one is an error."""
     arguments = invocation.arguments
-    items = arguments.flags.items
-    first = items[0] if items and not items[0].spelling else None
-    item = first or arguments.flags.find("config")
+    item = arguments.flags.first_operand() or arguments.flags.find("config")
     if item is None or not item.values or not item.values[0].lower().endswith(DOCUMENT_SUFFIXES):
         return
     try:
@@ -139,8 +130,9 @@ def attach_config(invocation: Invocation, *, strict: bool) -> None:
     if config and not config.content.keys().isdisjoint({*_DISTINCTIVE_FLAGS, *(["output_dir"] if strict else [])}):
         arguments.config, arguments.config_flag = config, item
         # Scripts commonly read a file only when it is their sole argument.
-        arguments.precedence = Precedence.FILE_ONLY if first and len(items) == 1 else Precedence.FLAGS_WIN
-        if item is not first:
+        is_alone = not item.spelling and len(arguments.flags.items) == 1
+        arguments.precedence = Precedence.FILE_ONLY if is_alone else Precedence.FLAGS_WIN
+        if item.spelling:
             invocation.env_block, invocation.env_block_wins = "env", True
 
 
@@ -150,9 +142,39 @@ class ScriptCommand(TrainingCommand):
     _default_output = "trainer_output"
 
     def __init__(self, invocation: Invocation, versions: Mapping[str, str], gpus: int | None) -> None:
-        self._source = self._take_apart(invocation, versions)
+        self._source = self._take_apart(invocation)
         self._set_in_code = self._sets_arguments_in_code(invocation)
+        self._modules = self._own_modules(invocation)
+        self._adjusts_batch = further_trainers.adjusts_batch(self._modules)
+        self._flags_go_further = self._adjusts_batch or further_trainers.builds_several(self._modules)
         super().__init__(invocation, versions, gpus)
+
+    def splits_by_flags(self, settings: Settings, original: Settings) -> bool:
+        """A flag reaches every Trainer of a script, and is wrong for one that takes only half of the split from it."""
+        parsed = self.job.settings
+        if self._set_in_code or original.rows_per_step != parsed.rows_per_step:
+            return False
+        if settings.zero_stage:  # DeepSpeed's config is filled in from the flags, before any Trainer is built
+            return True
+        return not (self._flags_go_further or self.ignores_flags) and original.split == parsed.split
+
+    def _changes_in_code(self, settings: Settings, original: Settings) -> dict[str, dict[str, object]]:
+        by_flags = self.splits_by_flags(settings, original)
+        if by_flags and original.trains_like(self.job.settings) and not self.ignores_flags:
+            return {}
+        own = original.with_values_of(settings, SPLIT) if by_flags else original
+        return {
+            name: {"from": getattr(own, knob), "to": getattr(settings, knob)}
+            for knob, name in self._overridable.items()
+            if knob in SPLIT or getattr(own, knob) != getattr(settings, knob)
+        }
+
+    @property
+    def _overridable(self) -> dict[str, str]:
+        """The knobs that can be set again after a script's code has set them, each with the Trainer's name for it."""
+        bound = self.bindings.items()
+        turnable = (pair for pair in bound if not (KNOBS[pair[0]].needs_restart or KNOBS[pair[0]].is_saver))
+        return {knob: binding.attribute or binding.flags[-1] for knob, binding in turnable if binding.flags}
 
     def _sets_arguments_in_code(self, invocation: Invocation) -> bool:
         source = self._source
@@ -160,19 +182,10 @@ class ScriptCommand(TrainingCommand):
             return not (_has_flags(invocation) and re.search(_PARSER, source))
         return _builds_a_trainer(source) and not (_parses(source) or _has_flags(invocation))
 
-    @cached_property
-    def _modules(self) -> list[Module]:
-        return Modules(self._invocation).all()
+    def _own_modules(self, invocation: Invocation) -> list[Module]:
+        return Modules(invocation).all()
 
-    @cached_property
-    def _has_several_trainers(self) -> bool:
-        return further_trainers.builds_several(self._modules)
-
-    @cached_property
-    def _adjusts_batch(self) -> bool:
-        return further_trainers.adjusts_batch(self._modules)
-
-    def _take_apart(self, invocation: Invocation, versions: Mapping[str, str]) -> str:
+    def _take_apart(self, invocation: Invocation) -> str:
         """Finds the config file and any launcher. Returns the source from which the rest must be guessed."""
         source = source_of(invocation)
         attach_config(invocation, strict=_parses(source))
@@ -289,7 +302,7 @@ class ScriptCommand(TrainingCommand):
         source = self._source
         has_a_loop = "Accelerator(" in source and "add_argument(" in source
         # DeepSpeed's config is filled in from the flags before any Trainer is built, so no side file can stand in.
-        flags_go_further = not self._set_in_code and (self._adjusts_batch or self._has_several_trainers)
+        flags_go_further = self._flags_go_further and not self._set_in_code
         return super()._traits() | {
             "spread_model": self._spare_gpus or (self._places_model and (self._visible or 0) > 1),
             "own_loop": has_a_loop and not re.search(r"Trainer\b|" + _PARSER, source),

@@ -66,7 +66,7 @@ class LlamaFactoryCommand(program.ProgramCommand):
                 )
         return replace(command, argv=tuple(shorter.get(word, word) for word in command.argv))
 
-    def _read_command(self, invocation: Invocation, versions: Mapping[str, str]) -> None:
+    def _read_command(self, invocation: Invocation) -> None:
         self._takes_rank_variables = _subcommand(invocation) is not None and not invocation.launcher.distributes
         if _subcommand(invocation):
             invocation.take_subcommand()
@@ -76,7 +76,7 @@ class LlamaFactoryCommand(program.ProgramCommand):
             parts = (word.partition("=") for word in overrides)
             items = (Flag(key, [value], joined=True) if equals else Flag("", [key]) for key, equals, value in parts)
             arguments.flags.items = [Flag("", [path]), *items]
-            self._attach(invocation, arguments.flags.items[0])
+            invocation.take_config(arguments.flags.items[0], self.NAME)
             arguments.edits_the_file = True
             if dashed := next((word for word in overrides if word.startswith("-")), None):
                 arguments.problems.append(f"after a config file, LLaMA-Factory takes key=value, and not {dashed}")

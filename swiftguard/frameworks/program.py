@@ -6,9 +6,8 @@ import copy
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,7 +15,7 @@ from swiftguard.core import Job
 from swiftguard.documents import to_text
 from swiftguard.frameworks.bindings import Binding, flag
 from swiftguard.frameworks.command.arguments import as_scalar
-from swiftguard.frameworks.command.files import ConfigFile, SideFiles
+from swiftguard.frameworks.command.files import SideFiles
 from swiftguard.frameworks.command.flags import Flag
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.modules import Module
@@ -55,6 +54,7 @@ class ProgramCommand(ScriptCommand):
     NAME: ClassVar[str]
     _config_flag: ClassVar[str] = ""  # before the path of its file
     _list_keys: ClassVar[Collection[str]] = ()  # that its file must hold as a list, even of one
+    _reads_max_pixels = False
     _looks_for_a_checkpoint = False  # in its output folder, unless it is given one
 
     @property
@@ -80,24 +80,16 @@ class ProgramCommand(ScriptCommand):
         )
 
     @abstractmethod
-    def _read_command(self, invocation: Invocation, versions: Mapping[str, str]) -> None:
+    def _read_command(self, invocation: Invocation) -> None:
         """Sorts its words into subcommand, config file, overrides and the options of a launcher."""
 
-    def _take_apart(self, invocation: Invocation, versions: Mapping[str, str]) -> str:
-        self._read_command(invocation, versions)
+    def _take_apart(self, invocation: Invocation) -> str:
+        self._read_command(invocation)
         arguments = invocation.arguments
-        first = next(iter(arguments.flags.items), None)
-        if first and first.values and not first.spelling and arguments.config_flag is None:
+        if arguments.config_flag is None and (first := arguments.flags.first_operand()):
             rule = f"Put {self._config_flag} before it" if self._config_flag else "Give it a name that ends in .yaml"
             arguments.problems.append(f"{self.NAME} does not take {first.values[0]} as its config. {rule}")
         return ""
-
-    def _attach(self, invocation: Invocation, item: Flag) -> None:
-        arguments = invocation.arguments
-        arguments.config_flag = item
-        arguments.config = ConfigFile.load(
-            invocation.path(item.values[0]), f"the {self.NAME} config", arguments.problems
-        )
 
     def _belongs_in_a_file(self, item: Flag) -> bool:
         return item.name.isidentifier()
@@ -108,13 +100,8 @@ class ProgramCommand(ScriptCommand):
         values = item.values if _TEXT_KEYS.fullmatch(item.name) else list(map(as_scalar, item.values))
         return values if len(values) > 1 or item.name in self._list_keys else values[0]
 
-    @cached_property
-    def _modules(self) -> list[Module]:
+    def _own_modules(self, invocation: Invocation) -> list[Module]:
         return []
-
-    @property
-    def _reads_max_pixels(self) -> bool:
-        return False
 
     @property
     def _may_not_train(self) -> bool:

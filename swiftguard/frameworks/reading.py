@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from swiftguard.core import Job
-from swiftguard.frameworks import allocator, objectives, optimizers, pitfalls, vllm, zero
-from swiftguard.frameworks.bindings import Binding, by_side_file, gradient_sync
+from swiftguard.frameworks import allocator, objectives, optimizers, pitfalls, zero
+from swiftguard.frameworks.bindings import Binding, by_side_file
 from swiftguard.frameworks.command.arguments import FALSE_WORDS
 from swiftguard.frameworks.command.files import ConfigFile
 from swiftguard.frameworks.command.installation import Version, parse_version
@@ -18,7 +18,7 @@ from swiftguard.frameworks.command.launchers import Accelerate
 from swiftguard.frameworks.command.topology import Topology, count_devices, outside_topology
 from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import Model
-from swiftguard.knobs import KNOBS, SAVERS, Settings
+from swiftguard.knobs import SAVERS, Settings
 from swiftguard.runtime.shared import traits
 from swiftguard.runtime.shared.plan import IN_STEP_SAVERS
 from swiftguard.runtime.shared.traits import why_not
@@ -61,6 +61,7 @@ class CommandReader(ABC):
     _eval_strategy_flags: Sequence[str] = ("eval_strategy", "evaluation_strategy")
     _model_flags: Sequence[str] = ("model", "model_id_or_path", "model_name_or_path", "model_path", "model_name")
     _variables_read: Sequence[str] = ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF")
+    _default_vllm_mode: str | None = None
 
     def __init__(self, invocation: Invocation, versions: Mapping[str, str], gpus: int | None) -> None:
         self._invocation = invocation
@@ -85,13 +86,15 @@ class CommandReader(ABC):
         self._model = Model.inspect(name, invocation.path(name)) if name else Model()
         self._zero = self._read_zero()
         self._topology = self._with_parallelism(self._topology)
+        files = invocation.command.files
         self.bindings = {
             "expandable_segments": allocator.bind(self._variables),
-            **{name: by_side_file(name, invocation.command.files) for name in IN_STEP_SAVERS},
-            **({"gradient_sync": gradient_sync(invocation.command.files)} if self._uses_fsdp else {}),
+            **{name: by_side_file(name, files) for name in IN_STEP_SAVERS},
             **self._zero.bind(),
             **self._bind(),
         }
+        if self._uses_fsdp:
+            self.bindings["gradient_sync"] = by_side_file("gradient_sync", files, "each-batch", "each-step")
         self.job = self._read_job()
 
     @property
@@ -131,13 +134,6 @@ class CommandReader(ABC):
         return zero.Zero.read(self._invocation, {})
 
     @property
-    def _overridable(self) -> dict[str, str]:
-        """The knobs that can be set again after a script's code has set them, each with the Trainer's name for it."""
-        bound = self.bindings.items()
-        turnable = (pair for pair in bound if not (KNOBS[pair[0]].needs_restart or KNOBS[pair[0]].is_saver))
-        return {knob: binding.attribute or binding.flags[-1] for knob, binding in turnable if binding.flags}
-
-    @property
     def _losses(self) -> list[str]:
         return self._arguments.values("loss_type") or []
 
@@ -168,7 +164,11 @@ class CommandReader(ABC):
 
     @property
     def _vllm_mode(self) -> str | None:
-        return vllm.mode(self._arguments, is_used=self._uses_vllm, default=None)
+        """colocate or server. None without vLLM, or where the command does not show which."""
+        if not self._uses_vllm:
+            return None
+        has_address = self._arguments.given("vllm_server_host", "vllm_server_base_url")
+        return "server" if has_address else self._arguments.text("vllm_mode") or self._default_vllm_mode
 
     @property
     def _compiles(self) -> bool:
@@ -274,7 +274,9 @@ class CommandReader(ABC):
         """By their names in the table of traits. A framework adds its own."""
         arguments, topology, task = self._arguments, self._topology, self._objective
         smooths_over_the_step = (self._transformers or ()) >= _SMOOTHS_OVER_THE_STEP_SINCE
+        launcher = self._invocation.launcher
         is_cut_off = topology.meeting is None
+        is_inspected = self._versions.keys() & {"ms-swift", "transformers"}
         return {
             "server_stays_taken": self._vllm_mode == "server",
             "lone_rank": is_cut_off and topology.started_outside and f"{topology.ranks} ranks ({topology.origin})",
@@ -296,23 +298,16 @@ class CommandReader(ABC):
             **({} if self._zero.supplies_optimizer else optimizers.traits_of(arguments)),
             **objectives.traits_of(task, self._losses, arguments, self._variables),
             **(self._traits_of_rollouts() if task in objectives.GENERATING_TASKS else {}),
-            **self._traits_of_sharding(),
+            "no_deepspeed": is_inspected and "deepspeed" not in self._versions and not self._zero.used,
+            "no_process_group": isinstance(launcher, Accelerate) and not launcher.distributes and topology.ranks == 1,
+            "float32_weights": self._deepspeed_casts_weights and not self._zero.used,
+            "on_the_host": self._visible == 0,
+            "one_rank": topology.ranks == 1,
         }
 
     def _traits_of_rollouts(self) -> dict[str, object]:
         """For a task that generates. A framework overrides it where `rollout_rules` lists its trainers."""
         return {"unlisted": self._objective.upper()}
-
-    def _traits_of_sharding(self) -> dict[str, object]:
-        launcher, is_alone = self._invocation.launcher, self._topology.ranks == 1
-        is_inspected = self._versions.keys() & {"ms-swift", "transformers"}
-        return {
-            "no_deepspeed": is_inspected and "deepspeed" not in self._versions and not self._zero.used,
-            "no_process_group": isinstance(launcher, Accelerate) and not launcher.distributes and is_alone,
-            "float32_weights": self._deepspeed_casts_weights and not self._zero.used,
-            "on_the_host": self._visible == 0,
-            "one_rank": is_alone,
-        }
 
     def _warnings(self) -> list[str]:
         flags = dict.fromkeys(name for binding in self.bindings.values() for name in binding.flags)

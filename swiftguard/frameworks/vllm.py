@@ -11,14 +11,6 @@ GENERATING_TASKS = ("grpo", "gkd")
 _SWIFT_OFFLOADS = ("offload_model", "offload_optimizer")
 
 
-def mode(arguments: Arguments, *, is_used: bool, default: str | None) -> str | None:
-    """colocate or server. None without vLLM, or where the command does not show which."""
-    if not is_used:
-        return None
-    has_address = arguments.given("vllm_server_host", "vllm_server_base_url")
-    return "server" if has_address else arguments.text("vllm_mode") or default
-
-
 def bind_in_swift(arguments: Arguments) -> dict[str, Binding]:
     level = arguments.integer("sleep_level", minimum=0) or 0
 

@@ -6,7 +6,6 @@ import copy
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 from swiftguard.core import Command, Meeting, UserError
@@ -24,7 +23,7 @@ from swiftguard.runtime.shared.plan import Plan
 from swiftguard.runtime.shared.recipe_plan import RecipePlan
 from swiftguard.side_files.plans import with_plan
 
-_SPLIT = ("batch_size", "grad_accum")
+SPLIT = ("batch_size", "grad_accum")
 _AS_TYPED = Plan()
 _TRACKERS_OFF = {"WANDB_MODE": "disabled", "SWANLAB_MODE": "disabled", "COMET_MODE": "disabled"}
 _NOT_IN_A_TRIAL = (
@@ -85,17 +84,13 @@ class TrainingCommand(CommandReader):
         if settings.trains_like(original):  # the arguments stay as they were typed
             asked = parsed if settings == original else parsed.with_allocator_of(settings)
             return self._edited(asked, side_dir, trial, resume, plan, anew)
-        by_flags = self.splits_by_flags(settings, original)
         command = self._edited(self._by_arguments(settings, original), side_dir, trial, resume, plan, anew)
-        if not self.framework.is_script or (by_flags and original.trains_like(parsed) and not self.ignores_flags):
-            return command
-        own = original.with_values_of(settings, _SPLIT) if by_flags else original
-        changes = {
-            name: {"from": getattr(own, knob), "to": getattr(settings, knob)}
-            for knob, name in self._overridable.items()
-            if knob in _SPLIT or getattr(own, knob) != getattr(settings, knob)
-        }
+        changes = self._changes_in_code(settings, original)
         return self._following(command, RecipePlan(Plan(training=plan.training), changes), side_dir)
+
+    def _changes_in_code(self, settings: Settings, original: Settings) -> dict[str, dict[str, object]]:
+        """The Trainer's arguments that no flag can be trusted to set, as a plan holds them."""
+        return {}
 
     @property
     def goes_on_from(self) -> str | None:
@@ -108,20 +103,8 @@ class TrainingCommand(CommandReader):
         return self.job.resume_from
 
     def splits_by_flags(self, settings: Settings, original: Settings) -> bool:
-        """A flag reaches every Trainer of a script, and is wrong for one that takes only half of the split from it."""
-        job = self.job
-        if not self.framework.is_script:
-            return True
-        if job.set_in_code or original.rows_per_step != job.settings.rows_per_step:
-            return False
-        if settings.zero_stage:  # DeepSpeed's config is filled in from the flags, before any Trainer is built
-            return True
-        goes_further = job.adjusts_batch or self._has_several_trainers
-        return not (goes_further or self.ignores_flags) and original.split == job.settings.split
-
-    @cached_property
-    def _has_several_trainers(self) -> bool:
-        return False
+        """Otherwise a plan sets the batch size and the accumulation."""
+        return True
 
     def retarget(
         self,
@@ -175,7 +158,7 @@ class TrainingCommand(CommandReader):
     def _by_arguments(self, settings: Settings, original: Settings) -> Settings:
         if self.splits_by_flags(settings, original):
             return settings
-        return settings.with_values_of(self.job.settings, (*_SPLIT, "eval_batch_size"))
+        return settings.with_values_of(self.job.settings, (*SPLIT, "eval_batch_size"))
 
     def _draft(self, settings: Settings, ranks: int, side_dir: Path) -> Draft:
         return Draft(**vars(copy.deepcopy(self._invocation)), settings=settings, ranks=ranks, side=SideFiles(side_dir))
@@ -209,7 +192,7 @@ class TrainingCommand(CommandReader):
         if in_trainer and resume:
             self._write_resume(draft, resume)
         plan = plan.with_switches(dict.fromkeys(draft.savers, "sdpa"))
-        return self._following(draft.join(draft.side), RecipePlan(plan, {}, draft.syncs_each_batch), side_dir)
+        return self._following(draft.join(draft.side), RecipePlan(plan, {}, "gradient_sync" in draft.savers), side_dir)
 
     def _following(self, command: Command, plan: RecipePlan, side_dir: Path) -> Command:
         return with_plan(command, self._invocation.environment.inherited, side_dir, plan)

@@ -104,6 +104,10 @@ class Flags:
         """The last of its repeats, which is the one that counts."""
         return next((item for item in reversed(self.items) if item.name in names), None)
 
+    def first_operand(self) -> Flag | None:
+        """The word before any flag, where a config file may stand."""
+        return next((item for item in self.items[:1] if item.values and not item.spelling), None)
+
     def text(self, *names: str) -> str | None:
         item = self.find(*names)
         return item.values[0] if item and item.values else None

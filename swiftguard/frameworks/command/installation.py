@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
 from swiftguard.frameworks.command.files import absolute, head_of
@@ -33,25 +32,20 @@ def installed_versions(program: str, environment: CommandEnvironment) -> dict[st
     executable = environment.which(program)
     if executable is None and not program.endswith(".py"):
         return {}
-    interpreter = interpreter_of(program, environment)
+    interpreter = _interpreter_of(program, environment)
     python, folders = _ask(interpreter, environment) if interpreter else (None, [])
     extra = environment.variables().get("PYTHONPATH", "").split(os.pathsep)
     versions = _list_packages([*(absolute(folder, environment.cwd) for folder in extra if folder), *folders])
     if not versions.keys() & {"ms-swift", "transformers"}:
-        for site in _sites_beside(filter(None, (executable, interpreter))):
+        for site in _sites_beside(executable, interpreter):
             versions = _list_packages([str(site)]) | versions
             python = python or site.parent.name.removeprefix("python")
     return {"python": python, **versions} if python else versions
 
 
-def interpreter_of(program: str, environment: CommandEnvironment) -> str | None:
-    executable = environment.which(program)
-    return _interpreter(executable, environment) if executable else environment.which("python")
-
-
 def sites_of(program: str, environment: CommandEnvironment) -> list[Path]:
     """Found without starting the interpreter."""
-    return _sites_beside(filter(None, [interpreter_of(program, environment)]))
+    return _sites_beside(_interpreter_of(program, environment))
 
 
 def shebang(path: str) -> list[str]:
@@ -63,7 +57,10 @@ def shebang(path: str) -> list[str]:
     return words
 
 
-def _interpreter(executable: str, environment: CommandEnvironment) -> str | None:
+def _interpreter_of(program: str, environment: CommandEnvironment) -> str | None:
+    executable = environment.which(program)
+    if executable is None:
+        return environment.which("python")
     if PYTHON.fullmatch(os.path.basename(executable)):
         return executable
     named = [word for word in shebang(executable)[:1] if PYTHON.fullmatch(os.path.basename(word))]
@@ -95,8 +92,8 @@ def _ask(interpreter: str, environment: CommandEnvironment) -> tuple[str | None,
     return (lines[0], [line for line in lines[1:] if line]) if lines else (None, [])
 
 
-def _sites_beside(executables: Iterable[str]) -> list[Path]:
-    prefixes = dict.fromkeys(Path(executable).parent.parent for executable in executables)
+def _sites_beside(*executables: str | None) -> list[Path]:
+    prefixes = dict.fromkeys(Path(executable).parent.parent for executable in executables if executable)
     return [site for prefix in prefixes for site in sorted(prefix.glob("lib/python*/site-packages"))]
 
 

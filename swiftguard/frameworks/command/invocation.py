@@ -10,8 +10,8 @@ from typing import Any
 
 from swiftguard.core import Command
 from swiftguard.frameworks.command.arguments import Arguments
-from swiftguard.frameworks.command.files import SideFiles, absolute, head_of
-from swiftguard.frameworks.command.flags import Flags
+from swiftguard.frameworks.command.files import ConfigFile, SideFiles, absolute, head_of
+from swiftguard.frameworks.command.flags import Flag, Flags
 from swiftguard.frameworks.command.launchers import Launcher, split_launcher
 from swiftguard.frameworks.command.wrappers import CommandEnvironment, unwrap
 
@@ -63,6 +63,12 @@ class Invocation:
         subcommand, *words = self.arguments.flags.words()
         self.launcher.target.append(subcommand)
         self.arguments.flags = Flags.parse(words)
+
+    def take_config(self, item: Flag, trainer: str) -> None:
+        """The first value of `item` names the trainer's config file."""
+        arguments = self.arguments
+        arguments.config_flag = item
+        arguments.config = ConfigFile.load(self.path(item.values[0]), f"the {trainer} config", arguments.problems)
 
     def start_through(self, kind: type[Launcher], options: Flags, before_options: Sequence[str] = ()) -> None:
         """For a program that hands `options` to a launcher of this kind."""

@@ -42,6 +42,7 @@ def _match(invocation: Invocation) -> int:
 class MegatronCommand(SwiftCommand):
     framework = replace(SwiftCommand.framework, programs=("megatron",), checkpoints=_CHECKPOINTS)
     match = staticmethod(_match)
+    _splits_model = False
 
     def _infer_version(self, names: Collection[str], deepspeed: str | None) -> Version:
         return versions.infer(names)
@@ -71,10 +72,6 @@ class MegatronCommand(SwiftCommand):
         return max(1, ranks // (others * (settings.tensor_parallel or self._tensor_parallel)))
 
     @property
-    def _splits_model(self) -> bool:
-        return False
-
-    @property
     def _trains_all_weights(self) -> bool:
         has_adapter = self._arguments.given("adapters", self._names.adapter, "mcore_ref_adapter", "ref_adapter_load")
         return (self._arguments.text(*tuner_flags(self._version)) or "full") == "full" and not has_adapter
@@ -82,10 +79,6 @@ class MegatronCommand(SwiftCommand):
     @property
     def _uses_vllm(self) -> bool:
         return self._objective in vllm.GENERATING_TASKS and self._arguments.boolean("use_vllm", default=True)
-
-    @property
-    def _vllm_mode(self) -> str | None:
-        return vllm.mode(self._arguments, is_used=self._uses_vllm, default=None)
 
     def _evaluates_during_training(self) -> bool:
         return super()._evaluates_during_training() and self._arguments.integer("eval_iters", minimum=None) != 0

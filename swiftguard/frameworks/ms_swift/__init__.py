@@ -22,8 +22,7 @@ from swiftguard.frameworks.models import family_of_template, find_family
 from swiftguard.frameworks.ms_swift import config
 from swiftguard.frameworks.ms_swift import versions as history
 from swiftguard.frameworks.ms_swift.adapters import has_another_adapter
-from swiftguard.frameworks.ms_swift.frames import Frames
-from swiftguard.frameworks.ms_swift.pixels import CAP_VARIABLES, Pixels
+from swiftguard.frameworks.ms_swift.pixels import CAP_VARIABLES, Pixels, bind_frames
 from swiftguard.frameworks.reading import FLOAT32, HALF_PRECISION_FLAGS, NO_VISION_TOWER
 from swiftguard.frameworks.writing import TrainerConfig, TrainingCommand, TrialRun
 from swiftguard.frameworks.zero import Zero
@@ -85,6 +84,8 @@ class SwiftCommand(TrainingCommand):
         )
         self._is_2 = self._version < (3,)
         config.settle_precedence(invocation, self._version, through_cli=entry.through_cli)
+        if entry.program == "swift":
+            self._default_vllm_mode = self._at(history.DEFAULT_VLLM_MODE)
         if not self._is_2:
             self._eval_strategy_flags = ("eval_strategy",)
         super().__init__(invocation, versions, gpus)
@@ -179,8 +180,7 @@ class SwiftCommand(TrainingCommand):
 
     @property
     def _vllm_mode(self) -> str | None:
-        is_used = self._uses_vllm and self._objective in vllm.GENERATING_TASKS
-        return vllm.mode(self._arguments, is_used=is_used, default=self._at(history.DEFAULT_VLLM_MODE))
+        return super()._vllm_mode if self._objective in vllm.GENERATING_TASKS else None
 
     def _bind(self) -> dict[str, Binding]:
         arguments = self._arguments
@@ -208,8 +208,9 @@ class SwiftCommand(TrainingCommand):
         utils = parse_version(self._versions.get("qwen-vl-utils"))
         self._pixels = Pixels(self._invocation, family, self._version, utils)
         frames = find_frame_control((*names, self._model.config.get("model_type"), self._model.short_name), family)
-        self._frames = Frames(self._invocation, frames if family and not self._is_2 else None)
-        return {"max_pixels": self._pixels.bind(is_known=is_known), "max_frames": self._frames.bind()}
+        self._frames = frames if family and not self._is_2 else None
+        pixels = self._pixels.bind(is_known=is_known)
+        return {"max_pixels": pixels, "max_frames": bind_frames(self._invocation, self._frames)}
 
     def learn_the_model(self, job: Job, vision_names: tuple[str, ...]) -> Job:
         if vision_names != self._vision_names:
@@ -219,9 +220,7 @@ class SwiftCommand(TrainingCommand):
                 self.bindings[knob] = replace(binding, value=self.bindings[knob].value)  # which a render compares with
         others = {knob: why for knob, why in job.fixed.items() if knob not in _CAPS}
         fixed = {knob: why for knob in _CAPS if (why := self.bindings[knob].why_fixed)}
-        return replace(
-            job, fixed=others | fixed, pixel_control=self._pixels.control, frame_control=self._frames.control
-        )
+        return replace(job, fixed=others | fixed, pixel_control=self._pixels.control, frame_control=self._frames)
 
     def _bind_accumulation(self) -> Binding:
         """Its default depends on other settings, so it is always stated."""
@@ -284,7 +283,7 @@ class SwiftCommand(TrainingCommand):
             truncation_flag="truncation_strategy",
             length_needs_restart=job.packing or truncation == "split",
             pixel_control=self._pixels.control,
-            frame_control=self._frames.control,
+            frame_control=self._frames,
             output_dir=self._invocation.path(arguments.text("output_dir") or os.path.join("output", by_model)),
             trains_all_weights=self._trains_all_weights,
         )

@@ -9,7 +9,6 @@ from typing import Any
 
 from swiftguard.documents import DOCUMENT_SUFFIXES, to_text
 from swiftguard.frameworks.command.arguments import Arguments, Precedence, as_scalar
-from swiftguard.frameworks.command.files import ConfigFile
 from swiftguard.frameworks.command.installation import Version
 from swiftguard.frameworks.command.invocation import SHAPING_VARIABLE, Invocation
 from swiftguard.frameworks.ms_swift import versions as history
@@ -31,15 +30,11 @@ _BOOLEANS = ("true", "false")
 
 def attach(invocation: Invocation) -> None:
     """Loads the file first, since its keys may be all that tells the version."""
-    arguments = invocation.arguments
-    first = arguments.flags.items[0] if arguments.flags.items else None
-    if first and not first.spelling and first.values[0].lower().endswith(DOCUMENT_SUFFIXES):
-        arguments.config_flag = first
-    elif (flag := arguments.flags.find("config")) and flag.values:
-        arguments.config_flag = flag
-    if arguments.config_flag:
-        path = invocation.path(arguments.config_flag.values[0])
-        arguments.config = ConfigFile.load(path, "the ms-swift config", arguments.problems)
+    flags = invocation.arguments.flags
+    first = flags.first_operand()
+    item = first if first and first.values[0].lower().endswith(DOCUMENT_SUFFIXES) else flags.find("config")
+    if item and item.values:
+        invocation.take_config(item, "ms-swift")
 
 
 def settle_precedence(invocation: Invocation, version: Version, *, through_cli: bool) -> None:

@@ -1,11 +1,11 @@
-"""The variables and flags by which ms-swift caps the size of an image."""
+"""The variables and flags by which ms-swift caps the size of an image, and the frames of a video."""
 
 from __future__ import annotations
 
 import json
 import re
 
-from swiftguard.core import PixelControl
+from swiftguard.core import FrameControl, PixelControl
 from swiftguard.families import FAMILIES, OTHER, PIXELS, QWEN2, QWEN3, QWEN_FRAMES, TOKENS, Family
 from swiftguard.frameworks.bindings import Binding
 from swiftguard.frameworks.command.arguments import whole_number
@@ -28,13 +28,13 @@ _SIZING_NAME = re.compile(rf"(?i)(?=.*(?:{_VISUAL_WORD}))(?:(?:{_VISUAL_WORD}|{_
 _OF_ONE_MODEL = ("IMAGE_SIZE", "IMG_SIZE", "NUM_CROPS")  # DeepSeek's and Phi's templates read them
 
 
-def model_variables(invocation: Invocation) -> dict[str, str]:
+def _model_variables(invocation: Invocation) -> dict[str, str]:
     """ms-swift puts --model_kwargs into the environment."""
     kwargs = invocation.arguments.mapping("model_kwargs")
     return invocation.variables() | {key.upper(): str(value) for key, value in kwargs.items()}
 
 
-def write_model_variables(draft: Invocation, values: dict[str, int], main: str) -> None:
+def _write_model_variables(draft: Invocation, values: dict[str, int], main: str) -> None:
     kwargs = draft.arguments.mapping("model_kwargs")
     in_kwargs = {key: values[key.upper()] for key in kwargs if key.upper() in values}
     if in_kwargs:
@@ -42,6 +42,18 @@ def write_model_variables(draft: Invocation, values: dict[str, int], main: str) 
     for variable, value in values.items():
         if variable == main or variable not in map(str.upper, in_kwargs):
             draft.set_variable(variable, str(value))
+
+
+def bind_frames(invocation: Invocation, control: FrameControl | None) -> Binding:
+    if control is None:
+        return Binding(None, why_fixed="no cap on frames is known for this model")
+
+    def write(draft: Invocation, cap: int | None) -> None:
+        if cap:  # none leaves it as typed, since a journal from before this knob has none
+            _write_model_variables(draft, {control.name: cap}, control.name)
+
+    typed = whole_number(_model_variables(invocation).get(control.name))
+    return Binding(typed, control.name if typed else "the model's default", write)
 
 
 class Pixels:
@@ -52,7 +64,7 @@ class Pixels:
         self._flag = "max_pixels" if swift >= (3,) else "rescale_image"
         self._kwargs = self._arguments.mapping("model_kwargs")
         self._environment = invocation.variables()
-        self._variables = model_variables(invocation)
+        self._variables = _model_variables(invocation)
         self._is_identified = family not in (None, OTHER)
         if not self._is_identified:
             family = self._family_of_typed_variable() or family
@@ -89,7 +101,7 @@ class Pixels:
         values = {variable: self._count(variable, cap) for variable in (name, self._variable) if variable}
         if family.qwen_utils or name == PIXELS:
             values |= self._followers(name, cap)
-        write_model_variables(draft, values, name)
+        _write_model_variables(draft, values, name)
 
     def _family_of_typed_variable(self) -> Family | None:
         if self._variables.get(PIXELS):

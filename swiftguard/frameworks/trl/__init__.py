@@ -11,7 +11,7 @@ from swiftguard.core import Job
 from swiftguard.frameworks import objectives, program, vllm
 from swiftguard.frameworks.bindings import Binding
 from swiftguard.frameworks.command.flags import Flag
-from swiftguard.frameworks.command.installation import Version, parse_version
+from swiftguard.frameworks.command.installation import parse_version
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.launchers import Torchrun
 from swiftguard.frameworks.command.topology import Topology, count_devices
@@ -55,9 +55,11 @@ def _task(invocation: Invocation) -> str | None:
 class TrlCommand(ScriptCommand):
     match = staticmethod(_match_script)
 
-    @property
-    def _trl(self) -> Version | None:
-        return parse_version(self._versions.get("trl"))
+    def __init__(self, invocation: Invocation, versions: Mapping[str, str], gpus: int | None) -> None:
+        self._trl = parse_version(versions.get("trl"))
+        if self._trl:
+            self._default_vllm_mode = "colocate" if self._trl >= _COLOCATES_SINCE else "server"
+        super().__init__(invocation, versions, gpus)
 
     @property
     def _objective(self) -> str:
@@ -89,11 +91,6 @@ class TrlCommand(ScriptCommand):
         has_the_term = (self._trl or _ROUTER_LOSS_SINCE) >= _ROUTER_LOSS_SINCE
         return has_the_term and bool(by_default) and self._arguments.number("router_aux_loss_coef", 1) != 0
 
-    @property
-    def _vllm_mode(self) -> str | None:
-        default = ("colocate" if self._trl >= _COLOCATES_SINCE else "server") if self._trl else None
-        return vllm.mode(self._arguments, is_used=self._uses_vllm, default=default)
-
     def _bind(self) -> dict[str, Binding]:
         return {**super()._bind(), **(vllm.bind_in_trl(self._arguments) if self._vllm_mode == "colocate" else {})}
 
@@ -111,17 +108,17 @@ class TrlProgram(program.ProgramCommand, TrlCommand):
         *("lora_target_modules", "lora_target_parameters", "lora_modules_to_save"),
     )
 
-    def _read_command(self, invocation: Invocation, versions: Mapping[str, str]) -> None:
+    def _read_command(self, invocation: Invocation) -> None:
         self._task = _task(invocation) or ""
         through_cli = _typed_subcommand(invocation) is not None
         if through_cli:
             invocation.take_subcommand()
         if (item := invocation.arguments.flags.find("config")) and item.values:
-            self._attach(invocation, item)
+            invocation.take_config(item, self.NAME)
             invocation.env_block, invocation.env_block_wins = "env", True
         self._starts_ranks = through_cli and not invocation.launcher.distributes
         if self._starts_ranks:
-            launching.choose(invocation, parse_version(versions.get("trl")))
+            launching.choose(invocation, self._trl)
 
     @property
     def _objective(self) -> str:
