@@ -7,7 +7,6 @@ of nights and results have kept their format.
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -15,7 +14,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from swiftguard import runtime
 from swiftguard.core import Command
 from swiftguard.runtime.shared.recipe_plan import RecipePlan
 from swiftguard.side_files import plans
@@ -50,16 +48,6 @@ def with_todays_check(stored: dict[str, Any]) -> dict[str, Any]:
         return stored
     why = "the rows of an epoch's short last step would weigh otherwise"
     return {**stored, "check": {**check, "why_flags_differ": why}}
-
-
-def upgraded(document: Mapping[str, Any], command: Command) -> Command:
-    """The last recipes of format 1 held their plan as a side file."""
-    for folder in filter(plans.is_plan_folder, hooks_in(command.files)) if document["format"] == 1 else ():
-        with contextlib.suppress(KeyError, ValueError, TypeError, AttributeError):
-            data = json.loads(command.files[f"{folder}/{runtime.PLAN_FILE}"])
-            plan = RecipePlan.from_data({"rows": data.pop("budget", {}).get("rows"), **data})
-            command = plans.with_plan(plans.without(command, [folder]), {}, Path(folder).parent, plan)
-    return command
 
 
 def written_to(document: Mapping[str, Any], command: Command) -> str | None:

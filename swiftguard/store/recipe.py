@@ -20,7 +20,7 @@ from swiftguard.runtime.shared.codec import encode
 from swiftguard.runtime.shared.recipe_plan import RecipePlan
 from swiftguard.side_files import plans
 from swiftguard.side_files.moving import SUFFIX
-from swiftguard.side_files.python_path import folders_on, hooks_in, located
+from swiftguard.side_files.python_path import folders_on, located
 from swiftguard.store import migrate
 from swiftguard.store.files import check_writable, is_stream, write_atomically
 from swiftguard.store.secrets import Secrets
@@ -150,7 +150,7 @@ def command_of(document: Mapping[str, Any], path: Path) -> Command:
     """With the side files of its `plan`. They lie where its `env` has them, and else beside the recipe at `path`."""
     command = Command(tuple(document["command"]), document["env"], document["workdir"])
     command = replace(command, files={located(name, command): text for name, text in document.get("files", {}).items()})
-    named = [own for own in folders_on(command) if plans.is_plan_folder(own) and own not in hooks_in(command.files)]
+    named = list(filter(plans.is_plan_folder, folders_on(command)))
     data = document.get("plan") or []
     if named and not data:
         raise UserError(
@@ -161,7 +161,7 @@ def command_of(document: Mapping[str, Any], path: Path) -> Command:
     command = plans.without(command, named)
     for plan in data if isinstance(data, list) else [data]:
         command = plans.with_plan(command, {}, side_dir, RecipePlan.from_data(plan))
-    return migrate.upgraded(document, command)
+    return command
 
 
 def _checked(verdict: Verdict, original: Settings, is_in_pieces: bool) -> dict[str, float | str]:

@@ -1,6 +1,5 @@
 """A recipe of format 1 still runs its own side files, on a machine that has never seen its folder."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -40,18 +39,6 @@ def test_it_replays_and_the_next_recipe_keeps_its_side_files(machine, run):
     assert following["settings"].items() >= {name: own for name, own in stored["settings"].items() if own}.items()
     hooks = [name for name in stored.get("files", {}) if name.endswith("sitecustomize.py")]
     assert len(list(machine.folder.glob("r.files/*/__pycache__/sitecustomize.*"))) == len(hooks), "Python has run them"
-
-
-def test_a_plan_that_was_a_side_file_becomes_the_plan(machine):
-    folder = machine.folder / "r.files/plan-0123abcd"
-    files = {
-        f"{folder}/sitecustomize.py": "import swiftguard_runtime\n\nswiftguard_runtime.follow(__file__)\n",
-        f"{folder}/plan.json": '{"weighting": "rows", "budget": {"rows": 2}}\n',
-    }
-    recipe = {"format": 1, "command": ["swift", "sft"], "env": {"PYTHONPATH": str(folder)}, "files": files}
-    machine.write("r.yaml", json.dumps(recipe))
-    assert machine.guard("replay --recipe next.yaml r.yaml").returncode == 0
-    assert machine.recipe("next.yaml")["plan"] == {"rows": 2, "weighting": "rows"}
 
 
 @pytest.mark.extended
