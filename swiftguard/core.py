@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
-from swiftguard.knobs import Settings
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.plan import Budget
 from swiftguard.runtime.shared.protocol import Check, Measure, Parts, Survey, Tally
 from swiftguard.runtime.shared.search import DataLoss as DataLoss

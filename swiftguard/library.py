@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from swiftguard import runtime
-from swiftguard.knobs import KNOBS, Settings
+from swiftguard.runtime.shared.knobs import KNOBS, Settings
 
 Trainer = TypeVar("Trainer")
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import click
 
 from swiftguard.core import Command, Policy, UserError
-from swiftguard.knobs import KNOBS
 from swiftguard.run.request import Request
+from swiftguard.runtime.shared.knobs import KNOBS
 from swiftguard.units import parse_duration, parse_headroom, parse_percent, parse_size
 
 F = TypeVar("F", bound=Callable[..., Any])

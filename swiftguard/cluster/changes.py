@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from swiftguard.core import MIB
-from swiftguard.knobs import KNOBS
 from swiftguard.report import wording
 from swiftguard.report.results import CONCLUSIVE, DOES_NOT_FIT, FITS
+from swiftguard.runtime.shared.knobs import KNOBS
 from swiftguard.units import format_size
 
 Entry = Mapping[str, Any]

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from swiftguard.core import VARIABLE_NAME, Command, Policy, UserError
 from swiftguard.documents.values import Value, read_values
 from swiftguard.frameworks.command.files import absolute
-from swiftguard.knobs import KNOBS
+from swiftguard.runtime.shared.knobs import KNOBS
 from swiftguard.store.files import is_stream
 from swiftguard.units import parse_duration, parse_headroom, parse_percent, parse_size
 

@@ -9,7 +9,7 @@ from typing import Any
 from swiftguard.frameworks.command.arguments import Arguments
 from swiftguard.frameworks.command.files import SideFiles
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.knobs import Settings
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.side_files.plans import plans_in
 
 

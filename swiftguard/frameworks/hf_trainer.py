@@ -21,8 +21,8 @@ from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import find_family
 from swiftguard.frameworks.reading import NO_VISION_TOWER
 from swiftguard.frameworks.writing import SPLIT, TrainingCommand
-from swiftguard.knobs import KNOBS, Settings
 from swiftguard.runtime.attach.arguments import AS_REHEARSED, RENAMED
+from swiftguard.runtime.shared.knobs import KNOBS, Settings
 
 DEFAULT_BATCH = 8
 _RENAMED_SINCE = (5, 23)  # of transformers

@@ -19,7 +19,7 @@ from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.topology import LOOPBACK, Topology, count_devices, options_in, torchrun_topology
 from swiftguard.frameworks.hf_trainer import attach_config
 from swiftguard.frameworks.writing import TrialRun
-from swiftguard.knobs import Settings
+from swiftguard.runtime.shared.knobs import Settings
 
 _PROGRAMS = ("llamafactory-cli", "lmf")
 _PACKAGES = ("llamafactory.cli", "llamafactory.launcher")

@@ -18,8 +18,8 @@ from swiftguard.frameworks.command.launchers import Accelerate
 from swiftguard.frameworks.command.topology import Topology, count_devices, outside_topology
 from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import Model
-from swiftguard.knobs import SAVERS, Settings
 from swiftguard.runtime.shared import traits
+from swiftguard.runtime.shared.knobs import SAVERS, Settings
 from swiftguard.runtime.shared.plan import IN_STEP_SAVERS
 from swiftguard.runtime.shared.traits import why_not
 

@@ -18,7 +18,7 @@ from swiftguard.frameworks.command.launchers import STANDALONE_VARIABLES
 from swiftguard.frameworks.command.topology import LOOPBACK, Topology, torchrun_options
 from swiftguard.frameworks.file_edits import FileEdits
 from swiftguard.frameworks.reading import OUTPUT_FLAGS, CommandReader
-from swiftguard.knobs import Settings
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.plan import Plan
 from swiftguard.runtime.shared.recipe_plan import RecipePlan
 from swiftguard.side_files.plans import with_plan

@@ -13,7 +13,7 @@ from swiftguard.frameworks.command.arguments import whole_number
 from swiftguard.frameworks.command.files import ConfigFile
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.launchers import Accelerate
-from swiftguard.knobs import Settings
+from swiftguard.runtime.shared.knobs import Settings
 
 Presets = Mapping[str, tuple[int, bool]]  # name to stage and offload
 

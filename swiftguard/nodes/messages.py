@@ -14,8 +14,8 @@ from enum import Enum
 from typing import Any, TypeVar
 
 from swiftguard.core import Failure
-from swiftguard.knobs import Settings
 from swiftguard.runtime.shared.codec import decode, encode
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.protocol import Parts, Tally
 
 MOST_BYTES = 1 << 20

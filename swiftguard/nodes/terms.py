@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from swiftguard import __version__
 from swiftguard.core import Job, Policy
-from swiftguard.knobs import KNOBS
 from swiftguard.nodes.messages import Terms, digest
+from swiftguard.runtime.shared.knobs import KNOBS
 
 _VERSION = "the version of swiftguard"
 _OF_THE_JOB = (

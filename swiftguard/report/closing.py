@@ -8,10 +8,10 @@ from pathlib import Path
 
 from swiftguard.core import Command, DataLoss, Job, Kind, Policy, Status, Verdict
 from swiftguard.frameworks.file_edits import FileEdits
-from swiftguard.knobs import Settings
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.report.data_loss import tell_data_loss
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.losses import accepting_percent
 from swiftguard.search import is_searchable
 from swiftguard.search.history import STATIC_PHASES

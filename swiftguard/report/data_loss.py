@@ -9,9 +9,9 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from swiftguard.core import GIB, DataLoss, Job, Verdict
-from swiftguard.knobs import Settings
 from swiftguard.report import wording
 from swiftguard.report.console import Console
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.protocol import Row
 
 _ROWS_NAMED = 5

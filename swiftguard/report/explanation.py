@@ -6,8 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 from swiftguard.core import Job, Policy
-from swiftguard.knobs import KNOBS
 from swiftguard.report import wording
+from swiftguard.runtime.shared.knobs import KNOBS
 from swiftguard.runtime.shared.plan import IN_STEP_SAVERS
 from swiftguard.search import why_throwaway, why_unguarded
 from swiftguard.search.candidates import SWITCHES, Candidates

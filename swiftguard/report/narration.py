@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from swiftguard.core import Command, Job, MeasureRequest, Mode, Outcome, Phase, Policy, Trial, Verdict
-from swiftguard.knobs import SAVERS, Settings
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.report.data_loss import tell_data_loss
+from swiftguard.runtime.shared.knobs import SAVERS, Settings
 from swiftguard.runtime.shared.plan import Budget
 from swiftguard.runtime.shared.protocol import EMERGENCY_CHECKPOINT, Batch, Check, Refused
 from swiftguard.search import rejects_expandable

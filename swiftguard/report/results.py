@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from swiftguard.core import UserError
-from swiftguard.knobs import Settings
 from swiftguard.report import wording
 from swiftguard.runtime.shared.codec import decode
+from swiftguard.runtime.shared.knobs import Settings
 
 FORMAT = 1
 FILE_NAME = "results.json"

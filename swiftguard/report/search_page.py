@@ -7,9 +7,9 @@ from dataclasses import asdict
 from typing import Any
 
 from swiftguard.core import Command, Mode, Outcome, Status, Verdict
-from swiftguard.knobs import Settings
 from swiftguard.report import charts, wording
 from swiftguard.report.excerpts import last_launch_log, log_tail
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.search import original_settings
 from swiftguard.store.runs import Run
 from swiftguard.units import format_size

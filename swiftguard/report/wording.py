@@ -9,7 +9,7 @@ from dataclasses import asdict
 from math import isqrt
 
 from swiftguard.core import Command, DataLoss, Failure, Job, Kind, Mode, Policy
-from swiftguard.knobs import SAVERS, Settings
+from swiftguard.runtime.shared.knobs import SAVERS, Settings
 from swiftguard.runtime.shared.losses import loses_rows
 from swiftguard.runtime.shared.protocol import Parts, Tally
 from swiftguard.search.candidates import SCALING_KNOBS

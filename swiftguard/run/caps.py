@@ -7,9 +7,9 @@ from collections.abc import Collection
 
 from swiftguard.core import Status, UserError, Verdict
 from swiftguard.frameworks.ms_swift.pixels import CAP_VARIABLES
-from swiftguard.knobs import DATA_KNOBS, Settings
 from swiftguard.report import closing
 from swiftguard.run.controller import Controller
+from swiftguard.runtime.shared.knobs import DATA_KNOBS, Settings
 from swiftguard.store.files import write_atomically
 
 FILE_NAME = "swiftguard-caps.json"

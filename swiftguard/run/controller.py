@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 
 from swiftguard.core import DataLoss, Job, Mode, Outcome, Phase, Policy, Status, Trial, UserError, Verdict
 from swiftguard.frameworks import TrainingCommand
-from swiftguard.knobs import KNOBS, Settings
 from swiftguard.report.data_loss import with_places
 from swiftguard.report.narration import Narrator
 from swiftguard.run.consent import Consent
@@ -21,6 +20,7 @@ from swiftguard.run.resolved import ResolvedJob, resolve
 from swiftguard.run.resuming import RunCheckpoints
 from swiftguard.run.spec import Purpose, Specs
 from swiftguard.run.team import Disagreement, Team
+from swiftguard.runtime.shared.knobs import KNOBS, Settings
 from swiftguard.runtime.shared.protocol import Resolved
 from swiftguard.search import as_resolved, is_searchable, plan, why_throwaway, why_unguarded
 from swiftguard.search.asking import search_for

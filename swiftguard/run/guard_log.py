@@ -9,10 +9,10 @@ from typing import Any
 
 from swiftguard.core import Mode, Outcome, Phase, Trial
 from swiftguard.diagnose import diagnose_text
-from swiftguard.knobs import Settings
 from swiftguard.run.channel import Channel
 from swiftguard.run.spec import LaunchSpec
 from swiftguard.runtime.shared.cost import divisors
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.protocol import Refused, Rescued, Tally
 
 

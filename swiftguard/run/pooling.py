@@ -9,8 +9,8 @@ from typing import Any
 
 from swiftguard.core import Outcome, Setup
 from swiftguard.diagnose import advise
-from swiftguard.knobs import KNOBS, SAVERS, Settings
 from swiftguard.nodes.messages import Report
+from swiftguard.runtime.shared.knobs import KNOBS, SAVERS, Settings
 from swiftguard.runtime.shared.protocol import Tally
 
 _LOST_A_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exit|DistNetworkError|Rendezvous")

@@ -13,7 +13,6 @@ from swiftguard.core import Command, Job, Status, UserError, Verdict
 from swiftguard.frameworks import TrainingCommand
 from swiftguard.frameworks.command.invocation import PLACING_VARIABLE
 from swiftguard.frameworks.file_edits import FileEdits
-from swiftguard.knobs import Settings
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.run.journal import RunJournal
@@ -21,6 +20,7 @@ from swiftguard.run.request import Request
 from swiftguard.run.resolved import ResolvedJob
 from swiftguard.run.spec import as_flags, standing_alone
 from swiftguard.run.team import Team
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.losses import is_within_budget
 from swiftguard.runtime.shared.protocol import Check
 from swiftguard.search import why_unguarded

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from swiftguard.core import Job, Outcome, Policy
-from swiftguard.knobs import SAVERS, Settings
+from swiftguard.runtime.shared.knobs import SAVERS, Settings
 from swiftguard.runtime.shared.plan import IN_STEP_SAVERS
 from swiftguard.runtime.shared.protocol import Check
 from swiftguard.search import original_settings, why_unguarded

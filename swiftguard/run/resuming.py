@@ -11,12 +11,12 @@ from pathlib import Path
 from swiftguard.core import Job, Mode
 from swiftguard.frameworks import CheckpointLayout
 from swiftguard.frameworks.framework import TRAINER_STATE
-from swiftguard.knobs import KNOBS, Settings
 from swiftguard.report.narration import Narrator
 from swiftguard.run import checkpoints
 from swiftguard.run.checkpoints import Checkpoint
 from swiftguard.run.journal import RunJournal
 from swiftguard.run.team import Team
+from swiftguard.runtime.shared.knobs import KNOBS, Settings
 from swiftguard.store.runs import RealLaunch
 
 

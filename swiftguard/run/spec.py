@@ -9,10 +9,10 @@ from pathlib import Path
 
 from swiftguard.core import SHORT_TRIAL_STEPS, Command, Mode, Policy, Trial, Verdict
 from swiftguard.frameworks import TrainingCommand, TrialRun
-from swiftguard.knobs import Settings
 from swiftguard.run.checkpoints import Checkpoint
 from swiftguard.run.hooks import with_gpu_limit
 from swiftguard.run.resolved import ResolvedJob
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.plan import Budget, Plan
 from swiftguard.runtime.shared.protocol import Guard, Hooks, Rehearse, Resume
 from swiftguard.search import why_unguarded

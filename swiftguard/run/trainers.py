@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 
-from swiftguard.knobs import Settings
 from swiftguard.run.spec import LaunchSpec
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.protocol import Resolved
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from swiftguard.core import Phase, Trial
-from swiftguard.knobs import DATA_KNOBS
+from swiftguard.runtime.shared.knobs import DATA_KNOBS
 from swiftguard.runtime.shared.search import Reading, Search
 from swiftguard.search.history import History, may_cure
 

@@ -7,8 +7,8 @@ from functools import reduce
 from itertools import takewhile
 
 from swiftguard.core import Job, Policy, Trial
-from swiftguard.knobs import KNOBS, Settings
 from swiftguard.runtime.shared.cost import divisors, eval_sizes
+from swiftguard.runtime.shared.knobs import KNOBS, Settings
 
 Found = Trial | Settings | None  # the trial to run next, the settings that were settled on, or nothing
 

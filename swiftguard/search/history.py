@@ -21,8 +21,8 @@ from swiftguard.core import (
     Trial,
     Verdict,
 )
-from swiftguard.knobs import DATA_KNOBS, KNOBS, Saves, Settings
 from swiftguard.runtime.shared.data import DataView
+from swiftguard.runtime.shared.knobs import DATA_KNOBS, KNOBS, Saves, Settings
 from swiftguard.runtime.shared.search import NO_BATCH
 from swiftguard.search import vllm
 from swiftguard.search.candidates import SWITCHES, Candidates

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from swiftguard.core import DataLoss, Job, Kind, Mode, Outcome, Policy, Status, Trial, Verdict
-from swiftguard.knobs import Settings
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.search.guarding import why_throwaway
 from swiftguard.search.history import History, is_searchable, original_settings, rejects_expandable
 from swiftguard.search.strategies.bisection import bisect

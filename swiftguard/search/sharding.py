@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from swiftguard.knobs import Settings
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.protocol import Parts
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from swiftguard.core import Failure, Phase
-from swiftguard.knobs import KNOBS, Settings
+from swiftguard.runtime.shared.knobs import KNOBS, Settings
 
 SHARES = tuple(twentieths / 20 for twentieths in range(19, 0, -1))
 

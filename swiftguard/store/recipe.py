@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 from swiftguard import __version__
 from swiftguard.core import Command, Job, Mode, Outcome, UserError, Verdict
 from swiftguard.documents import read_document
-from swiftguard.knobs import DATA_KNOBS, KNOBS, Saves, Settings, Tier
 from swiftguard.runtime.shared.codec import encode
+from swiftguard.runtime.shared.knobs import DATA_KNOBS, KNOBS, Saves, Settings, Tier
 from swiftguard.runtime.shared.recipe_plan import RecipePlan
 from swiftguard.side_files import plans
 from swiftguard.side_files.moving import SUFFIX

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from swiftguard import __version__
 from swiftguard.core import Job, Outcome, Policy, UserError, Verdict
-from swiftguard.knobs import Settings
 from swiftguard.runtime.shared.codec import decode, encode
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.store.files import write_atomically, writing
 from swiftguard.store.journal import FORMAT, Busy, Journal, Record, read_journal
 from swiftguard.store.migrate import with_todays_check

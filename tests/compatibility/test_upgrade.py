@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from swiftguard.core import Command, Job, Policy, Status, Verdict
-from swiftguard.knobs import Settings
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.store import fingerprint, runs
 from tests.fakes.machine import Card
 from tests.run.test_resume import GUARD, SWIFT, kill_at_the_pause, steps

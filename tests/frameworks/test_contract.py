@@ -7,7 +7,7 @@ import pytest
 
 from swiftguard.frameworks import FRAMEWORKS, LAUNCH_PATTERN, PROGRAMS, TrialRun
 from swiftguard.frameworks.ms_swift import SwiftCommand
-from swiftguard.knobs import KNOBS, Settings
+from swiftguard.runtime.shared.knobs import KNOBS, Settings
 
 FLAGS = "--per_device_train_batch_size 4 --gradient_accumulation_steps 3 --max_length 4096 --max_pixels 802816"
 # By the class that parses it: a command in which as many knobs as possible can change.

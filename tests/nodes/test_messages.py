@@ -7,7 +7,6 @@ from functools import partial
 import pytest
 
 from swiftguard.core import GIB, Failure, Kind, Mode, Outcome, Policy, Status, Trial, Verdict
-from swiftguard.knobs import Settings
 from swiftguard.nodes import messages, terms
 from swiftguard.nodes.messages import Beat, Report, Said
 from swiftguard.nodes.peers import Peers, _Peer
@@ -15,6 +14,7 @@ from swiftguard.run import pooling
 from swiftguard.run.resolved import ResolvedJob
 from swiftguard.run.several_nodes import SeveralNodes
 from swiftguard.run.team import Disagreement
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.protocol import Answer, Parts, Row, Split, Survey
 from tests.search.executor import search
 from tests.search.simulation import World, job_of

@@ -13,7 +13,6 @@ import pytest
 
 from swiftguard.core import Command, Kind, Meeting, Policy
 from swiftguard.frameworks import CheckpointLayout
-from swiftguard.knobs import Settings
 from swiftguard.nodes import peers, terms
 from swiftguard.nodes.headway import Headway
 from swiftguard.nodes.messages import Report
@@ -22,6 +21,7 @@ from swiftguard.run.channel import Channel
 from swiftguard.run.resuming import RunCheckpoints
 from swiftguard.run.several_nodes import SeveralNodes
 from swiftguard.runtime.attach import channel as probe_channel
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.protocol import Reached, Resolved
 from swiftguard.store.runs import RealLaunch, RunFolder
 from swiftguard.supervise import Capture, Launch, Signals, launch

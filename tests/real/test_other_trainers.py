@@ -6,7 +6,7 @@ import pytest
 
 from examples.tiny import build, rig
 from examples.tiny.rig import succeeded
-from swiftguard.knobs import SAVERS
+from swiftguard.runtime.shared.knobs import SAVERS
 from tests.real.checks import ACCEPTED, LIMIT, NO_CHUNKS, changed, launches, rows_lost, sft
 
 pytestmark = pytest.mark.extended

@@ -18,8 +18,8 @@ from swiftguard.core import (
     Trial,
     Verdict,
 )
-from swiftguard.knobs import Settings
 from swiftguard.runtime.shared.codec import encode
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.protocol import Measure, Parts, Row, Split, Survey
 from swiftguard.store import recipe
 from swiftguard.store.runs import StateFolder

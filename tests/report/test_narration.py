@@ -1,10 +1,10 @@
 import pytest
 
 from swiftguard.core import GIB, MeasureRequest, Mode, Policy, Status, Trial, Verdict
-from swiftguard.knobs import Settings
 from swiftguard.report import closing
 from swiftguard.report.console import Console
 from swiftguard.report.narration import Narrator
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.protocol import Row
 from tests.search.simulation import job_of
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from swiftguard.core import Failure, Kind, Mode, Outcome, Trial
-from swiftguard.knobs import Settings
 from swiftguard.run.guard_log import GuardLog
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.protocol import Rescued, Tally
 
 TYPED = Settings(12, 1, eval_batch_size=8)

@@ -8,8 +8,8 @@ import yaml
 
 from swiftguard.core import Command
 from swiftguard.frameworks import read
-from swiftguard.knobs import Settings
 from swiftguard.run.replay import edits_without_effect
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.store.recipe import Recipe, read_recipe
 from tests.fakes.machine import Card
 

@@ -1,6 +1,6 @@
 from swiftguard.core import Mode, Outcome, Policy, Trial
-from swiftguard.knobs import Settings
 from swiftguard.run.resolved import resolve
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.protocol import Check
 from tests.search.simulation import job_of
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from swiftguard.core import GIB, Failure, Kind, Phase
-from swiftguard.knobs import Settings
+from swiftguard.runtime.shared.knobs import Settings
 from tests.search.simulation import World, job_of
 
 MEGATRON = Settings(recompute="selective", tensor_parallel=1)

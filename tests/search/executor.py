@@ -6,13 +6,13 @@ from types import SimpleNamespace
 
 from swiftguard.core import Mode, Outcome, Status, Trial, Verdict
 from swiftguard.frameworks import CheckpointLayout
-from swiftguard.knobs import KNOBS
 from swiftguard.report.narration import Narrator
 from swiftguard.run.consent import Consent
 from swiftguard.run.controller import Controller
 from swiftguard.run.spec import LaunchSpec, Purpose
 from swiftguard.runtime.plan.planner import Planner
 from swiftguard.runtime.shared.codec import decode, encode
+from swiftguard.runtime.shared.knobs import KNOBS
 from swiftguard.runtime.shared.search import Reading
 from swiftguard.runtime.shared.search import Search as Request
 from swiftguard.store.runs import RunFolder

@@ -19,8 +19,8 @@ from swiftguard.core import (
     PixelControl,
     Trial,
 )
-from swiftguard.knobs import KNOBS, SAVERS, Saves, Settings, Tier
 from swiftguard.runtime.shared.cost import divisors
+from swiftguard.runtime.shared.knobs import KNOBS, SAVERS, Saves, Settings, Tier
 from swiftguard.runtime.shared.protocol import Check, Measure, Parts, Row, Split, Survey
 
 PER_TOKEN = 28 * 28

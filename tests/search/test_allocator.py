@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from swiftguard.core import GIB, MIB, Failure, Kind, Mode, Outcome, Phase, Policy, Status, Trial
-from swiftguard.knobs import Settings
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.search import plan, rejects_expandable
 from tests.search.executor import search
 from tests.search.simulation import World, job_of

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from swiftguard.core import GIB, MIB, DataLoss, Mode, Policy, Status
-from swiftguard.knobs import Settings
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.losses import accepting_percent, is_accepted
 from tests.search.executor import search
 from tests.search.simulation import FRAMES, PER_TOKEN, QWEN, World, job_of

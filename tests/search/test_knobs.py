@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from swiftguard.core import GIB, MIB, Failure, Kind, Mode, Phase, Policy, Status
-from swiftguard.knobs import KNOBS, Saves, Settings, Tier
 from swiftguard.report.explanation import explain
 from swiftguard.runtime.plan.forecast import Forecast
+from swiftguard.runtime.shared.knobs import KNOBS, Saves, Settings, Tier
 from swiftguard.search.asking import search_for
 from swiftguard.search.history import History
 from tests.search.big_jobs import MegatronWorld, VllmWorld, megatron_job, vllm_job

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from swiftguard.core import GIB, MIB, Policy, Status
-from swiftguard.knobs import Settings
+from swiftguard.runtime.shared.knobs import Settings
 from tests.search.executor import search
 from tests.search.simulation import World, job_of
 

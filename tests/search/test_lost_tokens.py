@@ -2,9 +2,9 @@
 
 import pytest
 
-from swiftguard.knobs import Settings
 from swiftguard.runtime.shapes import shape_of
 from swiftguard.runtime.shared.data import DataView
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.protocol import Parts, Split, Survey
 
 

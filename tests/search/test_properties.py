@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 from swiftguard.core import GIB, MIB, Mode, Policy, Status
-from swiftguard.knobs import KNOBS, SAVERS, Settings
+from swiftguard.runtime.shared.knobs import KNOBS, SAVERS, Settings
 from tests.search.executor import search
 from tests.search.simulation import OTHER_SWITCHES, QWEN, World, job_of
 

@@ -18,8 +18,8 @@ from swiftguard.frameworks.megatron import checkpoints, losses, versions
 from swiftguard.frameworks.ms_swift import CHECKPOINTS, SwiftCommand, find_entry
 from swiftguard.frameworks.ms_swift.versions import label, tuner_flags
 from swiftguard.frameworks.writing import TrialRun, redirect_outputs
-from swiftguard.knobs import Settings
 from swiftguard.runtime.shared.cost import divisors
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.traits import BATCH, FLAGS, TRAITS, WIDTH, ZERO, why_not
 
 _TENSOR_PARALLEL = "tensor_model_parallel_size"

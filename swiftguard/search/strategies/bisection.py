@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from swiftguard.core import SHORT_TRIAL_STEPS, Mode, Outcome, Phase, Status, Trial, Verdict
-from swiftguard.knobs import DATA_KNOBS, KNOBS, SAVERS, Saves, Settings
+from swiftguard.runtime.shared.knobs import DATA_KNOBS, KNOBS, SAVERS, Saves, Settings
 from swiftguard.search import vllm
 from swiftguard.search.candidates import SWITCHES, Found
 from swiftguard.search.history import STATIC_PHASES, History, may_cure

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import product
 
 from swiftguard.core import MeasureRequest, Mode, Phase, Status, Trial, Verdict
-from swiftguard.knobs import DATA_KNOBS, Settings
+from swiftguard.runtime.shared.knobs import DATA_KNOBS, Settings
 from swiftguard.runtime.shared.losses import is_within_budget
 from swiftguard.runtime.shared.search import Finding, Need
 from swiftguard.search.history import STATIC_PHASES, History

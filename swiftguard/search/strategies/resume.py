@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from swiftguard.core import Mode, Status, Trial, Verdict
-from swiftguard.knobs import KNOBS
+from swiftguard.runtime.shared.knobs import KNOBS
 from swiftguard.search.history import History, may_be_fragmentation
 from swiftguard.search.strategies.bisection import Bisection, bisect
 from swiftguard.search.strategies.rehearsal import Rehearsal

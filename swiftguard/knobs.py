@@ -1,1 +1,0 @@
-from swiftguard.runtime.shared.knobs import *
