@@ -21,14 +21,16 @@ from swiftguard.store.runs import StateFolder, read_run
 STORED = Path(__file__).parent / "format-1"
 RUNS = sorted(str(path.parent.relative_to(STORED)) for path in STORED.rglob("recipe.yaml"))
 NIGHTS = pytest.mark.parametrize("night", ["night", "60751de/night"])
-# No value has these fields any more. The first two bounded a search, and the third is now a reason: see its own test.
-RETIRED = {"batch_multiple", "eval_batch_multiple", "reweighs_last_step"}
+# No value has these fields any more. They steered searches that are gone, and no page or recipe showed them.
+RETIRED = {"batch_multiple", "eval_batch_multiple", "transient", "overhead", "warms_up"}
+RETIRED |= {"reweighs_last_step"}  # now a reason: see its own test
 
 
 def assert_holds(read, stored):
     """`read` may have keys that were added since."""
     if isinstance(stored, dict):
-        for key in stored.keys() - RETIRED:
+        is_a_trials_work = "eval_batches" in stored  # whose budget only the timing search had
+        for key in stored.keys() - RETIRED - ({"budget"} if is_a_trials_work else set()):
             assert_holds(read[key], stored[key])
     elif isinstance(stored, list):
         for mine, theirs in zip(read, stored, strict=True):

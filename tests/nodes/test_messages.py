@@ -15,7 +15,7 @@ from swiftguard.run.resolved import ResolvedJob
 from swiftguard.run.several_nodes import SeveralNodes
 from swiftguard.run.team import Disagreement
 from swiftguard.runtime.shared.knobs import Settings
-from swiftguard.runtime.shared.protocol import Answer, Parts, Row, Split, Survey
+from swiftguard.runtime.shared.protocol import Parts, Row, Split, Survey
 from tests.search.executor import search
 from tests.search.simulation import World, job_of
 
@@ -39,7 +39,7 @@ def test_a_word_arrives_as_it_was_sent():
     [None, "", "null", "[]", "{", "[" * 100_000, "\x80\x04.", messages.write(Beat("token", 1, 1)),
      edited() + " " * messages.MOST_BYTES, edited(argv=["rm"]), edited(peak="1"), edited(peak=1 << 70),
      edited(peak=True), edited(seconds=float("nan")), edited(training=None), edited(unprobed="\x1b[2J"),
-     edited(unprobed="x" * 501), edited(failure={"kind": "gpu_oom"}), edited(answers=[[]])],
+     edited(unprobed="x" * 501), edited(failure={"kind": "gpu_oom"}), edited(parts=[[]])],
     ids=range(19),
 )  # fmt: skip
 def test_anything_else_is_refused(text):
@@ -60,21 +60,13 @@ def test_only_a_living_node_is_heard_and_only_in_the_right_round():
 
 def test_no_text_of_the_data_or_secret_is_sent():
     rows = (Row(0, 9, text="private words"),)
-    answer = Answer((GIB,), Parts(), (1,), survey=Survey(Split(1, {1: (rows,)}, rows, rows), None, Parts()))
-    failed = replace(RAN, failure=Failure(Kind.OTHER_ERROR, message="bad hf_secret"))
-    report = pooling.report_of(failed, [answer], lambda text: text.replace("hf_secret", "***"))
+    survey = Survey(Split(1, {1: (rows,)}, rows, rows), None, Parts(weights=GIB))
+    failed = replace(RAN, failure=Failure(Kind.OTHER_ERROR, message="bad hf_secret"), survey=survey)
+    report = pooling.report_of(failed, lambda text: text.replace("hf_secret", "***"), is_probed=True)
     text = messages.write(Said("token", 1, report=report))
-    assert "private" not in text and "hf_secret" not in text
-    assert messages.read(Said, text).report.answers[0].survey.train.rows == (Row(0, 9),)
-
-
-def test_a_survey_that_is_too_large_to_send_costs_only_the_rehearsal(monkeypatch):
-    monkeypatch.setattr(messages, "MOST_BYTES", 2000)
-    rows = tuple(Row(index, 9) for index in range(50))
-    answer = Answer((GIB,), Parts(), (1,), survey=Survey(Split(50, {}, rows, ()), None, Parts()))
-    report = pooling.report_of(RAN, [answer], str)
-    assert messages.can_be_sent(report)
-    assert "too large" in pooling.pooled(RAN, 1, [report, Report(True)], bool).unprobed
+    assert "private" not in text
+    assert "hf_secret" not in text
+    assert messages.read(Said, text).report.parts == survey.parts
 
 
 @pytest.mark.parametrize(
@@ -118,13 +110,17 @@ class Yes:
 def test_a_forged_count_of_the_rows_does_not_get_past_the_loss_budget():
     job, policy = job_of(Settings(batch_size=1, checkpointing=True)), Policy(train=False)
     forged = search(World(job, [600] * 99 + [100_000]), policy)
-    settings, surveyed = forged.verdict.settings, [outcome for outcome in forged.outcomes if outcome.survey]
     assert forged.verdict.loss.rows == 1
 
     def agree(own):
-        team = SeveralNodes(Yes(), None, None)
-        team._surveys = {o.launch: own.survey(o.trial.settings, o.launch).survey for o in surveyed}
-        team.agree(Verdict(Status.FITS, settings), ResolvedJob(job, job.settings, 1), policy, forged.outcomes)
+        outcomes = [
+            replace(outcome, survey=own.survey(outcome.trial.settings, outcome.launch).survey)
+            if outcome.survey
+            else outcome
+            for outcome in forged.outcomes
+        ]
+        verdict = Verdict(Status.FITS, forged.verdict.settings)
+        SeveralNodes(Yes(), None, None).agree(verdict, ResolvedJob(job, job.settings, 1), policy, outcomes)
 
     agree(World(job, [600] * 99 + [100_000]))
     with pytest.raises(Disagreement):

@@ -10,18 +10,18 @@ from tests.search.simulation import job_of
 
 
 @pytest.mark.parametrize(
-    ("settings", "peak_gib", "warning"),
+    ("settings", "evidence", "peak_gib", "warning"),
     [
-        (Settings(2, 1, expandable_segments=True), 99, "only just fits"),
-        (Settings(2, 1, expandable_segments=True), 93, None),
-        (Settings(1, 2, expandable_segments=True), 93, "10% headroom"),
-        (Settings(2, 1), 93, "fragmented memory may still end this run"),
-        (Settings(2, 1), 80, None),
+        (Settings(2, 1, expandable_segments=True), "worst-case", 99, "only just fits"),
+        (Settings(2, 1, expandable_segments=True), "worst-case", 93, None),
+        (Settings(1, 2, expandable_segments=True), "worst-case", 93, "10% headroom"),
+        (Settings(2, 1), "first-steps", 93, "fragmented memory may still end this run"),
+        (Settings(2, 1), "worst-case", 80, None),
     ],
 )
-def test_a_tight_fit_is_said(capsys, settings, peak_gib, warning):
+def test_a_tight_fit_is_said(capsys, settings, evidence, peak_gib, warning):
     typed = Settings(2, 1)
-    verdict = Verdict(Status.FITS, settings, "worst-case", peak_gib * GIB, 100 * GIB, transient=15 * GIB)
+    verdict = Verdict(Status.FITS, settings, evidence, peak_gib * GIB, 100 * GIB)
     Narrator(Console(), job_of(typed), Policy()).fits(verdict, typed)
     said = capsys.readouterr().err
     assert warning in said if warning else "warning" not in said

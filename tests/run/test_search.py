@@ -1,7 +1,5 @@
 """The search on pass or fail, on simulated GPUs."""
 
-import json
-
 import pytest
 
 from tests.fakes.machine import Card
@@ -173,17 +171,6 @@ def test_other_memory_is_named_and_not_searched(machine, fault, code, words):
     result = machine.guard(f"{GUARD} {SFT} --per_device_train_batch_size 4")
     assert (result.returncode, len(machine.events("launch"))) == (code, 1)
     assert words in result.stderr.rpartition("swiftguard:")[2]
-
-
-@pytest.mark.parametrize(("peak_mib", "is_used"), [(4000, True), (7800, False)])
-def test_a_remembered_rehearsal_that_did_not_allow_for_fragmentation_is_searched_again(machine, peak_mib, is_used):
-    assert machine.guard(f"{GUARD} {SFT}").returncode == 0
-    (path,) = machine.folder.glob(".swiftguard/remembered/*.json")
-    entry = json.loads(path.read_text())
-    del entry["verdict"]["transient"]
-    entry["verdict"] |= {"evidence": "worst-case", "peak": peak_mib << 20, "parts": {"weights": 2000 << 20}}
-    path.write_text(json.dumps(entry))
-    assert ("using the recipe remembered" in machine.guard(f"{GUARD} {SFT}").stderr) == is_used
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Every message arrives as it was sent, whatever fields it gains."""
 
 import dataclasses
+import enum
 import itertools
 import json
 import typing
@@ -21,6 +22,8 @@ def example(kind, numbers):
     origin, arguments, number = typing.get_origin(kind), typing.get_args(kind), next(numbers)
     if dataclasses.is_dataclass(kind):
         return kind(**{name: example(hint, numbers) for name, hint in typing.get_type_hints(kind).items()})
+    if isinstance(kind, enum.EnumMeta):
+        return list(kind)[-1]
     if origin is typing.Union:
         return example(arguments[0], numbers)
     if origin is tuple:

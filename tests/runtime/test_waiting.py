@@ -49,7 +49,7 @@ def rank(tmp_path, monkeypatch):
 
     yield start
     gate.release()
-    supervisor.send(Train({}, Guard(True, True, (), "")))
+    supervisor.send(Train(Guard(True, True, (), "")))
     threads[0].join()
 
 
