@@ -22,19 +22,19 @@ from swiftguard.frameworks.models import family_of_template, find_family
 from swiftguard.frameworks.ms_swift import config
 from swiftguard.frameworks.ms_swift import versions as history
 from swiftguard.frameworks.ms_swift.adapters import has_another_adapter
-from swiftguard.frameworks.ms_swift.frames import Frames
-from swiftguard.frameworks.ms_swift.pixels import CAP_VARIABLES, Pixels
-from swiftguard.frameworks.parser import Parser
+from swiftguard.frameworks.ms_swift.pixels import CAP_VARIABLES, Pixels, bind_frames
 from swiftguard.frameworks.reading import FLOAT32, HALF_PRECISION_FLAGS, NO_VISION_TOWER
 from swiftguard.frameworks.writing import TrainerConfig, TrainingCommand, TrialRun
 from swiftguard.frameworks.zero import Zero
-from swiftguard.runtime.shared.rollout_rules import why_not_listed
+from swiftguard.runtime.shared.rollout_rules import unlisted
 
 SUBCOMMANDS = ("sft", "pt", "rlhf", *history.RLHF_SHORTCUTS)
 
 _ENTRY_FILE = re.compile(r"(?:^|[/.])swift[/.]cli[/.](_megatron[/.])?(sft|pt|rlhf|main)(?:\.py)?$")
 _ENTRY_CALL = re.compile(r"\b(megatron_)?(sft|pt|pretrain|rlhf)_main\(\)")
 _CAPS = ("max_pixels", "max_frames")
+# 2.x puts the model type between the output folder and its versions.
+CHECKPOINTS = CheckpointLayout(r"v\d+-\d{8}-\d{6}", ("v*-*-*", "*/v*-*-*"))
 _TRUNCATION = {"truncation_left": "left", "ignore": "delete"}
 
 
@@ -65,11 +65,11 @@ def find_entry(invocation: Invocation) -> Entry | None:
 
 
 class SwiftCommand(TrainingCommand):
+    framework = Framework("ms-swift", programs=("swift",), packages=("swift.cli",), checkpoints=CHECKPOINTS)
+    match = staticmethod(_match)
     _variables_read = (*TrainingCommand._variables_read, "NPROC_PER_NODE", "MASTER_PORT", *CAP_VARIABLES)
 
-    def __init__(
-        self, framework: Framework, invocation: Invocation, versions: Mapping[str, str], gpus: int | None
-    ) -> None:
+    def __init__(self, invocation: Invocation, versions: Mapping[str, str], gpus: int | None) -> None:
         arguments = invocation.arguments
         entry = find_entry(invocation)
         assert entry
@@ -84,10 +84,11 @@ class SwiftCommand(TrainingCommand):
         )
         self._is_2 = self._version < (3,)
         config.settle_precedence(invocation, self._version, through_cli=entry.through_cli)
+        if entry.program == "swift":
+            self._default_vllm_mode = self._at(history.DEFAULT_VLLM_MODE)
         if not self._is_2:
             self._eval_strategy_flags = ("eval_strategy",)
-        self._reconnects_to_server = self._at(history.RECONNECTS_TO_SERVER)
-        super().__init__(framework, invocation, versions, gpus)
+        super().__init__(invocation, versions, gpus)
 
     def _infer_version(self, names: Collection[str], deepspeed: str | None) -> Version:
         return history.infer(names, deepspeed, self._entry.subcommand)
@@ -149,10 +150,6 @@ class SwiftCommand(TrainingCommand):
         return by_variables or super()._has_launcher
 
     @property
-    def _smooths_over_the_step(self) -> bool:
-        return False  # it calls the smoother itself, without the step's token count
-
-    @property
     def _deepspeed_casts_weights(self) -> bool:
         arguments = self._arguments
         if self._is_2:  # its dtype decides the mixed precision too, and full tuning in fp16 loads float32
@@ -165,9 +162,6 @@ class SwiftCommand(TrainingCommand):
     def _splits_model(self) -> bool:
         single = self._variables.get("SWIFT_SINGLE_DEVICE_MODE") == "1"
         return not single and (self._visible or 0) >= 2 * self._topology.ranks_per_node
-
-    def _spreads_the_model(self) -> bool:
-        return self._splits_model or bool(self._arguments.given("device_map", "device_map_config"))
 
     def _quantises(self) -> bool:
         return bool(self._arguments.integer("quant_bits", "quantization_bit", minimum=0))
@@ -186,8 +180,7 @@ class SwiftCommand(TrainingCommand):
 
     @property
     def _vllm_mode(self) -> str | None:
-        is_used = self._uses_vllm and self._objective in vllm.GENERATING_TASKS
-        return vllm.mode(self._arguments, is_used=is_used, default=self._at(history.DEFAULT_VLLM_MODE))
+        return super()._vllm_mode if self._objective in vllm.GENERATING_TASKS else None
 
     def _bind(self) -> dict[str, Binding]:
         arguments = self._arguments
@@ -215,8 +208,9 @@ class SwiftCommand(TrainingCommand):
         utils = parse_version(self._versions.get("qwen-vl-utils"))
         self._pixels = Pixels(self._invocation, family, self._version, utils)
         frames = find_frame_control((*names, self._model.config.get("model_type"), self._model.short_name), family)
-        self._frames = Frames(self._invocation, frames if family and not self._is_2 else None)
-        return {"max_pixels": self._pixels.bind(is_known=is_known), "max_frames": self._frames.bind()}
+        self._frames = frames if family and not self._is_2 else None
+        pixels = self._pixels.bind(is_known=is_known)
+        return {"max_pixels": pixels, "max_frames": bind_frames(self._invocation, self._frames)}
 
     def learn_the_model(self, job: Job, vision_names: tuple[str, ...]) -> Job:
         if vision_names != self._vision_names:
@@ -226,9 +220,7 @@ class SwiftCommand(TrainingCommand):
                 self.bindings[knob] = replace(binding, value=self.bindings[knob].value)  # which a render compares with
         others = {knob: why for knob, why in job.fixed.items() if knob not in _CAPS}
         fixed = {knob: why for knob in _CAPS if (why := self.bindings[knob].why_fixed)}
-        return replace(
-            job, fixed=others | fixed, pixel_control=self._pixels.control, frame_control=self._frames.control
-        )
+        return replace(job, fixed=others | fixed, pixel_control=self._pixels.control, frame_control=self._frames)
 
     def _bind_accumulation(self) -> Binding:
         """Its default depends on other settings, so it is always stated."""
@@ -291,7 +283,7 @@ class SwiftCommand(TrainingCommand):
             truncation_flag="truncation_strategy",
             length_needs_restart=job.packing or truncation == "split",
             pixel_control=self._pixels.control,
-            frame_control=self._frames.control,
+            frame_control=self._frames,
             output_dir=self._invocation.path(arguments.text("output_dir") or os.path.join("output", by_model)),
             trains_all_weights=self._trains_all_weights,
         )
@@ -327,33 +319,26 @@ class SwiftCommand(TrainingCommand):
             warnings.append("--batch_size has no effect: --per_device_train_batch_size overrides it.")
         return warnings
 
-    def _why_unsearchable(self) -> str | None:
-        if self._arguments.boolean("use_ray"):
-            return "it trains in Ray workers"
-        if self._vllm_mode == "server" and self._server_may_keep_an_adapter:
-            return "a rollout server from before ms-swift 4.2 may answer a second launch with the first one's adapter"
-        return super()._why_unsearchable()
+    def _traits(self) -> dict[str, object]:
+        arguments, has_a_server = self._arguments, self._vllm_mode == "server"
+        # A server keeps one with its own `vllm_enable_lora`, which the trainer's command does not show.
+        replaces_the_adapter = "ms-swift" in self._versions and self._at(history.SENDS_ADAPTER_AT_START)
+        names_no_model = self._is_2 or not arguments.given("model")
+        return super()._traits() | {
+            "ray": arguments.boolean("use_ray"),
+            "server_keeps_adapter": has_a_server and not (self._trains_all_weights or replaces_the_adapter),
+            "server_stays_taken": has_a_server and not self._at(history.RECONNECTS_TO_SERVER),
+            "model_in_checkpoint": arguments.given("resume_from_checkpoint") and names_no_model,
+            "old_swift": self._is_2,
+            # It calls the smoother itself, without the step's token count.
+            "smooths_each_batch": arguments.number("label_smoothing_factor", 0) > 0,
+            "spread_model": self._splits_model or arguments.given("device_map", "device_map_config"),
+        }
 
-    @property
-    def _server_may_keep_an_adapter(self) -> bool:
-        """It does with its own `vllm_enable_lora`, which the trainer's command does not show."""
-        is_known_to_replace_it = "ms-swift" in self._versions and self._at(history.SENDS_ADAPTER_AT_START)
-        return not (self._trains_all_weights or is_known_to_replace_it)
-
-    def _why_rollouts_stay(self) -> str | None:
+    def _traits_of_rollouts(self) -> dict[str, object]:
         version, loss = self._versions.get("ms-swift"), " ".join(self._losses) or "grpo"
-        unlisted = why_not_listed("ms-swift", version, self._objective, loss)
-        return unlisted or objectives.why_flags_tie_rollouts(self._objective, self._arguments)
-
-    def _why_unrehearsable(self) -> str | None:
-        if self._arguments.given("resume_from_checkpoint") and (self._is_2 or not self._arguments.given("model")):
-            return "it takes its model from the checkpoint, which a trial does not load"
-        if (self._arguments.integer("sequence_parallel_size") or 1) > 1:
-            return "sequence parallelism spreads each row over ranks"
-        return super()._why_unrehearsable()
-
-    def _why_unguarded(self) -> str | None:
-        return "ms-swift is older than 3.0" if self._is_2 else super()._why_unguarded()
+        found = objectives.traits_of_rollouts(self._objective, self._arguments)
+        return found | {"unlisted": unlisted("ms-swift", version, self._objective, loss)}
 
     def _write_trial(self, draft: Invocation, trial: TrialRun) -> None:
         super()._write_trial(draft, trial)
@@ -365,14 +350,3 @@ class SwiftCommand(TrainingCommand):
             super()._write_cpu_flag(draft)
         if self._has_launcher:
             draft.arguments.set("ddp_backend", "gloo")
-
-
-MS_SWIFT = Parser(
-    "ms-swift",
-    _match,
-    SwiftCommand,
-    programs=("swift",),
-    packages=("swift.cli",),
-    # 2.x puts the model type between the output folder and its versions.
-    checkpoints=CheckpointLayout(r"v\d+-\d{8}-\d{6}", ("v*-*-*", "*/v*-*-*")),
-)

@@ -11,13 +11,13 @@ from swiftguard.core import Job
 from swiftguard.frameworks import objectives, program, vllm
 from swiftguard.frameworks.bindings import Binding
 from swiftguard.frameworks.command.flags import Flag
-from swiftguard.frameworks.command.installation import Version, parse_version
+from swiftguard.frameworks.command.installation import parse_version
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.launchers import Torchrun
 from swiftguard.frameworks.command.topology import Topology, count_devices
-from swiftguard.frameworks.hf_trainer import HF_TRAINER, TRL_CONFIG, TRL_TRAINER, ScriptCommand, source_of
+from swiftguard.frameworks.hf_trainer import TRL_CONFIG, TRL_TRAINER, ScriptCommand, source_of
 from swiftguard.frameworks.trl import launching
-from swiftguard.runtime.shared.rollout_rules import why_not_listed
+from swiftguard.runtime.shared.rollout_rules import unlisted
 
 SUBCOMMANDS = ("sft", "dpo", "kto", "reward", "grpo", "rloo", "distillation")
 
@@ -31,7 +31,7 @@ _GENERATING = ("grpo", "rloo", "distillation")
 
 
 def _match_script(invocation: Invocation) -> int:
-    return 2 if _method(source_of(invocation)) and HF_TRAINER.match(invocation) else 0
+    return 2 if _method(source_of(invocation)) and ScriptCommand.match(invocation) else 0
 
 
 def _method(source: str) -> str | None:
@@ -43,7 +43,7 @@ def _method(source: str) -> str | None:
 
 
 def _typed_subcommand(invocation: Invocation) -> str | None:
-    return program.subcommand(invocation, TRL.programs, r"trl\.cli(?:\.main)?")
+    return program.subcommand(invocation, TrlProgram.framework.programs, r"trl\.cli(?:\.main)?")
 
 
 def _task(invocation: Invocation) -> str | None:
@@ -53,9 +53,13 @@ def _task(invocation: Invocation) -> str | None:
 
 
 class TrlCommand(ScriptCommand):
-    @property
-    def _trl(self) -> Version | None:
-        return parse_version(self._versions.get("trl"))
+    match = staticmethod(_match_script)
+
+    def __init__(self, invocation: Invocation, versions: Mapping[str, str], gpus: int | None) -> None:
+        self._trl = parse_version(versions.get("trl"))
+        if self._trl:
+            self._default_vllm_mode = "colocate" if self._trl >= _COLOCATES_SINCE else "server"
+        super().__init__(invocation, versions, gpus)
 
     @property
     def _objective(self) -> str:
@@ -70,15 +74,15 @@ class TrlCommand(ScriptCommand):
         is_bnpo = self._objective == "grpo" and _BNPO_BY_DEFAULT[0] <= (self._trl or ()) < _BNPO_BY_DEFAULT[1]
         return super()._losses or (["bnpo"] if is_bnpo and not self._set_in_code else [])
 
-    def _why_rollouts_stay(self) -> str | None:
+    def _traits_of_rollouts(self) -> dict[str, object]:
         """What a script sets in its code is judged in its Trainer, by the same rules."""
         task, version = self._objective, self._versions.get("trl")
         if self._set_in_code:
-            return why_not_listed("trl", version, task, None)
+            return {"unlisted": unlisted("trl", version, task, None)}
         if self._model_has_a_router_loss and task in ("grpo", "rloo"):
-            return objectives.ROUTER_LOSS
-        unlisted = why_not_listed("trl", version, task, " ".join(self._losses) or "dapo")
-        return unlisted or objectives.why_flags_tie_rollouts(task, self._arguments)
+            return {"router_loss": True}
+        found = objectives.traits_of_rollouts(task, self._arguments)
+        return found | {"unlisted": unlisted("trl", version, task, " ".join(self._losses) or "dapo")}
 
     @property
     def _model_has_a_router_loss(self) -> bool:
@@ -86,11 +90,6 @@ class TrlCommand(ScriptCommand):
         by_default = config.get("router_aux_loss_coef") if isinstance(config, dict) else None
         has_the_term = (self._trl or _ROUTER_LOSS_SINCE) >= _ROUTER_LOSS_SINCE
         return has_the_term and bool(by_default) and self._arguments.number("router_aux_loss_coef", 1) != 0
-
-    @property
-    def _vllm_mode(self) -> str | None:
-        default = ("colocate" if self._trl >= _COLOCATES_SINCE else "server") if self._trl else None
-        return vllm.mode(self._arguments, is_used=self._uses_vllm, default=default)
 
     def _bind(self) -> dict[str, Binding]:
         return {**super()._bind(), **(vllm.bind_in_trl(self._arguments) if self._vllm_mode == "colocate" else {})}
@@ -101,23 +100,25 @@ class TrlCommand(ScriptCommand):
 
 class TrlProgram(program.ProgramCommand, TrlCommand):
     NAME = "TRL"
+    framework = replace(ScriptCommand.framework, programs=("trl",), packages=("trl.cli", "trl.scripts"))
+    match = staticmethod(lambda invocation: 3 if _task(invocation) else 0)
     _config_flag = "--config"
     _list_keys = (
         *("reward_funcs", "reward_weights", "loss_weights", "label_names", "report_to"),
         *("lora_target_modules", "lora_target_parameters", "lora_modules_to_save"),
     )
 
-    def _read_command(self, invocation: Invocation, versions: Mapping[str, str]) -> None:
+    def _read_command(self, invocation: Invocation) -> None:
         self._task = _task(invocation) or ""
         through_cli = _typed_subcommand(invocation) is not None
         if through_cli:
             invocation.take_subcommand()
         if (item := invocation.arguments.flags.find("config")) and item.values:
-            self._attach(invocation, item)
+            invocation.take_config(item, self.NAME)
             invocation.env_block, invocation.env_block_wins = "env", True
         self._starts_ranks = through_cli and not invocation.launcher.distributes
         if self._starts_ranks:
-            launching.choose(invocation, parse_version(versions.get("trl")))
+            launching.choose(invocation, self._trl)
 
     @property
     def _objective(self) -> str:
@@ -171,13 +172,3 @@ class TrlProgram(program.ProgramCommand, TrlCommand):
 
     def _in_a_file(self, item: Flag) -> Any:
         return item.values if (self._task, item.name) == ("dpo", "loss_type") else super()._in_a_file(item)
-
-
-TRL_SCRIPT = replace(HF_TRAINER, match=_match_script, parse=TrlCommand)
-TRL = replace(
-    HF_TRAINER,
-    match=lambda invocation: 3 if _task(invocation) else 0,
-    parse=TrlProgram,
-    programs=("trl",),
-    packages=("trl.cli", "trl.scripts"),
-)
