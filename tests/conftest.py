@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from examples.tiny import rig
+from tests.warm import Warm
 
 SWIFTGUARD = [sys.executable, "-m", "swiftguard"]
 
@@ -25,12 +26,15 @@ def pytest_collection_modifyitems(items):
 class Trainer:
     """A folder with the tiny models in it, and a pinned environment to run commands from."""
 
-    def __init__(self, folder, name):
+    def __init__(self, folder, name, warm=None):
         self.folder = Path(folder)
         self.env = rig.environment(name)
+        self._warm = warm
         rig.lay_out(folder, "vision" if name == "vision" else "text")
 
     def plain(self, *argv, limit_mib=None, env=None):
+        if self._warm:
+            return self._warm.run(argv, self.folder, env, limit_mib)
         return rig.run(argv, self.folder, self.env | (env or {}), limit_mib)
 
     def guarded(self, *argv, env=None):
@@ -46,9 +50,10 @@ def trainer_name(request):
 
 
 @pytest.fixture
-def trainer(trainer_name, tmp_path):
-    """For a test that is marked `@pytest.mark.trainer(env="swift4")`."""
-    return Trainer(tmp_path, trainer_name)
+def trainer(trainer_name, tmp_path, once, request):
+    """For a test that is marked `@pytest.mark.trainer(env="swift4")`, and perhaps `@pytest.mark.warm`."""
+    warm = Warm(once, rig.environment(trainer_name)) if request.node.get_closest_marker("warm") else None
+    return Trainer(tmp_path, trainer_name, warm)
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,6 @@
-"""Each test runs on the CPU under a limit, or on the emulated card in its numeric mode, in forks of warm.py."""
+"""Each test runs on the CPU under a limit, or on the emulated card in its numeric mode, in forks of a warm process."""
 
-import os
-import shlex
 import shutil
-import subprocess
-import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -13,48 +8,29 @@ import yaml
 
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
+from tests.conftest import SWIFTGUARD
 from tests.emulator import Card
 from tests.emulator.workspace import EmulatedWorkspace
 from tests.real.checks import CPU_DEEPSPEED
+from tests.warm import Warm
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 ROOM_MIB = 200  # beyond the imports, or a card's context: the short rows fit, and a batch with a long one does not
 CARD = Card(8192)
-# Fewer threads and reserves, which would count against the limit and differ from machine to machine.
-LEAN = rig.NO_HEAP | {"ARROW_DEFAULT_MEMORY_POOL": "system", "ARROW_IO_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 PATCH_WHAT_IS_IMPORTED = """
 for name in PATCHES.keys() & sys.modules.keys() if "LOCAL_RANK" in os.environ else ():
     PATCHES.pop(name)(sys.modules[name])
 """
 
 
-def warm_up(folder, env):
-    """Leaves in `folder` the socket of warm.py, the MiB that its imports take, and a `python` that asks it."""
-    pytests = os.getppid() if "PYTEST_XDIST_WORKER" in os.environ else os.getpid()
-    with open(folder / "log", "w") as log:
-        argv = ["sh", "-c", 'ulimit -s 2048; exec "$@"', "sh"]  # each thread's stack counts against the limit
-        argv += ["python", HERE / "warm.py", "socket", str(pytests), ROOT, sysconfig.get_path("purelib")]
-        server = subprocess.Popen(argv, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log)
-    with server.stdout:
-        ready = next((line for line in server.stdout if line.startswith(b"ready ")), None)
-    assert ready, (folder / "log").read_text()
-    (folder / "mib").write_bytes(ready.split()[1])
-    (folder / "python").write_text(f'#!/bin/sh\nPATH=${{PATH#*:}} exec {shlex.join(asking(folder))} python "$@"\n')
-    (folder / "python").chmod(0o755)
-
-
-def asking(warm):
-    return [sys.executable, "-I", "-S", str(HERE / "ask.py"), str(warm / "socket")]
-
-
 class Device:
     def __init__(self, folder, name, once):
         self.folder, self._name, self._once = Path(folder), name, once
         self.is_card = name == "vision"
-        self.room_mib, self._is_cold = ROOM_MIB, False
-        self.env = rig.environment(name) | LEAN
-        self.env.pop("PYTHONPATH", None)  # a recipe must do without swiftguard
+        self.room_mib = ROOM_MIB
+        self._is_cold = False
+        self.env = rig.environment(name)
         rig.link_output(folder, HERE / "models.py", env=rig.environment("swift4") | {"PYTHONPATH": str(ROOT)})
         shutil.copytree(HERE / "plugins", folder, dirs_exist_ok=True)
         shutil.copy(rig.BUILD.with_name("train.py"), folder)
@@ -65,8 +41,7 @@ class Device:
             self.env["DS_ACCELERATOR"] = "cpu"
             (self.folder / "patch").mkdir()
             (self.folder / "patch/sitecustomize.py").write_text(CPU_DEEPSPEED + PATCH_WHAT_IS_IMPORTED)
-        self.env["HF_DATASETS_CACHE"] = self.env["MODELSCOPE_CACHE"] = "cache"
-        self._warm = once(["warm", name], lambda folder: warm_up(folder, self.env))
+        self._warm = Warm(once, self.env)
 
     def sft(self, data, size, accumulation, *flags):
         fixed = f"--model ./small --fp16 false --use_cpu {str(not self.is_card).lower()} --output_dir out"
@@ -81,21 +56,20 @@ class Device:
         return ["python", "own_losses.py", *fixed.split(), "--train_file", data, *rig.batch(size, accumulation), *flags]
 
     def run(self, argv, env=None, *, is_limited=True):
-        env, limit = self.env | (env or {}), None
+        env = env or {}
+        limit = None
         if self.is_card:  # transformers cannot load onto a card of under 1.2 GiB, so a neighbour makes it smaller
             spare = Card(1700).usable_mib - CARD.context_mib - CARD.kernels_mib - self.room_mib
             card = Card(1700, neighbour_mib=spare) if is_limited else CARD
             self._emulator.install(*[card] * int(env.get("NPROC_PER_NODE", 1)))
         elif is_limited:
-            limit = int((self._warm / "mib").read_text()) + self.room_mib
-        if argv[0] == "bash":
-            return rig.run(argv, self.folder, env | {"PATH": f"{self._warm}:{env['PATH']}"}, limit)
+            limit = self._warm.imports_mib(argv) + self.room_mib
         if self._is_cold:
-            return rig.run([sys.executable, *argv[1:]] if "swiftguard" in argv[:3] else argv, self.folder, env)
-        return rig.run([*asking(self._warm), *argv], self.folder, env, limit)
+            return rig.run(argv, self.folder, self._warm.env | env)
+        return self._warm.run(argv, self.folder, env, limit)
 
     def swiftguard(self, *argv, env=None):
-        return self.run(["python", "-m", "swiftguard", *argv], env)
+        return self.run([*SWIFTGUARD, *argv], env)
 
     def under_the_library(self, command, *plugins, env=None):
         """An ms-swift command whose Trainer is given to `swiftguard.guard`, with no supervisor."""

@@ -40,6 +40,7 @@ def write_one_long_row_in_eight(trainer):
 
 
 @swift4
+@pytest.mark.warm
 def test_a_loss_of_rows_trains_only_by_the_line_that_accepts_it(trainer):
     write_one_long_row_in_eight(trainer)
     command = sft("eight.jsonl", 4, 1)

@@ -11,6 +11,7 @@ from tests.real.checks import LIMIT, sft
 
 
 @pytest.mark.trainer(env="swift4")
+@pytest.mark.warm
 def test_a_recipe_with_a_saver_and_its_export_move_with_their_project(trainer):
     root = trainer.folder
     trainer.folder = root / "old"

@@ -53,6 +53,7 @@ torchrun --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {two_ranks()["
     assert "line 8: --per_device_train_batch_size $batch" in guarded.stderr
 
 
+@pytest.mark.warm
 def test_a_script_that_ignores_the_resume_flag_is_resumed(trainer):
     command = ["python", "train.py", *FLAGS, "--train_file", "late.jsonl", *rig.batch(12, 1), "--save_steps", "1"]
     guarded = succeeded(trainer.guarded("--no-rehearse", "--no-step-guard", *LIMIT, *command))
@@ -91,6 +92,7 @@ def test_arguments_set_in_code(trainer):
     assert (state(trainer)["global_step"], state(trainer)["train_batch_size"]) == (12, recipe["settings"]["batch_size"])
 
 
+@pytest.mark.warm
 def test_a_probe_that_fails_does_not_cost_the_run(trainer):
     strict = """
 def fussy(self, *args, original=Trainer.training_step, **kwargs):

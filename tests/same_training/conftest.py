@@ -8,6 +8,7 @@ import pytest
 
 from examples.tiny import rig
 from swiftguard.runtime.shared.protocol import read
+from tests.warm import Warm
 
 SCRIPTS = Path(__file__).with_name("scripts")
 ROOT = Path(__file__).parents[2]
@@ -49,9 +50,8 @@ def in_process(once):
 
     def run(module, names, *layers):
         def make(folder):
-            env = environment(*layers) | rig.NO_HEAP
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), env.get("PYTHONPATH"))))
-            rig.succeeded(rig.run(["python", SCRIPTS / "in_process.py", module, *names], folder, env))
+            argv = ["python", SCRIPTS / "in_process.py", module, *names]
+            rig.succeeded(Warm(once, environment(*layers)).run(argv, folder, {"PYTHONPATH": str(ROOT)}))
 
         folder = once(["in process", module, *names], make)
         return {name: Pair(folder / name) for name in names}

@@ -1,17 +1,16 @@
 """Is the finished training the typed one? Each command runs alone with no limit, and under swiftguard's defaults."""
 
-import json
 from typing import NamedTuple
 
 import pytest
 import yaml
 
-from examples.tiny import rig
 from examples.tiny.rig import succeeded
 from tests.conftest import SWIFTGUARD
 from tests.guard.checks import starts
 from tests.same_training.comparing import BFLOAT16, FLOAT32, gaps
-from tests.same_training.conftest import SCRIPTS, environment, laid_out, result_in
+from tests.same_training.conftest import environment, laid_out, result_in
+from tests.warm import Warm
 
 pytestmark = pytest.mark.trainer(env="swift4")
 
@@ -74,20 +73,24 @@ def edit_the_loss(folder):
 
 
 @pytest.fixture
-def typed(name, once):
-    script = CASES[name].script
-
-    def train(root):
-        runs = {str(laid_out(root / own)): case.command[1:] for own, case in CASES.items() if case.script == script}
-        if (root / "remembered_edit").exists():
-            edit_the_loss(root / "remembered_edit")
-        succeeded(rig.run(["python", SCRIPTS / "alone.py", json.dumps(runs)], root, CASES[name].env))
-
-    return result_in(once(["alone", script], train) / name)
+def warm(name, once):
+    return Warm(once, CASES[name].env)
 
 
-def guarded(case, folder):
-    return rig.run([*SWIFTGUARD, *case.options, "--recipe", "r.yaml", *case.command], folder, case.env)
+@pytest.fixture
+def typed(name, warm, once):
+    def train(folder):
+        laid_out(folder)
+        if name == "remembered_edit":
+            edit_the_loss(folder)
+        succeeded(warm.run(CASES[name].command, folder))
+
+    return result_in(once(["alone", name], train))
+
+
+@pytest.fixture
+def guarded(warm):
+    return lambda case, folder: warm.run([*SWIFTGUARD, *case.options, "--recipe", "r.yaml", *case.command], folder)
 
 
 def assert_as_typed(case, typed, folder):
@@ -96,7 +99,7 @@ def assert_as_typed(case, typed, folder):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in (*NOTHING_FITS, "restarted")])
-def test_it_ends_as_it_does_alone(name, typed, tmp_path):
+def test_it_ends_as_it_does_alone(name, typed, guarded, tmp_path):
     case = CASES[name]
     laid_out(tmp_path)
     if name == "remembered_edit":
@@ -108,7 +111,7 @@ def test_it_ends_as_it_does_alone(name, typed, tmp_path):
 
 
 @pytest.mark.parametrize("name", NOTHING_FITS)
-def test_where_no_lossless_way_is_left_nothing_is_trained(name, tmp_path):
+def test_where_no_lossless_way_is_left_nothing_is_trained(name, guarded, tmp_path):
     result = guarded(CASES[name], laid_out(tmp_path))
     assert result.returncode == 123
     assert "batch_size was left alone: the check found" in result.stderr
@@ -116,7 +119,7 @@ def test_where_no_lossless_way_is_left_nothing_is_trained(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["restarted"])
-def test_a_restart_keeps_the_running_loss_and_early_stoppings_count(name, typed, tmp_path):
+def test_a_restart_keeps_the_running_loss_and_early_stoppings_count(name, typed, guarded, tmp_path):
     (laid_out(tmp_path) / "fail-once").touch()
     result = succeeded(guarded(CASES[name], tmp_path))
     assert "resuming from step 4" in result.stderr
@@ -135,14 +138,14 @@ def test_a_restart_keeps_the_running_loss_and_early_stoppings_count(name, typed,
         ),
     ],
 )
-def test_the_recipe_of_a_search_trains_the_same_alone(name, typed, tmp_path):
+def test_the_recipe_of_a_search_trains_the_same_alone(name, typed, warm, tmp_path):
     """A term that begins later is stopped there too, and then there is no memory for the batch."""
     case = CASES[name]
     search = [*SWIFTGUARD, "search", *case.options, "--recipe", "r.yaml", *case.command]
-    succeeded(rig.run(search, laid_out(tmp_path), case.env))
+    succeeded(warm.run(search, laid_out(tmp_path)))
     recipe = yaml.safe_load((tmp_path / "r.yaml").read_text())
     limit = None if name == "ramped_term" else LIMIT_MIB
-    result = succeeded(rig.run(recipe["command"], tmp_path, case.env | recipe["env"], limit))
+    result = succeeded(warm.run(recipe["command"], tmp_path, recipe["env"], limit))
     assert_as_typed(case, typed, tmp_path)
     assert ("is left as typed" in result.stderr) == (name == "ramped_term")
     assert (tmp_path / "r.yaml").stat().st_size < 6000

@@ -1,15 +1,15 @@
-"""`python warm.py SOCKET PID FOLDER...` imports ms-swift once, and runs the commands of ask.py until that process has
-ended. The folders hold swiftguard and what it needs.
+"""`python server.py PID MODULES FOLDER...` imports the modules, and runs the commands of ask.py until PID ends.
 
-Each command is a fork, and so is every Python program that it starts in turn: swiftguard, its keeper, `swift`, torchrun and the
-ranks. They are still processes, with their own parents, variables, streams, limits and exit codes, and a trainer still
-runs the `sitecustomize` on its PYTHONPATH. It only finds its libraries imported. tests/real starts them cold.
+The folders hold swiftguard and what it needs. Each command is a fork, and so is every Python program that it starts in
+turn: swiftguard, its keeper, `swift`, torchrun and the ranks. They are still processes, with their own parents,
+variables, streams, limits and exit codes, and a trainer still runs the `sitecustomize` on its PYTHONPATH. It only finds
+its libraries imported.
 """
 
 import atexit
 import contextlib
 import gc
-import importlib
+import importlib.util
 import json
 import os
 import resource
@@ -29,22 +29,15 @@ from unittest import mock
 PROGRAMS = os.path.dirname(sys.executable)
 LIBRARIES = sys.path[1:]
 LAUNCHERS = {"swiftguard", "swift", "torchrun", "torch.distributed.run"}  # a probe in them would be inherited
-IMPORTS = """
-swift.cli.main swift.ray_utils swift.pipelines.train swift.llm.train swift.trainers.seq2seq_trainer swift.trainers.trainers
-swift.rlhf_trainers.dpo_trainer swift.rlhf_trainers.orpo_trainer trl.trainer.sft_trainer trl.trainer.dpo_trainer
-transformers.models.llama.modeling_llama torch.distributed.run torch.utils.tensorboard deepspeed scipy.io
-multiprocess.managers modelscope.utils.config_ds peft.utils.transformers_weight_conversion swift.trainers.trainer_factory
-torch.profiler._cupti_monitor swift.utils.tb_utils swift.loss_scale
-"""
 
 
-def import_the_libraries():
+def import_the_libraries(names):
     """A process that has asked CUDA for its cards cannot hand them to a fork, so the answer is given here."""
     import torch
 
     answers = {"is_available": lambda: True, "device_count": lambda: 1, "get_device_capability": lambda *_: (8, 0)}
     with mock.patch.multiple(torch.cuda, **answers) if "EMULATED_GPU" in os.environ else contextlib.nullcontext():
-        for name in IMPORTS.split():
+        for name in names:
             with contextlib.suppress(ImportError):  # each environment has only some
                 importlib.import_module(name)
 
@@ -83,10 +76,6 @@ def become(words, env):
             atexit._run_exitfuncs()
             sys.modules["multiprocessing.util"]._exit_function()
             flush()
-        if "WARM_DEBUG" in env:
-            t = os.times()
-            new = sorted({".".join(n.split(".")[:3]) for n in sys.modules.keys() - IMPORTED if "swiftguard" not in n})
-            print(words[:2], round(t[0], 2), round(t[1], 2), round(t[2]+t[3],2), os.environ.get("PYTEST_CURRENT_TEST","")[12:], new, file=open(env["WARM_DEBUG"], "a"), flush=True)
         os._exit(code)
 
 
@@ -105,8 +94,8 @@ def forget_the_program(env):
     nothing = os.open(os.devnull, os.O_RDWR)
     for number in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
-            if not (os.get_inheritable(number) or stat.S_ISREG(os.fstat(number).st_mode)):  # the other end sees it close
-                os.dup2(nothing, number, inheritable=False)
+            if not (os.get_inheritable(number) or stat.S_ISREG(os.fstat(number).st_mode)):
+                os.dup2(nothing, number, inheritable=False)  # the other end sees it close
     set_swiftguard_aside()
 
 
@@ -160,7 +149,7 @@ def answer(connection):
             os.close(stream)
         os.chdir(folder)
         resource.setrlimit(resource.RLIMIT_DATA, limit)
-        become(python_words(argv, env), env)
+        os.execvpe(argv[0], argv, env)
     if connection in select.select([connection, os.pidfd_open(command)], [], [])[0]:
         os.kill(command, signal.SIGKILL)
     connection.sendall(str(os.waitstatus_to_exitcode(os.waitpid(command, 0)[1])).encode())
@@ -180,18 +169,19 @@ def serve(listener, owner):
 
 
 if __name__ == "__main__":
-    owner, given = os.pidfd_open(int(sys.argv[2])), dict(os.environ)
+    owner = os.pidfd_open(int(sys.argv[1]))
+    given = dict(os.environ)
     sys.path[:] = LIBRARIES
-    import_the_libraries()
+    import_the_libraries(sys.argv[2].split())
     SUPERVISORS_PATH = sys.argv[3:]
     sys.path += SUPERVISORS_PATH
     for name in ("cli.commands", "shell.entry", "run.controller"):
         importlib.import_module(f"swiftguard.{name}")
     SUPERVISOR = set_swiftguard_aside()
     SET_BY_IMPORTS = dict(os.environ.items() - given.items())
-    IMPORTED = set(sys.modules)
-    os.execve, subprocess.Popen.__init__ = execve, popen
-    listener = socket.create_server(sys.argv[1], family=socket.AF_UNIX)
+    os.execve = execve
+    subprocess.Popen.__init__ = popen
+    listener = socket.create_server("socket", family=socket.AF_UNIX)
     gc.collect()
     gc.freeze()
     print("ready", int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize() >> 20, flush=True)

@@ -1,4 +1,4 @@
-"""`python ask.py SOCKET COMMAND...` has warm.py run that command with these variables, streams, folder and limit."""
+"""`python ask.py SOCKET COMMAND...` has server.py run that command with these variables, streams, folder and limit."""
 
 import json
 import os
