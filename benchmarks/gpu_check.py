@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from sysconfig import get_python_version
+from typing import NamedTuple
 
 from benchmarks.results import print_table
 from examples.tiny import rig
@@ -27,6 +28,7 @@ from tests.emulator.workspace import EmulatedWorkspace, Workspace
 ROOT = Path(__file__).resolve().parents[1]
 WHEELS = ROOT / "build/wheels"
 SHORTENED = ("--max_steps", "8")  # a real card computes, and fragmentation shows by step 5
+OUT_OF_TIME = "**out of time**"
 DESCRIBE = "import torch; card = torch.cuda.get_device_properties(0); print(card.name, card.total_memory, sep='\\n')"
 
 
@@ -36,6 +38,12 @@ class TooLarge(Exception):
 
 class OutOfTime(Exception):
     pass
+
+
+class Outcome(NamedTuple):
+    result: str
+    workspace: Workspace | None  # if it passed
+    seconds: float
 
 
 class Timed(Workspace):
@@ -77,16 +85,19 @@ def with_missing_wheels(folder):
 
 
 def attempt(scenario, card):
-    """The result, and the workspace if it passed."""
+    began = time.monotonic()
+    workspace = None
     try:
-        return "passed", scenario(card)
+        workspace = scenario(card)
+        result = "passed"
     except TooLarge:
-        return "not run: the card is too small", None
+        result = "not run: the card is too small"
     except OutOfTime:
-        return "**out of time**", None
+        result = OUT_OF_TIME
     except Exception:
         print(f"{scenario.__name__}: {traceback.format_exc()}", file=sys.stderr, flush=True)
-        return "**failed**", None
+        result = "**failed**"
+    return Outcome(result, workspace, time.monotonic() - began)
 
 
 def figures(workspace):
@@ -99,9 +110,16 @@ def figures(workspace):
 
 
 def row(scenario, real, emulated):
-    (result, on_card), (emulated_result, on_emulator) = real, emulated
-    gap = f"{on_emulator.peak() / on_card.peak() - 1:+.1%}" if on_card and on_emulator else emulated_result
-    return scenario.__name__.replace("_", " "), result, *figures(on_card), *figures(on_emulator)[2:], gap
+    on_card, on_emulator = real.workspace, emulated.workspace
+    gap = f"{on_emulator.peak() / on_card.peak() - 1:+.1%}" if on_card and on_emulator else emulated.result
+    name = scenario.__name__.replace("_", " ")
+    return name, real.result, round(real.seconds), *figures(on_card), *figures(on_emulator)[2:], gap
+
+
+def options_for_the_rest(chosen, on_card, on_emulator):
+    outcomes = zip(chosen, on_card, on_emulator, strict=True)
+    left = (scenario for scenario, real, emulated in outcomes if OUT_OF_TIME in (real.result, emulated.result))
+    return " ".join(f"--only {scenario.__name__}" for scenario in left)
 
 
 def main():
@@ -138,9 +156,11 @@ def main():
 
     versions = ", ".join(f"{package} {metadata.version(package)}" for package in ("torch", "transformers"))
     print(f"\n{name}, {int(total) / GIB:.1f} GiB; {versions}; {time.monotonic() - began:.0f} s. Sizes are in GiB.\n")
-    on_the_card = ["on the card", "batch", "recipe's peak", "allocated", "outside the allocator"]
+    on_the_card = ["on the card", "seconds", "batch", "recipe's peak", "allocated", "outside the allocator"]
     print_table(["scenario", *on_the_card, "emulated: allocated", "outside", "emulated peak against the card's"], rows)
-    sys.exit(any(result.startswith("**") for result, _ in (*on_card, *on_emulator)))
+    if rest := options_for_the_rest(chosen, on_card, on_emulator):
+        print(f'\nFor the rest: make gpu-check PYTHON={sys.executable} ARGS="{rest}"')
+    sys.exit(any(outcome.result.startswith("**") for outcome in (*on_card, *on_emulator)))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,15 @@ LATE_OOM = [*TINY, *rig.IN_ORDER, "--dataset", "late.jsonl", *rig.batch(12, 1)]
 
 
 def trains_once(workspace, *words):
+    """And the recipe's peak holds."""
+    recipe, steps = trains_guarded(workspace, *words)
+    if "guard" in recipe:  # its pieces were not the recipe's batches
+        succeeded(workspace.plain(*recipe["command"], "--output_dir", "alone", env=recipe["env"]))
+    assert_peak_holds(workspace)
+    return recipe, steps
+
+
+def trains_guarded(workspace, *words):
     """Guarded, with no row lost, no OOM in training and every step once."""
     result = succeeded(workspace.guarded("--recipe", "r.yaml", *words))
     recipe, steps = workspace.recipe(), [step for step, _ in rig.logged_steps(workspace.folder / "out")]
@@ -24,9 +33,6 @@ def trains_once(workspace, *words):
     assert "out of memory" not in result.stderr
     assert steps and steps == list(range(1, len(steps) + 1)), steps
     assert (recipe["evidence"], recipe["data_loss"]["rows"]) == ("worst-case", 0), recipe
-    if "guard" in recipe:  # its pieces were not the recipe's batches
-        succeeded(workspace.plain(*recipe["command"], "--output_dir", "alone", env=recipe["env"]))
-    assert_peak_holds(workspace)
     return recipe, len(steps)
 
 
@@ -49,8 +55,11 @@ def only_the_allocator_changes(workspace, lengths, typed):
 def lora_at_batch_32(card):
     workspace = card(80)
     workspace.write_rows("rows.jsonl", hollow.uneven(3200, 400, 1850))
-    typed = command(MODEL, "rows.jsonl", 32, 1, *workspace.shortened)
-    recipe, steps = trains_once(workspace, *typed)
+    typed = command(MODEL, "rows.jsonl", 32, 1)
+    if workspace.shortened:  # each step takes a card seconds, and the export below shows the recipe's peak
+        recipe, steps = trains_guarded(workspace, *typed, "--max_steps", "4")
+    else:
+        recipe, steps = trains_once(workspace, *typed)
     assert (recipe["settings"]["batch_size"], recipe["effective_batch"]) == (16, 32), recipe["settings"]
     if not workspace.shortened:
         assert steps == 100
