@@ -19,6 +19,7 @@ TEXT = f"--model ./tiny --model_type llama --template qwen {ON_THE_CPU}".split()
 VISION = f"--model ./tiny-vl --model_type qwen2_vl --template qwen2_vl --attn_impl eager {ON_THE_CPU}".split()
 # What is freed goes back, as on a card. The heap would keep a part that differs from run to run.
 NO_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "MALLOC_TRIM_THRESHOLD_": str(8 << 20)}
+NO_HEAP["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # with bfloat16 instructions, oneDNN keeps a kernel for each shape that it meets
 IN_ORDER = ["--dataset_shuffle", "false", "--train_dataloader_shuffle", "false"]
 
 
