@@ -43,29 +43,3 @@ def test_only_a_row_that_lacks_memory_is_not_substituted(trainer):
     found = json.loads(result.stdout.splitlines()[-1])
     assert OOM in found["huge"]
     assert found["broken"] == "fine"
-
-
-GROUPED = """
-import torch, transformers
-from swiftguard.runtime.trainers import adapter_for
-
-class Rows(torch.utils.data.Dataset):
-    reads = 0
-    def __len__(self):
-        return 100
-    def __getitem__(self, index):
-        Rows.reads += 1
-        return {"input_ids": [1] * (1 + range(100)[index])}
-
-args = transformers.TrainingArguments("out", use_cpu=True, train_sampling_strategy="group_by_length", report_to="none")
-adapter = adapter_for(transformers.Trainer(torch.nn.Linear(1, 1), args, train_dataset=Rows()))
-for size in (1, 2, 3, 4, 6, 12):
-    assert len(next(iter(adapter.train_loader(size).batch_sampler))) == size
-print(Rows.reads)
-"""
-
-
-@pytest.mark.trainer(env="swift4")
-def test_rows_that_are_grouped_by_length_are_read_once_for_all_batch_sizes(trainer):
-    result = succeeded(trainer.plain("python", "-c", GROUPED, env={"PYTHONPATH": str(Path(__file__).parents[2])}))
-    assert int(result.stdout.splitlines()[-1]) < 110

@@ -10,7 +10,7 @@ import sys
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
-from ..patches import around, replaced
+from ..patches import replaced
 from ..shapes import is_stream
 from ..shared.plan import Plan
 from ..shared.protocol import Resolved
@@ -41,7 +41,6 @@ class TrainerAdapter:
         self.syncs_each_batch = False  # for FSDP's rehearsal
         self._as_launched = self._checkpointing = self._checkpointing_as_launched()
         self._eager_configs: list[tuple[Any, Any]] = []  # while sdpa has taken its place
-        self._lengths: list[int] = []
 
     def _checkpointing_as_launched(self) -> tuple[bool, bool | None]:
         """Of the model, and of a vision tower that has a switch of its own."""
@@ -182,18 +181,6 @@ class TrainerAdapter:
         from .hf_rows import Source  # it needs numpy and torch, which reporting the settings does not
 
         return Source
-
-    def train_loader(self, batch_size: int) -> Any:
-        module = sys.modules["transformers.trainer"]
-        grouped = {"LengthGroupedSampler": self._grouped_sampler} if hasattr(module, "LengthGroupedSampler") else {}
-        with replaced(self.trainer, _train_batch_size=batch_size), around(module, **grouped):
-            return self.trainer.get_train_dataloader()
-
-    def _grouped_sampler(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Each new one would read all rows for their lengths."""
-        sampler = original(*args, **{**kwargs, **({"lengths": self._lengths} if self._lengths else {})})
-        self._lengths = sampler.lengths
-        return sampler
 
     def fetch(self, batches: list[Any]) -> tuple[list[Any], Callable[[Any], Any]]:
         """A step's batches as the trainer holds them, and its step on one of them, with that step's count of tokens."""
