@@ -128,7 +128,8 @@ def _users_roots(trainer: Any) -> dict[Any, Any]:
     modules = {("module", place): module for place, module in enumerate(modules_of(trainer)) if is_users(module)}
     others = {("callback", place): own for place, own in enumerate(callbacks_and_hooks(trainer))}
     parts = (trainer, trainer.data_collator, trainer.train_dataset, *modules.values(), *others.values())
-    return {"trainer": trainer, **modules, **others, **{own.__name__: vars(own) for own in users_modules(parts)}}
+    variables = {name: vars(module) for name, module in users_modules(parts).items()}
+    return {"trainer": trainer, **modules, **others, **variables}
 
 
 def of_a_step(trainer: Any) -> Reach:

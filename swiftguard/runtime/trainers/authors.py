@@ -51,17 +51,20 @@ def callbacks_and_hooks(trainer: Any) -> list[Any]:
     return list(filter(is_users, (*trainer.callback_handler.callbacks, *hooks.values())))
 
 
-def users_modules(parts: Iterable[Any]) -> list[types.ModuleType]:
-    """Those that are not installed, and those of any package that one of the training's `parts` comes from."""
+def users_modules(parts: Iterable[Any]) -> dict[str, types.ModuleType]:
+    """Those that are not installed, and those of any package that one of the training's `parts` comes from.
+
+    By their keys in `sys.modules`: under a profiler or a debugger, two of them call themselves `__main__`.
+    """
     packages = {package_of(part) for part in parts if is_users(part)}
-    found = []
+    found = {}
     for name, module in list(sys.modules.items()):
         package = name.partition(".")[0]
         if package in _LIBRARIES or type(module) is not types.ModuleType:
             continue
         file = vars(module).get("__file__")
         if package in ("__main__", *packages) or (isinstance(file, str) and not _is_installed(os.path.dirname(file))):
-            found.append(module)
+            found[name] = module
     return found
 
 
