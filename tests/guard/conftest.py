@@ -31,7 +31,6 @@ class Device:
         self.room_mib = ROOM_MIB
         self._is_cold = False
         self.env = rig.environment(name)
-        rig.link_output(folder, HERE / "models.py", env=rig.environment("swift4") | {"PYTHONPATH": str(ROOT)})
         shutil.copytree(HERE / "plugins", folder, dirs_exist_ok=True)
         shutil.copy(rig.BUILD.with_name("train.py"), folder)
         if self.is_card:
@@ -41,6 +40,7 @@ class Device:
             self.env["DS_ACCELERATOR"] = "cpu"
             (self.folder / "patch").mkdir()
             (self.folder / "patch/sitecustomize.py").write_text(CPU_DEEPSPEED + PATCH_WHAT_IS_IMPORTED)
+        rig.link_output(folder, HERE / "models.py", env=rig.environment("swift4") | {"PYTHONPATH": str(ROOT)})
         self._warm = Warm(once, self.env)
 
     def sft(self, data, size, accumulation, *flags):
@@ -58,9 +58,9 @@ class Device:
     def run(self, argv, env=None, *, is_limited=True):
         env = env or {}
         limit = None
-        if self.is_card:  # transformers cannot load onto a card of under 1.2 GiB, so a neighbour makes it smaller
+        if self.is_card:  # transformers cannot load onto a card of under 1.2 GiB, so a large context takes the rest
             spare = Card(1700).usable_mib - CARD.context_mib - CARD.kernels_mib - self.room_mib
-            card = Card(1700, neighbour_mib=spare) if is_limited else CARD
+            card = Card(1700, context_mib=CARD.context_mib + spare) if is_limited else CARD
             self._emulator.install(*[card] * int(env.get("NPROC_PER_NODE", 1)))
         elif is_limited:
             limit = self._warm.imports_mib(argv) + self.room_mib

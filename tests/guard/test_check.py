@@ -111,6 +111,7 @@ def test_checkpointing_that_was_rehearsed_runs_in_the_recipe_under_ddp(device, w
     script = device.script("long-4000.jsonl", 1, 2, "--model_name_or_path", "layered")
     launcher = f"torchrun --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {two_ranks()['MASTER_PORT']}".split()
     env = {"PARTLY_FROZEN": "1"}
+    device.room_mib = 230
     result = succeeded(device.guarded(*NO_CHUNKS, *launcher, *script[1:], "--ddp_backend", "gloo", env=env))
     assert changed(device.recipe()) == {"checkpointing": True}
     assert {trial["kind"] for trial in device.recipe()["trials"]} == {"rehearsal"}

@@ -40,6 +40,9 @@ def import_the_libraries(names):
         for name in names:
             with contextlib.suppress(ImportError):  # each environment has only some
                 importlib.import_module(name)
+    if "EMULATED_GPU" in os.environ:  # nor may torchrun ask, which it does only to place its ranks near their cards
+        config = torch.distributed.run.LaunchConfig
+        config.__post_init__ = mock.patch("torch.accelerator.is_available", lambda: False)(config.__post_init__)
 
 
 def set_swiftguard_aside():

@@ -1,4 +1,7 @@
-"""A Trainer script that classifies rows, nearly all of which are of one class. CLASS_WEIGHT is that of the other."""
+"""A Trainer script that classifies rows, nearly all of which are of one class. CLASS_WEIGHT is that of the other.
+
+The long row of late.jsonl is of the other, so the step that is too heavy is one in which the weights matter.
+"""
 
 import json
 import os
@@ -23,7 +26,7 @@ def weighted(outputs, labels, num_items_in_batch=None):
 
 data, args = HfArgumentParser((DataArguments, TrainingArguments)).parse_args_into_dataclasses()
 texts = build_trainer(data, args).train_dataset
-rows = [{"input_ids": text["input_ids"], "label": int(place % 18 == 5)} for place, text in enumerate(texts)]
+rows = [{"input_ids": text["input_ids"], "label": int(place % 18 == 10)} for place, text in enumerate(texts)]
 trainer = Trainer(
     model=AutoModelForSequenceClassification.from_pretrained(data.model_name_or_path),
     args=args,
