@@ -27,6 +27,7 @@ class Plan:
     weighting: Optional[str] = None  # of pieces. None: a batch stays whole
     budget: Optional[Budget] = None
     tokens: Optional[int] = None  # the most in a piece, since an OOM
+    packing: bool = False  # the rows of a piece are joined, with no padding
     keeps_width: bool = False  # a piece has all the padding of its batch
     eval_rows: Optional[int] = None  # the most in a piece of an evaluation's batch
     savers: Mapping[str, int] = field(default_factory=dict)  # each with the tokens up to which a batch runs without it
