@@ -49,7 +49,9 @@ def without(plan: Plan, names: Iterable[str]) -> Plan:
     plan = replace(plan, savers={name: above for name, above in plan.savers.items() if name not in gone})
     if "checkpointing" in gone:
         plan = replace(plan, checkpointing=False, vision_checkpointing=plan.vision_checkpointing and False)
-    return replace(plan, attention=False) if "attention" in gone else plan
+    return replace(
+        plan, packing=plan.packing and "packing" not in gone, attention=plan.attention and "attention" not in gone
+    )
 
 
 def in_small_slices(plan: Plan, batch: Batch) -> Plan:

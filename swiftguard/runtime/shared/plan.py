@@ -41,18 +41,20 @@ class Plan:
     @property
     def switches(self) -> Tuple[str, ...]:
         """Those that it turns on."""
-        return (*self.savers, *(name for name in ("attention", "checkpointing") if getattr(self, name)))
+        return (*self.savers, *(name for name in ("packing", "attention", "checkpointing") if getattr(self, name)))
 
     @property
     def changes_steps(self) -> bool:
         """Whether code of ours must run in the training step."""
-        return bool(self.budget or self.savers or self.checkpointing)
+        return bool(self.budget or self.savers or self.packing or self.checkpointing)
 
     def with_switches(self, knobs: Mapping[str, Any]) -> "Plan":
         """The savers among these knobs are turned on, and checkpointing on or off."""
         savers = {**{name: 0 for name in IN_STEP_SAVERS if knobs.get(name)}, **self.savers}
         turned = {name: knobs[name] for name in ("checkpointing", "vision_checkpointing") if name in knobs}
-        return replace(self, savers=savers, attention=self.attention or knobs.get("attention") == "sdpa", **turned)
+        packing = self.packing or bool(knobs.get("packing"))
+        attention = self.attention or knobs.get("attention") == "sdpa"
+        return replace(self, savers=savers, packing=packing, attention=attention, **turned)
 
     def over(self, earlier: "Plan") -> "Plan":
         """All that either changes."""

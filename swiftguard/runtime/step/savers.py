@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from dataclasses import dataclass
-from typing import Any, Callable, Iterator, Tuple
+from typing import Any, Callable, Iterator
 
 import torch
 
@@ -14,48 +13,12 @@ from ..patches import replaced
 from ..shared.plan import CHUNK, TILE, Plan
 from ..weights import models_of
 from .logits import Chunking, LazyLogits, as_now
+from .saver import Patch, Saver, Step
 from .slices import in_tiles, positions_in
 
 _MLP_NAMES = ("mlp", "feed_forward", "ffn", "block_sparse_moe", "shared_mlp")
 _TOWER_NAMES = ("visual", "vision_tower", "vision_model", "vpm")
 _CHECKPOINT = "_gradient_checkpointing_func"
-
-Patch = Tuple[Any, str, Callable[..., Any]]  # a module, its method, and what gets that method and then its arguments
-
-
-@dataclass
-class Step:
-    """The one that the savers are in."""
-
-    plan: Plan
-    keeps_logits: bool
-    is_zero3: bool
-    chunking: Chunking
-    used: set[str]
-
-
-class Saver:
-    """A subclass is all that the runtime knows of one. There is an instance for each step."""
-
-    name: str  # as in `IN_STEP_SAVERS`
-    why_unused = ""  # if the check's step never needed it. Empty: it may be used all the same
-    helps_evaluation = False
-    needs_checkpointing = False
-    least_tokens = 0  # it does nothing for a batch of so few
-
-    def __init__(self, step: Step) -> None:
-        self._step = step
-
-    @classmethod
-    def why_not(cls, trainer: Any, *, balances_experts: bool) -> str:
-        """What rules it out before any comparison. Empty if nothing does."""
-        return ""
-
-    def patches(self, model: Any) -> Iterator[Patch]:
-        raise NotImplementedError
-
-    def _note_its_use(self) -> None:
-        self._step.used.add(self.name)
 
 
 class ChunkedLoss(Saver):
@@ -172,10 +135,10 @@ class Savers:
     @contextlib.contextmanager
     def patched(self, plan: Plan, *, keeps_logits: bool) -> Iterator[None]:
         self.chunking.size = plan.chunk
-        models = models_of(self._trainer) if plan.savers else []
+        models = models_of(self._trainer) if KINDS.keys() & plan.switches else []
         is_zero3 = any(hasattr(weight, "ds_id") for model in models for weight in model.parameters())
         step = Step(plan, keeps_logits, is_zero3, self.chunking, self.used)
-        savers = [kind(step) for name, kind in KINDS.items() if name in plan.savers]
+        savers = [kind(step) for name, kind in KINDS.items() if name in plan.switches]
         with contextlib.ExitStack() as undo:
             for module, name, wrapper in (own for model in models for saver in savers for own in saver.patches(model)):
                 undo.enter_context(replaced(module, **{name: functools.partial(wrapper, getattr(module, name))}))
