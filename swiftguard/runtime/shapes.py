@@ -95,6 +95,15 @@ def tokens_in(batch: Mapping[str, Any]) -> int:
     return sum(int(batch[key].numel()) for key in token_keys(batch) if hasattr(batch[key], "numel"))
 
 
+def real_tokens_in(batch: Mapping[str, Any]) -> Any:
+    """Of a collated one, without its padding. It may be a tensor, so that nothing waits for the device."""
+    total = 0
+    for key in (key for key in token_keys(batch) if hasattr(batch[key], "numel")):
+        mask = batch.get(key.replace("input_ids", "attention_mask")) if "input_ids" in key else None
+        total += mask.count_nonzero() if getattr(mask, "shape", None) == batch[key].shape else batch[key].numel()  # type: ignore[union-attr]
+    return total
+
+
 def width_of(batch: Mapping[str, Any]) -> int:
     """Of a collated one. 1 if it has no tokens."""
     return max((int(batch[key].shape[-1]) for key in token_keys(batch) if hasattr(batch[key], "shape")), default=1)

@@ -9,6 +9,7 @@ from ..check.savers import ruled_out, without
 from ..plan.remedies import Switches
 from ..shared.plan import Plan
 from ..shared.protocol import Check, Guard
+from ..step.packing import why_not_packed
 from ..trainers.hf import TrainerAdapter
 from .reporter import Reporter
 
@@ -30,6 +31,8 @@ class Course:
         balances = adapter.balances_experts()
         reasons = dict(ruled_out(adapter, balances_experts=balances) if check.inconclusive else check.savers)
         reasons["checkpointing"] = "" if check.checkpointing else _CHECKPOINTING_DIFFERS
+        if plan.packing and "packing" not in reasons:
+            reasons["packing"] = adapter.why_unguarded() or why_not_packed(adapter.trainer, balances_experts=balances)
         offered = guard.savers if guard else ()
         self.switches = Switches(adapter, [own for own in offered if any(reasons.get(name) == "" for name in own)])
         refusals = {name: reasons[name] for name in plan.switches if reasons.get(name)}

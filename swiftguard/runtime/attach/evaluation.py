@@ -39,7 +39,7 @@ class EvaluationGuard:
         self._in_lockstep = (course.check.in_lockstep or may_gather) and trainer.args.world_size > 1
         self._stepper = Stepper(course.adapter, evaluation=True)
         self._stepper.gathers = course.check.gathers
-        self._splitter = Splitter(course.adapter)
+        self._splitter = Splitter(course.adapter, self._stepper)
         self._shortage = Shortage(trainer.args.device)
         self._keeper = Keeper(2 * trainer.args.world_size)
         may_split = course.plan.eval_rows or (course.guard and course.guard.may_split_evaluation)
@@ -85,7 +85,7 @@ class EvaluationGuard:
     def _plan(self) -> Plan:
         """Predictions have a value at each padded position too, so their pieces keep the batch's width."""
         own = self._own
-        shared = self._course.plan
+        shared = replace(self._course.plan, packing=False)
         budget = Budget(rows=shared.eval_rows)
         keeps_width = own.keeps_width or self._stepper.keeps_logits
         return replace(shared, weighting=own.weighting, budget=budget, tokens=own.tokens, keeps_width=keeps_width)
@@ -106,7 +106,7 @@ class EvaluationGuard:
                 cut = self._cut(batch)
                 stepper.current = None
                 try:
-                    if not cut.is_whole or self._course.plan.switches:
+                    if not cut.is_whole or self._plan().switches:
                         cut = self._vetted(cut, functools.partial(_call, original, model), args[1:], kwargs)
                     call = _call(original, model, is_loss_only, *args[1:], **kwargs)
                     call = call if cut.is_whole else self._processed(call)

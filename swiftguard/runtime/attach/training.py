@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+from dataclasses import replace
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
@@ -27,6 +28,8 @@ from ..step.run import Call
 from ..step.splitter import Splitter
 from .course import Course
 
+_STAND_IN_ROWS = 4
+
 
 class TrainingGuard:
     def __init__(self, course: Course, comparer: Comparer, sample: Batch | None) -> None:
@@ -37,7 +40,7 @@ class TrainingGuard:
         self._in_lockstep = course.check.in_lockstep
         self._stepper = comparer.observer.stepper
         self._stepper.gathers = course.check.gathers
-        self._splitter = Splitter(course.adapter)
+        self._splitter = Splitter(course.adapter, self._stepper, in_lockstep=self._in_lockstep)
         self._comparer = comparer
         self._sample = sample
         self._vetter: Vetter | None = None
@@ -59,6 +62,7 @@ class TrainingGuard:
         self._attempts = 0
         self._has_retried = False
         self._is_counted = False
+        self._owes_losses = False  # this step's earlier micro-batches gave none
         self._proven = Proven(course.adapter, self._splitter)
         self._told_rows: int | None = None
 
@@ -70,6 +74,7 @@ class TrainingGuard:
         self._attempts = 0
         self._has_retried = False
         self._is_counted = False
+        self._owes_losses = False
         with self._reporter.own_work():
             if self._vetter is None:  # by now the callbacks have added their hooks
                 self._stepper.look_again()
@@ -106,17 +111,16 @@ class TrainingGuard:
         return loss
 
     def _cut(self) -> None:
-        plan = self._course.plan
-        cuts = list(map(Cut.whole, self._batches))
-        merged = None
-        with self._reporter.own_work():
-            if self._reporter.is_sound and cuts:
-                if plan.budget and plan.budget.regroups and self._stepper.may_regroup and not self._in_lockstep:
-                    merged = self._splitter.regrouped(self._batches, plan)
-                cuts = cuts if merged else [self._splitter.cut(batch, plan) for batch in self._batches]
-        if self._in_lockstep:
-            cuts = self._splitter.agreed(cuts, plan)
-        self._cuts = [*[None] * (len(cuts) - 1), merged] if merged else list(cuts)
+        course = self._course
+        if course.plan.packing:
+            why = self._stepper.packing.refusal
+            if self._in_lockstep and not ranks.least([int(not why)], self._trainer.args.device)[0]:
+                why = why or "it was refused on another rank"
+            if why:
+                course.learn({"packing": why}, {})
+        plan = course.plan if self._reporter.is_sound else replace(course.plan, weighting=None)
+        may_regroup = self._position <= 1 or self._owes_losses  # or a loss that the loop has would count twice
+        self._cuts = self._splitter.cuts(self._batches, plan, self._reporter.own_work, may_regroup=may_regroup)
 
     def _begin(self) -> None:
         self._reduction.begin_step()
@@ -132,11 +136,14 @@ class TrainingGuard:
         if first == 0:
             self._vet(call)
         cuts = [cut for cut in self._cuts[first : last + 1] if cut is not None]
+        if not cuts:
+            self._owes_losses = True
+            return torch.zeros((), device=self._trainer.args.device)
         if len(cuts) == 1 and cuts[0].is_whole and not self._attempts:
             cuts = [Cut(cuts[0].batch, [Piece(inputs)])]
         with self._reduction.watched(self._pass_the_point_of_no_return):
             losses = self._stepper.run_step(cuts, self._course.plan, call)
-        return losses[-1] if self._cuts[last] else torch.zeros((), device=self._trainer.args.device)
+        return sum(losses[:-1], losses[-1]) if self._owes_losses else losses[-1]
 
     def _pass_the_point_of_no_return(self) -> None:
         self._start = None
@@ -146,9 +153,8 @@ class TrainingGuard:
         cut = max(filter(None, self._cuts), key=lambda own: len(own.pieces))
         if self._vetter is None or (cut.is_whole and not course.plan.switches):
             return
-        if cut.batch.inputs is None:  # the step's rows are regrouped, so its first batch stands for all
-            batch = self._batches[0] if self._batches[0].count > 1 else cut.batch.with_rows(cut.batch.rows[:2])
-            cut = Cut.into(batch, uneven_groups(batch.count), course.plan)
+        if cut.batch.inputs is None:
+            cut = self._stand_in(cut.batch)
         if not self._is_counted:
             self._is_counted = True
             self._vetter.count_a_step()
@@ -168,6 +174,15 @@ class TrainingGuard:
         if is_changed or (None in self._cuts and not self._stepper.may_regroup):
             self._cut()
 
+    def _stand_in(self, regrouped: Batch) -> Cut:
+        """For the check of a step whose rows were never collated together: its first batch, or its first few rows."""
+        plan = self._course.plan
+        first = self._batches[0]
+        batch = first if first.count > 1 else regrouped.with_rows(regrouped.rows[:_STAND_IN_ROWS])
+        cut = self._splitter.cut(batch, plan)
+        cut = self._splitter.agreed([cut], plan)[0] if self._in_lockstep else cut
+        return Cut.into(batch, uneven_groups(batch.count), plan) if cut.is_whole else cut
+
     def _rescue(self, error: Exception) -> bool:
         """Whether the step is to be done again."""
         start = self._start
@@ -175,7 +190,8 @@ class TrainingGuard:
             return False
         cut, piece = self._stepper.current
         is_oom = oom.is_oom(error, self._trainer.args.device)
-        if not is_oom and cut.is_whole:
+        packs = self._course.plan.packing
+        if not is_oom and cut.is_whole and not packs:
             return False
         text = oom.described(error)
         self._trainer.model.zero_grad()
@@ -185,7 +201,10 @@ class TrainingGuard:
             start.restore()
             self._trainer.current_flos = flos
             if not is_oom:  # a piece may have caused it, and the typed batch be fine
-                self._reporter.fault(text)
+                if packs:
+                    self._stepper.packing.refusal = f"it fails ({text.strip().splitlines()[-1][:200]})"
+                else:
+                    self._reporter.fault(text)
                 self._cut()
                 return True
             oom.release()
@@ -235,6 +254,7 @@ class TrainingGuard:
         is_split = not all(cut.is_whole for cut in cuts)
         rows = self._told_rows
         with self._reporter.own_work():
+            self._stepper.count(self._batches, cuts, self._course.plan)
             if self._redoes and self._reporter.is_sound:
                 self._proven.note(cuts, self._course.plan)
                 rows = self._proven.rows

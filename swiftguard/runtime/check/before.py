@@ -19,12 +19,14 @@ from ..shared.plan import WEIGHTINGS, Plan
 from ..shared.protocol import Check
 from ..shortening import shortened
 from ..step.batches import Batch
+from ..step.packing import why_not_packed
 from ..step.pieces import Cut
 from ..step.run import Call
 from ..trainers.hf_rows import Source
 from ..weights import trained_weights
 from .comparing import MOST_DRIFT, Comparer, Finding, Unmeasurable
 from .observing import Side
+from .packing import packed_finding
 from .rules import by_rule
 from .savers import SaverCheck, in_small_slices, ruled_out
 
@@ -104,7 +106,9 @@ class Checker:
             by_flags=all(other.by_flags for other in found),
             checkpointing=all(other.checkpointing for other in found),
             in_lockstep=any(other.in_lockstep or other.gathers or other.has_collectives for other in found),
-            savers={name: max(other.savers[name] for other in found) for name in own.savers},
+            savers={
+                name: max(other.savers.get(name, "it could not be checked") for other in found) for name in own.savers
+            },
             keeps_width=any(other.keeps_width for other in found),
             gathers=any(other.gathers for other in found),
             has_collectives=any(other.has_collectives for other in found),
@@ -144,7 +148,9 @@ class Checker:
                 switched = replace(switched, checkpointing=not found["checkpointing"].objection)
             compare = functools.partial(self._switched, batch, typed)
             savers = SaverCheck(self._stepper, compare, ruled_out(self._adapter, balances_experts=is_tied))
+            savers.reasons.pop("packing", None)
             savers.run(switched)
+            savers.reasons["packing"] = self._why_not_packed(batch, typed, switched, savers.differences, is_tied)
         differences = {**{name: own.difference for name, own in found.items()}, **savers.differences}
         return Check(
             None if pieces.objection or self._adapter.why_unguarded() else plan.weighting,
@@ -156,6 +162,15 @@ class Checker:
             keeps_width=plan.keeps_width,
             moves_buffers=any(name.startswith("the buffer") for name in sketches) or self._moves_own_buffers(typed),
         )
+
+    def _why_not_packed(
+        self, batch: Batch, typed: Side, plan: Plan, differences: dict[str, float], is_tied: bool
+    ) -> str:
+        if why := self._adapter.why_unguarded() or why_not_packed(self._trainer, balances_experts=is_tied):
+            return why
+        packed = self._side([Cut.whole(batch)], replace(plan, packing=True))
+        differences["packing"], why = packed_finding(self._comparer, typed, packed, is_hasty=True)
+        return why or ("" if self._stepper.packing.is_used else "its batches have no padding to leave out")
 
     def _first_that_runs(self, source: Source) -> Batch:
         failure: Exception = Unmeasurable("its collator takes none of the check's batches")

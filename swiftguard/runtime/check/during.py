@@ -26,10 +26,12 @@ from ..trainers.authors import callbacks_and_hooks, wrote_the_loss
 from .before import uneven_groups
 from .comparing import Comparer, Finding, NotFinite, Unmeasurable
 from .observing import Calling, Side
+from .packing import packed_finding
 from .savers import in_small_slices, why_refused, without
 
 _SHORT = 64  # tokens in a row
 _CHEAP = 48  # tokens in the shortened batch that each step gets
+_PACKED = 128  # tokens in the one that shows whether packed rows are kept apart
 # The tokens that the real rows may take, in those of their batch.
 _FIRST_SHARE = 2.0
 _LATER_SHARE = 0.4
@@ -75,6 +77,7 @@ class Vetter:
         if stepper.evaluation:
             idle = (name for name, kind in KINDS.items() if not kind.helps_evaluation)
             self._proven = {"checkpointing", *idle, *check.differences} - {"pieces"}
+        self._has_packed = "packing" in check.differences
         self._steps = 0
         self._widest = 0
         self._passed: set[str] = set()
@@ -96,13 +99,37 @@ class Vetter:
             return Verdict(plan, {}, {})
         self._calling = calling
         with self._observer.quietly():
-            verdict = self._verdict(cut, plan, is_thorough)
+            why = self._why_not_packed(cut, plan) if plan.packing and is_thorough else None
+            verdict = self._verdict(cut, without(plan, ["packing"] if why else []), is_thorough)
+            verdict.refusals.update({"packing": why} if why else {})
         verdict = _allowing_least(ranks.from_all(verdict)) if self._in_lockstep else verdict
         if verdict.differences or not self._stepper.trainer.args.fp16:  # else it may have overflowed, and is still due
             self._widest = max(self._widest, width)
             self._passed |= changes
             self._proven |= changes & {"attention", "checkpointing"}
         return verdict
+
+    def _why_not_packed(self, cut: Cut, plan: Plan) -> str | None:
+        """On a whole batch, since this step's own pieces may hold one row each, and the next step's more."""
+        batch = self._shortened(cut.batch, plan, _PACKED) or self._sample
+        if batch is None:
+            rows = sorted(self._splitter.shapes(cut.batch, plan), key=_heaviness)
+            batch = _part(cut.batch, rows[:2], plan) if len(rows) > 2 else cut.batch
+        plain = without(plan, set(plan.switches) - self._proven)
+        typed = Side(self._observer, [Cut.whole(batch)], plain, self._calling)
+        packed = Side(self._observer, [Cut.whole(batch)], replace(plain, packing=True), self._calling)
+        try:
+            why = packed_finding(self._comparer, typed, packed, is_hasty=False).objection
+        except Exception as error:
+            if self._observer.has_collectives and not isinstance(error, Unmeasurable):
+                raise
+            is_oom = oom.is_oom(error, self._stepper.trainer.args.device)
+            oom.described(error)
+            oom.release()
+            is_excused = (is_oom or isinstance(error, NotFinite)) and self._has_packed
+            why = None if is_excused else f"it could not be checked ({str(error)[:200]})"
+        self._has_packed = not self._observer.any_rank(why)
+        return None if self._has_packed else why or "it was refused on another rank"
 
     def _verdict(self, cut: Cut, plan: Plan, is_thorough: bool) -> Verdict:
         switches = [name for name in plan.switches if name not in self._proven]
@@ -184,6 +211,10 @@ class Vetter:
     def _pairs(self, cut: Cut, plan: Plan, is_thorough: bool) -> Iterator[Pair | None]:
         """As many on every rank. Unless it `is_thorough`, only the first that can be run is."""
         yield self._short_pair(cut, plan, is_thorough)
+        if cut.is_whole and plan.packing and is_thorough:
+            rows = sorted(self._splitter.shapes(cut.batch, plan), key=_heaviness)
+            pair = self._light_pair(cut.batch, plan, rows) if len(rows) > 1 else None
+            yield pair and pair._replace(changed=pair.typed)
         if not cut.is_whole:
             rows = sorted(self._splitter.shapes(cut.batch, plan), key=_heaviness)
             wide = self._wide_pair(cut, plan, rows) if is_thorough else None
@@ -220,7 +251,7 @@ class Vetter:
         """Some rows as slices of the typed batch, against the same rows as the plan would run them."""
         sliced = replace(plan, keeps_width=True)
         wide = self._splitter.shapes(cut.batch, sliced)
-        allowance = Allowance(plan, self._splitter.collation)
+        allowance = Allowance(_sliced_otherwise(plan), self._splitter.collation)
         most = sum(1 for _ in itertools.takewhile(allowance.fits, (wide[: 1 + own] for own in range(len(wide)))))
         if most < 1 + self._observer.has_collectives:  # the noise takes memory too, and there an OOM ends the launch
             return None
@@ -242,13 +273,17 @@ class Vetter:
         budget = plan.budget or Budget()
         # A limit on the rows is one for the longest of them.
         has_room = len(held) * rows[1].length <= (budget.rows or len(held)) * rows[-1].length
-        allowance = Allowance(replace(plan, budget=replace(budget, rows=None)), self._splitter.collation)
+        allowance = Allowance(replace(plan, budget=replace(budget, rows=None), packing=False), self._splitter.collation)
         if not has_room or not allowance.fits(held):
             return None
-        places = [row.index for row in rows[:2]]
-        is_collated = batch.can_collate and not plan.keeps_width
-        pair = batch.with_rows([batch.rows[place] for place in places]) if is_collated else batch.part(places)
+        pair = _part(batch, rows[:2], plan)
         return Pair(Cut.whole(pair), _sliced_otherwise(plan), Cut.into(pair, [[0], [1]], plan), plan, is_short=False)
+
+
+def _part(batch: Batch, rows: Sequence[Row], plan: Plan) -> Batch:
+    places = [row.index for row in rows]
+    is_collated = batch.can_collate and not plan.keeps_width
+    return batch.with_rows([batch.rows[place] for place in places]) if is_collated else batch.part(places)
 
 
 def _groups(cut: Cut) -> list[list[int]]:
@@ -261,7 +296,7 @@ def _heaviness(row: Row) -> tuple[bool, int]:
 
 def _sliced_otherwise(plan: Plan) -> Plan:
     """Real rows may need the savers on both sides."""
-    return replace(plan, chunk=plan.chunk * 3 // 4, tile=plan.tile * 3 // 4)
+    return replace(plan, packing=False, chunk=plan.chunk * 3 // 4, tile=plan.tile * 3 // 4)
 
 
 def _allowing_least(verdicts: Sequence[Verdict]) -> Verdict:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from operator import le
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import torch
 
@@ -11,12 +11,27 @@ from ..shared.cost import BatchCost, Collation, cost_of
 from ..shared.plan import Budget, Plan
 from ..shared.protocol import Row
 
+_MOST_PADDED = 6  # times its tokens: a packed piece has its padding before and after the layers
+_EVEN_ENOUGH = 1.02
+
+
+class Collating(NamedTuple):
+    padded: bool
+    logits: str
+
+
+def collation_under(plan: Plan, typed: Collation) -> Collating:
+    return Collating(typed.padded and not plan.packing, typed.logits)
+
 
 class Allowance:
-    def __init__(self, plan: Plan, collation: Collation) -> None:
+    def __init__(self, plan: Plan, typed: Collation) -> None:
         self._budget = plan.budget or Budget()
         self._tokens = plan.tokens
-        self._collation = collation
+        self._typed = typed
+        self._collation = collation_under(plan, typed)
+        self._packs = plan.packing and typed.padded
+        self._has_whole_logits = "chunked_loss" not in plan.savers
         # What was measured then is a smaller batch, whose rows come in their order.
         self._is_by_rows = plan.tokens is None and not self._budget.costs
 
@@ -33,9 +48,36 @@ class Allowance:
         return self._allows(BatchCost(tokens, tokens * longest, tokens, pixels, pixels**2), rows)
 
     def fits(self, rows: Sequence[Row]) -> bool:
-        return len(rows) == 1 or self._allows(cost_of(tuple(rows), self._collation), len(rows))
+        if len(rows) == 1:
+            return True
+        cost = cost_of(tuple(rows), self._collation)
+        if self._packs:
+            padded = cost_of(tuple(rows), self._typed)
+            if padded.tokens > _MOST_PADDED * cost.tokens:
+                return False
+            cost = cost._replace(logits=padded.logits) if self._has_whole_logits else cost
+        return self._allows(cost, len(rows))
 
     def groups(self, rows: Sequence[Row]) -> list[list[int]]:
+        """The longest row is in the first."""
+        if not self._packs or (self._is_by_rows and self._budget.rows):
+            return self.by_length(rows)
+        rows = sorted(rows, key=lambda row: -row.length)
+        best = _first_fit(rows, lambda group, _: self.fits(group))
+        # The least limit on the tokens that needs no more pieces fills them evenly.
+        low = sum(map(tokens_of, rows)) / len(best)
+        high = float(max(sum(map(tokens_of, group)) for group in best))
+        while high > low * _EVEN_ENOUGH:
+            limit = (low + high) / 2
+            found = _first_fit(rows, lambda group, tokens: tokens <= limit and self.fits(group))  # noqa: B023
+            if len(found) <= len(best):
+                best = found
+                high = limit
+            else:
+                low = limit
+        return [[row.index for row in group] for group in best]
+
+    def by_length(self, rows: Sequence[Row]) -> list[list[int]]:
         """Of like length, longest first, with the least padding and overhead in all."""
         if self._is_by_rows and self._budget.rows:
             return self.evenly(rows, self._budget.rows)
@@ -45,7 +87,7 @@ class Allowance:
         for start in reversed(range(len(rows))):
             while not self.fits(rows[start:end]):
                 end -= 1
-            each = rows[start].length * rows[start].sequences * self._collation.padded
+            each = tokens_of(rows[start]) * self._collation.padded
             cost, stop = min((each * (stop - start) + best[stop][0], -stop) for stop in range(start + 1, end + 1))
             best[start] = cost + self._budget.overhead, [rows[start:-stop], *best[-stop][1]]
         return [[row.index for row in group] for group in best[0][1]]
@@ -58,3 +100,22 @@ class Allowance:
         is_known = not self._budget.costs or any(all(map(le, cost.drivers, most)) for most in self._budget.costs)
         is_small = cost.tokens <= self._tokens if self._tokens is not None else True
         return is_small and rows <= (self._budget.rows or rows) and is_known
+
+
+def tokens_of(row: Row) -> int:
+    return row.length * row.sequences
+
+
+def _first_fit(rows: Sequence[Row], fits: Callable[[list[Row], int], bool]) -> list[list[Row]]:
+    """`fits` gets some rows and their tokens. Sorted rows stay among their like, which saves padding."""
+    groups: list[list[Row]] = []
+    sizes: list[int] = []
+    for row in rows:
+        places = (at for at, group in enumerate(groups) if fits([*group, row], sizes[at] + tokens_of(row)))
+        place = next(places, len(groups))
+        if place == len(groups):
+            groups.append([])
+            sizes.append(0)
+        groups[place].append(row)
+        sizes[place] += tokens_of(row)
+    return groups

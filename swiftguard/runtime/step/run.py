@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
 import math
@@ -15,11 +16,14 @@ from .. import ranks
 from ..patches import replaced
 from ..redo.reach import Path, of_a_step
 from ..redo.snapshot import MOST_COPIED, Snapshot
-from ..shapes import tokens_in, width_of
+from ..shapes import real_tokens_in, tokens_in, width_of
 from ..shared.plan import Plan
+from ..trainers.authors import package_of
 from ..trainers.hf import TrainerAdapter
 from ..weights import modules_of
+from .batches import Batch
 from .ledger import KEPT, Account, Change
+from .packing import Packing, follows_the_width
 from .pieces import Cut, Piece
 from .savers import Savers
 
@@ -43,10 +47,12 @@ class Stepper:
         self.trainer = trainer = adapter.trainer
         self.evaluation = evaluation
         self.savers = Savers(trainer)
+        self.packing = Packing(trainer)
         self.rules: dict[Path, list[str]] = {}  # for each number, those that merged it best in the checks
         self.gathers = False  # those numbers are of all ranks
         self.keeps_logits = False
         self.current: tuple[Cut, Piece] | None = None
+        self._tokens: dict[str, Any] = dict.fromkeys(("real", "typed", "run"), 0)
         self.look_again()
 
     def look_again(self) -> None:
@@ -55,6 +61,9 @@ class Stepper:
         self.reach = of_a_step(self.trainer)
         self.buffered = [module for module in modules if module._buffers]
         self._noisy = [module for module in modules if vars(module).get("neftune_noise_alpha")]
+        # TRL logs a mean for each batch, also where no check has seen it do so.
+        logs_means = package_of(type(self.trainer).compute_loss) == "trl"
+        self._reads_its_batch = bool(self._noisy) or logs_means or follows_the_width(self.trainer)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.reach, self.buffered)
@@ -67,7 +76,23 @@ class Stepper:
     @property
     def may_regroup(self) -> bool:
         """Whether nothing but the gradient depends on which batch a row came in."""
-        return not self._noisy and self.merges_nothing
+        return not self._reads_its_batch and self.merges_nothing
+
+    @property
+    def tokens(self) -> collections.Counter[str]:
+        """Of this rank's finished steps: "real", "typed" with their padding, and "run". It waits for the device."""
+        return collections.Counter({name: int(count) for name, count in self._tokens.items()})
+
+    def count(self, batches: Sequence[Batch], cuts: Sequence[Cut], plan: Plan) -> None:
+        """Once for each step of the training, however often it was checked or redone."""
+        real = sum(real_tokens_in(batch.inputs) for batch in batches)
+        padded = sum(tokens_in(piece.inputs) for cut in cuts for piece in cut.pieces)
+        self._tokens["real"] += real
+        self._tokens["typed"] += sum(tokens_in(batch.inputs) for batch in batches)
+        self._tokens["run"] += real if self._packs(plan) and not self.packing.refusal else padded
+
+    def _packs(self, plan: Plan) -> bool:
+        return plan.packing and not self.evaluation
 
     def run_step(self, cuts: Sequence[Cut], plan: Plan, call: Call, watch: Watch | None = None) -> list[Any]:
         """For each batch its loss, or in evaluation that and what each piece gave.
@@ -75,7 +100,8 @@ class Stepper:
         Only the last piece may reduce the gradients, or make DeepSpeed apply them.
         """
         self.adapter.turn(plan)
-        with self.savers.patched(plan, keeps_logits=self.keeps_logits):
+        packing = self.packing.patched(is_watched=watch is not None) if self._packs(plan) else contextlib.nullcontext()
+        with self.savers.patched(plan, keeps_logits=self.keeps_logits), packing:
             return [self._run_batch(cut, plan, call, watch, is_last=cut is cuts[-1]) for cut in cuts]
 
     def _run_batch(self, cut: Cut, plan: Plan, call: Call, watch: Watch | None, *, is_last: bool) -> Any:
@@ -135,7 +161,10 @@ class Stepper:
     def _run_piece(self, cut: Cut, piece: Piece, plan: Plan, call: Call, watch: Watch | None, *, is_last: bool) -> Any:
         inputs = copy.copy(piece.inputs)
         if piece.places or watch is not None:
-            inputs = sys.modules["accelerate.utils"].send_to_device(inputs, self.trainer.args.device)
+            device = self.trainer.args.device
+            inputs = sys.modules["accelerate.utils"].send_to_device(inputs, device, non_blocking=device.type == "cuda")
+        if self._packs(plan):
+            self.packing.note_a_piece(piece.inputs, inputs)
         if self.evaluation or (cut.is_whole and is_last and watch is None and not plan.checkpointing):
             return call(inputs)
         with self._as_loud_as_typed(cut, piece), self._weighted(piece, plan, watch), self._synced_if(is_last):
