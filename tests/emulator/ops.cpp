@@ -6,6 +6,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/from_blob.h>
 
 #include <algorithm>
@@ -23,10 +24,10 @@ constexpr int64_t MOST_FLOATS = 4096, MOST_INTEGERS = 1 << 21;
 constexpr c10::DispatchKeySet AFTER_US(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
 thread_local int depth;  // of CUDA operations inside one another
 
-// Their result, or its size, is read back from a kernel, so the CUDA code cannot run.
-const std::set<std::string> SIZED_BY_DATA = {
+// Their CUDA code cannot run. It reads the result or its size back from a kernel or, for `prod`, compiles one.
+const std::set<std::string> CPU_ONLY = {
     "aten::nonzero", "aten::_unique", "aten::_unique2", "aten::unique_dim", "aten::unique_consecutive",
-    "aten::bincount", "aten::equal"};
+    "aten::bincount", "aten::equal", "aten::prod"};
 // They compute nothing, or work as they are.
 const std::set<std::string> LEFT_ALONE = {"aten::_local_scalar_dense", "aten::resize_",       "aten::set_",
                                           "aten::record_stream",       "aten::is_set_to",     "aten::_fused_sdp_choice",
@@ -68,12 +69,46 @@ Tensor on_host(const Tensor& tensor) {
   return at::from_blob(const_cast<void*>(tensor.const_data_ptr()), tensor.sizes(), tensor.strides(), options);
 }
 
+IValue named(const c10::FunctionSchema& schema, const Stack& arguments, const char* name) {
+  auto index = schema.argumentIndexWithName(name);
+  return index ? arguments[*index] : IValue();
+}
+
+// The variable-length kernel, row by row. Its tensors are positions, heads, features.
+Stack attention_by_rows(const c10::FunctionSchema& schema, const Stack& arguments, const Tensor& starts) {
+  auto get = [&](const char* name) { return named(schema, arguments, name); };
+  auto scale = get("scale").toOptional<double>();
+  const int64_t left = get("window_size_left").isNone() ? -1 : get("window_size_left").toInt();
+  const int64_t right = get("window_size_right").isNone() ? -1 : get("window_size_right").toInt();
+  const bool causal = get("is_causal").toBool(), is_backward = !get("grad_out").isNone();
+  std::vector<std::vector<Tensor>> parts(is_backward ? 3 : 1);
+  for (int64_t row = 0; row + 1 < starts.numel(); row++) {
+    const int64_t start = starts[row].item<int64_t>(), length = starts[row + 1].item<int64_t>() - start;
+    TORCH_CHECK(length <= get("max_q").toInt(), "a row is longer than max_q");
+    auto own = [&](const char* name) {
+      return get(name).toTensor().narrow(0, start, length).transpose(0, 1).unsqueeze(0);
+    };
+    Tensor query = own("query"), key = own("key"), value = own("value");
+    Tensor seen = query.new_ones({length, length});
+    if (left >= 0) seen = seen.triu(-left);
+    if (causal || right >= 0) seen = seen.tril(causal ? 0 : right);
+    auto [out, sums] = at::_scaled_dot_product_flash_attention_for_cpu(query, key, value, 0, false, seen.log(), scale);
+    std::vector<Tensor> results = {out};
+    if (is_backward) {
+      auto [a, b, c] = at::_scaled_dot_product_flash_attention_for_cpu_backward(own("grad_out"), query, key, value, out,
+                                                                                sums, 0, false, seen.log(), scale);
+      results = {a, b, c};
+    }
+    for (size_t i = 0; i < parts.size(); i++) parts[i].push_back(results[i][0].transpose(0, 1));
+  }
+  Stack joined;
+  for (const auto& rows : parts) joined.push_back(at::cat(rows));
+  return joined;
+}
+
 // The fused attention kernels, by the CPU's. Their log-sum-exp is padded on CUDA, so the backward pass makes it anew.
 Stack attention(const c10::FunctionSchema& schema, const Stack& arguments) {
-  auto get = [&](const char* name) {
-    auto index = schema.argumentIndexWithName(name);
-    return index ? arguments[*index] : IValue();
-  };
+  auto get = [&](const char* name) { return named(schema, arguments, name); };
   Tensor query = get("query").toTensor(), key = get("key").toTensor(), value = get("value").toTensor();
   auto bias = get("attn_bias").toOptional<Tensor>();
   if (bias && !bias->defined()) bias.reset();
@@ -92,6 +127,8 @@ Stack compute(const c10::OperatorHandle& op, Stack arguments) {
   c10::impl::ExcludeDispatchKeyGuard plain(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                            c10::autocast_dispatch_keyset);
   if (schema.name().rfind("aten::_scaled_dot_product_", 0) == 0) return attention(schema, arguments);
+  if (IValue starts = named(schema, arguments, "cum_seq_q"); starts.isTensor() && starts.toTensor().defined())
+    return attention_by_rows(schema, arguments, starts.toTensor());
   if (auto index = schema.argumentIndexWithName("half_to_float"); index && arguments[*index].toBool())
     arguments[0] = arguments[0].toTensor().to(at::kFloat), arguments[*index] = false;
   if (auto index = schema.argumentIndexWithName("input_dtype"))
@@ -122,17 +159,17 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
   auto is_written = [&](size_t i) {
     return schema.arguments()[i].alias_info() && schema.arguments()[i].alias_info()->isWrite();
   };
-  const bool sized_by_data = SIZED_BY_DATA.count(schema.name()) && !schema.is_mutable();
+  const bool is_cpu_only = CPU_ONLY.count(schema.name()) && !schema.is_mutable();
 
   Stack arguments;  // on the CPU, with a copy of whatever the operation overwrites
-  const bool affordable = sized_by_data || is_affordable(given);
+  const bool affordable = is_cpu_only || is_affordable(given);
   for (size_t i = 0; affordable && i < count; i++) {
     auto convert = [&](const Tensor& tensor) { return is_written(i) ? on_host(tensor).clone() : on_host(tensor); };
     arguments.push_back(given[i].isGenerator() ? IValue()
                         : given[i].isDevice()  ? IValue(at::Device(at::kCPU))
                                                : map_tensors(given[i], convert));
   }
-  if (sized_by_data) {
+  if (is_cpu_only) {
     torch::jit::drop(*stack, count);
     for (const IValue& result : compute(op, arguments))
       stack->push_back(
