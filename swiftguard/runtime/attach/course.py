@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Mapping
 
+from ..check.packing import why_packing_is_ruled_out
 from ..check.savers import ruled_out, without
 from ..plan.remedies import Switches
 from ..shared.plan import Plan
 from ..shared.protocol import Check, Guard
-from ..step.packing import why_not_packed
 from ..trainers.hf import TrainerAdapter
 from .reporter import Reporter
 
@@ -32,7 +32,7 @@ class Course:
         reasons = dict(ruled_out(adapter, balances_experts=balances) if check.inconclusive else check.savers)
         reasons["checkpointing"] = "" if check.checkpointing else _CHECKPOINTING_DIFFERS
         if plan.packing and "packing" not in reasons:
-            reasons["packing"] = adapter.why_unguarded() or why_not_packed(adapter.trainer, balances_experts=balances)
+            reasons["packing"] = why_packing_is_ruled_out(adapter, balances_experts=balances)
         offered = guard.savers if guard else ()
         self.switches = Switches(adapter, [own for own in offered if any(reasons.get(name) == "" for name in own)])
         refusals = {name: reasons[name] for name in plan.switches if reasons.get(name)}

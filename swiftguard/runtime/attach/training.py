@@ -48,9 +48,11 @@ class TrainingGuard:
         self._fetched = trainer.args.world_size if is_stream(trainer.train_dataset) else 1
         self.keeper = Keeper((trainer.args.gradient_accumulation_steps + 1) * self._fetched)
         self._redoes = course.guard is not None and not self._in_lockstep
+        # A recipe that runs alone has no guard, but goes back on a step that packing has failed.
+        self._rewinds = self._redoes or (course.plan.packing and not self._in_lockstep)
         # Past two ranks, another order of adding would show in the last bit of a run that is otherwise as typed.
         is_exact = trainer.args.world_size <= 2 or course.plan.changes_steps
-        self._reduction = ranks.Reduction(trainer, may_wait=self._redoes and is_exact)
+        self._reduction = ranks.Reduction(trainer, may_wait=self._rewinds and is_exact)
         self._shortage = Shortage(trainer.args.device)
         self._turns_allocator = course.guard is not None and {"expandable_segments": True} in course.guard.savers
         self._first_weight = next(weight for weight in trainer.model.parameters() if weight.requires_grad)
@@ -112,22 +114,23 @@ class TrainingGuard:
 
     def _cut(self) -> None:
         course = self._course
-        if course.plan.packing:
-            why = self._stepper.packing.refusal
-            if self._in_lockstep and not ranks.least([int(not why)], self._trainer.args.device)[0]:
-                why = why or "it was refused on another rank"
-            if why:
-                course.learn({"packing": why}, {})
+        refusal = self._stepper.packing.refusal
+        if course.plan.packing and self._on_any_rank(refusal):
+            course.learn({"packing": refusal or "it was refused on another rank"}, {})
         plan = course.plan if self._reporter.is_sound else replace(course.plan, weighting=None)
         may_regroup = self._position <= 1 or self._owes_losses  # or a loss that the loop has would count twice
         self._cuts = self._splitter.cuts(self._batches, plan, self._reporter.own_work, may_regroup=may_regroup)
+
+    def _on_any_rank(self, holds: object) -> bool:
+        """Of those that must cut their steps alike."""
+        return not ranks.least([int(not holds)], self._trainer.args.device)[0] if self._in_lockstep else bool(holds)
 
     def _begin(self) -> None:
         self._reduction.begin_step()
         self._start = None
         with self._reporter.own_work():
             # Older versions may begin an epoch in the middle of an optimizer step.
-            if self._reporter.is_sound and self._redoes and self._first_weight.grad is None:
+            if self._reporter.is_sound and self._rewinds and self._first_weight.grad is None:
                 self._start = self._stepper.snapshot()
 
     def _run(self, call: Call, inputs: Any, first: int, last: int) -> Any:
@@ -153,7 +156,8 @@ class TrainingGuard:
         cut = max(filter(None, self._cuts), key=lambda own: len(own.pieces))
         if self._vetter is None or (cut.is_whole and not course.plan.switches):
             return
-        if cut.batch.inputs is None:
+        is_regrouped = cut.batch.inputs is None
+        if is_regrouped:
             cut = self._stand_in(cut.batch)
         if not self._is_counted:
             self._is_counted = True
@@ -171,7 +175,7 @@ class TrainingGuard:
         is_changed = verdict.plan != course.plan
         course.plan = verdict.plan
         course.learn(verdict.refusals, verdict.differences)
-        if is_changed or (None in self._cuts and not self._stepper.may_regroup):
+        if is_changed or (is_regrouped and self._on_any_rank(not self._stepper.may_regroup)):
             self._cut()
 
     def _stand_in(self, regrouped: Batch) -> Cut:
@@ -190,8 +194,10 @@ class TrainingGuard:
             return False
         cut, piece = self._stepper.current
         is_oom = oom.is_oom(error, self._trainer.args.device)
-        packs = self._course.plan.packing
-        if not is_oom and cut.is_whole and not packs:
+        packing = self._stepper.packing
+        # After a refusal in this step, pieces that were cut to have no padding have run with it.
+        blames_packing = self._course.plan.packing and (packing.refusal or not is_oom)
+        if not blames_packing and (not self._redoes or (cut.is_whole and not is_oom)):
             return False
         text = oom.described(error)
         self._trainer.model.zero_grad()
@@ -200,14 +206,14 @@ class TrainingGuard:
             flos = self._trainer.current_flos  # the loop counts a batch once
             start.restore()
             self._trainer.current_flos = flos
-            if not is_oom:  # a piece may have caused it, and the typed batch be fine
-                if packs:
-                    self._stepper.packing.refusal = f"it fails ({text.strip().splitlines()[-1][:200]})"
-                else:
-                    self._reporter.fault(text)
+            oom.release()
+            if blames_packing:
+                packing.refuse_for(error)
+            elif not is_oom:  # a piece may have caused it, and the typed batch be fine
+                self._reporter.fault(text)
+            if blames_packing or not is_oom:
                 self._cut()
                 return True
-            oom.release()
             self._proven.note_an_oom()
             remedy = self._next_remedy(cut, piece)
             rows = len(piece.places) or cut.batch.count

@@ -19,14 +19,13 @@ from ..shared.plan import WEIGHTINGS, Plan
 from ..shared.protocol import Check
 from ..shortening import shortened
 from ..step.batches import Batch
-from ..step.packing import why_not_packed
 from ..step.pieces import Cut
 from ..step.run import Call
 from ..trainers.hf_rows import Source
 from ..weights import trained_weights
 from .comparing import MOST_DRIFT, Comparer, Finding, Unmeasurable
 from .observing import Side
-from .packing import packed_finding
+from .packing import packed_finding, why_packing_is_ruled_out
 from .rules import by_rule
 from .savers import SaverCheck, in_small_slices, ruled_out
 
@@ -148,7 +147,6 @@ class Checker:
                 switched = replace(switched, checkpointing=not found["checkpointing"].objection)
             compare = functools.partial(self._switched, batch, typed)
             savers = SaverCheck(self._stepper, compare, ruled_out(self._adapter, balances_experts=is_tied))
-            savers.reasons.pop("packing", None)
             savers.run(switched)
             savers.reasons["packing"] = self._why_not_packed(batch, typed, switched, savers.differences, is_tied)
         differences = {**{name: own.difference for name, own in found.items()}, **savers.differences}
@@ -166,7 +164,7 @@ class Checker:
     def _why_not_packed(
         self, batch: Batch, typed: Side, plan: Plan, differences: dict[str, float], is_tied: bool
     ) -> str:
-        if why := self._adapter.why_unguarded() or why_not_packed(self._trainer, balances_experts=is_tied):
+        if why := why_packing_is_ruled_out(self._adapter, balances_experts=is_tied):
             return why
         packed = self._side([Cut.whole(batch)], replace(plan, packing=True))
         differences["packing"], why = packed_finding(self._comparer, typed, packed, is_hasty=True)

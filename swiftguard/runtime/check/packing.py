@@ -3,9 +3,17 @@
 from __future__ import annotations
 
 from ..patches import replaced
+from ..redo import oom
+from ..step.packing import why_not_packed
+from ..trainers.hf import TrainerAdapter
 from .comparing import Comparer, Finding
 from .observing import Side
 from .savers import why_refused
+
+
+def why_packing_is_ruled_out(adapter: TrainerAdapter, *, balances_experts: bool) -> str:
+    """Empty if only a comparison can tell."""
+    return adapter.why_unguarded() or why_not_packed(adapter.trainer, balances_experts=balances_experts)
 
 
 def packed_finding(comparer: Comparer, typed: Side, packed: Side, *, is_hasty: bool) -> Finding:
@@ -15,7 +23,12 @@ def packed_finding(comparer: Comparer, typed: Side, packed: Side, *, is_hasty: b
     found = comparer.compare(typed, packed, is_hasty=is_hasty)
     # Rounding may hide a small leak from a comparison, but not from this.
     if not observer.any_rank(found.objection or packing.refusal):
-        with replaced(packing, seeks_leaks=True):
-            packed.scaled(1)
+        try:
+            with replaced(packing, seeks_leaks=True):
+                packed.scaled(1)
+        except Exception as error:
+            if observer.has_collectives or oom.is_oom(error, observer.stepper.trainer.args.device):
+                raise
+            packing.refuse_for(error)
     objection = packing.refusal or (found.objection and why_refused(found.objection))
     return Finding(found.difference, objection or None)

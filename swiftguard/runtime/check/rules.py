@@ -6,10 +6,12 @@ import re
 
 from ..shapes import is_stream
 from ..shared.protocol import Check
+from ..step.packing import follows_the_width
 from ..trainers import rollouts
 from ..trainers.authors import package_of, wrote_the_loss
 from ..trainers.hf import TrainerAdapter
 from ..weights import modules_of
+from .packing import why_packing_is_ruled_out
 from .savers import ruled_out
 
 
@@ -19,6 +21,7 @@ def by_rule(adapter: TrainerAdapter, reason: str, training: int = 1) -> Check:
     unknown = "" if weighting else f"it could not be checked, since {reason}"
     may_split = weighting is not None and not adapter.balances_experts()
     reasons = ruled_out(adapter, balances_experts=adapter.balances_experts())
+    reasons["packing"] = why_packing_is_ruled_out(adapter, balances_experts=adapter.balances_experts())
     # These log a mean for each micro-batch, and gather it from all ranks.
     logs_means = weighting != "scaled" or package_of(type(trainer).compute_loss) == "trl"
     are_several = trainer.args.world_size > 1
@@ -56,9 +59,7 @@ def why_flags_differ(adapter: TrainerAdapter, weighting: str | None, steps: floa
             weighting != "scaled" and adapter.has_a_short_step(steps)
         ),
         "NEFTune's noise follows the length of the batch": getattr(args, "neftune_noise_alpha", None),
-        "the model's positions follow the length of the batch": any(
-            re.search("dynamic|longrope", str(vars(module).get("rope_type"))) for module in modules_of(trainer)
-        ),
+        "the model's positions follow the length of the batch": follows_the_width(trainer),
         "a loss of the script's own may change at any step, and nothing would check it": wrote_the_loss(trainer),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)

@@ -92,6 +92,12 @@ class Allowance:
             best[start] = cost + self._budget.overhead, [rows[start:-stop], *best[-stop][1]]
         return [[row.index for row in group] for group in best[0][1]]
 
+    def by_count(self, rows: Sequence[Row]) -> list[list[int]]:
+        """With as many rows in each as fit in all."""
+        by_index = {row.index: row for row in rows}
+        ways = (self.evenly(rows, size) for size in range(len(rows), 0, -1))
+        return next(way for way in ways if all(self.fits([by_index[at] for at in group]) for group in way))
+
     def evenly(self, rows: Sequence[Row], size: int) -> list[list[int]]:
         places = [row.index for row in (rows if self._is_by_rows else sorted(rows, key=lambda row: -row.length))]
         return [places[start : start + size] for start in range(0, len(places), size)]

@@ -16,6 +16,7 @@ from typing import Any, Callable, Iterator, Mapping
 
 import torch
 
+from .. import ranks
 from ..patches import around, replaced
 from ..redo import oom
 from ..shapes import IGNORED
@@ -78,6 +79,11 @@ def _has_usual_attention(decoder: Any) -> bool:
     kind = str(decoder.config._attn_implementation)
     is_known = kind == "sdpa" or kind.startswith("flash_attention")
     return kind == "eager" or (is_known and package_of(_attentions().get(kind)) == "transformers")
+
+
+def _is_partitioned(decoder: Any) -> bool:
+    """By ZeRO-3."""
+    return any(hasattr(weight, "ds_id") for weight in decoder.parameters())
 
 
 def _registered(table: Any, name: str, wrapper: Callable[..., Any]) -> Any:
@@ -153,6 +159,17 @@ class Packing:
 
     def note_a_piece(self, collated: Any, sent: Any) -> None:
         """A piece that was `collated` on the host needs no wait for the device."""
+        with self._own_work():
+            self._note_the_mask(collated, sent)
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or reason
+
+    def refuse_for(self, error: Exception) -> None:
+        words = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200]
+        self.refuse(str(error) if isinstance(error, _Unpackable) else f"it fails ({words})")
+
+    def _note_the_mask(self, collated: Any, sent: Any) -> None:
         mask = collated.get("attention_mask") if isinstance(collated, Mapping) else None
         if not torch.is_tensor(mask) or mask.ndim != 2:
             return
@@ -161,7 +178,7 @@ class Packing:
         mask, labelled = torch.stack([mask, (labels != IGNORED).to(mask) if has_labels else mask * 0]).cpu()
         self._known = sent["attention_mask"], sent["attention_mask"]._version, mask
         if labelled[:, 1:][mask[:, :-1] == 0].any():
-            self.refusal = self.refusal or "a label is predicted from padding"
+            self.refuse("a label is predicted from padding")
 
     @contextlib.contextmanager
     def _own_work(self) -> Iterator[None]:
@@ -170,25 +187,28 @@ class Packing:
         except Exception as error:
             if oom.is_oom(error, self._trainer.args.device):
                 raise
-            is_ours = isinstance(error, _Unpackable)
-            self.refusal = self.refusal or (str(error) if is_ours else f"it fails ({str(error)[:200]!r})")
+            self.refuse_for(error)
 
     def _forward(self, decoder: Any, may_fuse: bool, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        layout = None
         with self._own_work():
             given = {**dict(zip(_parameters(type(decoder)), args)), **kwargs}
             if not self.refusal and (layout := self._layout(given)):
                 output = self._packed(decoder, usual, given, layout, may_fuse)
-                # Under ZeRO-3 one more pass would be out of step with the other ranks.
                 if not self.refusal or self._is_watched:
                     return output
                 del output
+        if layout and not self._is_watched and ranks.are_several() and _is_partitioned(decoder):
+            # A second pass would gather weights out of step with the other ranks, and hang them.
+            advice = "Run with `--keep packing`, or take `packing` out of the recipe's plan."
+            raise RuntimeError(f"swiftguard: packing cannot go on, since {self.refusal}. {advice}")
         return usual(*args, **kwargs)
 
     def _layout(self, given: Mapping[str, Any]) -> _Layout | None:
-        """None for one row with no padding, which is fastest as it is."""
+        """None with no mask, and for one row with no padding, which is fastest as it is."""
         tokens = given["input_ids"] if given.get("inputs_embeds") is None else given["inputs_embeds"]
         mask = given.get("attention_mask")
-        if mask is None and len(tokens) == 1:
+        if mask is None:
             return None
         if not torch.is_tensor(mask) or mask.shape != tokens.shape[:2] or given.get("past_key_values") is not None:
             raise _Unpackable("its decoder is not given a plain mask of the padding")
@@ -221,7 +241,7 @@ class Packing:
                 undo.enter_context(embedding.register_forward_hook(lambda *own: self._listened_to(layout, own[2])))
             output = usual(**packed)
         if sum(mask.uses for mask in layout.masks) < decoder.config.num_hidden_layers:
-            self.refusal = self.refusal or "a layer has no attention that could keep the rows apart"
+            self.refuse("a layer has no attention that could keep the rows apart")
         self.is_used = True
         return layout.padded(output, functools.partial(_muted, layout) if self.seeks_leaks else lambda own: own)
 
@@ -229,7 +249,7 @@ class Packing:
         window = options.get("local_size")
         longest = max(layout.lengths)
         if not is_causal(options["mask_function"], window):
-            self.refusal = self.refusal or "its mask is neither causal nor a sliding window"
+            self.refuse("its mask is neither causal nor a sliding window")
             return PackedMask(layout.lengths, None, lambda: None)
         one_row = {**options, "attention_mask": None, "kv_length": longest}
         if "q_length" in options:
@@ -245,7 +265,7 @@ class Packing:
 
         def listen(gradient: Any) -> None:
             if gradient[0].cpu()[layout.every_other_row()].nan_to_num(0).any():
-                self.refusal = self.refusal or "changing one row would change another's loss"
+                self.refuse("changing one row would change another's loss")
 
         change = torch.zeros_like(embedded, requires_grad=True)
         change.register_hook(listen)

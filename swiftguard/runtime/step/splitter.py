@@ -91,19 +91,25 @@ class Splitter:
         shapes = self.shapes(batch, plan)
         if not shapes or allowance.fits(shapes):
             return Cut.whole(batch)
+        if not self._in_lockstep:
+            return Cut.into(batch, allowance.groups(shapes), plan)
         # `agreed` counts on the longest rows sharing a piece.
-        return Cut.into(batch, allowance.by_length(shapes) if self._in_lockstep else allowance.groups(shapes), plan)
+        return Cut.into(batch, allowance.by_count(shapes) if plan.packing else allowance.by_length(shapes), plan)
 
     def regrouped(self, batches: Sequence[Batch], plan: Plan) -> Cut | None:
         """The rows of a whole step, as those of one batch."""
         if plan.weighting != "scaled" or plan.keeps_width or not all(batch.can_collate for batch in batches):
             return None
         merged = Batch.joined(batches)
+        if merged.count < 2:  # as at the end of an epoch
+            return None
         return Cut.into(merged, Allowance(plan, self.collation).groups(self.shapes(merged, plan)), plan)
 
     def agreed(self, cuts: Sequence[Cut], plan: Plan) -> list[Cut]:
         """All ranks cut a batch alike, since a loss may gather a value for each row. If one cannot, none does."""
-        sizes = ranks.least([min(len(piece.places) or _WHOLE for piece in cut.pieces) for cut in cuts], self._device)
+        size_of = max if plan.packing else min  # the last piece of `by_count` holds only what is left
+        own = [size_of(len(piece.places) or _WHOLE for piece in cut.pieces) for cut in cuts]
+        sizes = ranks.least(own, self._device)
         agreed = []
         for cut, size in zip(cuts, sizes):
             if size != _WHOLE:
