@@ -16,30 +16,20 @@ from swiftguard.frameworks import allocator, program
 from swiftguard.frameworks.bindings import Binding, Draft, attention
 from swiftguard.frameworks.command.flags import Flag
 from swiftguard.frameworks.command.invocation import Invocation
-from swiftguard.frameworks.command.topology import (
-    LOOPBACK,
-    Topology,
-    count_devices,
-    options_in,
-    torchrun_topology,
-)
-from swiftguard.frameworks.hf_trainer import HF_TRAINER, attach_config
+from swiftguard.frameworks.command.topology import LOOPBACK, Topology, count_devices, options_in, torchrun_topology
+from swiftguard.frameworks.hf_trainer import attach_config
 from swiftguard.frameworks.writing import TrialRun
-from swiftguard.knobs import Settings
+from swiftguard.runtime.shared.knobs import Settings
 
+_PROGRAMS = ("llamafactory-cli", "lmf")
+_PACKAGES = ("llamafactory.cli", "llamafactory.launcher")
 _DEFAULT_LENGTH = 2048
 _DISABLES = "disable_gradient_checkpointing"
 _ATTENTION: Mapping[str | None, str | None] = {"auto": None, "disabled": "eager"}
-_OTHER_ENGINES = {
-    "USE_V1": "USE_V1 selects another trainer",
-    "USE_MCA": "USE_MCA trains with Megatron",
-    "USE_KT": "USE_KT trains with KTransformers",
-    "USE_RAY": "it trains in Ray workers",
-}
 
 
 def _subcommand(invocation: Invocation) -> str | None:
-    return program.subcommand(invocation, LLAMA_FACTORY.programs, r"llamafactory\.cli")
+    return program.subcommand(invocation, _PROGRAMS, r"llamafactory\.cli")
 
 
 def _match(invocation: Invocation) -> int:
@@ -56,6 +46,8 @@ def _match(invocation: Invocation) -> int:
 
 class LlamaFactoryCommand(program.ProgramCommand):
     NAME = "LLaMA-Factory"
+    framework = replace(program.ProgramCommand.framework, programs=_PROGRAMS, packages=_PACKAGES)
+    match = staticmethod(_match)
     _variables_read = (*program.ProgramCommand._variables_read, "NPROC_PER_NODE", "MASTER_PORT", "FORCE_TORCHRUN")
     _list_keys = ("label_names", "report_to")
 
@@ -74,7 +66,7 @@ class LlamaFactoryCommand(program.ProgramCommand):
                 )
         return replace(command, argv=tuple(shorter.get(word, word) for word in command.argv))
 
-    def _read_command(self, invocation: Invocation, versions: Mapping[str, str]) -> None:
+    def _read_command(self, invocation: Invocation) -> None:
         self._takes_rank_variables = _subcommand(invocation) is not None and not invocation.launcher.distributes
         if _subcommand(invocation):
             invocation.take_subcommand()
@@ -84,7 +76,7 @@ class LlamaFactoryCommand(program.ProgramCommand):
             parts = (word.partition("=") for word in overrides)
             items = (Flag(key, [value], joined=True) if equals else Flag("", [key]) for key, equals, value in parts)
             arguments.flags.items = [Flag("", [path]), *items]
-            self._attach(invocation, arguments.flags.items[0])
+            invocation.take_config(arguments.flags.items[0], self.NAME)
             arguments.edits_the_file = True
             if dashed := next((word for word in overrides if word.startswith("-")), None):
                 arguments.problems.append(f"after a config file, LLaMA-Factory takes key=value, and not {dashed}")
@@ -154,9 +146,8 @@ class LlamaFactoryCommand(program.ProgramCommand):
     def _bind(self) -> dict[str, Binding]:
         bindings, arguments = super()._bind(), self._arguments
         why_fixed = program.PACKING_SETS_THE_STEP if self._packs else None
-        if arguments.given(
-            "tokenized_path"
-        ):  # a launch with a lower cap would read, or write, that folder all the same
+        # A launch with a lower cap would read, or write, that folder all the same.
+        if arguments.given("tokenized_path"):
             why_fixed = "the rows are kept, already cut, in tokenized_path"
             bindings["max_pixels"] = replace(bindings["max_pixels"], why_fixed=why_fixed)
         bindings["max_length"] = self._bind_length("cutoff_len", default=_DEFAULT_LENGTH, why_fixed=why_fixed)
@@ -183,23 +174,19 @@ class LlamaFactoryCommand(program.ProgramCommand):
 
     def _describe(self, job: Job) -> Job:
         is_full = self._arguments.text("finetuning_type") == "full"
-        why_not_resumed = "LLaMA-Factory cannot resume a reward model" if self._objective == "rm" else None
-        return replace(
-            super()._describe(job), packing=self._packs, trains_all_weights=is_full, why_not_resumed=why_not_resumed
-        )
+        return replace(super()._describe(job), packing=self._packs, trains_all_weights=is_full)
 
     def _inputs(self) -> list[str]:
         data = self._invocation.path(self._arguments.text("dataset_dir") or "data")
         return [*super()._inputs(), *filter(os.path.isdir, [data])]
 
-    def _why_unsearchable(self) -> str | None:
-        engines = (reason for variable, reason in _OTHER_ENGINES.items() if self._is_enabled(variable))
-        return next(engines, None) or super()._why_unsearchable()
-
-    def _why_unguarded(self) -> str | None:
-        if self._arguments.boolean("use_badam"):
-            return "BAdam changes which weights are trained as it steps"
-        return super()._why_unguarded()
+    def _traits(self) -> dict[str, object]:
+        return super()._traits() | {
+            **{engine: self._is_enabled(engine.upper()) for engine in ("use_v1", "use_mca", "use_kt")},
+            "ray": self._is_enabled("USE_RAY"),
+            "badam": self._arguments.boolean("use_badam"),
+            "loses_its_head": self._objective == "rm",
+        }
 
     def _warnings(self) -> list[str]:
         arguments, warnings = self._arguments, super()._warnings()
@@ -219,12 +206,3 @@ class LlamaFactoryCommand(program.ProgramCommand):
     def _write_trial(self, draft: Invocation, trial: TrialRun) -> None:
         super()._write_trial(draft, trial)
         draft.arguments.remove("use_swanlab")
-
-
-LLAMA_FACTORY = replace(
-    HF_TRAINER,
-    match=_match,
-    parse=LlamaFactoryCommand,
-    programs=("llamafactory-cli", "lmf"),
-    packages=("llamafactory.cli", "llamafactory.launcher"),
-)

@@ -7,9 +7,9 @@ from dataclasses import asdict
 from typing import Any
 
 from swiftguard.core import Command, Mode, Outcome, Status, Verdict
-from swiftguard.knobs import Settings
 from swiftguard.report import charts, wording
 from swiftguard.report.excerpts import last_launch_log, log_tail
+from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.search import original_settings
 from swiftguard.store.runs import Run
 from swiftguard.units import format_size
@@ -61,7 +61,7 @@ def search_page(run: Run) -> dict[str, Any]:
         "lengths": charts.row_lengths(rows, cut),
         "data": survey and survey.train,
         "parts": sorted(parts.items(), key=lambda part: -part[1]),
-        "trials": [_trial(outcome, original) for outcome in run.outcomes],
+        "trials": [_trial(outcome, original) for outcome in run.outcomes if not outcome.is_only_a_finding],
         "line": wording.shell_line(command),
         "log_tail": log_tail(last_launch_log(run.folder)) if verdict is None or verdict.status is Status.FAILED else "",
     }

@@ -8,7 +8,7 @@ from enum import Flag, IntEnum, auto
 from functools import lru_cache, partial, reduce
 from math import inf
 from operator import or_
-from typing import Any
+from typing import Any, Optional
 
 
 class Tier(IntEnum):
@@ -66,8 +66,8 @@ class Settings:
     batch_size: int = _size(1, place=30, saves=Saves.TRAINING, survives_resume=True)
     grad_accum: int = _size(1, place=31, saves=Saves.NOTHING, survives_resume=True)
     eval_batch_size: int = _size(1, place=10, saves=Saves.EVALUATION, survives_resume=True)
-    max_length: int | None = _size(None, place=30, tier=Tier.CHANGES_DATA, needs_restart=True)  # None: the model's own
-    max_pixels: int | None = _size(None, place=10, tier=Tier.CHANGES_DATA, needs_restart=True)  # None: its family's
+    max_length: Optional[int] = _size(None, place=30, tier=Tier.CHANGES_DATA, needs_restart=True)  # None: the model's
+    max_pixels: Optional[int] = _size(None, place=10, tier=Tier.CHANGES_DATA, needs_restart=True)  # None: its family's
     checkpointing: bool = knob(False, place=60, saves=Saves.TRAINING, survives_resume=True, always_in_recipe=True)
     zero_stage: int = knob(0, place=80, saves=Saves.STATE, needs_restart=True, always_in_recipe=True)
     offload: bool = knob(False, place=20, tier=Tier.SLOW, saves=Saves.STATE, needs_restart=True)
@@ -75,25 +75,25 @@ class Settings:
     expandable_segments: bool = knob(
         False, place=20, saves=Saves.NOTHING, needs_restart=True, survives_resume=True, changes_memory_model=False
     )
-    vision_checkpointing: bool | None = knob(  # None: no vision tower is trained
+    vision_checkpointing: Optional[bool] = knob(  # None: no vision tower is trained
         None, place=61, saves=Saves.TRAINING, survives_resume=True, goes_with="checkpointing"
     )
     chunked_loss: bool = _saver(place=40)
-    attention: str | None = knob(None, place=50, on="sdpa", is_saver=True, survives_resume=True)  # None: the model's
+    attention: Optional[str] = knob(None, place=50, on="sdpa", is_saver=True, survives_resume=True)  # None: the model's
     detached_tower: bool = _saver(place=55, saves=Saves.TRAINING)  # no graph through a frozen vision tower
     tiled_mlp: bool = _saver(place=70)
     activation_offload: bool = _saver(place=10, tier=Tier.SLOW, saves=Saves.TRAINING)
-    max_frames: int | None = _size(  # None: its family's
+    max_frames: Optional[int] = _size(  # None: its family's
         None, place=20, tier=Tier.CHANGES_DATA, needs_restart=True, always_in_recipe=False
     )
     # Megatron's: none, selective, partial (of the layers, or of their inputs) or full.
-    recompute: str | None = _optional(place=82, on="full", saves=Saves.TRAINING, survives_resume=True)
-    tensor_parallel: int | None = _optional(place=84, saves=Saves.BATCHES | Saves.STATE)
-    vllm_memory: float | None = _optional(place=90, saves=Saves.VLLM, lower_is_leaner=True, survives_resume=True)
+    recompute: Optional[str] = _optional(place=82, on="full", saves=Saves.TRAINING, survives_resume=True)
+    tensor_parallel: Optional[int] = _optional(place=84, saves=Saves.BATCHES | Saves.STATE)
+    vllm_memory: Optional[float] = _optional(place=90, saves=Saves.VLLM, lower_is_leaner=True, survives_resume=True)
     # off, vllm-only, or on: the trainer also waits in host memory while vLLM is awake, if it can.
-    vllm_sleep: str | None = _optional(place=92, on="on", saves=Saves.VLLM, survives_resume=True)
+    vllm_sleep: Optional[str] = _optional(place=92, on="on", saves=Saves.VLLM, survives_resume=True)
     # When FSDP shards the gradients: each-step, and so keeps them whole while they accumulate, or each-batch.
-    gradient_sync: str | None = _optional(
+    gradient_sync: Optional[str] = _optional(
         place=35, on="each-batch", saves=Saves.TRAINING, needs_restart=False, survives_resume=True
     )
 
@@ -156,6 +156,9 @@ class Settings:
     def saves_over(self, other: Settings) -> Saves:
         """The memory of which at least one knob saves more than in `other`."""
         return _saves_over(self, other)
+
+    def is_slower_than(self, other: Settings) -> bool:
+        return any(KNOBS[name].tier is Tier.SLOW for name in self.changes_from(other))
 
     def is_modelled_like(self, other: Settings, where: Saves) -> bool:
         """Whether their measurements of this memory may be pooled."""
