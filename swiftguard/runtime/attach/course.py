@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Mapping
 
+from ..check.packing import why_packing_is_ruled_out
 from ..check.savers import ruled_out, without
 from ..plan.remedies import Switches
 from ..shared.plan import Plan
@@ -30,6 +31,8 @@ class Course:
         balances = adapter.balances_experts()
         reasons = dict(ruled_out(adapter, balances_experts=balances) if check.inconclusive else check.savers)
         reasons["checkpointing"] = "" if check.checkpointing else _CHECKPOINTING_DIFFERS
+        if plan.packing and "packing" not in reasons:
+            reasons["packing"] = why_packing_is_ruled_out(adapter, balances_experts=balances)
         offered = guard.savers if guard else ()
         self.switches = Switches(adapter, [own for own in offered if any(reasons.get(name) == "" for name in own)])
         refusals = {name: reasons[name] for name in plan.switches if reasons.get(name)}

@@ -25,6 +25,7 @@ from ..trainers.hf_rows import Source
 from ..weights import trained_weights
 from .comparing import MOST_DRIFT, Comparer, Finding, Unmeasurable
 from .observing import Side
+from .packing import packed_finding, why_packing_is_ruled_out
 from .rules import by_rule
 from .savers import SaverCheck, in_small_slices, ruled_out
 
@@ -104,7 +105,9 @@ class Checker:
             by_flags=all(other.by_flags for other in found),
             checkpointing=all(other.checkpointing for other in found),
             in_lockstep=any(other.in_lockstep or other.gathers or other.has_collectives for other in found),
-            savers={name: max(other.savers[name] for other in found) for name in own.savers},
+            savers={
+                name: max(other.savers.get(name, "it could not be checked") for other in found) for name in own.savers
+            },
             keeps_width=any(other.keeps_width for other in found),
             gathers=any(other.gathers for other in found),
             has_collectives=any(other.has_collectives for other in found),
@@ -145,6 +148,7 @@ class Checker:
             compare = functools.partial(self._switched, batch, typed)
             savers = SaverCheck(self._stepper, compare, ruled_out(self._adapter, balances_experts=is_tied))
             savers.run(switched)
+            savers.reasons["packing"] = self._why_not_packed(batch, typed, switched, savers.differences, is_tied)
         differences = {**{name: own.difference for name, own in found.items()}, **savers.differences}
         return Check(
             None if pieces.objection or self._adapter.why_unguarded() else plan.weighting,
@@ -156,6 +160,15 @@ class Checker:
             keeps_width=plan.keeps_width,
             moves_buffers=any(name.startswith("the buffer") for name in sketches) or self._moves_own_buffers(typed),
         )
+
+    def _why_not_packed(
+        self, batch: Batch, typed: Side, plan: Plan, differences: dict[str, float], is_tied: bool
+    ) -> str:
+        if why := why_packing_is_ruled_out(self._adapter, balances_experts=is_tied):
+            return why
+        packed = self._side([Cut.whole(batch)], replace(plan, packing=True))
+        differences["packing"], why = packed_finding(self._comparer, typed, packed, is_hasty=True)
+        return why or ("" if self._stepper.packing.is_used else "its batches have no padding to leave out")
 
     def _first_that_runs(self, source: Source) -> Batch:
         failure: Exception = Unmeasurable("its collator takes none of the check's batches")
