@@ -8,7 +8,11 @@ from enum import Flag, IntEnum, auto
 from functools import lru_cache, partial, reduce
 from math import inf
 from operator import or_
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from swiftguard.runtime.shared.plan import SAVER_FACTS
+
+T = TypeVar("T")
 
 
 class Tier(IntEnum):
@@ -55,11 +59,27 @@ def knob(default: Any, **facts: Any) -> Any:
 
 
 _size = partial(knob, lower_is_leaner=True, changes_memory_model=False, always_in_recipe=True)
-_saver = partial(knob, False, is_saver=True, survives_resume=True)
 _optional = partial(knob, None, is_optional=True, needs_restart=True)
 
 
+def _with_the_savers(settings: type[T]) -> type[T]:
+    """One that is for speed alone has a name to keep it by, and no value for the search to turn."""
+    for name, facts in SAVER_FACTS.items():
+        if facts.place:
+            tier = Tier.SLOW if facts.is_last_resort else Tier.SAME_RESULT
+            saves = Saves.BATCHES if facts.helps_evaluation else Saves.TRAINING
+            own = knob(False, place=facts.place, tier=tier, saves=saves, is_saver=True, survives_resume=True)
+        else:
+            own = _optional(
+                place=100, saves=Saves.NOTHING, needs_restart=False, survives_resume=True, changes_memory_model=False
+            )
+        settings.__annotations__[name] = "bool" if facts.place else "bool | None"
+        setattr(settings, name, own)
+    return settings
+
+
 @dataclass(frozen=True)
+@_with_the_savers
 class Settings:
     """The knobs. Their names are those of the recipe and of `--keep`."""
 
@@ -78,11 +98,7 @@ class Settings:
     vision_checkpointing: bool | None = knob(  # None: no vision tower is trained
         None, place=61, saves=Saves.TRAINING, survives_resume=True, goes_with="checkpointing"
     )
-    chunked_loss: bool = _saver(place=40)
     attention: str | None = knob(None, place=50, on="sdpa", is_saver=True, survives_resume=True)  # None: the model's
-    detached_tower: bool = _saver(place=55, saves=Saves.TRAINING)  # no graph through a frozen vision tower
-    tiled_mlp: bool = _saver(place=70)
-    activation_offload: bool = _saver(place=10, tier=Tier.SLOW, saves=Saves.TRAINING)
     max_frames: int | None = _size(  # None: its family's
         None, place=20, tier=Tier.CHANGES_DATA, needs_restart=True, always_in_recipe=False
     )
@@ -96,6 +112,9 @@ class Settings:
     gradient_sync: str | None = _optional(
         place=35, on="each-batch", saves=Saves.TRAINING, needs_restart=False, survives_resume=True
     )
+    if TYPE_CHECKING:  # the savers that the supervisor reads by name
+        chunked_loss: bool = False
+        tiled_mlp: bool = False
 
     @property
     def rows_per_step(self) -> int:

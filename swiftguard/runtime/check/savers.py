@@ -49,9 +49,9 @@ def without(plan: Plan, names: Iterable[str]) -> Plan:
     plan = replace(plan, savers={name: above for name, above in plan.savers.items() if name not in gone})
     if "checkpointing" in gone:
         plan = replace(plan, checkpointing=False, vision_checkpointing=plan.vision_checkpointing and False)
-    return replace(
-        plan, packing=plan.packing and "packing" not in gone, attention=plan.attention and "attention" not in gone
-    )
+    if "spared_layers" in gone:
+        plan = replace(plan, spared=None)
+    return replace(plan, **dict.fromkeys(gone & {"packing", "attention"}, False))  # type: ignore[arg-type]
 
 
 def in_small_slices(plan: Plan, batch: Batch) -> Plan:
@@ -59,6 +59,7 @@ def in_small_slices(plan: Plan, batch: Batch) -> Plan:
     tokens = tokens_in(batch.inputs)
     labels = batch.inputs.get("labels")
     labelled = int((labels != IGNORED).sum()) if torch.is_tensor(labels) else tokens // 4
+    plan = replace(plan, spared=plan.spared and (tokens * 2 // 3, 1 << 30))  # layers of both kinds
     return replace(plan, savers=dict.fromkeys(plan.savers, 0), chunk=max(1, labelled // 4), tile=max(1, tokens // 4))
 
 
@@ -85,7 +86,9 @@ class SaverCheck:
         for name in names:
             self.differences.update({} if name in unused else {name: found.difference})
             self.reasons[name] = KINDS[name].why_unused if name in unused else ""
-            if found.objection:
+            if name in self._savers.failures:
+                self.reasons[name] = self._savers.failures[name]
+            elif found.objection:
                 self.reasons[name] = why_refused(found.objection)
             elif name == "chunked_loss" and chunking.needed_whole:
                 self.reasons[name] = f"the loss or a metric needs all logits at once, for `{chunking.needed_whole[0]}`"

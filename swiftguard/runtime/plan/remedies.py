@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from ..shapes import tokens_in
-from ..shared.plan import SLOW_SAVERS, Plan
-from ..step.savers import KINDS
+from ..shared.plan import CHUNK, SLOW_SAVERS, TILE, Plan
+from ..step.savers import KINDS, tile_for
 from ..trainers.hf import TrainerAdapter
 from .meters import room
 
@@ -28,14 +28,17 @@ class Shortage:
     def __init__(self, device: Any) -> None:
         self._device = device
         self._room = 0
+        self._spared: tuple[int, int] | None = None  # as planned
 
     def lowered(self, plan: Plan, tokens: int) -> Plan:
+        """A smaller piece would otherwise spare more layers, and take as much."""
         self._room = room(self._device)
-        return replace(plan, tokens=tokens)
+        self._spared = self._spared or plan.spared
+        return replace(plan, tokens=tokens, spared=plan.spared and (plan.spared[0] // 2, plan.spared[1] // 2))
 
     def recovered(self, plan: Plan) -> Plan:
         is_over = plan.tokens is not None and room(self._device) > self._room * _RECOVERY + _LEAST_RECOVERY
-        return replace(plan, tokens=None) if is_over else plan
+        return replace(plan, tokens=None, spared=plan.spared and (self._spared or plan.spared)) if is_over else plan
 
 
 class Switches:
@@ -48,6 +51,10 @@ class Switches:
     def turn_the_next(self, plan: Plan, inputs: Any, *, evaluation: bool = False) -> Remedy | None:
         """`inputs` ran out of memory."""
         tokens = tokens_in(inputs)
+        if plan.spared and not evaluation:
+            return Remedy(replace(plan, spared=None), "with every layer checkpointed")
+        if "chunked_loss" in plan.savers and plan.chunk > CHUNK:
+            return Remedy(replace(plan, chunk=CHUNK), "with smaller slices of the logits")
         for name in SLOW_SAVERS:
             if 0 < tokens <= plan.savers.get(name, 0) and self._may_help(name, plan, tokens, evaluation):
                 lowered = replace(plan, savers={**plan.savers, name: tokens // 2})
@@ -59,6 +66,8 @@ class Switches:
                 slow = {name: tokens // 2 for name in SLOW_SAVERS if name in knobs}
                 words = " and ".join(value if isinstance(value, str) else name for name, value in knobs.items())
                 return Remedy(replace(turned, savers={**turned.savers, **slow}), f"with {words}", knobs)
+        if "tiled_mlp" in plan.savers and tile_for(plan, tokens) > TILE:
+            return Remedy(replace(plan, tile=TILE), "with smaller tiles")
         return None
 
     def _may_help(self, name: str, plan: Plan, tokens: int, evaluation: bool) -> bool:

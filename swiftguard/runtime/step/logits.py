@@ -2,6 +2,7 @@
 
 The model's and the trainer's own code runs unchanged on a stand-in. What treats each position alike is noted for later,
 such as soft-capping or a cast. What picks positions picks hidden states. What reduces the vocabulary runs in slices.
+A pass for a loss leaves out the unlabelled positions, and notes what else is usually asked of the others.
 Anything else gets the real tensor, which is right and saves nothing.
 """
 
@@ -16,7 +17,7 @@ from typing import Any, Callable, Iterator, Sequence
 import torch
 
 from ..patches import replaced
-from .slices import recomputed
+from .slices import EarlyGradient, recomputed
 
 _ELEMENTWISE = frozenset(
     ("add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "neg", "pow", "exp", "log", "tanh", "clamp")
@@ -29,6 +30,10 @@ _RESHAPING = frozenset(("view", "reshape", "flatten", "squeeze", "unsqueeze"))
 _OPERATORS = "add radd sub rsub mul rmul truediv rtruediv neg pow lt le gt ge eq ne matmul getitem setitem"
 _OF_THE_SHAPE = frozenset(("shape", "ndim", "size", "dim", "numel"))
 _OF_THE_SAMPLE = frozenset(("dtype", "device", "is_cuda", "requires_grad", "is_floating_point"))
+_METRICS: dict[str, Callable[[Any], Any]] = {
+    "argmax": lambda logits: logits.argmax(-1),
+    "entropy": lambda logits: -((own := logits.float().log_softmax(-1)).exp() * own).sum(-1),
+}
 
 
 @dataclass
@@ -37,30 +42,58 @@ class Chunking:
 
     size: int  # positions in a slice
     needed_whole: list[str] = field(default_factory=list)  # the first operation for which more than a slice was
-    wants_best: bool = False  # an argmax was asked for, so it is taken along with the next loss
+    metrics: set[str] = field(default_factory=set)  # of `_METRICS`, those asked for, which the next loss takes along
+
+
+@dataclass
+class _Noted:
+    """What the latest pass with labels found. Logits that are equal but for a widening cast share it."""
+
+    slots: Any = None  # for each row of the hidden states, its place in the following, or -1
+    labels: Any = None
+    values: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(eq=False, repr=False)
 class LazyLogits:
-    """A dataclass, since DDP searches those for the tensors that lead it to the weights in use."""
+    """A dataclass, since DDP searches those for the tensors that lead it to the weights in use.
+
+    No function that the graph keeps may refer to one: its noted values would close a cycle that is never collected.
+    What says which positions are meant is on the host, so that reading it does not wait for the device.
+    """
 
     hidden: Any  # one row for each position
-    head: Callable[[Any], Any]
+    head: Callable[..., Any]  # gets some rows, and the `weights`
+    weights: Sequence[Any] | None  # None: it trains some that cannot be handed to it
     then: Callable[[Any], Any]  # what has been done to the head's output since
     positions: Any  # the rows of `hidden`, in the shape of the logits without the vocabulary
+    wanted: Any  # for each row of `hidden`, whether anything reads what is made of it. The others give 0
     sample: Any  # the logits of one position
-    best: Any  # the argmax of each row of `hidden`, or -1
     chunking: Chunking
-    has_early_gradient: bool  # it is worked out with the value, which saves running the head again
+    or_as_typed: Callable[..., Any]  # see `Saver._or_as_typed`
+    may_be_early: bool  # whether a gradient may be worked out with its value, which saves running the head again
+    noted: _Noted = field(default_factory=_Noted)
+    unnormalised: LazyLogits | None = None  # the logits that these are the log_softmax of
     real: Any = None
 
     @classmethod
-    def of(cls, hidden: Any, head: Callable[[Any], Any], chunking: Chunking, *, is_frozen: bool) -> LazyLogits:
+    def of(
+        cls, hidden: Any, head: Callable[..., Any], weights: Sequence[Any] | None, chunking: Chunking, or_as_typed: Any
+    ) -> LazyLogits:
         rows = hidden.reshape(-1, hidden.shape[-1])
-        positions, sample = torch.arange(len(rows), device=rows.device), head(rows[:1])
-        is_early = is_frozen and sample.dtype != torch.float16  # which underflows without the loss scale
-        shaped, best = positions.view(hidden.shape[:-1]), torch.full_like(positions, -1)
-        return cls(rows, head, lambda logits: logits, shaped, sample, best, chunking, is_early)
+        positions = torch.arange(len(rows), device="cpu").view(hidden.shape[:-1])
+        wanted = torch.ones(len(rows), dtype=torch.bool, device="cpu")
+        sample = head(rows[:1], *weights or ())
+        is_early = weights is not None and sample.dtype != torch.float16  # which underflows without the loss scale
+        return cls(
+            rows, head, weights, lambda logits: logits, positions, wanted, sample, chunking, or_as_typed, is_early
+        )
+
+    def only_at(self, mask: Any) -> Any:
+        """A value for `wanted`, from a mask in the shape of the positions."""
+        wanted = torch.zeros_like(self.wanted)
+        wanted[self.positions[mask.cpu()]] = True
+        return wanted
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -85,7 +118,8 @@ class LazyLogits:
             if self.positions.numel() > self.chunking.size and not self.chunking.needed_whole:
                 self.chunking.needed_whole.append(operation)
             with torch.set_grad_enabled(self.sample.requires_grad):
-                self.real = self.then(self.head(self.hidden[self.positions.reshape(-1)])).reshape(self.shape)
+                logits = self.head(_rows_of(self.hidden, self.positions), *self.weights or ())
+                self.real = self.then(logits).reshape(self.shape)
         return self.real
 
     def lazily(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -95,13 +129,15 @@ class LazyLogits:
             keeps_rows = wanted.shape[-1:] == self.shape[-1:] and wanted.dtype == self.dtype
             return self._at(self.positions.reshape(wanted.shape[:-1])) if keeps_rows else None
         if name == "getitem":
-            return self._at(self.positions[..., None][args[0]][..., 0]) if self._picks_positions(args[0]) else None
+            entries = args[0] if isinstance(args[0], tuple) else (args[0],)
+            index = tuple(entry.cpu() if torch.is_tensor(entry) else entry for entry in entries)
+            return self._at(self.positions[..., None][index][..., 0]) if self._picks_positions(index) else None
         if name in ("split", "chunk") and not self._is_last(args[1] if len(args) > 1 else kwargs.get("dim", 0)):
             return tuple(self._at(part[..., 0]) for part in function(self.positions[..., None], *args, **kwargs))
         if name == "cross_entropy":
             return self._cross_entropy(function, *args, **kwargs)
         if name in _TOTALS and not args and not kwargs:
-            return function(self._reduced(lambda logits: function(logits, -1)))
+            return function(self._along_the_vocabulary(name, function, (), {}))
         if not self._is_last(args[0] if args else kwargs.get("dim", kwargs.get("axis"))):
             return None
         options = {key: value for key, value in kwargs.items() if key not in ("dim", "axis")}
@@ -109,31 +145,93 @@ class LazyLogits:
 
     def _along_the_vocabulary(self, name: str, function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
         if name in _NORMALISING:
-            return self.deferred(function, (self, -1, *args), options)
-        if name in _REDUCING:
-            return self._reduced(lambda logits: function(logits, -1, *args, **options))
+            result = self.deferred(function, (self, -1, *args), options)
+            if result is not None and name == "log_softmax":
+                result.unnormalised = self
+            return result
         if name == "gather" and (index := args[0] if args else options["index"]).shape[:-1] == self.positions.shape:
-            return self._reduced(lambda logits, own: logits.gather(-1, own), index.reshape(-1, index.shape[-1]))
-        if name == "argmax" and not args and not options:
-            self.chunking.wants_best, known = True, self.best[self.positions].to(self.device)
-            with torch.no_grad():
-                return self._reduced(lambda logits: logits.argmax(-1)) if bool((known < 0).any()) else known
-        return None
+            return self.gathered(index)
+        is_plain = not args and not options
+        if name == "argmax" and is_plain:
+            return self.metric(name)
+        if name not in _REDUCING:
+            return None
+        with torch.set_grad_enabled(self._has_gradient):
+            return self._for_each_position(name * is_plain, lambda logits: function(logits, -1, *args, **options))
+
+    def metric(self, name: str) -> Any:
+        """One of `_METRICS` for each position, with no gradient."""
+        self.chunking.metrics.add(name)
+        with torch.no_grad():
+            return self._for_each_position(name, _METRICS[name])
+
+    def _for_each_position(self, name: str, function: Callable[[Any], Any]) -> Any:
+        """The head runs only for the positions where nothing is noted under that name."""
+        needed = self.wanted[self.positions]
+        if not self._has_noted(name):
+            return self._reduced(lambda logits: (function(logits),), needed)[0]
+        known = self._recalled(name).to(function(self.sample).dtype)
+        needed = needed & (self.noted.slots[self.positions] < 0)
+        return known + self._reduced(lambda logits: (function(logits),), needed)[0] if needed.any() else known
+
+    def gathered(self, index: Any) -> Any:
+        """A label's logit. Its normaliser and the mean are usually asked for too, and come from the same pass."""
+        needed = self.wanted[self.positions]
+        source = self if self.unnormalised is None else self.unnormalised._at(self.positions)
+        name = "label" if source is self else "log_softmax"
+        if index.shape[-1] != 1:
+            return self._reduced(lambda logits, own: (logits.gather(-1, own),), needed, index.flatten(0, -2))[0]
+
+        metrics = sorted(self.chunking.metrics)
+
+        def scores(logits: Any, own: Any) -> tuple[Any, ...]:
+            logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+            picked = logits.log_softmax(-1).gather(-1, own)[:, 0], logits.gather(-1, own)[:, 0]
+            return (*picked, logits.sum(-1), *_metrics_of(logits, metrics))
+
+        labels = index[..., 0].cpu()
+        with torch.set_grad_enabled(self._has_gradient):
+            if source._has_noted(name):
+                slots = source.noted.slots[self.positions][needed]
+                if bool((slots >= 0).all()) and source.noted.labels[slots].equal(labels[needed]):
+                    return source._recalled(name).to(self.dtype)[..., None]
+            normalised, label, total, *along = source._reduced(scores, needed, index.reshape(-1, 1))
+            # So written, `label - logsumexp` sends all its gradient to the first of the values, which has it ready.
+            found = {"log_softmax": normalised, "label": label, "logsumexp": label - normalised, "sum": total}
+            source._note(needed, labels, mean=total / self.sample.shape[-1], **found, **dict(zip(metrics, along)))
+            return found[name].to(self.dtype, copy=True)[..., None]
 
     def _cross_entropy(self, function: Any, target: Any, reduction: str = "mean", **options: Any) -> Any:
         is_unusual = any(options.get(name) is not None for name in ("weight", "size_average", "reduce"))
         if is_unusual or self.ndim != 2 or target.shape != self.positions.shape:
             return None
 
-        def loss(logits: Any, own: Any, positions: Any) -> Any:
-            if self.chunking.wants_best:
-                self.best[positions] = logits.detach().argmax(-1).to(self.best.device)
-            return function(logits, own, reduction="none", **options)
+        metrics = sorted(self.chunking.metrics)
 
-        losses = self._reduced(loss, target, self.positions)
+        def loss(logits: Any, own: Any) -> tuple[Any, ...]:
+            return (function(logits, own, reduction="none", **options), *_metrics_of(logits, metrics))
+
+        labels = target.cpu()  # the one wait for the device: the number of slices depends on them
+        labelled = labels != options.get("ignore_index", -100)
+        losses, *along = self._reduced(loss, labelled, target, is_summed=reduction != "none")
+        self._note(labelled, labels, **dict(zip(metrics, along)))
         if reduction == "mean":
-            return losses.sum() / (target != options.get("ignore_index", -100)).sum()
+            return losses.sum() / int(labelled.sum())
         return losses.sum() if reduction == "sum" else losses
+
+    def _note(self, needed: Any, labels: Any, **values: Any) -> None:
+        self.noted.slots = torch.full((len(self.hidden),), -1, device="cpu")
+        self.noted.slots[self.positions[needed]] = needed.reshape(-1).nonzero()[:, 0]
+        self.noted.labels = labels.flatten().clone()
+        self.noted.values = {name: own.reshape(-1) for name, own in values.items()}
+
+    def _has_noted(self, name: str) -> bool:
+        return name in self.noted.values and (self.noted.values[name].requires_grad or not torch.is_grad_enabled())
+
+    def _recalled(self, name: str) -> Any:
+        """0 where nothing is noted."""
+        padded = torch.nn.functional.pad(self.noted.values[name], (1, 0))
+        return _rows_of(padded, self.noted.slots[self.positions] + 1).reshape(self.positions.shape)
 
     def deferred(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], *, is_cast: bool = False) -> Any:
         """`args` has these logits among it. None if another argument differs from position to position."""
@@ -143,37 +241,64 @@ class LazyLogits:
             return None
         later = as_now(function, self.device.type)
 
-        def applied(values_of: Callable[[LazyLogits], Any]) -> Any:
-            return later(*(values_of(value) if isinstance(value, LazyLogits) else value for value in args), **kwargs)
+        thens = {place: value.then for place, value in enumerate(args) if isinstance(value, LazyLogits)}
+        constants = [None if place in thens else value for place, value in enumerate(args)]
+
+        def then(raw: Any) -> Any:
+            return later(*(thens[at](raw) if at in thens else own for at, own in enumerate(constants)), **kwargs)
 
         result = copy.copy(self)
-        result.sample, result.then = applied(lambda lazy: lazy.sample), lambda raw: applied(lambda lazy: lazy.then(raw))
+        result.then = then
+        result.sample = later(*(own.sample if at in thens else own for at, own in enumerate(args)), **kwargs)
+        result.unnormalised = None
         if not (is_cast and torch.promote_types(self.dtype, result.dtype) == result.dtype):
-            result.best = torch.full_like(self.best, -1)
+            result.noted = _Noted()
         return result
 
-    def _reduced(self, reduce: Callable[..., Any], *columns: Any) -> Any:
-        """`reduce` gets a slice of the logits, and its part of each of the `columns`."""
+    @property
+    def _has_gradient(self) -> bool:
+        return bool(torch.is_grad_enabled() and self.sample.requires_grad)
 
-        def run(hidden: Any, *own: Any) -> Any:
-            return reduce(self.then(self.head(hidden)), *own)
+    def _reduced(self, reduce: Callable[..., Any], needed: Any, *columns: Any, is_summed: bool = False) -> list[Any]:
+        """The values that `reduce` makes of a slice of the logits and its part of the `columns`. 0 where not `needed`.
 
-        has_gradient = torch.is_grad_enabled() and self.sample.requires_grad
-        is_early = self.has_early_gradient and all(column.shape[1:].numel() == 1 for column in columns)
-        each = (_EarlyGradient.apply if is_early else recomputed) if has_gradient else lambda run, *own: run(*own)
-        with torch.set_grad_enabled(has_gradient):
-            columns = self.hidden.index_select(0, self.positions.reshape(-1)), *columns
-            values = torch.cat([each(run, *own) for own in zip(*(c.split(self.chunking.size) for c in columns))])
-        return values.reshape((*self.positions.shape, *values.shape[1:]))
+        `is_summed`: only the sum of the first is used.
+        """
+        places = needed.reshape(-1).nonzero()[:, 0]
+        # With no position, the weights must still get a gradient, which other ranks wait for.
+        run_at = places if len(places) else places.new_zeros(1)
+        columns = tuple(_rows_of(column, run_at) for column in columns)
+        parts = [slice(start, start + self.chunking.size) for start in range(0, len(run_at), self.chunking.size)]
+        weights = self.weights or ()
+        head = self.head
+        then = self.then
+
+        def run(part: slice, hidden: Any, *own: Any) -> Any:
+            return reduce(then(head(hidden, *own)), *(column[part] for column in columns))
+
+        is_frozen = not any(weight.requires_grad for weight in weights)
+        is_early = self.may_be_early and (is_frozen or is_summed) and all(own[0].numel() == 1 for own in columns)
+        with torch.set_grad_enabled(self._has_gradient):
+            hidden = _rows_of(self.hidden, self.positions.reshape(-1)[run_at])
+            if is_early and torch.is_grad_enabled():
+                found = EarlyGradient.apply(run, parts, hidden, *weights)
+            else:
+                slices = zip(parts, hidden.split(self.chunking.size))
+                found = map(torch.cat, zip(*(recomputed(run, *own, *weights) for own in slices)))
+            spread = []
+            for values in found:
+                whole = values.new_zeros((needed.numel(), *values.shape[1:]))
+                whole = whole.index_copy(0, places.to(values.device, non_blocking=True), values[: len(places)])
+                spread.append(whole.reshape((*needed.shape, *values.shape[1:])))
+        return spread
 
     def _at(self, positions: Any) -> LazyLogits:
         result: LazyLogits = copy.copy(self) if torch.is_grad_enabled() else self.detach()
         result.positions = positions
         return result
 
-    def _picks_positions(self, index: Any) -> bool:
+    def _picks_positions(self, entries: tuple[Any, ...]) -> bool:
         """Whether it leaves the vocabulary whole, and last."""
-        entries = index if isinstance(index, tuple) else (index,)
         if any(isinstance(entry, (list, LazyLogits)) for entry in entries) or not entries:
             return False
         dimensions = (entry.ndim if getattr(entry, "dtype", None) == torch.bool else 1 for entry in entries)
@@ -188,35 +313,28 @@ class LazyLogits:
         return torch.empty((*self.positions.shape, self.sample.shape[-1]), dtype=self.dtype, device="meta")
 
 
-class _EarlyGradient(torch.autograd.Function):  # type: ignore[misc,unused-ignore]
-    """For one value at each position, which depends on nothing that is trained but that position's hidden state."""
+def _metrics_of(logits: Any, names: Sequence[str]) -> list[Any]:
+    return [_METRICS[name](logits.detach()) for name in names]
 
-    @staticmethod
-    def forward(context: Any, run: Callable[..., Any], hidden: Any, *columns: Any) -> Any:
-        with torch.enable_grad():
-            hidden = hidden.detach().requires_grad_()
-            values = run(hidden, *columns)
-            context.save_for_backward(*torch.autograd.grad(values.sum(), hidden))
-        context.columns = len(columns)
-        return values.detach()
 
-    @staticmethod
-    def backward(context: Any, outer: Any) -> tuple[Any, ...]:
-        (inner,) = context.saved_tensors
-        return None, (outer.reshape(-1, 1).to(inner.device) * inner).to(inner.dtype), *[None] * context.columns
+def _rows_of(tensor: Any, places: Any) -> Any:
+    return tensor.index_select(0, places.reshape(-1).to(tensor.device, non_blocking=True))
 
 
 def _dispatch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = function.__name__[2:-2] if function.__name__.startswith("__") else function.__name__
-    lazies, result = [value for value in args if isinstance(value, LazyLogits)], None
-    if lazies and all(lazy.real is None for lazy in lazies):
+    lazies = [value for value in args if isinstance(value, LazyLogits)]
+
+    def lazily() -> Any:
         if name in _ELEMENTWISE or name in _CASTS:
-            result = lazies[0].deferred(function, args, kwargs, is_cast=name in _CASTS)
-        elif len(lazies) == 1 and lazies[0] is args[0]:
-            result = lazies[0].lazily(name, function, args[1:], kwargs)
-    if result is not None:
-        return result
-    return function(*_made_whole(args, name), **dict(zip(kwargs, _made_whole(list(kwargs.values()), name))))
+            return lazies[0].deferred(function, args, kwargs, is_cast=name in _CASTS)
+        return lazies[0].lazily(name, function, args[1:], kwargs) if len(lazies) == 1 and lazies[0] is args[0] else None
+
+    def whole() -> Any:
+        return function(*_made_whole(args, name), **dict(zip(kwargs, _made_whole(list(kwargs.values()), name))))
+
+    is_lazy = lazies and all(lazy.real is None for lazy in lazies)
+    return lazies[0].or_as_typed(lazily, whole) if is_lazy else whole()
 
 
 def _made_whole(value: Any, operation: str) -> Any:

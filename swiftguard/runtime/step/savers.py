@@ -4,51 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+from collections import Counter
 from typing import Any, Callable, Iterator
 
 import torch
 
-from ..offload.host_memory import HostStore
+from ..offload.host_memory import HostStore, Pinned
 from ..patches import replaced
-from ..shared.plan import CHUNK, TILE, Plan
+from ..shared.plan import CHUNK, IN_STEP_SAVERS, TILE, Plan
 from ..weights import models_of
-from .logits import Chunking, LazyLogits, as_now
-from .saver import Patch, Saver, Step
+from . import fused_layers, lean_adapters  # noqa: F401 (they define savers)
+from .chunked_loss import head_of as head_of
+from .logits import Chunking
+from .saver import Patch, Saver, Step, note_a_failure, why_it_fails
 from .slices import in_tiles, positions_in
 
 _MLP_NAMES = ("mlp", "feed_forward", "ffn", "block_sparse_moe", "shared_mlp")
 _TOWER_NAMES = ("visual", "vision_tower", "vision_model", "vpm")
 _CHECKPOINT = "_gradient_checkpointing_func"
-
-
-class ChunkedLoss(Saver):
-    name = "chunked_loss"
-    why_unused = "the model makes its logits in no output layer that can be run in slices"
-    helps_evaluation = True
-    least_tokens = CHUNK
-
-    @classmethod
-    def why_not(cls, trainer: Any, *, balances_experts: bool) -> str:
-        return "" if hasattr(torch, "get_autocast_dtype") else "its torch is older than 2.4"
-
-    def patches(self, model: Any) -> Iterator[Patch]:
-        head = head_of(model)
-        if head is not None and not self._step.keeps_logits:
-            yield head, "_call_impl", functools.partial(self._head, head)  # outside the module's hooks
-
-    def _head(self, head: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        step = self._step
-        is_long = len(args) == 1 and not kwargs and positions_in(args[0]) > (0 if step.is_zero3 else step.chunking.size)
-        is_plain = type(head) is torch.nn.Linear and "forward" not in vars(head)
-        if not is_long or (step.is_zero3 and not is_plain):
-            return call(*args, **kwargs)
-        (hidden,) = args
-        is_frozen = not any(weight.requires_grad for weight in head.parameters())
-        if step.is_zero3:
-            hidden, call = _gathered_once(head, call, hidden)
-        self._note_its_use()
-        later = as_now(call, hidden.device.type, list(head.modules()))
-        return LazyLogits.of(hidden, later, step.chunking, is_frozen=is_frozen)
 
 
 class DetachedTower(Saver):
@@ -76,7 +50,6 @@ class DetachedTower(Saver):
 class TiledMlp(Saver):
     name = "tiled_mlp"
     why_unused = "the model has no MLP that takes only the hidden states"
-    helps_evaluation = True
     least_tokens = TILE
 
     @classmethod
@@ -89,15 +62,15 @@ class TiledMlp(Saver):
     def _mlp(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         plan = self._step.plan
         positions = positions_in(args[0]) if len(args) == 1 and not kwargs else 0
-        count = -(-positions // plan.tile) if positions > plan.savers[self.name] else 1
+        count = -(-positions // tile_for(plan, positions)) if positions > plan.savers[self.name] else 1
         if self._step.is_zero3 and positions:  # each tile gathers the weights, so all ranks run as many
-            most = torch.tensor(count, device=args[0].device)
-            torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
-            count = int(most)
+            count = _on_any_rank(count, args[0].device)
         if count < 2:
             return forward(*args, **kwargs)
         self._note_its_use()
-        return in_tiles(forward, args[0], count)
+        if self._step.is_zero3:  # a rank that began again would gather more often than the others
+            return in_tiles(forward, args[0], count)
+        return self._or_as_typed(lambda: in_tiles(forward, args[0], count), lambda: forward(*args))
 
 
 class ActivationOffload(Saver):
@@ -106,7 +79,7 @@ class ActivationOffload(Saver):
 
     def __init__(self, step: Step) -> None:
         super().__init__(step)
-        self._store = HostStore()
+        self._store = HostStore(self._remembered("pinned", Pinned))
 
     @classmethod
     def why_not(cls, trainer: Any, *, balances_experts: bool) -> str:
@@ -117,36 +90,108 @@ class ActivationOffload(Saver):
 
     def _checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         is_long = len(args) > 1 and positions_in(args[1]) > self._step.plan.savers[self.name]
-        if not (is_long and torch.is_grad_enabled()):
+        is_wanted = is_long and torch.is_grad_enabled()
+        hooks = self._or_as_typed(lambda: self._store.send(args[1]), lambda: None) if is_wanted else None
+        if hooks is None:
             return original(*args, **kwargs)
         self._note_its_use()
-        return self._store.checkpoint(original, *args, **kwargs)
+        with hooks:
+            return original(*args, **kwargs)
 
 
+class SparedLayers(Saver):
+    """The last layers are not checkpointed, since the backward pass frees what they keep before it recomputes any."""
+
+    name = "spared_layers"
+    needs_checkpointing = True
+    _spared = 0
+
+    @classmethod
+    def why_not(cls, trainer: Any, *, balances_experts: bool) -> str:
+        return "" if _main_layers(trainer.model) else "the model's layers are not checkpointed one by one"
+
+    def patches(self, model: Any) -> Iterator[Patch]:
+        layers = [own for own in self._remembered(model, lambda: _main_layers(model)) if _CHECKPOINT in vars(own)]
+        for number, layer in enumerate(layers):
+            yield layer, _CHECKPOINT, functools.partial(self._checkpoint, number, len(layers))
+
+    def _checkpoint(self, number: int, count: int, original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        step = self._step
+        hidden: Any = args[0] if args else getattr(function, "keywords", {}).get("hidden_states")
+        tokens = positions_in(hidden)
+        if not (tokens and torch.is_grad_enabled()):
+            return original(function, *args, **kwargs)
+        if not step.is_zero3:
+            self._spared = step.plan.layers_spared(count, tokens)
+        elif number == 0:  # a layer that is run again gathers its weights again, which all ranks must join
+            self._spared = step.plan.layers_spared(count, _on_any_rank(tokens, hidden.device))
+        is_spared = number >= count - self._spared
+        step.layers.update(run=tokens, recomputed=0 if is_spared else tokens)
+        if not is_spared:
+            return original(function, *args, **kwargs)
+        self._note_its_use()
+        return function(*args, **kwargs)
+
+
+# A later one's patch goes around an earlier one's: tiles around a fused MLP, and sparing around the offload.
 KINDS = {kind.name: kind for kind in Saver.__subclasses__()}
 
 
 class Savers:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
+        self._memory: dict[Any, Any] = {}
         self.chunking = Chunking(CHUNK)
         self.used: set[str] = set()
+        self.failures: dict[str, str] = {}  # why each is left out of all further steps
+        self.layers: Counter[str] = Counter()  # tokens times layers, "run" and "recomputed", under `Plan.spared`
 
     @contextlib.contextmanager
     def patched(self, plan: Plan, *, keeps_logits: bool) -> Iterator[None]:
         self.chunking.size = plan.chunk
-        models = models_of(self._trainer) if KINDS.keys() & plan.switches else []
+        kinds = [kind for name, kind in KINDS.items() if name in plan.switches and name not in self.failures]
+        models = models_of(self._trainer) if kinds else []
         is_zero3 = any(hasattr(weight, "ds_id") for model in models for weight in model.parameters())
-        step = Step(plan, keeps_logits, is_zero3, self.chunking, self.used)
-        savers = [kind(step) for name, kind in KINDS.items() if name in plan.switches]
+        shared = self.chunking, self.used, self._trainer, self.layers, self.failures, self._memory
+        savers = [kind(Step(plan, keeps_logits, is_zero3, *shared)) for kind in kinds]
         with contextlib.ExitStack() as undo:
-            for module, name, wrapper in (own for model in models for saver in savers for own in saver.patches(model)):
-                undo.enter_context(replaced(module, **{name: functools.partial(wrapper, getattr(module, name))}))
+            for model, saver in itertools.product(models, savers):
+                for module, name, wrapper in saver.safe_patches(model):
+                    undo.enter_context(replaced(module, **{name: functools.partial(wrapper, getattr(module, name))}))
             yield
 
+    def stand_aside(self, plan: Plan, error: Exception) -> bool:
+        """After a step's error that none could catch, as in the backward pass. Whether a redo would run otherwise.
 
-def head_of(model: Any) -> Any:
-    return getattr(model, "get_output_embeddings", lambda: None)()
+        Those that save memory stay, or an OOM would hide an error that is the trainer's own.
+        """
+        names = [name for name in plan.savers if name not in IN_STEP_SAVERS and name not in self.failures]
+        for name in names:
+            note_a_failure(self.failures, name, why_it_fails(error))
+        return bool(names)
+
+
+def tile_for(plan: Plan, positions: int) -> int:
+    """Large tiles are quicker, but fewer than four would save little."""
+    return min(plan.tile, max(TILE, -(-positions // 4)))
+
+
+def _on_any_rank(count: int, device: Any) -> int:
+    most = torch.tensor(count, device=device)
+    torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
+    return int(most)
+
+
+def _main_layers(model: Any) -> list[Any]:
+    """Those of the language model, whose positions are the piece's tokens."""
+    in_towers = {part for tower in _outermost(model, _TOWER_NAMES) for part in tower.modules()}
+    lists = (own for own in model.modules() if isinstance(own, torch.nn.ModuleList) and own not in in_towers)
+    stacks = [own for own in lists if all(hasattr(layer, "gradient_checkpointing") for layer in own)]
+
+    def size(stack: Any) -> int:
+        return sum(getattr(weight, "ds_numel", weight.numel()) for weight in stack.parameters())
+
+    return list(max(stacks, key=size, default=()))
 
 
 def _frozen_towers(model: Any) -> list[Any]:
@@ -163,10 +208,3 @@ def _outermost(module: Any, names: tuple[str, ...]) -> Iterator[Any]:
     """So a mixture of experts is tiled as a whole."""
     for name, child in module.named_children():
         yield from [child] if name in names else _outermost(child, names)
-
-
-def _gathered_once(head: Any, call: Callable[..., Any], hidden: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """Ranks need different numbers of slices, so under ZeRO-3 those run on a copy of the gathered weights."""
-    with replaced(head, forward=lambda own: (own.view_as(own), *(weight.clone() for weight in head.parameters()))):
-        hidden, *weights = call(hidden)
-    return hidden, lambda rows: torch.nn.functional.linear(rows, *weights)

@@ -18,6 +18,54 @@ def recomputed(function: Callable[..., Any], *args: Any) -> Any:
     return checkpoint(function, *args, use_reentrant=False, determinism_check="none")
 
 
+class EarlyGradient(torch.autograd.Function):  # type: ignore[misc,unused-ignore]
+    """Slices whose first value gets its gradient at once, so that nothing is kept of them and nothing is run again.
+
+    `run` gets one of the `parts`, those rows of `hidden`, and the `weights`. Its first value is a number for each row,
+    which depends on no other row. If a weight is trained, only the sum of those numbers may be used.
+    """
+
+    @staticmethod
+    def forward(context: Any, run: Callable[..., Any], parts: list[slice], hidden: Any, *weights: Any) -> Any:
+        found = []
+        inner = torch.empty_like(hidden)
+        leaves = [weight.detach().requires_grad_(weight.requires_grad) for weight in weights]
+        for part in parts:
+            rows = hidden[part].detach().requires_grad_()
+            with torch.enable_grad():
+                first, *others = run(part, rows, *leaves)
+                others = [own.detach() for own in others]
+                first.sum().backward(inputs=[own for own in (rows, *leaves) if own.requires_grad])
+            inner[part] = rows.grad
+            found.append((first.detach(), *others))
+        context.run = run
+        context.parts = parts
+        context.set_materialize_grads(False)
+        context.save_for_backward(hidden, inner, *weights, *(leaf.grad for leaf in leaves))
+        return tuple(map(torch.cat, zip(*found)))
+
+    @staticmethod
+    def backward(context: Any, outer: Any, *further: Any) -> tuple[Any, ...]:
+        hidden, inner, *saved = context.saved_tensors
+        weights = saved[: len(saved) // 2]
+        outer = inner.new_zeros(len(inner)) if outer is None else outer.to(inner.device)
+        gradient = (outer.reshape(-1, 1) * inner).to(inner.dtype)
+        used = [number for number, own in enumerate(further) if own is not None and own.any()]
+        for part in context.parts if used else ():
+            rows = hidden[part].detach().requires_grad_()
+            with torch.enable_grad():
+                values = context.run(part, rows, *weights)[1:]
+            outers = [further[number][part] for number in used]
+            gradient[part] += torch.autograd.grad([values[number] for number in used], rows, outers)[0]
+        return None, None, gradient, *(None if own is None else _times(own, outer[0]) for own in saved[len(weights) :])
+
+
+def _times(tensor: Any, factor: Any) -> Any:
+    """A card would round the factor to the tensor's 16 bits, and so scale all elements wrongly alike."""
+    factor = factor.to(tensor.device)
+    return torch.mul(tensor, factor.reshape(1), out=torch.empty_like(tensor)) if tensor.is_cuda else tensor * factor
+
+
 def positions_in(hidden: Any) -> int:
     return int(hidden.shape[:-1].numel()) if torch.is_tensor(hidden) and hidden.ndim > 1 else 0
 

@@ -14,7 +14,7 @@ from swiftguard.runtime.check.before import Checker
 from swiftguard.runtime.check.comparing import Comparer
 from swiftguard.runtime.check.observing import Observer
 from swiftguard.runtime.shared.plan import Plan
-from swiftguard.runtime.step import logits
+from swiftguard.runtime.step import slices
 from swiftguard.runtime.step.batches import Batch
 from swiftguard.runtime.step.pieces import Cut
 from swiftguard.runtime.step.run import Stepper
@@ -34,9 +34,11 @@ TEXT = {
     "initializer_range": 0.2,  # so that soft-capping bends the logits
 }
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_experts": 4}
+LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 CLIP = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 FAMILIES = {
     "llama": ("Llama", TEXT),
+    "mistral": ("Mistral", TEXT | {"sliding_window": 5}),
     "qwen3": ("Qwen3", TEXT | {"head_dim": 8}),
     "gemma2": ("Gemma2", TEXT | {"head_dim": 8, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 50.0}),
     "cohere": ("Cohere", TEXT | {"logit_scale": 0.25}),
@@ -44,6 +46,7 @@ FAMILIES = {
     "phi3": ("Phi3", TEXT),
     "qwen3_moe": ("Qwen3Moe", TEXT | EXPERTS),
     "qwen3_moe, balanced": ("Qwen3Moe", TEXT | EXPERTS | {"output_router_logits": True}),
+    "qwen3_5": ("Qwen3_5", TEXT | LINEAR | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"]}),
     "qwen2_vl": (
         "Qwen2VL",
         {
@@ -62,6 +65,7 @@ FAMILIES = {
         },
     ),
 }
+FAMILIES = {name: own for name, own in FAMILIES.items() if hasattr(transformers, f"{own[0]}Config")}  # some are new
 SAVERS = {"chunked_loss": True, "attention": "sdpa", "detached_tower": True, "tiled_mlp": True}
 
 
@@ -86,19 +90,26 @@ def collate(rows):
     return batch | kinds | {"input_ids": ids, "labels": padded("labels", -100), "attention_mask": (ids != 0).long()}
 
 
-def adapter_of(name, tuning, kind=transformers.Trainer, **arguments):
+def model_of(name, tuning, lora=(), dtype=torch.float32, is_reentrant=False):
     torch.manual_seed(0)
     prefix, values = FAMILIES[name]
-    config = getattr(transformers, f"{prefix}Config")(**values)
     suffix = "ForConditionalGeneration" if "vision_config" in values else "ForCausalLM"
-    model = getattr(transformers, prefix + suffix)._from_config(config, attn_implementation="eager")
+    family = getattr(transformers, prefix + suffix)
+    model = family._from_config(family.config_class(**values), attn_implementation="eager").to(dtype)
     if tuning != "full":
         targets = r"(?!.*vis).*\.(o_proj|down_proj)" + "|lm_head" * (tuning == "lora with the head")
-        model = get_peft_model(model, LoraConfig(target_modules=targets, init_lora_weights=False))
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+        model = get_peft_model(
+            model, LoraConfig(**{"target_modules": targets, "init_lora_weights": False, **dict(lora)})
+        )
+    model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
     model.enable_input_require_grads()
+    return model
+
+
+def adapter_of(name, tuning, kind=transformers.Trainer, model=None, **arguments):
+    model = model_of(name, tuning) if model is None else model
     options = {"report_to": [], "remove_unused_columns": False, "dataloader_pin_memory": False, **arguments}
-    args = transformers.TrainingArguments(tempfile.mkdtemp(dir="."), use_cpu=True, **options)
+    args = transformers.TrainingArguments(tempfile.mkdtemp(dir="."), **{"use_cpu": True, **options})
     rows = [row(name, length) for length in (40, 23, 31, 17, 12, 29, 35, 20)]
     trainer = kind(model, args, data_collator=collate, train_dataset=rows)
     return TrainerAdapter(trainer)
@@ -110,25 +121,35 @@ def gradient(stepper, plan):
     (batch,), call = stepper.adapter.fetch([collate(trainer.train_dataset[:2])])
     (loss,) = stepper.run_step([Cut.whole(Batch(batch, 2, stepper.reach))], plan, call)
     found = [weight.grad.flatten() for weight in trainer.model.parameters() if weight.grad is not None]
+    trainer.model.eval()
     cut = Cut.whole(Batch(collate(trainer.train_dataset[2:4]), 2, stepper.reach))
     evaluate = functools.partial(trainer.prediction_step, trainer.model, prediction_loss_only=True)
     ((evaluated, _),) = Stepper(stepper.adapter, evaluation=True).run_step([cut], plan, evaluate)
-    return torch.cat([loss[None], evaluated[None], *found])
+    return torch.cat([loss[None], evaluated[None], *found]).cpu()
 
 
-def examine(adapter):
+def plan_with(switches):
+    """With several slices, several tiles, and layers of both kinds."""
+    return Plan(chunk=7, tile=11, spared=(60, 999) if "spared_layers" in switches else None).with_switches(switches)
+
+
+def examine(adapter, savers=SAVERS, *, also_together=False):
     stepper = Stepper(adapter)
     checker = Checker(Comparer(Observer(stepper, lambda _: None)), Plan())
     check = checker.check(None)
     assert not (checker.fault or check.inconclusive), checker.fault or check.inconclusive
-    typed, found = gradient(stepper, Plan()), {}
-    for name, on in SAVERS.items():
-        found[name] = check.savers[name]
-        if not found[name]:
-            stepper.savers.used.clear()
-            plan = Plan(chunk=7, tile=11).with_switches({name: on})
-            found[name] = float((gradient(stepper, plan) - typed).norm() / typed.norm())
-            assert name in stepper.savers.used or adapter.trainer.model.config._attn_implementation == "sdpa", name
+    typed = gradient(stepper, Plan())
+
+    def distance(switches):
+        stepper.savers.used.clear()
+        found = gradient(stepper, plan_with(switches))
+        is_switched = adapter.trainer.model.config._attn_implementation == "sdpa"
+        assert switches.keys() <= stepper.savers.used | ({"attention"} if is_switched else set()), switches
+        return float((found - typed).norm() / typed.norm())
+
+    found = {name: check.savers[name] or distance({name: on}) for name, on in savers.items()}
+    if also_together:
+        found["together"] = distance({name: on for name, on in savers.items() if not check.savers[name]})
     return found
 
 
@@ -166,8 +187,8 @@ def main():
     results["label smoothing"] = examine(adapter_of("llama", "lora", label_smoothing_factor=0.1))
     results["a loss that sorts"] = examine(adapter_of("llama", "lora", Sorting))
     results["a loss aside"] = examine(with_a_loss_aside(adapter_of("llama", "lora")))
-    right = logits._EarlyGradient.backward
-    logits._EarlyGradient.backward = staticmethod(lambda context, outer: right(context, outer * 1.01))
+    right = slices.EarlyGradient.backward
+    slices.EarlyGradient.backward = staticmethod(lambda context, outer, *rest: right(context, outer * 1.01, *rest))
     results["broken on purpose"] = examine(adapter_of("llama", "lora"))
     json.dump(results, sys.stdout)
 
