@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any, Dict, Mapping
 
 from .codec import encode
-from .plan import Budget, Plan
+from .plan import TILE, Budget, Plan
 
 SPLIT = ("per_device_train_batch_size", "gradient_accumulation_steps")
+DRIVERS = ("tokens", "attention", "logits", "pixels", "vision_attention")  # as in `BatchCost.drivers`
+SPARED = ("all_up_to", "none_from")
 
 
 @dataclass(frozen=True)
@@ -21,18 +23,26 @@ class RecipePlan:
         """An unknown key raises TypeError: to pass it over would be to train otherwise."""
         values = dict(data)
         own = {name: values.pop(name) for name in ("arguments", "sync_each_batch") if name in values}
-        rows = values.pop("rows", None)
-        return cls(Plan(budget=Budget(rows=rows) if rows else None, **values), **own)
+        budget = {name: values.pop(name) for name in vars(Budget()) if name in values}
+        budget["costs"] = tuple(tuple(cost[name] for name in DRIVERS) for cost in budget.get("costs", ()))
+        if values.get("spared"):
+            values["spared"] = tuple(values["spared"][name] for name in SPARED)
+        if "tiled_mlp" in values.get("savers", ()):
+            values.setdefault("tile", TILE)  # a plan that names no size was measured with the smallest
+        return cls(Plan(budget=Budget(**budget) if any(budget.values()) else None, **values), **own)
 
     def to_data(self) -> Dict[str, Any]:
-        """Only what differs from the typed command. Of a budget only the rows hold on another day."""
-        data, usual = self._flat(), RecipePlan()._flat()
+        """Only what differs from the typed command."""
+        data = self._flat()
+        usual = RecipePlan(Plan(tile=TILE) if "tiled_mlp" in self.step.savers else Plan())._flat()
         return {name: value for name, value in data.items() if value != usual[name]}
 
     def _flat(self) -> Dict[str, Any]:
         step = encode(self.step)
-        rows = (step.pop("budget") or {}).get("rows")
-        return {"rows": rows, **step, "arguments": encode(self.arguments), "sync_each_batch": self.sync_each_batch}
+        budget = step.pop("budget") or encode(Budget())
+        budget["costs"] = [dict(zip(DRIVERS, cost)) for cost in budget["costs"]]
+        step["spared"] = step["spared"] and dict(zip(SPARED, step["spared"]))
+        return {**budget, **step, "arguments": encode(self.arguments), "sync_each_batch": self.sync_each_batch}
 
     @property
     def is_empty(self) -> bool:
