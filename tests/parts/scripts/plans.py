@@ -1,0 +1,61 @@
+"""Checkpointing by layer, and what follows an OOM or an error."""
+
+from unittest import mock
+
+import torch
+from common import DEVICE, ROUNDING, from_typed, on, stepper_of
+
+from swiftguard.runtime.plan.remedies import Shortage, Switches
+from swiftguard.runtime.shared.plan import SAVER_FACTS, Plan
+from swiftguard.runtime.step.savers import KINDS
+from tests.guard.plugins.families import gradient
+
+
+def case_each_saver_has_its_facts():
+    assert KINDS.keys() | {"packing"} == SAVER_FACTS.keys()
+
+
+def case_layers_are_spared_by_the_pieces_tokens():
+    stepper = stepper_of()
+    calls = []
+    for number, layer in enumerate(stepper.trainer.model.get_base_model().model.layers):
+        layer.input_layernorm.register_forward_hook(lambda own, *_, at=number: calls.extend([at] * own.training))
+    for spared, runs in (((80, 90), [0, 1]), ((60, 999), [0, 1, 0]), ((10, 80), [0, 1, 1, 0])):  # 80 tokens
+        calls.clear()
+        stepper.savers.layers.clear()
+        gradient(stepper, Plan(spared=spared))
+        assert calls == runs
+        assert stepper.savers.layers == {"run": 160, "recomputed": 80 * (len(runs) - 2)}
+
+
+def case_an_oom_takes_back_what_was_for_speed():
+    stepper = stepper_of()
+    plan = on("chunked_loss", "tiled_mlp", spared=(1000, 8000), chunk=2048)
+    assert Shortage(DEVICE).lowered(plan, 2000).spared == (500, 4000)
+    switches = Switches(stepper.adapter, [])
+    while remedy := switches.turn_the_next(plan, {"input_ids": torch.zeros(1, 9000)}):
+        plan = remedy.plan
+    assert plan == on("chunked_loss", "tiled_mlp", chunk=256, tile=512)
+
+
+def case_an_error_gives_the_typed_step_and_is_not_tried_again():
+    faults = {
+        "chunked_loss": "slices.EarlyGradient.apply",
+        "lean_adapters": "lean_adapters._dropped",
+        "spared_layers": "savers._main_layers",
+        "tiled_mlp": "savers.in_tiles",
+    }
+    for name, target in faults.items():
+        stepper = stepper_of()
+        stepper.trainer.prediction_step = lambda *_, **__: (torch.ones((), device=DEVICE), None, None)
+        plan = on(name, chunk=7, tile=11)
+        fault = mock.patch(f"swiftguard.runtime.step.{target}", side_effect=RuntimeError("no such kernel"))
+        with fault as broken, mock.patch("logging.Logger.warning") as warning:
+            assert from_typed(stepper, plan) < ROUNDING
+            said = [call.args[1] for call in warning.call_args_list if "left as typed" in call.args[0]]
+            broken.reset_mock()
+            with stepper.savers.patched(plan, keeps_logits=False):
+                stepper.trainer.model(**dict.fromkeys(("input_ids", "labels"), torch.ones(1, 40, device=DEVICE).long()))
+        assert set(said) == {name}
+        assert not broken.called
+        assert stepper.savers.failures == {name: "it fails (RuntimeError: no such kernel)"}
