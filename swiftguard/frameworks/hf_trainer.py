@@ -6,7 +6,6 @@ import copy
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
 
 from swiftguard.core import Job, PixelControl, UserError
 from swiftguard.documents import DOCUMENT_SUFFIXES
@@ -20,11 +19,10 @@ from swiftguard.frameworks.command.reach import used_source
 from swiftguard.frameworks.command.topology import Topology
 from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import find_family
-from swiftguard.frameworks.parser import Parser
 from swiftguard.frameworks.reading import NO_VISION_TOWER
-from swiftguard.frameworks.writing import TrainingCommand
-from swiftguard.knobs import KNOBS
+from swiftguard.frameworks.writing import SPLIT, TrainingCommand
 from swiftguard.runtime.attach.arguments import AS_REHEARSED, RENAMED
+from swiftguard.runtime.shared.knobs import KNOBS, Settings
 
 DEFAULT_BATCH = 8
 _RENAMED_SINCE = (5, 23)  # of transformers
@@ -51,7 +49,6 @@ TRL_TRAINER = rf"\b({_TRL_METHODS}|Distillation)Trainer\b"
 _ARGUMENT_CLASS = rf"(?:TrainingArguments|{TRL_CONFIG})"
 _PARSER = r"HfArgumentParser|TrlParser"
 _IMPORTS_THE_TRAINER = r"from transformers[\w.]* import (\([^)]*|.*)\b(Seq2Seq)?Trainer\b|\btransformers\.Trainer\b"
-_FLAGS_GO_FURTHER = "under ZeRO only flags can change the batch, and they may reach a further Trainer of the script"
 _EVALUATES = r"\.(evaluate|predict)\("
 _SKIPS_TRAINING = re.compile(
     r"(eval|evaluate|test|predict)_only|only_(eval|evaluate|test|predict)|(skip|no)_train(ing)?"
@@ -69,18 +66,12 @@ def _match(invocation: Invocation) -> int:
 
 
 def source_of(invocation: Invocation) -> str:
-    if invocation.source is None:
-        invocation.source = _read_source(invocation)
-    return invocation.source
-
-
-def _read_source(invocation: Invocation) -> str:
     """The script's own. Where that does not show the Trainer's arguments, also what it uses of its modules."""
-    own = invocation.script_source()
-    if _parses(own) or _builds(own):
-        return own
-    used = used_source(Modules(invocation))
-    return f"{own}\n{used}" if re.search(r"Trainer[()]", used) and _shows_a_trainer(used) else own
+    if invocation.source is None:
+        own = invocation.script_source()
+        used = "" if _parses(own) or _builds(own) else used_source(Modules(invocation))
+        invocation.source = f"{own}\n{used}" if re.search(r"Trainer[()]", used) and _shows_a_trainer(used) else own
+    return invocation.source
 
 
 def _shows_a_trainer(source: str) -> bool:
@@ -127,9 +118,7 @@ def _keys(section: Mapping[str, object]) -> Iterator[str]:
 def attach_config(invocation: Invocation, *, strict: bool) -> None:
     """Takes a file for the Trainer's arguments only when it holds some. `strict`: a broken one is an error."""
     arguments = invocation.arguments
-    items = arguments.flags.items
-    first = items[0] if items and not items[0].spelling else None
-    item = first or arguments.flags.find("config")
+    item = arguments.flags.first_operand() or arguments.flags.find("config")
     if item is None or not item.values or not item.values[0].lower().endswith(DOCUMENT_SUFFIXES):
         return
     try:
@@ -141,20 +130,51 @@ def attach_config(invocation: Invocation, *, strict: bool) -> None:
     if config and not config.content.keys().isdisjoint({*_DISTINCTIVE_FLAGS, *(["output_dir"] if strict else [])}):
         arguments.config, arguments.config_flag = config, item
         # Scripts commonly read a file only when it is their sole argument.
-        arguments.precedence = Precedence.FILE_ONLY if first and len(items) == 1 else Precedence.FLAGS_WIN
-        if item is not first:
+        is_alone = not item.spelling and len(arguments.flags.items) == 1
+        arguments.precedence = Precedence.FILE_ONLY if is_alone else Precedence.FLAGS_WIN
+        if item.spelling:
             invocation.env_block, invocation.env_block_wins = "env", True
 
 
 class ScriptCommand(TrainingCommand):
+    framework = Framework("hf-trainer", is_script=True)
+    match = staticmethod(_match)
     _default_output = "trainer_output"
 
-    def __init__(
-        self, framework: Framework, invocation: Invocation, versions: Mapping[str, str], gpus: int | None
-    ) -> None:
-        self._source = self._take_apart(invocation, versions)
+    def __init__(self, invocation: Invocation, versions: Mapping[str, str], gpus: int | None) -> None:
+        self._source = self._take_apart(invocation)
         self._set_in_code = self._sets_arguments_in_code(invocation)
-        super().__init__(framework, invocation, versions, gpus)
+        self._modules = self._own_modules(invocation)
+        self._adjusts_batch = further_trainers.adjusts_batch(self._modules)
+        self._flags_go_further = self._adjusts_batch or further_trainers.builds_several(self._modules)
+        super().__init__(invocation, versions, gpus)
+
+    def splits_by_flags(self, settings: Settings, original: Settings) -> bool:
+        """A flag reaches every Trainer of a script, and is wrong for one that takes only half of the split from it."""
+        parsed = self.job.settings
+        if self._set_in_code or original.rows_per_step != parsed.rows_per_step:
+            return False
+        if settings.zero_stage:  # DeepSpeed's config is filled in from the flags, before any Trainer is built
+            return True
+        return not (self._flags_go_further or self.ignores_flags) and original.split == parsed.split
+
+    def _changes_in_code(self, settings: Settings, original: Settings) -> dict[str, dict[str, object]]:
+        by_flags = self.splits_by_flags(settings, original)
+        if by_flags and original.trains_like(self.job.settings) and not self.ignores_flags:
+            return {}
+        own = original.with_values_of(settings, SPLIT) if by_flags else original
+        return {
+            name: {"from": getattr(own, knob), "to": getattr(settings, knob)}
+            for knob, name in self._overridable.items()
+            if knob in SPLIT or getattr(own, knob) != getattr(settings, knob)
+        }
+
+    @property
+    def _overridable(self) -> dict[str, str]:
+        """The knobs that can be set again after a script's code has set them, each with the Trainer's name for it."""
+        bound = self.bindings.items()
+        turnable = (pair for pair in bound if not (KNOBS[pair[0]].needs_restart or KNOBS[pair[0]].is_saver))
+        return {knob: binding.attribute or binding.flags[-1] for knob, binding in turnable if binding.flags}
 
     def _sets_arguments_in_code(self, invocation: Invocation) -> bool:
         source = self._source
@@ -162,15 +182,10 @@ class ScriptCommand(TrainingCommand):
             return not (_has_flags(invocation) and re.search(_PARSER, source))
         return _builds_a_trainer(source) and not (_parses(source) or _has_flags(invocation))
 
-    @cached_property
-    def _modules(self) -> list[Module]:
-        return Modules(self._invocation).all()
+    def _own_modules(self, invocation: Invocation) -> list[Module]:
+        return Modules(invocation).all()
 
-    @cached_property
-    def _has_several_trainers(self) -> bool:
-        return further_trainers.builds_several(self._modules)
-
-    def _take_apart(self, invocation: Invocation, versions: Mapping[str, str]) -> str:
+    def _take_apart(self, invocation: Invocation) -> str:
         """Finds the config file and any launcher. Returns the source from which the rest must be guessed."""
         source = source_of(invocation)
         attach_config(invocation, strict=_parses(source))
@@ -250,28 +265,19 @@ class ScriptCommand(TrainingCommand):
             job,
             task="script",
             truncation="right",
-            adjusts_batch=further_trainers.adjusts_batch(self._modules),
+            adjusts_batch=self._adjusts_batch,
             overridable=tuple(self._overridable),
             may_not_train=self._may_not_train,
             trains_all_weights=not (adapts or self._quantises()),
         )
         if self._set_in_code:
             return self._as_set_in_code(job)
-        if job.adjusts_batch or self._has_several_trainers:
-            job = self._without_flags_under_zero(job)
         return replace(
             job,
             pixel_control=self._pixel_control(),
             evaluates=job.evaluates or arguments.boolean("do_eval"),
             output_dir=self._output_dir,
         )
-
-    def _without_flags_under_zero(self, job: Job) -> Job:
-        """DeepSpeed's config is filled in from the flags before any Trainer is built, so no side file can stand in."""
-        if self._zero.used:
-            return replace(job, why_flags_differ=job.why_flags_differ or _FLAGS_GO_FURTHER)
-        fixed = dict.fromkeys(("zero_stage", "offload"), _FLAGS_GO_FURTHER) | dict(job.fixed)
-        return replace(job, fixed=fixed, zero_stages=(), offload_stages=())
 
     def _as_set_in_code(self, job: Job) -> Job:
         unknown = [knob for knob in KNOBS if knob not in self.bindings or self.bindings[knob].in_trainer]
@@ -292,11 +298,16 @@ class ScriptCommand(TrainingCommand):
         paths = (self._invocation.script_path(), *(module.path for module in self._modules))
         return [*filter(None, paths), *super()._inputs()]
 
-    def _why_unsearchable(self) -> str | None:
+    def _traits(self) -> dict[str, object]:
         source = self._source
-        if "Accelerator(" in source and "add_argument(" in source and not re.search(r"Trainer\b|" + _PARSER, source):
-            return "the script has its own training loop"
-        return super()._why_unsearchable()
+        has_a_loop = "Accelerator(" in source and "add_argument(" in source
+        # DeepSpeed's config is filled in from the flags before any Trainer is built, so no side file can stand in.
+        flags_go_further = self._flags_go_further and not self._set_in_code
+        return super()._traits() | {
+            "spread_model": self._spare_gpus or (self._places_model and (self._visible or 0) > 1),
+            "own_loop": has_a_loop and not re.search(r"Trainer\b|" + _PARSER, source),
+            "further_trainer_under_zero" if self._zero.used else "further_trainer": flags_go_further,
+        }
 
     @property
     def _may_not_train(self) -> bool:
@@ -318,9 +329,6 @@ class ScriptCommand(TrainingCommand):
     @property
     def _places_model(self) -> bool:
         return bool(self._arguments.given("device_map") or re.search(r"device_map\s*=\s*.auto", self._source))
-
-    def _spreads_the_model(self) -> bool:
-        return self._spare_gpus or (self._places_model and (self._visible or 0) > 1)
 
     def _quantises(self) -> bool:
         switches = ("load_in_4bit", "load_in_8bit", "q_lora", "qlora", "use_qlora", "use_4bit", "use_4bit_quantization")
@@ -380,6 +388,3 @@ class UnreadScript(ScriptCommand):
 
     def _sets_arguments_in_code(self, invocation: Invocation) -> bool:
         return True
-
-
-HF_TRAINER = Parser("hf-trainer", _match, ScriptCommand, is_script=True)

@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, Any
 from swiftguard import __version__
 from swiftguard.core import Command, Job, Mode, Outcome, UserError, Verdict
 from swiftguard.documents import read_document
-from swiftguard.knobs import DATA_KNOBS, KNOBS, Saves, Settings, Tier
 from swiftguard.runtime.shared.codec import encode
+from swiftguard.runtime.shared.knobs import DATA_KNOBS, KNOBS, Saves, Settings, Tier
 from swiftguard.runtime.shared.recipe_plan import RecipePlan
 from swiftguard.side_files import plans
 from swiftguard.side_files.moving import SUFFIX
-from swiftguard.side_files.python_path import folders_on, hooks_in, located
+from swiftguard.side_files.python_path import folders_on, located
 from swiftguard.store import migrate
 from swiftguard.store.files import check_writable, is_stream, write_atomically
 from swiftguard.store.secrets import Secrets
@@ -150,7 +150,7 @@ def command_of(document: Mapping[str, Any], path: Path) -> Command:
     """With the side files of its `plan`. They lie where its `env` has them, and else beside the recipe at `path`."""
     command = Command(tuple(document["command"]), document["env"], document["workdir"])
     command = replace(command, files={located(name, command): text for name, text in document.get("files", {}).items()})
-    named = [own for own in folders_on(command) if plans.is_plan_folder(own) and own not in hooks_in(command.files)]
+    named = list(filter(plans.is_plan_folder, folders_on(command)))
     data = document.get("plan") or []
     if named and not data:
         raise UserError(
@@ -161,7 +161,7 @@ def command_of(document: Mapping[str, Any], path: Path) -> Command:
     command = plans.without(command, named)
     for plan in data if isinstance(data, list) else [data]:
         command = plans.with_plan(command, {}, side_dir, RecipePlan.from_data(plan))
-    return migrate.upgraded(document, command)
+    return command
 
 
 def _checked(verdict: Verdict, original: Settings, is_in_pieces: bool) -> dict[str, float | str]:
@@ -187,7 +187,8 @@ def _kinds_of_loss(verdict: Verdict) -> dict[str, int | None]:
 
 def trials_of(outcomes: Sequence[Outcome], original: Settings) -> list[dict[str, Any]]:
     """One entry for each rehearsal and each other launch, but for the run that finished."""
-    entries, trials = [], (outcome for outcome in outcomes if outcome.trial.mode is not Mode.RESCUE)
+    entries = []
+    trials = (own for own in outcomes if own.trial.mode is not Mode.RESCUE and not own.is_only_a_finding)
     for (launch, _), group in itertools.groupby(trials, key=lambda o: (o.launch, o.trial.mode is Mode.REAL)):
         own = list(group)
         last = next((outcome for outcome in own if outcome.failure), own[-1])
