@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from swiftguard.runtime.shared.knobs import Settings
-from swiftguard.runtime.shared.plan import Budget
-from swiftguard.runtime.shared.protocol import Check, Measure, Parts, Survey, Tally
+from swiftguard.runtime.shared.plan import Budget, Plan
+from swiftguard.runtime.shared.protocol import Check, Measure, Pace, Parts, Survey, Tally
 from swiftguard.runtime.shared.search import DataLoss as DataLoss
 from swiftguard.runtime.shared.search import Finding
 from swiftguard.runtime.shared.search import MeasureRequest as MeasureRequest
@@ -275,6 +275,7 @@ class Outcome:
     tally: Tally | None = None  # of a real run
     settled: Settings | None = None  # the fixed settings that its rescues amount to
     saves_above: Mapping[str, int] = field(default_factory=dict)  # as its guard left them: see `Verdict`
+    pace: Pace | None = None  # of a real run whose steps a plan has changed
 
     @property
     def passed(self) -> bool:
@@ -312,3 +313,5 @@ class Verdict:
     budget: Budget | None = None  # under which the typed batches can be split, in place of the smaller batch
     tally: Tally | None = None
     saves_above: Mapping[str, int] = field(default_factory=dict)  # a batch of up to so many tokens runs without a saver
+    plan: Plan | None = None  # the fastest on top of its settings
+    pace: Pace | None = None

@@ -29,6 +29,8 @@ def found(console: Console, job: Job, verdict: Verdict, original: Settings, chec
         )
         if verdict.tally:
             console.say(wording.tally(verdict.tally))
+        if verdict.pace:
+            console.say(verdict.pace.in_words())
         tell_data_loss(console, job, verdict, original)
         _name(console, "the final checkpoint is {}", checkpoint)
     elif verdict.status is Status.CANNOT_RESUME:

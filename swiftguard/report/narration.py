@@ -104,7 +104,7 @@ class Narrator:
     def going_on(self, budget: Budget | None) -> None:
         how = "; only the batches that are too heavy are split" * bool(budget and not budget.rows)
         if budget and budget.regroups:
-            how = "; each step's rows are regrouped by length"
+            how = "; each step's rows are regrouped"
         self.console.say(f"the rehearsal is undone, and training begins in the same process{how}")
 
     def checked(
@@ -184,7 +184,7 @@ class Narrator:
         if trial.mode is not Mode.MEASUREMENT and work.eval_batches:
             setting += f", eval {trial.settings.eval_batch_size}"
         savers = [name for name in SAVERS if name in trial.settings.changes_from(work.launch)]
-        if trial.settings.checkpointing and work.batches:
+        if trial.settings.checkpointing and work.batches and not (trial.plan and trial.plan.spared):
             setting += ", checkpointing"
         result = format_size(outcome.peak) if outcome.peak and outcome.passed else "OOM"
         line = f"  {wording.mode(trial.mode):<13}{setting:<46}{result:>10}{outcome.seconds:>6.1f} s"
@@ -200,6 +200,8 @@ class Narrator:
         )
         if verdict.parts:
             self.console.say(f"the peak is made of {wording.parts(verdict.parts)}")
+        if verdict.plan:
+            self.console.say(f"for speed: {wording.fast_plan(verdict.plan)}")
         if verdict.evidence == "sampled":
             self.console.warn("only a sample of the data could be seen, so a heavier batch may still come")
         room = 1 - verdict.peak / verdict.limit if verdict.peak and verdict.limit else 1

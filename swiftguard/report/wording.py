@@ -11,6 +11,7 @@ from math import isqrt
 from swiftguard.core import Command, DataLoss, Failure, Job, Kind, Mode, Policy
 from swiftguard.runtime.shared.knobs import SAVERS, Settings
 from swiftguard.runtime.shared.losses import loses_rows
+from swiftguard.runtime.shared.plan import Plan
 from swiftguard.runtime.shared.protocol import Parts, Tally
 from swiftguard.search.candidates import SCALING_KNOBS
 from swiftguard.units import format_size
@@ -30,6 +31,7 @@ _MODES = {
     Mode.MEASUREMENT: "measurement",
     Mode.PLAN: "rehearsal",
     Mode.CONFIRM: "confirmation",
+    Mode.FAST: "for speed",
 }
 REMEDIES = {
     "weights": "quantisation (QLoRA), a smaller model, more cards with ZeRO-3",
@@ -52,6 +54,16 @@ def mode(kind: Mode) -> str:
 
 def steps(count: int) -> str:
     return f"{count:,} step{'s' * (count != 1)}"
+
+
+def fast_plan(plan: Plan) -> str:
+    parts = [name for name in plan.switches if name != "spared_layers"]
+    if plan.budget:
+        whose = "a step's" if plan.budget.regroups else "a batch's"
+        parts.insert(0, f"{whose} rows in pieces of up to {plan.budget.costs[0][0]:,} tokens")
+    if plan.spared:
+        parts.append(f"no layer checkpointed up to {plan.spared[0]:,} tokens")
+    return ", ".join(parts)
 
 
 def tally(done: Tally) -> str:

@@ -110,7 +110,7 @@ class Controller:
                 if not self.policy.train or step.status is Status.CANNOT_RESUME:
                     return step
                 assert step.settings is not None
-                step = Trial(Mode.REAL, step.settings)
+                step = Trial(Mode.REAL, step.settings, plan=step.plan)
             if step.mode is Mode.REAL and not self.consent.is_given(loss := self._loss_with(step.settings)):
                 proof = self._proof(step) or Verdict(Status.FITS, step.settings, loss=loss)
                 return replace(proof, status=Status.NOT_ACCEPTED)
@@ -305,6 +305,7 @@ def _with_proof(finished: Verdict, proof: Verdict | None) -> Verdict:
         return finished
     saves_above = {**proof.saves_above, **finished.saves_above}
     if proof.settings == finished.settings and proof.evidence == "worst-case":
-        return replace(proof, status=Status.FINISHED, tally=finished.tally, saves_above=saves_above)
+        of_the_run = {name: getattr(finished, name) for name in ("status", "tally", "plan", "pace")}
+        return replace(proof, saves_above=saves_above, **of_the_run)
     has_the_same_data = finished.settings.data_limits == proof.settings.data_limits
     return replace(finished, loss=proof.loss if has_the_same_data else finished.loss, saves_above=saves_above)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from swiftguard.run.channel import Channel
 from swiftguard.run.spec import LaunchSpec
 from swiftguard.runtime.shared.cost import divisors
 from swiftguard.runtime.shared.knobs import Settings
-from swiftguard.runtime.shared.protocol import Refused, Rescued, Tally
+from swiftguard.runtime.shared.protocol import Pace, Refused, Rescued, Tally
 
 
 @dataclass
@@ -31,6 +31,7 @@ class _Needs:
 class GuardLog:
     def __init__(self) -> None:
         self._needs: dict[int, _Needs] = defaultdict(_Needs)
+        self._paces: dict[int, list[Pace]] = defaultdict(list)
         self._counts = {"split": 0, "redone": 0}
         self._counted: set[tuple[str, int, int]] = set()  # another rank's report of these may still come
 
@@ -47,6 +48,8 @@ class GuardLog:
                 needs = self._needs[tally.training]
                 needs.rows |= {tally.rank: tally.rows} if tally.rows else {}
                 needs.eval_rows = _least(needs.eval_rows, tally.eval_rows)
+        for pace in channel.take(Pace):
+            self._paces[pace.training].append(pace)
         rescues = channel.take(Rescued)
         for rescued in rescues:
             needs = self._needs[rescued.training]
@@ -78,7 +81,9 @@ class GuardLog:
     def added_to(self, outcome: Outcome, training: int) -> Outcome:
         """What the check put back did not run, and so neither passed nor failed."""
         refused = self._needs[training].refused
-        trial = replace(outcome.trial, settings=_with(outcome.trial.settings, refused))
+        # Its sizes were for all of its parts, and a row that has failed alone did so without them.
+        plan = None if refused or self._needs[training].failed_at_one_row else outcome.trial.plan
+        trial = replace(outcome.trial, settings=_with(outcome.trial.settings, refused), plan=plan)
         outcome = replace(outcome, trial=trial, resolved=outcome.resolved and _with(outcome.resolved, refused))
         settings = outcome.resolved or outcome.trial.settings
         settled = _settled(settings, self._needs[training], has_failed=not outcome.passed)
@@ -88,7 +93,15 @@ class GuardLog:
             tally=tally if tally != Tally() else None,
             settled=settled if settled != settings else None,
             saves_above=self._needs[training].saves_above,
+            pace=_of_all(self._paces.get(training, ())),
         )
+
+
+def _of_all(ranks: Sequence[Pace]) -> Pace | None:
+    if not ranks:
+        return None
+    counts = {name: sum(getattr(own, name) for own in ranks) for name in ("tokens", "as_typed", "run")}
+    return replace(max(ranks, key=lambda own: own.seconds), **counts)
 
 
 def _settled(settings: Settings, needs: _Needs, *, has_failed: bool) -> Settings:

@@ -18,7 +18,7 @@ from swiftguard.report.console import Console
 from swiftguard.run.journal import RunJournal
 from swiftguard.run.request import Request
 from swiftguard.run.resolved import ResolvedJob
-from swiftguard.run.spec import as_flags, standing_alone
+from swiftguard.run.spec import as_flags, standing_alone, wanted_plan
 from swiftguard.run.team import Team
 from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.losses import is_within_budget
@@ -77,7 +77,7 @@ class RecipeKeeper:
     def recall(self, job: Job) -> Verdict | None:
         """What an earlier run of the same command found, if it still holds on every node."""
         recalled = self._state.recall(self._key) if self._remembers and not self._journal.outcomes else None
-        if not self._team.all_have(recalled and (recalled[0].settings, recalled[0].budget)) or recalled is None:
+        if not self._team.all_have(recalled and (recalled[0].settings, recalled[0].budget, recalled[0].plan)) or recalled is None:
             return None
         verdict, original, trials = recalled
         holds = bool(self._journal.cut_short) or self._still_holds(job, verdict, original)
@@ -106,7 +106,8 @@ class RecipeKeeper:
     def command(self, verdict: Verdict, resolved: ResolvedJob) -> Command:
         assert verdict.settings is not None
         side_dir = self._side_dir
-        command = standing_alone(self._training, resolved, verdict.settings, side_dir, verdict.saves_above, anew=True)
+        plan = wanted_plan(verdict.plan, verdict.saves_above, verdict.settings)
+        command = standing_alone(self._training, resolved, verdict.settings, side_dir, plan, anew=True)
         return gathered(command, side_dir)  # those of a recipe that is replayed too
 
     def edits_to_the_file(self, verdict: Verdict, resolved: ResolvedJob) -> FileEdits | None:

@@ -111,10 +111,10 @@ class ProbedLaunch(ProcessLaunch):
         outcome = self._failure_of(trying.trial, Finding)
         if outcome is None:
             finding = self._channel.take(Finding)[0]
-            outcome = Outcome(replace(search.trial, mode=Mode.PLAN), self.spec.number, finding=finding)
+            outcome = Outcome(replace(search.trial, mode=Mode.PLAN), self.spec.number, finding=finding, check=self._check(1))
         outcome = self._pooled(self._timed(replace(outcome, resolved=None)), is_probed=True)
         if outcome.unprobed:
-            yield replace(outcome, trial=search.trial)
+            yield replace(outcome, trial=trying.trial if trying.trial.plan else search.trial)
         else:
             yield replace(outcome, finding=trying.otherwise) if outcome.failure else outcome
 

@@ -76,7 +76,7 @@ class SeveralNodes(Team):
             loss = History(resolved.job, policy, outcomes).loss_of(step.settings)
             is_allowed = not loss.rows or is_within_budget(loss, policy)  # the planner went by the first rank's rows
         understood = resolved.original, resolved.weighting, resolved.by_flags
-        if not self.all_have(step.settings, plan, understood, is_allowed) or not is_allowed:
+        if not self.all_have(step.settings, step.plan, plan, understood, is_allowed) or not is_allowed:
             raise Disagreement("the nodes' trainers resolve other settings, or see other data")
 
     def wait_for_all(self, launch: int) -> None:

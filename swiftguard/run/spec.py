@@ -83,10 +83,12 @@ class Specs:
     def real(self, number: int, trial: Trial, proof: Verdict | None, resume: Checkpoint | None) -> LaunchSpec:
         budget, saves_above = (proof.budget, proof.saves_above) if proof else (None, {})
         resolved, job, side_files = self.resolved, self.resolved.job, self.folder.side_files
+        wanted = wanted_plan(trial.plan, saves_above, trial.settings)
+        budget = wanted.budget or budget
         settings = self._with_the_typed_batch(trial.settings, budget)
         flag = resume.path if resume and resume.owner is None else None
-        command = standing_alone(self.training, resolved, settings, side_files, saves_above, flag)
-        started, plan = _by_flags_and_by_plan(resolved, settings, saves_above)
+        command = standing_alone(self.training, resolved, settings, side_files, wanted, flag)
+        started, plan = _by_flags_and_by_plan(resolved, settings, wanted)
         if started.split == resolved.original.split and resolved.weighting:
             by_rows = Budget(rows=trial.settings.batch_size) if started.split != trial.settings.split else None
             plan = replace(plan, weighting=resolved.weighting, budget=budget or by_rows)
@@ -139,39 +141,44 @@ class Specs:
         return LaunchSpec(number, trial, purpose, settings, self.resolved, by_flags, command, hooks)
 
 
+def wanted_plan(fast: Plan | None, saves_above: Mapping[str, int], settings: Settings) -> Plan:
+    """What a search has found beyond its settings."""
+    above = {name: tokens for name, tokens in saves_above.items() if getattr(settings, name)}
+    return (fast or Plan()).over(Plan(savers=above))
+
+
 def standing_alone(
     training: TrainingCommand,
     resolved: ResolvedJob,
     settings: Settings,
     side_dir: Path,
-    saves_above: Mapping[str, int],
+    wanted: Plan,
     resume: Path | None = None,
     *,
     anew: bool = False,
 ) -> Command:
     """The command that trains with these settings, and needs no swiftguard for it."""
-    flagged, plan = _by_flags_and_by_plan(resolved, settings, saves_above)
+    flagged, plan = _by_flags_and_by_plan(resolved, settings, wanted)
     return training.render(flagged, side_dir, original=resolved.original, resume=resume, plan=plan, anew=anew)
 
 
 def as_flags(resolved: ResolvedJob, settings: Settings) -> Settings:
     """What the trainer's own arguments are to say. The rest is the plan's."""
-    return _by_flags_and_by_plan(resolved, settings, {})[0]
+    return _by_flags_and_by_plan(resolved, settings, Plan())[0]
 
 
 def _by_flags_and_by_plan(
-    resolved: ResolvedJob, settings: Settings, saves_above: Mapping[str, int]
+    resolved: ResolvedJob, settings: Settings, wanted: Plan
 ) -> tuple[Settings, Plan]:
     """A batch changes by its flag only where that is the same training. An evaluation is a mean of means."""
     original = resolved.original
-    above = {name: tokens for name, tokens in saves_above.items() if getattr(settings, name)}
-    plan = Plan(savers=above, training=resolved.training or 1)
+    plan = replace(wanted, training=resolved.training or 1)
     if settings.split != original.split and not resolved.by_flags:
         if resolved.weighting:
-            keeps_width = bool(resolved.check and resolved.check.keeps_width)
-            budget = Budget(rows=settings.batch_size)
-            plan = replace(plan, weighting=resolved.weighting, budget=budget, keeps_width=keeps_width)
+            plan = replace(plan, budget=plan.budget or Budget(rows=settings.batch_size))
         settings = settings.with_batch(original.batch_size)
+    if plan.budget:
+        plan = replace(plan, weighting=resolved.weighting, keeps_width=bool(resolved.check and resolved.check.keeps_width))
     if settings.eval_batch_size < original.eval_batch_size and resolved.evaluates_in_pieces:
         plan = replace(plan, eval_rows=settings.eval_batch_size)
         settings = replace(settings, eval_batch_size=original.eval_batch_size)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from swiftguard.core import Phase, Trial
-from swiftguard.runtime.shared.knobs import DATA_KNOBS
+from swiftguard.runtime.shared.knobs import DATA_KNOBS, fast_parts
 from swiftguard.runtime.shared.search import Reading, Search
+from swiftguard.search.guarding import why_unguarded
 from swiftguard.search.history import History, may_cure
 
 
@@ -20,6 +21,7 @@ def search_for(history: History, trial: Trial) -> Search:
         failed = outcome.trial.settings
         if not may_cure(failed.with_allocator_of(launch), failed, failure):
             readings.append(Reading(outcome.trial, (failure.phase or Phase.FORWARD).value))
+    readings += [Reading(o.trial, "forward") for o in history.recorded if o.trial.plan and not o.passed]
     knobs = () if history.loses_data(trial.settings) else DATA_KNOBS  # a loss is counted against the typed data
     return Search(
         trial,
@@ -31,4 +33,5 @@ def search_for(history: History, trial: Trial) -> Search:
         {knob: (caps.start, caps.step) for knob in knobs if (caps := candidates.caps(knob, 1 << 60))},
         tuple(reading for reading in readings if reading.trial.settings.zero == launch.zero),
         job.on_cpu,
+        fast_parts=() if why_unguarded(job, history.policy) else fast_parts(candidates.allows),
     )

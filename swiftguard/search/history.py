@@ -105,10 +105,12 @@ def _may_be_chance(job: Job, outcome: Outcome) -> bool:
 
 
 def _chance_ooms(job: Job, outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """Those that say nothing of their settings, since they have not recurred before a newer checkpoint."""
+    """Those that say nothing of their settings: under a plan for speed, or not met again before a newer checkpoint."""
     late = [outcome for outcome in outcomes if _may_be_chance(job, outcome)]
     checkpoints = [outcome.checkpoint for outcome in late]
-    return [outcome for outcome in late if checkpoints.count(outcome.checkpoint) == 1]
+    alone = [outcome for outcome in late if checkpoints.count(outcome.checkpoint) == 1]
+    hurried = [own for own in outcomes if own.trial.plan and is_searchable(job, own.failure)]
+    return [outcome for outcome in outcomes if outcome in alone or outcome in hurried]
 
 
 class History:
@@ -130,7 +132,8 @@ class History:
                     break
         goes_on = resolved and (resolved[-1].passed or resolved[-1].survived)
         self.live = resolved[-1].trial.launch if goes_on else None
-        self.outcomes = [o for o in resolved if o.trial.mode is not Mode.SIZING]  # sizing shows nothing of what fits
+        # Neither sizing nor a plan for speed shows what settings fit.
+        self.outcomes = [o for o in resolved if o.trial.mode not in (Mode.SIZING, Mode.FAST)]
         self.valid = [outcome for outcome in self.outcomes if not self.ignored_knobs(outcome)]
         self.ooms = [(o, o.failure) for o in self.valid if o.failure and is_searchable(job, o.failure)]
         self.ooms += [

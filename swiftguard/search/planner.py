@@ -55,7 +55,7 @@ def _ending(history: History) -> Verdict | None:
 def _finished(job: Job, run: Outcome, loss: DataLoss) -> Verdict:
     """`full-run` is only for settings that ran as they stand."""
     verdict = Verdict(Status.FINISHED, run.trial.settings, "full-run", run.peak, run.limit, loss=loss)
-    verdict = replace(verdict, tally=run.tally, saves_above=run.saves_above)
+    verdict = replace(verdict, tally=run.tally, saves_above=run.saves_above, plan=run.trial.plan, pace=run.pace)
     if run.settled is None and not (run.tally and run.tally.split):
         return verdict
     # Every batch has passed in pieces that were at least as heavy, but a first piece meets no gradients.

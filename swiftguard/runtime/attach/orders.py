@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from ..shared.plan import Plan
@@ -31,7 +32,11 @@ class Orders:
         setattr(trainer, _GUARD, guard)
 
     def guard_of(self, trainer: Any) -> Guard | None:
-        return getattr(trainer, _GUARD, self.hooks.guard)
+        """A recipe that spends memory on speed must be able to give it back, also where it runs alone."""
+        guard = self.hooks.guard
+        if self.channel is None and any(plan.fills_memory for plan in self.stored):
+            guard = Guard(True, False, (), os.path.join(trainer.args.output_dir, "rescued"))
+        return getattr(trainer, _GUARD, guard)
 
     def plan_for(self, training: int, own: Plan | None) -> Plan:
         """The supervisor's `own`, on top of the recipes'. Any Trainer may evaluate in pieces."""

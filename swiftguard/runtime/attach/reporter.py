@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, Iterator, Mapping, Protocol
 
 from ..shared.plan import Plan
-from ..shared.protocol import Check, Fault, Message, Refused, Rescued, SavedStep, Tally, Unguarded
+from ..shared.protocol import Check, Fault, Message, Pace, Refused, Rescued, SavedStep, Tally, Unguarded
 
 
 class Listener(Protocol):
@@ -39,6 +39,8 @@ class Log:
             logger.warning("swiftguard: this training is not guarded, since %s", message.reason)
         elif isinstance(message, Fault):
             logger.warning("swiftguard: its %s failed, and is left out:\n%s", message.part, message.traceback)
+        elif isinstance(message, Pace):
+            logger.info("swiftguard: %s", message.in_words())
         elif isinstance(message, Check) and message.why_whole:
             logger.warning("swiftguard: no batch will be split: %s", message.why_whole)
         elif isinstance(message, Check) and message.differences:

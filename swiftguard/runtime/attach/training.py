@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import time
+from collections import Counter
 from dataclasses import replace
 from typing import Any, Callable, Iterator, Sequence
 
@@ -14,13 +16,14 @@ from .. import ranks
 from ..check.before import uneven_groups
 from ..check.comparing import Comparer
 from ..check.during import Vetter
+from ..patches import replaced
 from ..plan import allocator
 from ..plan.proven import Proven
 from ..plan.remedies import Remedy, Shortage
 from ..redo import oom
 from ..redo.snapshot import Snapshot
-from ..shapes import is_stream
-from ..shared.protocol import EMERGENCY_CHECKPOINT, Fault, SavedStep, Tally
+from ..shapes import is_stream, tokens_in
+from ..shared.protocol import EMERGENCY_CHECKPOINT, Fault, Pace, SavedStep, Tally
 from ..step.batches import Batch
 from ..step.keeping import Keeper
 from ..step.pieces import Cut, Piece
@@ -67,9 +70,21 @@ class TrainingGuard:
         self._owes_losses = False  # this step's earlier micro-batches gave none
         self._proven = Proven(course.adapter, self._splitter)
         self._told_rows: int | None = None
+        self._times: tuple[float, float] | None = None  # when the first step began, and the last one ended
+        self._stepper.savers.layers.clear()
+
+    def tell_the_pace(self) -> None:
+        with self._reporter.own_work():
+            tokens, layers = self._stepper.tokens, self._stepper.savers.layers
+            if self._times and tokens["real"] and (self._course.plan.changes_steps or tokens["run"] < tokens["typed"]):
+                recomputed = layers["recomputed"] / layers["run"] if layers["run"] else None
+                counts = tokens["real"], tokens["typed"], tokens["run"]
+                pace = Pace(*counts, self._times[1] - self._times[0], recomputed, self._reporter.training)
+                self._reporter.listener.try_to_send(pace)
 
     def fetch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """In the place of `get_batch_samples`."""
+        self._times = self._times or (time.monotonic(), time.monotonic())
         result = original(*args, **kwargs)
         self._batches = []
         self._position = 0
@@ -169,7 +184,8 @@ class TrainingGuard:
                 yield call
 
         try:
-            verdict = self._vetter.vet(cut, course.plan, calling)
+            with replaced(self._stepper.savers, layers=Counter()):
+                verdict = self._vetter.vet(cut, course.plan, calling)
         finally:
             self._stepper.current = cut, max(cut.pieces, key=lambda piece: len(piece.places))
         is_changed = verdict.plan != course.plan
@@ -248,6 +264,10 @@ class TrainingGuard:
             course.plan = self._shortage.lowered(course.plan, tokens)
             self._cut()
             return Remedy(course.plan, f"in {sum(len(own.pieces) for own in filter(None, self._cuts))} pieces")
+        thrifty = self._shortage.thrifty(course.plan, tokens_in(piece.inputs))
+        if thrifty != course.plan:
+            course.plan = thrifty
+            return Remedy(thrifty, "with less memory spent on speed")
         if not self._has_retried:
             self._has_retried = True
             return Remedy(course.plan, "with the cache emptied")
@@ -267,6 +287,7 @@ class TrainingGuard:
         if is_split or self._attempts or rows != self._told_rows:
             self._reporter.count(Tally(int(is_split), int(self._attempts > 0), rows))
         self._told_rows = rows
+        self._times = self._times and (self._times[0], time.monotonic())
         self._batches = []
         self._cuts = []
         self._start = None

@@ -6,13 +6,12 @@ import contextlib
 from typing import Any, Callable
 
 from .. import ranks
-from ..plan.planner import Planner
+from ..plan.planner import CheckParts, Planner
 from ..plan.readings import merged, merged_survey
 from ..plan.rehearsal import Rehearsal
 from ..redo import oom
-from ..shared.protocol import Failed, GpuLimit, Survey
+from ..shared.protocol import Failed, Fault, GpuLimit, Message, Survey
 from ..shared.search import Finding, Mode, Reading, Search, Trial, Trying
-from .channel import Channel
 
 # Given an error and the stage of the step, it returns only if the trainer has been put back as it was.
 Recover = Callable[[Exception, str], Failed]
@@ -24,20 +23,20 @@ class _Abandoned(Exception):
 
 class Trials:
     def __init__(
-        self, trainer: Any, rehearsal: Rehearsal, channel: Channel, cap: GpuLimit | None, recover: Recover
+        self, trainer: Any, rehearsal: Rehearsal, tell: Callable[[Message], None], cap: GpuLimit | None, recover: Recover
     ) -> None:
         self._trainer = trainer
         self._rehearsal = rehearsal
-        self._channel = channel
+        self._tell = tell
         self._cap = cap
         self._recover = recover
 
-    def answer(self, search: Search, survey: Survey) -> Finding | Failed:
+    def answer(self, search: Search, survey: Survey, check: CheckParts) -> Finding | Failed:
         self._limit = self._rehearsal.limit = search.limit
         try:
             searches, surveys, limits = zip(*ranks.from_all((search, survey, min(self._rehearsal.limits()))))
             self._survey = merged_survey(surveys)
-            return Planner(searches[0], self._survey, min(limits), self._run).answer()
+            return Planner(searches[0], self._survey, min(limits), self._run, check).answer()
         except _Abandoned as abandoned:
             failed: Failed = abandoned.args[0]
             return failed
@@ -45,17 +44,20 @@ class Trials:
             return self._recover(error, "")
 
     def _run(self, trial: Trial, otherwise: Finding | None) -> Reading:
-        self._channel.send(Trying(trial, otherwise))
+        self._tell(Trying(trial, otherwise))
         ranks.from_all(None)  # so every node knows the trial in which one of them runs out
         answers, are_ooms = zip(*ranks.from_all(self._attempt(trial)))
         failures = [(own, is_oom) for own, is_oom in zip(answers, are_ooms) if isinstance(own, Failed)]
         if errors := [failed for failed, is_oom in failures if not is_oom]:
-            raise _Abandoned(errors[0])
+            if trial.mode is not Mode.FAST:
+                raise _Abandoned(errors[0])
+            self._tell(Fault("plan for speed", errors[0].traceback))
+            return Reading(trial, errors[0].stage or "forward")
         if failures:
             reading = Reading(trial, failures[0][0].stage, failures[0][0].traceback)
         else:
             reading = self._within_the_cap(merged(trial, answers))
-        self._channel.send(reading)
+        self._tell(reading)
         return reading
 
     def _attempt(self, trial: Trial) -> tuple[Any, bool]:

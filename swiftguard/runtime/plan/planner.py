@@ -6,9 +6,9 @@ Where an OOM would end the launch, it predicts, confirms the best replacement, a
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
-from typing import Callable, Optional, Sequence
+from typing import Callable, Collection, Optional, Sequence
 
 from ..shared.cost import cost_of
 from ..shared.knobs import DATA_KNOBS, Saves, Settings
@@ -17,6 +17,7 @@ from ..shared.protocol import Survey
 from ..shared.search import NO_BATCH, Finding, Mode, Need, Reading, Search, Trial
 from .budget import budget_for, saves_above
 from .caps import Caps
+from .fastest import FastPlanner
 from .forecast import MARGIN, Forecast
 from .scaling import next_heavier, next_measurement, whole_measurement
 
@@ -25,16 +26,19 @@ _SIZINGS_USED = 3
 _RECOMPUTING = 4 / 3  # times as long as a step without
 
 Run = Callable[[Trial, Optional[Finding]], Reading]  # see `Trying`
+CheckParts = Callable[[Sequence[str]], Collection[str]]  # those of these parts that give the typed step
 
 
 class Planner:
-    def __init__(self, search: Search, survey: Survey, limit: int, run: Run) -> None:
+    def __init__(self, search: Search, survey: Survey, limit: int, run: Run, check: CheckParts) -> None:
         self._search = search
         self._survey = survey
         self._limit = limit
         self._run = run
+        self._check = check
         self._lean = replace(search.options[-1], eval_batch_size=search.eval_sizes[-1])
-        self._readings = list(search.readings)
+        self._readings = [own for own in search.readings if not own.trial.plan]
+        self._may_be_fast = not any(own.ran_out for own in search.readings if own.trial.plan)
         self._confirmed: dict[Settings, Reading] = {}  # in this launch
         self._forecast = self._foresee()
 
@@ -52,7 +56,7 @@ class Planner:
             chosen = lossless or self._with_less_data()
             if chosen and not self._passes(chosen, "as typed" if chosen == typed else "predicted to fit"):
                 continue
-            finding = self._finding(chosen)
+            finding = self._with_speed(self._finding(chosen))
             suspect = typed if lossless else self._lean  # only its OOM justifies the change
             if lossless and (lossless == typed or not must_fail):
                 return finding
@@ -63,7 +67,7 @@ class Planner:
         raise NotImplementedError("no prediction has held")
 
     def _in_order(self, options: Sequence[Settings]) -> Sequence[Settings]:
-        """Under `--fastest`, by the tokens of ordinary batches, their padding included, and a cost for each batch."""
+        """Where only flags can give speed: by the tokens of ordinary batches, padding included, and a cost for each."""
 
         def time(settings: Settings) -> float:
             rows = self._forecast.data(settings).ordinary_rows() * settings.rows_per_step
@@ -72,7 +76,28 @@ class Planner:
             tokens = sum(cost_of(batch, self._survey).tokens + Budget().overhead for batch in batches)
             return tokens * (_RECOMPUTING if settings.checkpointing else 1)
 
-        return sorted(options, key=time) if self._search.policy.fastest else options
+        is_by_flags = self._search.policy.fastest and "pieces" not in self._parts
+        return sorted(options, key=time) if is_by_flags else options
+
+    @cached_property
+    def _parts(self) -> Collection[str]:
+        return self._check(self._search.fast_parts) if self._may_be_fast and self._search.fast_parts else ()
+
+    def _with_speed(self, finding: Finding) -> Finding:
+        """A training that fits as typed stays so, unless speed was asked for."""
+        settings, original = finding.settings, self._search.original
+        if settings is None or finding.peak is None:
+            return finding
+        is_as_typed = replace(settings, eval_batch_size=original.eval_batch_size).trains_like(original)
+        if (is_as_typed and not self._search.policy.fastest) or not self._parts:
+            return finding
+        confirmed = self._confirmed[settings]
+        peak = confirmed.peak or 0
+        fast = FastPlanner(self._forecast, settings, peak, self._parts, lambda trial: self._run(trial, None)).find()
+        if fast is None:
+            return finding
+        excess = (finding.limit or 0) - (confirmed.limit or 0)
+        return replace(finding, plan=fast.plan, peak=max(finding.peak, fast.peak + excess))
 
     def _choose(self, options: Sequence[Settings]) -> Settings | None:
         """The first that is predicted to fit, with its eval batch. Headroom yields to slowness, and to data."""

@@ -30,7 +30,7 @@ class PeakPredictor:
         self.evaluation = evaluation
         self._side = Saves.EVALUATION if evaluation else Saves.TRAINING
         # A batch leaves its segments in the cache. Once split, they can be useless to a slightly larger batch.
-        self._fragments = not (on_cpu or data.settings.expandable_segments)
+        self.fragments = not (on_cpu or data.settings.expandable_segments)
         self.batches = data.batches(evaluation)
         self.costs = [cost_of(batch, data.survey) for batch in self.batches]
         # The host's heap keeps what the heaviest batch so far has left, and later readings of the step include that.
@@ -95,16 +95,16 @@ class PeakPredictor:
 
     def has_room(self, headroom: float) -> bool:
         rises = (model.predict(cost) - model.resident for model in self.models for cost in self.costs)
-        stranded = max(rises, default=0) * self._fragments
+        stranded = max(rises, default=0) * self.fragments
         return self.peak() + max(stranded, self.limit * headroom) <= self.limit
 
     def may_fragment(self) -> bool:
         """Whether that can take more than the room that its peak leaves."""
-        return self._fragments and not self.has_room(0)
+        return self.fragments and not self.has_room(0)
 
     def is_too_heavy(self, cost: BatchCost, room: float) -> bool:
         peak = self.predict(cost)
-        return peak + (peak - self.resident) * self._fragments > room
+        return peak + (peak - self.resident) * self.fragments > room
 
     @property
     def has_measurements(self) -> bool:

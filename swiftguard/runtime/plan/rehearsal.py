@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Callable
 
 from .. import shortening
-from ..shared.plan import Plan
+from ..shared.plan import CHUNK, Plan
 from ..shared.protocol import Batch, Measure, Rehearse, Surveyed
 from ..shared.search import Mode, Trial
 from ..step.run import Stepper
@@ -29,7 +29,7 @@ class Rehearsal:
         """`plan` is a recipe's, on top of which the trials turn their knobs."""
         adapter = stepper.adapter
         self._stepper = stepper
-        self._plan = plan
+        self._plan = replace(plan, spared=None, chunk=CHUNK)  # these two were for the memory of another day
         self._trainer = trainer = adapter.trainer
         if trainer.args.n_gpu > 1:
             raise NotImplementedError("torch.nn.DataParallel cannot be rehearsed")
@@ -82,12 +82,14 @@ class Rehearsal:
                 self.runner = Sizer(self._stepper, self._meter, self._progress, min(self.limits()))
         # A trainer may have put eager attention in the place of the typed one, and that is then to stay.
         attention = None if settings.attention == request.launch.attention else settings.attention
-        self.runner.plan = self._plan.with_switches({**vars(settings), "attention": attention})
+        plan = self._plan.with_switches({**vars(settings), "attention": attention})
+        self.runner.plan = trial.plan.over(plan) if trial.plan else plan
         if not self._is_warm:  # nothing is measured before the optimizer state exists
             self.runner.measure(lambda: [self._batch(self._surveyor.train, request.typical_batch[:1])])
             self._is_warm = True
         self._resident = self._meter.now()[0]
-        slots, confirming = settings.grad_accum, trial.mode is Mode.CONFIRM
+        slots = max(settings.grad_accum, 2 if trial.plan else 1)  # any piece may meet gradients
+        confirming = trial.mode is Mode.CONFIRM
         # Gradients are resident from the second batch on, and DeepSpeed steps inside the last one.
         is_sharded = self._adapter.is_sharded
         slots = slots if confirming and is_sharded else min(slots, 2 + self._trainer.is_deepspeed_enabled)

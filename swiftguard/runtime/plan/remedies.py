@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from ..shapes import tokens_in
-from ..shared.plan import CHUNK, SLOW_SAVERS, TILE, Plan
+from ..shared.plan import CHUNK, CHUNK, SLOW_SAVERS, TILE, Plan
 from ..step.savers import KINDS, tile_for
 from ..trainers.hf import TrainerAdapter
 from .meters import room
@@ -23,22 +23,36 @@ class Remedy(NamedTuple):
 
 
 class Shortage:
-    """The limit on a piece's tokens that an OOM has set, for as long as memory is that short."""
+    """The sizes that OOMs have lowered, for as long as memory is that short."""
 
     def __init__(self, device: Any) -> None:
         self._device = device
         self._room = 0
-        self._spared: tuple[int, int] | None = None  # as planned
+        self._usual: Plan | None = None
 
     def lowered(self, plan: Plan, tokens: int) -> Plan:
-        """A smaller piece would otherwise spare more layers, and take as much."""
+        """Half a piece would spare more layers, and so take as much, if nothing else were halved."""
+        spared = plan.spared and (min(plan.spared[0] // 2, tokens), plan.spared[1] // 2)
+        return self._changed(plan, tokens=tokens, spared=spared)
+
+    def thrifty(self, plan: Plan, tokens: int) -> Plan:
+        """With no memory spent on the speed of a piece of so many tokens."""
+        spared = plan.spared
+        if spared and tokens <= spared[1]:
+            spared = min(spared[0], tokens // 2), max(0, tokens - 1)
+        return self._changed(plan, spared=spared, chunk=min(plan.chunk, CHUNK))
+
+    def _changed(self, plan: Plan, **sizes: Any) -> Plan:
         self._room = room(self._device)
-        self._spared = self._spared or plan.spared
-        return replace(plan, tokens=tokens, spared=plan.spared and (plan.spared[0] // 2, plan.spared[1] // 2))
+        self._usual = self._usual or plan
+        return replace(plan, **sizes)
 
     def recovered(self, plan: Plan) -> Plan:
-        is_over = plan.tokens is not None and room(self._device) > self._room * _RECOVERY + _LEAST_RECOVERY
-        return replace(plan, tokens=None, spared=plan.spared and (self._spared or plan.spared)) if is_over else plan
+        usual = self._usual
+        if usual is None or room(self._device) <= self._room * _RECOVERY + _LEAST_RECOVERY:
+            return plan
+        self._usual = None
+        return replace(plan, tokens=usual.tokens, chunk=usual.chunk, spared=plan.spared and usual.spared)
 
 
 class Switches:

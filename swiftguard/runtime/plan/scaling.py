@@ -8,7 +8,7 @@ from typing import Iterator, Tuple
 
 from ..shared.cost import BatchCost, cost_of, cut, pixels_per_token, scaled, thinned
 from ..shared.plan import TILE
-from ..shared.protocol import Batch
+from ..shared.protocol import Batch, Row, Survey
 from ..shared.search import MeasureRequest, Mode, Trial
 from .predictor import MOST_REACH, PeakPredictor
 
@@ -95,21 +95,27 @@ def _lighter_versions(side: PeakPredictor, batch: Batch) -> Iterator[_Step]:
     ]
     for count in sorted({min(len(batch), 1 << power) for power in range(len(batch).bit_length() + 1)}):
         for length in (*lengths, None):
-            work = base
-            if length is not None:
-                pixels = length * pixels_per_token(survey)
-                work = replace(base, cut=length, keep_head=False, pixels=min(pixels, base.pixels or pixels))
-                if longest.clips and length < longest.length:  # a video's frames have a floor on their size
-                    frames = max(_LEAST_FRAMES, max(longest.clips)[0] * length // longest.length // 2 * 2)
-                    work = replace(work, frames=min(frames, base.frames or frames), pixels=base.pixels)
-            lighter = (thinned(scaled(row, work.pixels, survey), work.frames, survey) for row in ordered[:count])
-            rows = tuple(cut(row, work.cut) for row in lighter)
+            work = base if length is None else shrunk(base, longest, length, survey)
+            rows = tuple(shaped(row, work, survey) for row in ordered[:count])
             yield cost_of(rows, survey), _request(side, work, rows)
     if longest.images:  # it cannot be cut, and its images may not shrink, so lighter rows lead up to it
         by_size = {row.length.bit_length(): row for row in reversed(side.data.rows(side.evaluation))}
         for row in by_size.values():
             if row.length < longest.length:
                 yield cost_of((row,), survey), replace(_request(side, base, (row,)), typical_batch=(row,))
+
+
+def shrunk(base: MeasureRequest, longest: Row, length: int, survey: Survey) -> MeasureRequest:
+    """With the caps that bring that row down to about this length."""
+    if longest.clips and length < longest.length:  # a video's frames have a floor on their size
+        frames = max(_LEAST_FRAMES, max(longest.clips)[0] * length // longest.length // 2 * 2)
+        return replace(base, cut=length, keep_head=False, frames=min(frames, base.frames or frames))
+    pixels = length * pixels_per_token(survey)
+    return replace(base, cut=length, keep_head=False, pixels=min(pixels, base.pixels or pixels))
+
+
+def shaped(row: Row, work: MeasureRequest, survey: Survey) -> Row:
+    return cut(thinned(scaled(row, work.pixels, survey), work.frames, survey), work.cut)
 
 
 def _request(side: PeakPredictor, work: MeasureRequest, *batches: Batch) -> MeasureRequest:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from math import ceil, isqrt
 from typing import Any, NamedTuple, Protocol
 
+from .plan import Plan
 from .protocol import Batch, Row, Survey
 
 _DEFAULT_PIXELS_PER_TOKEN = 28 * 28
@@ -40,6 +41,15 @@ class Collation(Protocol):
     def logits(self) -> str: ...
 
 
+class Collating(NamedTuple):
+    padded: bool
+    logits: str
+
+
+def collation_under(plan: Plan, typed: Collation) -> Collating:
+    return Collating(typed.padded and not plan.packing, typed.logits)
+
+
 def positions(
     padded: bool, logits: str, sequences: Any, longest: Any, length: Any, supervised: Any, least_prompt: Any
 ) -> tuple[Any, Any]:
@@ -59,6 +69,12 @@ def cost_of(batch: Batch, survey: Collation) -> BatchCost:
     images = [area for row in batch for area in row.images * row.sequences]
     vision = sum(images), sum(area * area for area in images)
     return BatchCost(tokens, attention, logits, *vision, longest, max(images, default=0), not batch[0].opens_step)
+
+
+def piece_cost(rows: Batch, plan: Plan, typed: Collation) -> BatchCost:
+    """A packed piece has its padding again at the output layer."""
+    cost = cost_of(rows, collation_under(plan, typed))
+    return cost if "chunked_loss" in plan.savers else cost._replace(logits=cost_of(rows, typed).logits)
 
 
 def pixels_per_token(survey: Survey) -> int:

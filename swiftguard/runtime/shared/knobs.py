@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import Flag, IntEnum, auto
 from functools import lru_cache, partial, reduce
@@ -10,7 +10,7 @@ from math import inf
 from operator import or_
 from typing import TYPE_CHECKING, Any, Optional, TypeVar
 
-from .plan import SAVER_FACTS
+from .plan import FAST_SAVERS, SAVER_FACTS
 
 T = TypeVar("T")
 
@@ -190,6 +190,14 @@ class Settings:
     def changes_from(self, original: Settings) -> dict[str, tuple[Any, Any]]:
         old = vars(original)
         return {name: (old[name], new) for name, new in vars(self).items() if new != old[name]}
+
+
+def fast_parts(allows: Callable[..., bool]) -> tuple[str, ...]:
+    """Those whose knobs may all be turned."""
+    split = ("batch_size", "grad_accum")
+    knobs = {name: (name,) for name in (*FAST_SAVERS, "packing")}
+    knobs.update(spared_layers=("spared_layers", "checkpointing"), pieces=split, regrouping=split)
+    return tuple(name for name, own in knobs.items() if allows(*own))
 
 
 # The planner starts anew after each outcome, and asks these two of every candidate and every outcome.

@@ -75,6 +75,11 @@ class Plan:
         """Whether code of ours must run in the training step."""
         return bool(self.budget or self.savers or self.packing or self.checkpointing or self.spared)
 
+    @property
+    def fills_memory(self) -> bool:
+        """Whether it spends on speed the memory that its settings leave free."""
+        return bool(self.spared or (self.budget and self.budget.costs))
+
     def layers_spared(self, layers: int, tokens: int) -> int:
         """As many as keep `a * tokens + b * tokens * spared` at what it is at both ends."""
         low, high = self.spared or (0, 0)

@@ -162,6 +162,7 @@ class Guard:
     save_to: str  # the folder for a checkpoint of the last good step
     check: Optional[Check] = None  # of an earlier launch, for one that cannot make its own before step 1
     plan: Plan = field(default_factory=Plan)  # to begin with
+    fast_parts: Tuple[str, ...] = ()  # with any, it finds the fastest plan before step 1, and needs no supervisor
 
 
 @dataclass(frozen=True)
@@ -237,6 +238,27 @@ class Tally(Message):
     step: int = 0
     training: int = 1  # which of the script's calls of Trainer.train
     rank: int = 0
+
+
+@dataclass(frozen=True)
+class Pace(Message):
+    """A training's work, at its end: of one rank as it is sent, and of a node's once they are added up."""
+
+    tokens: int  # without padding
+    as_typed: int  # with that of the typed batches
+    run: int  # with what was left of it
+    seconds: float
+    recomputed: Optional[float] = None  # the share of the layers' work, where a plan chooses which are checkpointed
+    training: int = 1
+
+    def in_words(self) -> str:
+        words = f"trained {self.tokens / self.seconds:,.0f} tokens a second"
+        if self.run < self.as_typed:
+            typed, run = (1 - self.tokens / positions for positions in (self.as_typed, self.run))
+            words += f"; {run:.0%} of the positions were padding, against {typed:.0%} as typed"
+        if self.recomputed is not None:
+            words += f"; {self.recomputed:.0%} of the layers were recomputed, against all under checkpointing"
+        return words
 
 
 @dataclass(frozen=True)

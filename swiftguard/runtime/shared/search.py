@@ -5,7 +5,7 @@ from enum import Enum
 from typing import Mapping, Optional, Tuple
 
 from .knobs import Settings
-from .plan import Budget
+from .plan import Budget, Plan
 from .protocol import Batch, Measure, Message, Parts, Row
 
 NO_BATCH = ("load", "optimizer", "save")  # the phases in which none is in memory
@@ -44,6 +44,7 @@ class Mode(str, Enum):
     CONFIRM = "confirm"
     TIMING = "timing"  # only in the journals of release 0.1
     SIZING = "sizing"  # a measurement without gradients or optimizer state, whose sizes are added to its readings
+    FAST = "fast"  # a measurement of a plan for speed, which says nothing of whether its settings fit
     RESCUE = "rescue"  # no trial: an OOM of the real run that the guard in its step caught
 
 
@@ -69,6 +70,7 @@ class Trial:
     work: Optional[MeasureRequest] = None  # for the modes of a rehearsal
     evaluate: bool = False  # a short trial runs the evaluation too
     predicted: Optional[int] = field(default=None, compare=False)  # the predicted peak that led to it
+    plan: Optional[Plan] = field(default=None, compare=False)  # for speed, on top of its settings
 
     @property
     def launch(self) -> Settings:
@@ -124,6 +126,7 @@ class Search(Message):
     readings: Tuple[Reading, ...] = ()  # of earlier launches, with the OOMs of real runs
     on_cpu: bool = False
     limit: Optional[int] = None  # of this node's devices, where the probe cannot read it
+    fast_parts: Tuple[str, ...] = ()  # that the user allows: see `FastPlanner`
 
 
 @dataclass(frozen=True)
@@ -153,6 +156,7 @@ class Finding(Message):
     is_a_size: bool = False  # only the need was asked for
     budget: Optional[Budget] = None
     saves_above: Mapping[str, int] = field(default_factory=dict)
+    plan: Optional[Plan] = None  # the fastest on top of those settings
 
 
 @dataclass(frozen=True)

@@ -7,21 +7,12 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import torch
 
-from ..shared.cost import BatchCost, Collation, cost_of
+from ..shared.cost import BatchCost, Collation, collation_under, cost_of, piece_cost
 from ..shared.plan import Budget, Plan
 from ..shared.protocol import Row
 
 _MOST_PADDED = 6  # times its tokens: a packed piece has its padding before and after the layers
 _EVEN_ENOUGH = 1.02
-
-
-class Collating(NamedTuple):
-    padded: bool
-    logits: str
-
-
-def collation_under(plan: Plan, typed: Collation) -> Collating:
-    return Collating(typed.padded and not plan.packing, typed.logits)
 
 
 class Allowance:
@@ -31,7 +22,7 @@ class Allowance:
         self._typed = typed
         self._collation = collation_under(plan, typed)
         self._packs = plan.packing and typed.padded
-        self._has_whole_logits = "chunked_loss" not in plan.savers
+        self._plan = plan
         # What was measured then is a smaller batch, whose rows come in their order.
         self._is_by_rows = plan.tokens is None and not self._budget.costs
 
@@ -50,12 +41,9 @@ class Allowance:
     def fits(self, rows: Sequence[Row]) -> bool:
         if len(rows) == 1:
             return True
-        cost = cost_of(tuple(rows), self._collation)
-        if self._packs:
-            padded = cost_of(tuple(rows), self._typed)
-            if padded.tokens > _MOST_PADDED * cost.tokens:
-                return False
-            cost = cost._replace(logits=padded.logits) if self._has_whole_logits else cost
+        cost = piece_cost(tuple(rows), self._plan, self._typed)
+        if self._packs and cost_of(tuple(rows), self._typed).tokens > _MOST_PADDED * cost.tokens:
+            return False
         return self._allows(cost, len(rows))
 
     def groups(self, rows: Sequence[Row]) -> list[list[int]]:

@@ -6,12 +6,12 @@ import contextlib
 from typing import Callable, ContextManager, Sequence
 
 from .. import ranks
-from ..shared.cost import cost_of
+from ..shared.cost import Collating, collation_under, cost_of
 from ..shared.plan import Plan
 from ..shared.protocol import Row
 from ..trainers.authors import wrote_the_loss
 from ..trainers.hf import TrainerAdapter
-from .allowance import Allowance, Collating, collation_under, tokens_of
+from .allowance import Allowance, tokens_of
 from .batches import Batch
 from .pieces import Cut, Piece
 from .run import Stepper

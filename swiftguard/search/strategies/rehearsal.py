@@ -109,7 +109,7 @@ class Rehearsal:
         assert finding.settings is not None
         loss = replace(self._history.loss_of(finding.settings), kept_in=kept_in)
         found = finding.settings, finding.evidence, finding.peak, finding.limit, finding.parts, loss
-        return Verdict(Status.FITS, *found, budget=finding.budget, saves_above=finding.saves_above)
+        return Verdict(Status.FITS, *found, budget=finding.budget, saves_above=finding.saves_above, plan=finding.plan)
 
     def _still_holds(self, finding: Finding) -> bool:
         history = self._history

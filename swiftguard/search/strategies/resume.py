@@ -15,8 +15,10 @@ def again(history: History) -> Trial | None:
     """The same settings once more, if the last launch ran out where they had fitted before."""
     if not history.chance_ooms or (last := history.chance_ooms[-1]) is not history.outcomes[-1]:
         return None
-    assert last.failure is not None and last.failure.phase is not None
     settings = last.trial.settings
+    if last.trial.plan:
+        return Trial(Mode.REAL, settings, "again, with no memory spent on speed")
+    assert last.failure is not None and last.failure.phase is not None
     if may_be_fragmentation(last.failure) and not settings.expandable_segments:
         settings = settings.with_allocator_of(history.baseline)
     return Trial(Mode.REAL, settings, f"again, since the {last.failure.phase.value} phase has fitted before")
