@@ -19,6 +19,7 @@ from ..plan.remedies import Remedy, Shortage
 from ..redo import oom
 from ..redo.snapshot import Snapshot
 from ..shapes import is_stream
+from ..shared.plan import FOR_SPEED
 from ..shared.protocol import EMERGENCY_CHECKPOINT, Fault, SavedStep, Tally
 from ..step.batches import Batch
 from ..step.keeping import Keeper
@@ -45,9 +46,11 @@ class TrainingGuard:
         self._fetched = trainer.args.world_size if is_stream(trainer.train_dataset) else 1
         self.keeper = Keeper((trainer.args.gradient_accumulation_steps + 1) * self._fetched)
         self._redoes = course.guard is not None and not self._in_lockstep
+        # A recipe that runs alone has no guard, but goes back on a step that a part for speed has failed.
+        self._rewinds = self._redoes or (any(own in FOR_SPEED for own in course.plan.savers) and not self._in_lockstep)
         # Past two ranks, another order of adding would show in the last bit of a run that is otherwise as typed.
         is_exact = trainer.args.world_size <= 2 or course.plan.changes_steps
-        self._reduction = ranks.Reduction(trainer, may_wait=self._redoes and is_exact)
+        self._reduction = ranks.Reduction(trainer, may_wait=self._rewinds and is_exact)
         self._shortage = Shortage(trainer.args.device)
         self._turns_allocator = course.guard is not None and {"expandable_segments": True} in course.guard.savers
         self._first_weight = next(weight for weight in trainer.model.parameters() if weight.requires_grad)
@@ -123,7 +126,7 @@ class TrainingGuard:
         self._start = None
         with self._reporter.own_work():
             # Older versions may begin an epoch in the middle of an optimizer step.
-            if self._reporter.is_sound and self._redoes and self._first_weight.grad is None:
+            if self._reporter.is_sound and self._rewinds and self._first_weight.grad is None:
                 self._start = self._stepper.snapshot()
 
     def _run(self, call: Call, inputs: Any, first: int, last: int) -> Any:
@@ -175,7 +178,8 @@ class TrainingGuard:
             return False
         cut, piece = self._stepper.current
         is_oom = oom.is_oom(error, self._trainer.args.device)
-        if not is_oom and cut.is_whole:
+        blames_a_part = not is_oom and self._stepper.savers.stand_aside(self._course.plan, error)
+        if not blames_a_part and (not self._redoes or (cut.is_whole and not is_oom)):
             return False
         text = oom.described(error)
         self._trainer.model.zero_grad()
@@ -184,6 +188,8 @@ class TrainingGuard:
             flos = self._trainer.current_flos  # the loop counts a batch once
             start.restore()
             self._trainer.current_flos = flos
+            if blames_a_part:
+                return True
             if not is_oom:  # a piece may have caused it, and the typed batch be fine
                 self._reporter.fault(text)
                 self._cut()
