@@ -7,7 +7,7 @@ from typing import Mapping
 
 from ..check.savers import ruled_out, without
 from ..plan.remedies import Switches
-from ..shared.plan import Plan
+from ..shared.plan import FOR_SPEED, Plan
 from ..shared.protocol import Check, Guard
 from ..trainers.hf import TrainerAdapter
 from .reporter import Reporter
@@ -49,7 +49,7 @@ class Course:
         typed = {
             "pieces": {"batch_size": args.per_device_train_batch_size, "grad_accum": args.gradient_accumulation_steps},
             "evaluation": {"eval_batch_size": args.per_device_eval_batch_size},
-            "attention": {"attention": None},
+            **{name: {name: None} for name in ("attention", *FOR_SPEED)},
         }
         for name, reason in refusals.items():
             why = f"in pieces, {reason}" if name == "pieces" else reason

@@ -8,7 +8,7 @@ import math
 import time
 import traceback
 from dataclasses import replace
-from typing import Callable, Iterator, NoReturn
+from typing import Callable, Iterable, Iterator, NoReturn
 
 import torch
 
@@ -24,7 +24,7 @@ from ..plan.rehearsal import Rehearsal
 from ..redo import oom
 from ..redo.reach import of_everything
 from ..redo.snapshot import Irreversible, Snapshot
-from ..shared.plan import Plan
+from ..shared.plan import FOR_SPEED, Plan
 from ..shared.protocol import Attached, Check, Failed, Fault, Guard, Reached, Rehearse, Train, Unguarded
 from ..shared.search import Search
 from ..step.run import Stepper
@@ -84,6 +84,7 @@ class Start:
             plan = self._orders.plan_for(self._training, guard.plan)
         elif self._check is None:
             self._make_check(plan)
+        self._check_parts(plan.switches)
         self._prove_the_undo()
         self._set_course(guard, plan, self._check or self._told(by_rule(self._adapter, "the rehearsal failed")))
         if config and not hooks.is_trial:
@@ -163,6 +164,16 @@ class Start:
             self._listener.try_to_send(Fault("check", self._checker.fault))
         self._survives_oom = not any(ranks.from_all(self._comparer.observer.has_collectives))
         self._check = self._told(found)
+
+    def _check_parts(self, names: Iterable[str]) -> None:
+        """Those for speed among them that have no verdict yet. All ranks must name the same."""
+        check = self._check
+        if check is None or self._checker is None:
+            return
+        if names := [name for name in names if name in FOR_SPEED and name not in check.savers]:
+            with contextlib.nullcontext() if self._adapter.why_irreversible() else self._undone():
+                check = self._checker.with_parts(check, names)
+            self._check = self._told(check)
 
     def _prove_the_undo(self) -> None:
         if self._checker is not None and not self._hooks.is_trial:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 from dataclasses import replace
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterable, Iterator, Sequence
 
 import torch
 
@@ -15,7 +15,7 @@ from ..patches import replaced
 from ..redo import oom
 from ..redo.snapshot import Irreversible, sample_of
 from ..shared.cost import divisors
-from ..shared.plan import WEIGHTINGS, Plan
+from ..shared.plan import FOR_SPEED, WEIGHTINGS, Plan
 from ..shared.protocol import Check
 from ..shortening import shortened
 from ..step.batches import Batch
@@ -78,6 +78,7 @@ class Checker:
         self._trainer = self._stepper.trainer
         self._typed = typed
         self._first_loss: float | None = None
+        self._base: tuple[Plan, bool] | None = None  # what savers are tried on top of, and whether experts are balanced
         self.sample: Batch | None = None
         self.fault: str | None = None
 
@@ -98,16 +99,42 @@ class Checker:
         if self._first_loss is not None:
             own = replace(own, gathers=self._observer.has_gathers, has_collectives=self._observer.has_collectives)
         found: list[Check] = ranks.from_all(own)
+        names = [name for other in found for name in other.savers]  # a rank that went by rules has more
         return replace(
             next((other for other in found if other.why_whole), found[0]),
             weighting=own.weighting if all(other.weighting == own.weighting for other in found) else None,
             by_flags=all(other.by_flags for other in found),
             checkpointing=all(other.checkpointing for other in found),
             in_lockstep=any(other.in_lockstep or other.gathers or other.has_collectives for other in found),
-            savers={name: max(other.savers[name] for other in found) for name in own.savers},
+            savers={name: max(other.savers.get(name, "it could not be checked") for other in found) for name in names},
             keeps_width=any(other.keeps_width for other in found),
             gathers=any(other.gathers for other in found),
             has_collectives=any(other.has_collectives for other in found),
+        )
+
+    def with_parts(self, check: Check, names: Iterable[str]) -> Check:
+        """With a verdict on those too. `check` leaves out the parts for speed, which most commands never use."""
+        if self._base is None or self.sample is None:  # rules have decided on all of them
+            return check
+        plan, is_tied = self._base
+        reasons = ruled_out(self._adapter, balances_experts=is_tied)
+        reasons = {name: reasons[name] for name in names if name in reasons and name not in check.savers}
+        typed = self._side([Cut.whole(self.sample)], self._typed)
+        savers = SaverCheck(self._stepper, functools.partial(self._switched, self.sample, typed), dict(reasons))
+        try:
+            with self._observer.quietly(), self._adapters_off_zero():
+                savers.run(plan)
+        except Exception as error:
+            if self._adapter.is_sharded or isinstance(error, Irreversible):
+                raise
+            cause = oom.described(error).strip().splitlines()[-1][:200]
+            savers.reasons = {name: why or f"it could not be checked ({cause})" for name, why in reasons.items()}
+        everyones = ranks.from_all(savers.reasons)
+        differences = {name: float(f"{value:.2g}") for name, value in savers.differences.items()}
+        return replace(
+            check,
+            savers={**check.savers, **{name: max(own[name] for own in everyones) for name in reasons}},
+            differences={**check.differences, **differences},
         )
 
     def prove_the_undo(self) -> None:
@@ -143,7 +170,9 @@ class Checker:
                 found["checkpointing"] = self._switched(batch, typed, replace(switched, checkpointing=True))
                 switched = replace(switched, checkpointing=not found["checkpointing"].objection)
             compare = functools.partial(self._switched, batch, typed)
-            savers = SaverCheck(self._stepper, compare, ruled_out(self._adapter, balances_experts=is_tied))
+            self._base = switched, is_tied
+            reasons = ruled_out(self._adapter, balances_experts=is_tied)
+            savers = SaverCheck(self._stepper, compare, {key: reasons[key] for key in reasons if key not in FOR_SPEED})
             savers.run(switched)
         differences = {**{name: own.difference for name, own in found.items()}, **savers.differences}
         return Check(

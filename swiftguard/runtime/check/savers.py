@@ -72,7 +72,7 @@ class SaverCheck:
         self.differences: dict[str, float] = {}
 
     def run(self, plan: Plan) -> None:
-        """All at once, since a command that fits pays too."""
+        """All at once, since the training waits for it."""
         names = [name for name, why in self.reasons.items() if not why]
         if names and not self._passes(plan, names) and len(names) > 1:
             for name in names:

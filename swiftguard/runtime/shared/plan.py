@@ -28,6 +28,7 @@ SAVER_FACTS = {
 }
 PLAN_SAVERS = tuple(name for name in SAVER_FACTS if name not in ("packing", "spared_layers"))  # those two have fields
 IN_STEP_SAVERS = tuple(name for name, facts in SAVER_FACTS.items() if facts.place)  # those that the search turns
+FOR_SPEED = tuple(name for name in SAVER_FACTS if name not in IN_STEP_SAVERS)  # checked only for a plan that has them
 SLOW_SAVERS = tuple(name for name, facts in SAVER_FACTS.items() if facts.rests)
 FAST_SAVERS = tuple(name for name, facts in SAVER_FACTS.items() if facts.is_fast)
 # A loss is already scaled for the whole step, or is a mean over next tokens, all labels, or rows.

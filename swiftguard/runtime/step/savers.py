@@ -12,7 +12,7 @@ import torch
 
 from ..offload.host_memory import HostStore, Pinned
 from ..patches import replaced
-from ..shared.plan import CHUNK, IN_STEP_SAVERS, TILE, Plan
+from ..shared.plan import CHUNK, FOR_SPEED, TILE, Plan
 from ..weights import models_of
 from . import fused_layers, lean_adapters  # noqa: F401 (they define savers)
 from .chunked_loss import head_of as head_of
@@ -165,7 +165,7 @@ class Savers:
 
         Those that save memory stay, or an OOM would hide an error that is the trainer's own.
         """
-        names = [name for name in plan.savers if name not in IN_STEP_SAVERS and name not in self.failures]
+        names = [name for name in plan.savers if name in FOR_SPEED and name not in self.failures]
         for name in names:
             note_a_failure(self.failures, name, why_it_fails(error))
         return bool(names)

@@ -136,7 +136,7 @@ def plan_with(switches):
 def examine(adapter, savers=SAVERS, *, also_together=False):
     stepper = Stepper(adapter)
     checker = Checker(Comparer(Observer(stepper, lambda _: None)), Plan())
-    check = checker.check(None)
+    check = checker.with_parts(checker.check(None), savers)
     assert not (checker.fault or check.inconclusive), checker.fault or check.inconclusive
     typed = gradient(stepper, Plan())
 
