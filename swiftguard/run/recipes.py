@@ -77,7 +77,10 @@ class RecipeKeeper:
     def recall(self, job: Job) -> Verdict | None:
         """What an earlier run of the same command found, if it still holds on every node."""
         recalled = self._state.recall(self._key) if self._remembers and not self._journal.outcomes else None
-        if not self._team.all_have(recalled and (recalled[0].settings, recalled[0].budget, recalled[0].plan)) or recalled is None:
+        if (
+            not self._team.all_have(recalled and (recalled[0].settings, recalled[0].budget, recalled[0].plan))
+            or recalled is None
+        ):
             return None
         verdict, original, trials = recalled
         holds = bool(self._journal.cut_short) or self._still_holds(job, verdict, original)
@@ -175,7 +178,7 @@ class RecipeKeeper:
         if any(outcome.settled or outcome.saves_above for outcome in self._journal.outcomes[-1:]):
             self._state.forget(self._key)  # the memory may have been taken only for a while
         elif self._remembers:
-            kept = replace(verdict, loss=replace(verdict.loss, examples=()), tally=None)
+            kept = replace(verdict, loss=replace(verdict.loss, examples=()), tally=None, pace=None)
             try:
                 self._state.remember(self._key, kept, original, trials)
             except UserError as error:

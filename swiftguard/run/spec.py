@@ -167,9 +167,7 @@ def as_flags(resolved: ResolvedJob, settings: Settings) -> Settings:
     return _by_flags_and_by_plan(resolved, settings, Plan())[0]
 
 
-def _by_flags_and_by_plan(
-    resolved: ResolvedJob, settings: Settings, wanted: Plan
-) -> tuple[Settings, Plan]:
+def _by_flags_and_by_plan(resolved: ResolvedJob, settings: Settings, wanted: Plan) -> tuple[Settings, Plan]:
     """A batch changes by its flag only where that is the same training. An evaluation is a mean of means."""
     original = resolved.original
     plan = replace(wanted, training=resolved.training or 1)
@@ -178,7 +176,9 @@ def _by_flags_and_by_plan(
             plan = replace(plan, budget=plan.budget or Budget(rows=settings.batch_size))
         settings = settings.with_batch(original.batch_size)
     if plan.budget:
-        plan = replace(plan, weighting=resolved.weighting, keeps_width=bool(resolved.check and resolved.check.keeps_width))
+        plan = replace(
+            plan, weighting=resolved.weighting, keeps_width=bool(resolved.check and resolved.check.keeps_width)
+        )
     if settings.eval_batch_size < original.eval_batch_size and resolved.evaluates_in_pieces:
         plan = replace(plan, eval_rows=settings.eval_batch_size)
         settings = replace(settings, eval_batch_size=original.eval_batch_size)

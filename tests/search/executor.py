@@ -59,7 +59,7 @@ class SimulatedLaunch:
 
         search = decode(Request, encode(search))
         try:
-            finding = Planner(search, self._survey, self.world.limit, run).answer()
+            finding = Planner(search, self._survey, self.world.limit, run, lambda _: ()).answer()
         except Ended as ended:
             return [*outcomes, *ended.args]
         return [*outcomes, Outcome(replace(search.trial, mode=Mode.PLAN), self.spec.number, finding=finding)]

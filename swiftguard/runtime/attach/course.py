@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Mapping
 
-from ..check.packing import why_packing_is_ruled_out
 from ..check.savers import ruled_out, without
 from ..plan.remedies import Switches
-from ..shared.plan import Plan
+from ..shared.plan import FOR_SPEED, Plan
 from ..shared.protocol import Check, Guard
 from ..trainers.hf import TrainerAdapter
 from .reporter import Reporter
@@ -31,8 +30,6 @@ class Course:
         balances = adapter.balances_experts()
         reasons = dict(ruled_out(adapter, balances_experts=balances) if check.inconclusive else check.savers)
         reasons["checkpointing"] = "" if check.checkpointing else _CHECKPOINTING_DIFFERS
-        if plan.packing and "packing" not in reasons:
-            reasons["packing"] = why_packing_is_ruled_out(adapter, balances_experts=balances)
         offered = guard.savers if guard else ()
         self.switches = Switches(adapter, [own for own in offered if any(reasons.get(name) == "" for name in own)])
         refusals = {name: reasons[name] for name in plan.switches if reasons.get(name)}
@@ -52,7 +49,7 @@ class Course:
         typed = {
             "pieces": {"batch_size": args.per_device_train_batch_size, "grad_accum": args.gradient_accumulation_steps},
             "evaluation": {"eval_batch_size": args.per_device_eval_batch_size},
-            "attention": {"attention": None},
+            **{name: {name: None} for name in ("attention", *FOR_SPEED)},
         }
         for name, reason in refusals.items():
             why = f"in pieces, {reason}" if name == "pieces" else reason

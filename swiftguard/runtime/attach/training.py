@@ -23,6 +23,7 @@ from ..plan.remedies import Remedy, Shortage
 from ..redo import oom
 from ..redo.snapshot import Snapshot
 from ..shapes import is_stream, tokens_in
+from ..shared.plan import FOR_SPEED
 from ..shared.protocol import EMERGENCY_CHECKPOINT, Fault, Pace, SavedStep, Tally
 from ..step.batches import Batch
 from ..step.keeping import Keeper
@@ -51,8 +52,9 @@ class TrainingGuard:
         self._fetched = trainer.args.world_size if is_stream(trainer.train_dataset) else 1
         self.keeper = Keeper((trainer.args.gradient_accumulation_steps + 1) * self._fetched)
         self._redoes = course.guard is not None and not self._in_lockstep
-        # A recipe that runs alone has no guard, but goes back on a step that packing has failed.
-        self._rewinds = self._redoes or (course.plan.packing and not self._in_lockstep)
+        # A recipe that runs alone may have no guard, but goes back on a step that a part for speed has failed.
+        is_fast = any(name in FOR_SPEED for name in course.plan.switches)
+        self._rewinds = self._redoes or (is_fast and not self._in_lockstep)
         # Past two ranks, another order of adding would show in the last bit of a run that is otherwise as typed.
         is_exact = trainer.args.world_size <= 2 or course.plan.changes_steps
         self._reduction = ranks.Reduction(trainer, may_wait=self._rewinds and is_exact)
@@ -213,7 +215,8 @@ class TrainingGuard:
         packing = self._stepper.packing
         # After a refusal in this step, pieces that were cut to have no padding have run with it.
         blames_packing = self._course.plan.packing and (packing.refusal or not is_oom)
-        if not blames_packing and (not self._redoes or (cut.is_whole and not is_oom)):
+        blames_a_part = not (is_oom or blames_packing) and self._stepper.savers.stand_aside(self._course.plan, error)
+        if not (blames_packing or blames_a_part) and (not self._redoes or (cut.is_whole and not is_oom)):
             return False
         text = oom.described(error)
         self._trainer.model.zero_grad()
@@ -223,6 +226,8 @@ class TrainingGuard:
             start.restore()
             self._trainer.current_flos = flos
             oom.release()
+            if blames_a_part:
+                return True
             if blames_packing:
                 packing.refuse_for(error)
             elif not is_oom:  # a piece may have caused it, and the typed batch be fine

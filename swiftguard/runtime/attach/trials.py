@@ -23,7 +23,12 @@ class _Abandoned(Exception):
 
 class Trials:
     def __init__(
-        self, trainer: Any, rehearsal: Rehearsal, tell: Callable[[Message], None], cap: GpuLimit | None, recover: Recover
+        self,
+        trainer: Any,
+        rehearsal: Rehearsal,
+        tell: Callable[[Message], None],
+        cap: GpuLimit | None,
+        recover: Recover,
     ) -> None:
         self._trainer = trainer
         self._rehearsal = rehearsal

@@ -17,6 +17,7 @@ from ..step.savers import KINDS
 from ..trainers.hf import TrainerAdapter
 from ..weights import modules_of
 from .comparing import Finding
+from .packing import why_packing_is_ruled_out
 
 _ONLY_IN_EAGER = ("attn_logit_softcapping", "sinks")  # short rows may not show what leaving these out does
 
@@ -25,6 +26,7 @@ def ruled_out(adapter: TrainerAdapter, *, balances_experts: bool) -> dict[str, s
     """For each saver the reason, or an empty one."""
     trainer = adapter.trainer
     reasons = {name: kind.why_not(trainer, balances_experts=balances_experts) for name, kind in KINDS.items()}
+    reasons["packing"] = why_packing_is_ruled_out(adapter, balances_experts=balances_experts)
     reasons["attention"] = _why_attention_stays(adapter)
     if getattr(trainer, "takes_savers_from_a_file", False):  # that of a recipe of release 0.1
         return dict.fromkeys(reasons, "a recipe's file turns the savers")
@@ -72,7 +74,7 @@ class SaverCheck:
         self.differences: dict[str, float] = {}
 
     def run(self, plan: Plan) -> None:
-        """All at once, since a command that fits pays too."""
+        """All at once, since the training waits for it."""
         names = [name for name, why in self.reasons.items() if not why]
         if names and not self._passes(plan, names) and len(names) > 1:
             for name in names:

@@ -11,6 +11,7 @@ from typing import Any, Union
 
 import torch
 
+from ..shared.cgroups import free_memory
 from ..shared.protocol import Parts
 from ..weights import plain_optimizer, trained_weights
 from . import gpu_limit
@@ -130,6 +131,14 @@ def room(device: Any) -> int:
         used = _data_segment(file.fileno())
     limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
     return 1 << 60 if limit == resource.RLIM_INFINITY else limit - used
+
+
+def most_on_the_host() -> int:
+    """What this process has, and could still get."""
+    limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
+    with open("/proc/self/statm") as file:
+        most = _data_segment(file.fileno()) + free_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return most if limit == resource.RLIM_INFINITY else min(most, limit)
 
 
 def held_outside(device: Any) -> int:

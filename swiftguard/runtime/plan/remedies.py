@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from ..shapes import tokens_in
-from ..shared.plan import CHUNK, CHUNK, SLOW_SAVERS, TILE, Plan
+from ..shared.plan import CHUNK, SLOW_SAVERS, TILE, Plan
 from ..step.savers import KINDS, tile_for
 from ..trainers.hf import TrainerAdapter
 from .meters import room

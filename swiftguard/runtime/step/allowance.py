@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from operator import le
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 

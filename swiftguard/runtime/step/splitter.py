@@ -51,7 +51,7 @@ class Splitter:
         if batches and may_regroup and plan.budget and (plan.budget.regroups or is_worth_it):
             merged = None
             with own_work():
-                merged = self.regrouped(batches, plan) if self._may_regroup() else None
+                merged = self.regrouped(batches, plan) if self.may_regroup() else None
             if merged := self._as_many_as_the_others(merged, plan) if self._in_lockstep else merged:
                 return [*[None] * (len(batches) - 1), merged]
         cuts = list(map(Cut.whole, batches))
@@ -59,7 +59,7 @@ class Splitter:
             cuts = [self.cut(batch, plan) for batch in batches]
         return list(self.agreed(cuts, plan) if self._in_lockstep else cuts)
 
-    def _may_regroup(self) -> bool:
+    def may_regroup(self) -> bool:
         """The ranks' pieces then differ in their rows, so in lockstep the loss must be known to gather none."""
         stepper = self._stepper
         assert stepper is not None
