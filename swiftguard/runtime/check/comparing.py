@@ -109,3 +109,7 @@ def _size(seen: Observation) -> float:
 
 def _is_finite(seen: Observation) -> bool:
     return math.isfinite(seen.loss) and bool(sum(own.sum().cpu() for own in seen.sketches.values()) * 0 == 0)
+
+
+def why_refused(objection: str) -> str:
+    return f"the check found that it changes this model's gradient or numbers: {objection}"

@@ -24,10 +24,10 @@ from ..step.savers import KINDS
 from ..step.splitter import Splitter
 from ..trainers.authors import callbacks_and_hooks, wrote_the_loss
 from .before import uneven_groups
-from .comparing import Comparer, Finding, NotFinite, Unmeasurable
+from .comparing import Comparer, Finding, NotFinite, Unmeasurable, why_refused
 from .observing import Calling, Side
 from .packing import packed_finding
-from .savers import in_small_slices, why_refused, without
+from .savers import in_small_slices, without
 
 _SHORT = 64  # tokens in a row
 _CHEAP = 48  # tokens in the shortened batch that each step gets

@@ -6,9 +6,8 @@ from ..patches import replaced
 from ..redo import oom
 from ..step.packing import why_not_packed
 from ..trainers.hf import TrainerAdapter
-from .comparing import Comparer, Finding
+from .comparing import Comparer, Finding, why_refused
 from .observing import Side
-from .savers import why_refused
 
 
 def why_packing_is_ruled_out(adapter: TrainerAdapter, *, balances_experts: bool) -> str:

@@ -16,7 +16,7 @@ from ..step.run import Stepper
 from ..step.savers import KINDS
 from ..trainers.hf import TrainerAdapter
 from ..weights import modules_of
-from .comparing import Finding
+from .comparing import Finding, why_refused
 from .packing import why_packing_is_ruled_out
 
 _ONLY_IN_EAGER = ("attn_logit_softcapping", "sinks")  # short rows may not show what leaving these out does
@@ -95,7 +95,3 @@ class SaverCheck:
             elif name == "chunked_loss" and chunking.needed_whole:
                 self.reasons[name] = f"the loss or a metric needs all logits at once, for `{chunking.needed_whole[0]}`"
         return not found.objection
-
-
-def why_refused(objection: str) -> str:
-    return f"the check found that it changes this model's gradient or numbers: {objection}"

@@ -195,7 +195,7 @@ class Settings:
 def fast_parts(allows: Callable[..., bool]) -> tuple[str, ...]:
     """Those whose knobs may all be turned."""
     split = ("batch_size", "grad_accum")
-    knobs = {name: (name,) for name in (*FAST_SAVERS, "packing")}
+    knobs: dict[str, tuple[str, ...]] = {name: (name,) for name in (*FAST_SAVERS, "packing")}
     knobs.update(spared_layers=("spared_layers", "checkpointing"), pieces=split, regrouping=split)
     return tuple(name for name, own in knobs.items() if allows(*own))
 
