@@ -1,6 +1,6 @@
 """The time from typing a command to a finished, correct run: swiftguard beside what people would use instead.
 
-The limit is the right settings, launched directly. `--fastest` is held against an exhaustive search.
+The limit is the right settings, launched directly.
 """
 
 import argparse
@@ -11,7 +11,7 @@ from itertools import cycle
 from pathlib import Path
 from statistics import median
 
-from benchmarks import fastest, regrouping, step_cost
+from benchmarks import step_cost
 from benchmarks.attempts import WORKLOADS, Attempt, Run
 from benchmarks.results import Results, print_table
 
@@ -101,9 +101,9 @@ def row(method, runs, limit):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["compare", "fastest", "regrouping", "step"])
+    parser.add_argument("--only", choices=["compare", "step"])
     parser.add_argument("--workload", action="append", choices=list(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=3, help="of the limit, swiftguard and the exhaustive search")
+    parser.add_argument("--repeats", type=int, default=3, help="of the limit and of swiftguard")
     parser.add_argument("--peer-repeats", type=int, default=3, help="of the other methods")
     parser.add_argument("--jobs", type=int, default=1, help="runs side by side; give each a core")
     parser.add_argument("--results", type=Path, help="keep each measurement in this file, and skip those it holds")
@@ -112,12 +112,6 @@ def main():
     with ThreadPoolExecutor(options.jobs) as pool:
         if options.only in (None, "compare"):
             compare(options, pool, results)
-        if options.only in (None, "fastest"):
-            for name in fastest.WORKLOADS:
-                fastest.compare(name, options.repeats, pool, results)
-        if options.only in (None, "regrouping"):
-            best = fastest.best_settings(regrouping.NAME, options.repeats, pool, results)
-            regrouping.compare(best, options.repeats, pool, results)
         if options.only in (None, "step"):
             step_cost.compare(pool, results)
 

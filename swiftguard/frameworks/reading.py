@@ -20,7 +20,7 @@ from swiftguard.frameworks.framework import Framework
 from swiftguard.frameworks.models import Model
 from swiftguard.runtime.shared import traits
 from swiftguard.runtime.shared.knobs import SAVERS, Settings
-from swiftguard.runtime.shared.plan import IN_STEP_SAVERS
+from swiftguard.runtime.shared.plan import FOR_SPEED, IN_STEP_SAVERS
 from swiftguard.runtime.shared.traits import why_not
 
 NO_VISION_TOWER = Binding(None, why_fixed="no vision tower is known to be trained")
@@ -90,6 +90,7 @@ class CommandReader(ABC):
         self.bindings = {
             "expandable_segments": allocator.bind(self._variables),
             **{name: by_side_file(name, files) for name in IN_STEP_SAVERS},
+            **dict.fromkeys(FOR_SPEED, Binding(None)),  # only a plan turns them
             **self._zero.bind(),
             **self._bind(),
         }

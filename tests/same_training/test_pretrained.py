@@ -5,17 +5,11 @@ import random
 
 import pytest
 
-from examples.tiny import rig
+from examples.tiny import pretrained, rig
 from examples.tiny.rig import succeeded
 from tests.guard.checks import logged
 from tests.real.checks import changed
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DOWNLOAD = f"""
-import sys, huggingface_hub
-files = ["*.json", "*.txt", "model.safetensors"]
-huggingface_hub.snapshot_download({MODEL!r}, local_dir=sys.argv[1], allow_patterns=files)
-"""
 # A CPU without bfloat16 instructions is a hundred times slower in it. A card, too, adds in float32 and rounds once.
 PRODUCTS = """
 import torch
@@ -33,8 +27,7 @@ WORDS = "the a small large red quiet dog river house sees finds follows near und
 @pytest.mark.extended
 @pytest.mark.trainer(env="swift4")
 def test_smollm2_in_bfloat16_is_split(trainer):
-    online = trainer.env | {"HF_HUB_OFFLINE": "0"}
-    model = rig.built_once("models/smollm2", lambda to: succeeded(rig.run(["python", "-c", DOWNLOAD, to], to, online)))
+    model = pretrained.smollm2()
     draw = random.Random(0)
     with (trainer.folder / "rows.jsonl").open("w") as file:
         for place in range(12):
