@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from swiftguard.core import UserError
-from swiftguard.runtime.shared.plan import Budget, Plan
+from swiftguard.runtime.shared.plan import FAST_SAVERS, Budget, Plan
 from swiftguard.runtime.shared.recipe_plan import RecipePlan
 from swiftguard.side_files.plans import plans_in
 from swiftguard.store.plan_keys import KEYS
@@ -54,13 +54,20 @@ def test_every_key_is_read_and_written_back(tmp_path, text):
     (plan,) = plans_in(command.files).values()
     savers = {"chunked_loss": 0, "tiled_mlp": 4096}
     switches = {"keeps_width": True, "attention": True, "checkpointing": True}
-    assert plan.step == Plan("tokens", Budget(rows=2), eval_rows=1, savers=savers, training=2, **switches)
+    assert plan.step == Plan("tokens", Budget(rows=2), eval_rows=1, savers=savers, tile=512, training=2, **switches)
     assert with_command({}, command, tmp_path / "r.yaml")["plan"] == yaml.safe_load(WHOLE)["plan"]
 
 
 def test_a_new_field_of_a_plan_needs_a_key():
-    of_one_launch = {"budget", "tokens", "chunk", "tile", "vision_checkpointing"}
-    assert {field.name for field in fields(Plan)} - of_one_launch <= KEYS.keys()
+    assert {field.name for field in (*fields(Plan), *fields(Budget))} - {"budget"} <= KEYS.keys()
+
+
+def test_a_fast_plan_is_read_as_it_was_written(tmp_path):
+    budget = Budget(((4096, 1 << 40, 900, 0, 0),), overhead=512, regroups=True)
+    step = Plan("tokens", budget, packing=True, chunk=2048, spared=(1000, 8000))
+    plan = RecipePlan(step.with_switches(dict.fromkeys([*FAST_SAVERS, "tiled_mlp"], True)))
+    command = read(tmp_path, yaml.safe_dump({"format": 2, "command": ["a"], "plan": plan.to_data()}))
+    assert list(plans_in(command.files).values()) == [plan]
 
 
 def test_each_training_of_a_script_may_have_a_plan(tmp_path):

@@ -10,6 +10,9 @@ ON_A_CARD = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_A_CARD else "cpu")
 ROUNDING = 1e-5  # in float32, of the whole gradient
 
+if ON_A_CARD:  # Qwen2-VL multiplies its grid with a kernel that is compiled on the spot, which ends the emulator
+    torch.Tensor.prod = lambda own, *args, **kwargs: torch.prod(own.cpu(), *args, **kwargs).to(own.device)
+
 
 def stepper_of(name="llama", tuning="lora", *, lora=(), dtype=torch.float32, is_reentrant=False):
     """In bfloat16 it runs under autocast, and its adapters are in float32."""

@@ -50,6 +50,7 @@ def with_a_head(loss, *, is_trained=False, is_labelled=True, dtype=torch.float32
     trainer = types.SimpleNamespace(model=head, args=types.SimpleNamespace(device=DEVICE), template=template)
     vars(trainer).update({name: types.MethodType(own, trainer) for name, own in methods.items()})
     labels = torch.randint(VOCABULARY, (3, 20)).to(DEVICE)
+    head.bias.data[labels[0, 12]] = 3  # so that an accuracy is not 0
     labels[:, : 10 if is_labelled else 20] = -100
     start = torch.randn(3, 20, WIDTH).to(DEVICE, dtype)
     savers = Savers(trainer)
@@ -127,10 +128,9 @@ def case_ms_swifts_metrics_come_from_the_same_pass():
         metrics = {"train": {"token_acc": types.SimpleNamespace(update=hits.extend)}}
         args = types.SimpleNamespace(acc_strategy="token", device=DEVICE)
         vars(trainer).update(args=args, task_type="causal_lm", problem_type=None, custom_metrics=metrics)
-        labels[0, 12] = trainer.model.bias.argmax()
-        trainer.model.bias[labels[0, 12]] = 9
         loss = cross_entropy(logits, labels.roll(-1, -1))
         trainer._compute_acc(types.SimpleNamespace(logits=logits), labels)
+        assert any(hits)
         return loss + sum(hits)
 
     for dtype in (torch.float32, torch.bfloat16):

@@ -5,14 +5,30 @@ from unittest import mock
 import torch
 from common import DEVICE, ROUNDING, from_typed, on, stepper_of
 
+from swiftguard.runtime.check.before import Checker
+from swiftguard.runtime.check.comparing import Comparer
+from swiftguard.runtime.check.observing import Observer
 from swiftguard.runtime.plan.remedies import Shortage, Switches
-from swiftguard.runtime.shared.plan import SAVER_FACTS, Plan
+from swiftguard.runtime.shared.plan import FOR_SPEED, SAVER_FACTS, Plan
 from swiftguard.runtime.step.savers import KINDS
 from tests.guard.plugins.families import gradient
 
 
 def case_each_saver_has_its_facts():
     assert KINDS.keys() | {"packing"} == SAVER_FACTS.keys()
+
+
+def case_parts_for_speed_are_checked_only_when_asked_for():
+    stepper = stepper_of()
+    checker = Checker(Comparer(Observer(stepper, lambda _: None)), Plan())
+    with mock.patch.object(stepper.savers, "patched", wraps=stepper.savers.patched) as patched:
+        check = checker.check(None)
+    assert {name for call in patched.call_args_list for name in call.args[0].switches}.isdisjoint(FOR_SPEED)
+    further = checker.with_parts(check, ["lean_adapters", "spared_layers"])
+    assert further.savers == {**check.savers, "lean_adapters": "", "spared_layers": ""}
+    assert further.differences["lean_adapters"] < ROUNDING
+    with mock.patch.object(stepper, "run_step", side_effect=torch.OutOfMemoryError("CUDA out of memory")):
+        assert "could not be checked" in checker.with_parts(check, ["lean_adapters"]).savers["lean_adapters"]
 
 
 def case_layers_are_spared_by_the_pieces_tokens():

@@ -1,4 +1,4 @@
-"""A stand-in in plain torch for Liger 0.8.2, whose Triton kernels need a real card.
+"""A stand-in in plain torch for Liger 0.8.7, whose Triton kernels need a real card.
 
 It takes the same arguments, and overwrites the same tensors behind autograd's back. It shows nothing of Liger's speed.
 """
