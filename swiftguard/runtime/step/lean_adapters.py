@@ -82,6 +82,9 @@ def _lora_layers(model: Any) -> list[Any]:
 
 
 def _is_changed(module: Any) -> bool:
-    """The check's own change of a layer only rounds it anew, and accelerate's moves its input to its device."""
+    """The check's own change only rounds it anew. accelerate's and ms-swift's move its input to its device."""
     forward = vars(module).get("forward")
-    return is_hooked(module) or (forward is not None and package_of(forward) not in (*OURS, "accelerate"))
+    if package_of(forward) == "swift" and getattr(forward, "__name__", "") == "keep_device_forward":
+        forward = module.forward_origin
+    is_own = forward is None or getattr(forward, "__func__", None) is type(module).forward
+    return is_hooked(module) or not (is_own or package_of(forward) in (*OURS, "accelerate"))
