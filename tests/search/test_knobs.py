@@ -10,7 +10,7 @@ from swiftguard.runtime.plan.forecast import Forecast
 from swiftguard.runtime.shared.knobs import KNOBS, Saves, Settings, Tier
 from swiftguard.runtime.shared.plan import FOR_SPEED
 from swiftguard.search.asking import search_for
-from swiftguard.search.candidates import SWITCHES
+from swiftguard.search.candidates import SWITCHES as SEARCHED
 from swiftguard.search.history import History
 from tests.search.big_jobs import MegatronWorld, VllmWorld, megatron_job, vllm_job
 from tests.search.executor import reading_of, search
@@ -101,7 +101,7 @@ def test_every_knob_has_a_case():
 
 def test_no_oom_turns_a_part_for_speed():
     turned = {name for knobs in Settings().switches_in_a_step(on_cuda=True) for name in knobs}
-    assert turned.union(SWITCHES).isdisjoint(FOR_SPEED)
+    assert turned.union(SEARCHED).isdisjoint(FOR_SPEED)
 
 
 @pytest.mark.slow
