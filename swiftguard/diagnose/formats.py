@@ -13,10 +13,9 @@ import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from math import inf
 from typing import Any, BinaryIO
 
-import charset_normalizer
+from charset_normalizer import from_bytes
 
 from swiftguard.core import MIB, UserError
 
@@ -101,10 +100,9 @@ def _decompressed(chunks: Chunks) -> Chunks:
 
 def _in_utf8(chunks: Chunks) -> Chunks:
     head, chunks = _peek(chunks)
-    # The library's own ranking takes progress bars for noise. Of the encodings that fit, the right one finds words.
-    matches = charset_normalizer.from_bytes(_whole_characters(head), cp_isolation=_ENCODINGS, threshold=inf)
-    match = max(matches, key=lambda match: str(match).count(" "), default=None)
-    if match is None or "utf_8" in match.could_be_from_charset or " " not in str(match):
+    # By default, a few long samples are judged, and a progress bar in one of them counts as the wrong encoding.
+    match = from_bytes(_whole_characters(head), steps=16, chunk_size=32, threshold=0.5, cp_isolation=_ENCODINGS).best()
+    if match is None or "utf_8" in match.could_be_from_charset:
         return itertools.chain([next(chunks).removeprefix(codecs.BOM_UTF8)], chunks)
     return (text.encode() for text in codecs.iterdecode(chunks, match.encoding, "replace"))
 
