@@ -16,14 +16,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 from charset_normalizer import from_bytes
+from filetype import guess_extension
 
 from swiftguard.core import MIB, UserError
 
 Chunks = Iterator[bytes]
 
 _CHUNK = MIB
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_UNPACKERS = {b"\x28\xb5\x2f\xfd": "zstdcat", b"PK\x03\x04": "unzip -p", b"\x04\x22\x4d\x18": "lz4cat"}
+_OPENERS: dict[str, Callable[[Any], Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
+_UNPACKERS = {"zst": "zstdcat", "zip": "unzip -p", "lz4": "lz4cat", "7z": "7z e -so"}
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030"]
 _NOTEBOOK = rb'\s*\{\s*"(?:cells|metadata|nbformat)"'
 _LARGEST_NOTEBOOK = 256 * MIB
@@ -82,15 +83,14 @@ class _Reader(io.RawIOBase):
 
 def _decompressed(chunks: Chunks) -> Chunks:
     head, chunks = _peek(chunks)
-    for magic, program in _UNPACKERS.items():
-        if head.startswith(magic):
-            raise UserError(f"the log is packed. Pipe it in: {program} LOG | swiftguard diagnose -")
-    decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), None)
-    if decompress is None:
+    form = guess_extension(head)
+    if form in _UNPACKERS:
+        raise UserError(f"the log is packed. Pipe it in: {_UNPACKERS[form]} LOG | swiftguard diagnose -")
+    if form not in _OPENERS:
         yield from chunks
         return
     try:
-        with decompress(io.BufferedReader(_Reader(chunks))) as file:
+        with _OPENERS[form](io.BufferedReader(_Reader(chunks))) as file:
             yield from iter(lambda: file.read1(_CHUNK), b"")
     except EOFError:
         pass  # its writer was killed, which may be the very failure

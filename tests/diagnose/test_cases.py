@@ -151,7 +151,11 @@ def test_the_encoding_of_a_long_log_is_found_wherever_its_head_ends(encoding, sh
     assert diagnose(text.encode(encoding)).message == "train.sh: 行 3: 4242 已杀死"
 
 
-@pytest.mark.parametrize(("data", "said"), [(b"\x28\xb5\x2f\xfd....", "zstdcat"), (b"\x1f\x8b" + b"?" * 20, "damaged")])
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [(b"\x28\xb5\x2f\xfd....", "zstdcat"), (gzip.compress(b"")[:10] + b"?" * 20, "damaged")],
+    ids=["zstd", "gzip"],
+)
 def test_a_log_that_cannot_be_unpacked_is_not_called_free_of_failure(data, said):
     with pytest.raises(UserError, match=said):
         diagnose(data)
