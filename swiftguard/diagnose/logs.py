@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 from swiftguard.core import GIB, Failure
@@ -11,16 +12,17 @@ from swiftguard.diagnose.scanner import Scanner
 def diagnose_stream(file: BinaryIO) -> Failure:
     from swiftguard.diagnose.formats import printed_output  # a supervised run does not wait for its imports
 
-    scanner = Scanner()
-    for chunk in printed_output(file):
-        scanner.feed(chunk)
-    scanner.finish()
-    return scanner.failure
+    return _diagnose(printed_output(file))
 
 
 def diagnose_text(text: str) -> Failure:
+    return _diagnose([text.encode(errors="replace")])
+
+
+def _diagnose(chunks: Iterable[bytes]) -> Failure:
     scanner = Scanner()
-    scanner.feed(text.encode(errors="replace"))
+    for chunk in chunks:
+        scanner.feed(chunk)
     scanner.finish()
     return scanner.failure
 

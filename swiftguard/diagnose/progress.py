@@ -84,9 +84,8 @@ class Progress:
             self._move_training_bar(count, total, b"<?" in found[3], offset)
         elif kind is Bar.EVALUATION:
             self._move_evaluation_bar(count, total, offset)
-        elif kind is Bar.LOADING and count < total:
-            self.activity = Phase.LOAD
-        if kind is Bar.LOADING:
+        elif kind is Bar.LOADING:
+            self.activity = Phase.LOAD if count < total else None
             self._forget_unless_certain()
 
     def read_log_line(self, line: bytes, offset: int) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from enum import IntEnum
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from swiftguard.core import Kind
@@ -30,14 +30,16 @@ class Signature(NamedTuple):
     priority: Priority
     pattern: str
     printed: bool = False  # also counts outside an exception, where it must match from the start of the line
-    killed: bool = False
+    killed: bool = False  # from outside, so the traceback says nothing of the phase
     in_vllm: bool = False
-    elsewhere: bool = False  # it happened in another process, so the traceback says nothing of the phase
+    elsewhere: bool = False  # in another process, likewise
 
     @property
     def is_memory(self) -> bool:
         return self.kind in (Kind.GPU_OOM, Kind.HOST_OOM, Kind.SHM_EXHAUSTED)
 
+
+_kill = partial(Signature, printed=True, killed=True)
 
 _GPU = Kind.GPU_OOM, Priority.CAUSE
 _HOST = Kind.HOST_OOM, Priority.CAUSE
@@ -65,18 +67,18 @@ SIGNATURES = (
     Signature(*_SHM, r"(?:.{0,120}NCCL WARN )?Error while creating shared memory segment", printed=True),
     Signature(*_SHM, r".{0,120}NCCL WARN .{0,40}(?:failed to extend /dev/shm|posix_fallocate failed)", printed=True),
     # Host memory: killed
-    Signature(*_HOST, _LEAD + r"Detected \d+ oom[-_]kill event", printed=True, killed=True),
-    Signature(*_HOST, r"srun: error: .{0,200}Out Of Memory", printed=True, killed=True),
-    Signature(*_HOST, r"slurmstepd.{0,80}[Ee]xceeded (?:\w+ ){0,2}memory limit", printed=True, killed=True),
-    Signature(*_HOST, r"State: OUT_OF_MEMORY|TERM_MEMLIMIT|=*>* ?PBS: job killed: v?mem", printed=True, killed=True),
-    Signature(*_HOST, _LEAD + r"[Oo]ut of memory: Kill(?:ed)? process \d|oom-kill:constr", printed=True, killed=True),
-    Signature(*_HOST, r"(?:Reason: +|\S+ +\d+/\d+ +)?OOMKilled(?:$|\s+[\d(])", printed=True, killed=True),
-    Signature(*_HOST, r"\"?OOMKilled\"?[:=] ?true|\S+: .{0,40}killed by the OOM killer", printed=True, killed=True),
-    Signature(*_HOST, _LEAD + r"killed due to (?:the node running low on memory|memory pr)", printed=True, killed=True),
-    Signature(*_HOST, r".{0,200}Please use an instance type with more memory", printed=True, killed=True),  # SageMaker
-    Signature(*_HOST, _LEAD + r"The replica \S+ ran out-of-memory", printed=True, killed=True),  # Vertex AI
-    Signature(*_HOST, r"ray\.exceptions\.OutOfMemoryError", killed=True, elsewhere=True),
-    Signature(*_HOST, r"DataLoader worker .{0,30}killed by signal: Killed", killed=True, elsewhere=True),
+    _kill(*_HOST, _LEAD + r"Detected \d+ oom[-_]kill event"),
+    _kill(*_HOST, r"srun: error: .{0,200}Out Of Memory"),
+    _kill(*_HOST, r"slurmstepd.{0,80}[Ee]xceeded (?:\w+ ){0,2}memory limit"),
+    _kill(*_HOST, r"State: OUT_OF_MEMORY|TERM_MEMLIMIT|=*>* ?PBS: job killed: v?mem"),
+    _kill(*_HOST, _LEAD + r"[Oo]ut of memory: Kill(?:ed)? process \d|oom-kill:constr"),
+    _kill(*_HOST, r"(?:Reason: +|\S+ +\d+/\d+ +)?OOMKilled(?:$|\s+[\d(])"),
+    _kill(*_HOST, r"\"?OOMKilled\"?[:=] ?true|\S+: .{0,40}killed by the OOM killer"),
+    _kill(*_HOST, _LEAD + r"killed due to (?:the node running low on memory|memory pr)"),
+    _kill(*_HOST, r".{0,200}Please use an instance type with more memory"),  # SageMaker
+    _kill(*_HOST, _LEAD + r"The replica \S+ ran out-of-memory"),  # Vertex AI
+    Signature(*_HOST, r"ray\.exceptions\.OutOfMemoryError", killed=True),
+    Signature(*_HOST, r"DataLoader worker .{0,30}killed by signal: Killed", killed=True),
     # Host memory: a failed allocation
     *(Signature(*_HOST, pattern) for pattern in oom_messages.ON_THE_HOST),
     Signature(*_HOST, r"terminate called after throwing an instance of '(?:std::|St9)bad_alloc", printed=True),
@@ -101,16 +103,14 @@ SIGNATURES = (
     Signature(*_FATAL, oom_messages.BROKEN_CONTEXT),
     Signature(*_FATAL, rf".*(?:{KERNEL_ASSERTION})", printed=True),
     # SIGKILL
-    Signature(*_KILLED_FIRST, r".{0,200}failed \(exitcode: -9\)|.*with return code = -9$", printed=True, killed=True),
-    Signature(*_KILLED_FIRST, r"returned non-zero exit status (?:137|247|-9)\b", killed=True, elsewhere=True),
-    Signature(*_KILLED_FIRST, r"(?:died|terminated) with (?:<Signals\.|signal )SIGKILL", killed=True, elsewhere=True),
-    Signature(*_KILLED, r"exitcode +: -9 |traceback : Signal 9 ", printed=True, killed=True),
-    Signature(*_KILLED, r"(?:.{0,200}[:：] ?\d+ +)?(?:Killed|已杀死)(?::? 9)?(?:$|  )", printed=True, killed=True),
-    Signature(*_KILLED, r"(?:\+ +)?(?:\d+ )?Killed  |(?:zsh: |\d+ )killed ", printed=True, killed=True),
-    Signature(*_KILLED, r"srun: error: .{0,200}: Killed|.{0,100}on signal 9 \(Killed\)", printed=True, killed=True),
-    Signature(
-        *_KILLED, _LEAD + r"(?i:exit(?:ed with)?[ _]?(?:code|status)):? *(?:137|-9)\b", printed=True, killed=True
-    ),
+    _kill(*_KILLED_FIRST, r".{0,200}failed \(exitcode: -9\)|.*with return code = -9$"),
+    Signature(*_KILLED_FIRST, r"returned non-zero exit status (?:137|247|-9)\b", killed=True),
+    Signature(*_KILLED_FIRST, r"(?:died|terminated) with (?:<Signals\.|signal )SIGKILL", killed=True),
+    _kill(*_KILLED, r"exitcode +: -9 |traceback : Signal 9 "),
+    _kill(*_KILLED, r"(?:.{0,200}[:：] ?\d+ +)?(?:Killed|已杀死)(?::? 9)?(?:$|  )"),
+    _kill(*_KILLED, r"(?:\+ +)?(?:\d+ )?Killed  |(?:zsh: |\d+ )killed "),
+    _kill(*_KILLED, r"srun: error: .{0,200}: Killed|.{0,100}on signal 9 \(Killed\)"),
+    _kill(*_KILLED, _LEAD + r"(?i:exit(?:ed with)?[ _]?(?:code|status)):? *(?:137|-9)\b"),
     # What follows from another process's failure
     Signature(*_CONSEQUENCE, r"ChildFailedError|CalledProcessError|ProcessRaisedException|ProcessExitedException"),
     Signature(*_CONSEQUENCE, r"Connection (?:closed|reset) by peer|Broken pipe|^EOFError|remote process exited"),

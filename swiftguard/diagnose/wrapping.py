@@ -55,9 +55,8 @@ def _margin(lines: Sequence[str]) -> str:
 
 
 def _looks_cut(line: str, width: int) -> bool:
-    return (width > 0 and abs(width - len(line)) <= 1 and not _FILLS_ITS_WIDTH().search(line)) or _is_unfinished_frame(
-        line
-    )
+    is_full = width > 0 and abs(width - len(line)) <= 1 and not _FILLS_ITS_WIDTH().search(line)
+    return is_full or _is_unfinished_frame(line)
 
 
 def _is_unfinished_frame(line: str) -> bool:
