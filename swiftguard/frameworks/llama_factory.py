@@ -18,6 +18,7 @@ from swiftguard.frameworks.command.flags import Flag
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.topology import LOOPBACK, Topology, count_devices, options_in, torchrun_topology
 from swiftguard.frameworks.hf_trainer import attach_config
+from swiftguard.frameworks.pitfalls import idle_quantisation
 from swiftguard.frameworks.writing import TrialRun
 from swiftguard.knobs import Settings
 
@@ -201,6 +202,9 @@ class LlamaFactoryCommand(program.ProgramCommand):
             warnings.append(f"gradient_checkpointing false has no effect: only {_DISABLES} turns it off.")
         for name in filter(arguments.given, ("max_length", "max_seq_length", "model_max_length")):
             warnings.append(f"{name} does not limit the rows that LLaMA-Factory trains on. cutoff_len does.")
+        if not self._model.quantised:
+            details = ("quantization_type", "quantization_method", "double_quantization")
+            warnings += idle_quantisation(arguments, details, ["quantization_bit"])
         return warnings
 
     def _write_trial(self, draft: Invocation, trial: TrialRun) -> None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 
-from swiftguard.frameworks.command.arguments import Arguments, Precedence
+from swiftguard.frameworks.command.arguments import FALSE_WORDS, Arguments, Precedence
 from swiftguard.frameworks.command.invocation import SHAPING_VARIABLE
 
 # Real variables that lie within a typing slip of ours.
@@ -22,6 +22,14 @@ def misspelt_variables(variables: Mapping[str, str], meant: Iterable[str]) -> li
         if typed not in _LOOKALIKES and not SHAPING_VARIABLE.fullmatch(typed)
         for name in get_close_matches(typed.upper(), unset, n=1, cutoff=0.9)
     ]
+
+
+def idle_quantisation(arguments: Arguments, details: Iterable[str], switches: Sequence[str]) -> list[str]:
+    """`details` say how to quantise, and are read only if one of `switches` says to."""
+    stated = (" ".join(values).lower() for values in map(arguments.values, switches) if values is not None)
+    is_on = any(word not in FALSE_WORDS for word in stated)
+    typed = None if is_on else arguments.given(*details)
+    return [f"{typed} has no effect without {' or '.join(switches)}: nothing is quantised."] if typed else []
 
 
 def overridden_flags(arguments: Arguments, names: Iterable[str]) -> list[str]:

@@ -24,6 +24,7 @@ from swiftguard.frameworks.ms_swift import versions as history
 from swiftguard.frameworks.ms_swift.adapters import has_another_adapter
 from swiftguard.frameworks.ms_swift.frames import Frames
 from swiftguard.frameworks.ms_swift.pixels import CAP_VARIABLES, Pixels
+from swiftguard.frameworks.pitfalls import idle_quantisation
 from swiftguard.frameworks.reading import FLOAT32, HALF_PRECISION_FLAGS, NO_VISION_TOWER
 from swiftguard.frameworks.writing import TrainerConfig, TrainingCommand, TrialRun
 from swiftguard.frameworks.zero import Zero
@@ -318,6 +319,9 @@ class SwiftCommand(TrainingCommand):
             warnings.append("max_length -1 means no limit only in ms-swift 2.x. Here every row is too long: remove it.")
         if self._is_2 and all(map(arguments.given, self._at(history.BATCH_FLAGS))):
             warnings.append("--batch_size has no effect: --per_device_train_batch_size overrides it.")
+        if not (self._is_2 or self._model.quantised):
+            details = ("quant_bits", "bnb_4bit_quant_type", "bnb_4bit_compute_dtype")
+            warnings += idle_quantisation(arguments, details, ["quant_method"])
         return warnings
 
     def _traits(self) -> dict[str, object]:

@@ -16,6 +16,7 @@ from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.frameworks.command.launchers import Torchrun
 from swiftguard.frameworks.command.topology import Topology, count_devices
 from swiftguard.frameworks.hf_trainer import TRL_CONFIG, TRL_TRAINER, ScriptCommand, source_of
+from swiftguard.frameworks.pitfalls import idle_quantisation
 from swiftguard.frameworks.trl import launching
 from swiftguard.runtime.shared.rollout_rules import unlisted
 
@@ -122,6 +123,10 @@ class TrlProgram(program.ProgramCommand, TrlCommand):
         self._starts_ranks = through_cli and not invocation.launcher.distributes
         if self._starts_ranks:
             launching.choose(invocation, parse_version(versions.get("trl")))
+
+    def _warnings(self) -> list[str]:
+        details = () if self._model.quantised else ("bnb_4bit_quant_type", "use_bnb_nested_quant")
+        return [*super()._warnings(), *idle_quantisation(self._arguments, details, ["load_in_4bit", "load_in_8bit"])]
 
     @property
     def _objective(self) -> str:
