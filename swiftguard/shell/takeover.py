@@ -27,7 +27,7 @@ from swiftguard.runtime.attach.channel import Channel
 from swiftguard.runtime.attach.takeover import DECLINED_VARIABLE
 from swiftguard.runtime.shared.codec import decode, encode
 from swiftguard.runtime.shared.protocol import Ended, Line, TookOver
-from swiftguard.shell import entry
+from swiftguard.shell import entry, servers
 from swiftguard.shell.interception import SESSION
 from swiftguard.store.files import is_stream
 from swiftguard.store.recipe import check_replaceable
@@ -69,8 +69,10 @@ def main(session_folder: str, argv: list[str]) -> NoReturn:
         command = Command(_as_typed(argv, environ, session["path"]), chosen, os.getcwd())
     except FileNotFoundError:  # the script stands in a deleted folder, where nothing can be searched
         _become(argv, environ)
+    servers.note_server(argv, environ, folder)
+    training = None
     with contextlib.suppress(UserError):  # a broken config file is reported below
-        if "LOCAL_RANK" in environ or frameworks.read(command, environ, None, versions={}) is None:
+        if "LOCAL_RANK" in environ or (training := frameworks.read(command, environ, None, versions={})) is None:
             _become(argv, environ)
     console, request = _Relay(folder), decode(Request, session["request"])
     wording.show_paths_from(session["cwd"])
@@ -81,7 +83,10 @@ def main(session_folder: str, argv: list[str]) -> NoReturn:
             os.environ.clear()
             os.environ.update(environ)
             explanation = entry.explain(command, request.policy, console)
+            explanation["warnings"] += servers.shared_devices(training.job, folder) if training else []
         else:
+            for warning in servers.shared_devices(training.job, folder) if training else []:
+                console.warn(warning)
             result = entry.guard(command, _numbered(replace(request, timeout=None), folder), console, environ)
     except UserError as error:
         console.say(f"error: {error}", "red")

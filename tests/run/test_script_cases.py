@@ -42,3 +42,21 @@ def test_case(machine, tmp_path_factory, case, installed):
         assert re.search(TEXTS[case]["must_match"], "\n".join(explanation["warnings"]))
     assert not machine.events("launch")
     assert not machine.processes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("server", "training", "shared"),
+    [
+        ("CUDA_VISIBLE_DEVICES=$CARD swift rollout", "CUDA_VISIBLE_DEVICES=0,1 NPROC_PER_NODE=2 swift rlhf", []),
+        ("CUDA_VISIBLE_DEVICES=$CARD swift rollout", "NPROC_PER_NODE=3 swift rlhf", ["2"]),
+        ("trl vllm-serve --tensor-parallel-size 2", "CUDA_VISIBLE_DEVICES=1,2 trl grpo --num_processes 2", ["1"]),
+    ],
+    ids=["apart", "unselected", "wide"],
+)
+def test_a_rollout_server_on_a_card_of_the_training(machine, server, training, shared):
+    machine.remove_driver()
+    machine.env["PATH"] = "/usr/bin:/bin"
+    machine.write("train.sh", f"CARD=2\n{server} --model m\n{training} --model m\n")
+    warnings = json.loads(machine.guard("explain --json --run-script bash train.sh").stdout)["warnings"]
+    assert re.findall(r"both use GPU (\d)", "\n".join(warnings)) == shared
