@@ -192,7 +192,9 @@ class Setup:
     medium: str | None = None  # images, video or audio
     image_caps: tuple[str, ...] | None = None  # what ms-swift reads for this model; None if the model is unknown
     video_caps: tuple[str, ...] | None = None
-    uses: tuple[str, ...] = ()  # the rows of `diagnose.setup.FEATURES` that it shows
+    uses: tuple[str, ...] = ()  # the features that it shows, as `diagnose.setup` names them
+    task: str | None = None  # grpo, gkd, dpo, ...
+    traits: tuple[tuple[str, str], ...] = ()  # rows of the table of traits, each with the words for its reason
 
 
 @dataclass(frozen=True)

@@ -7,32 +7,35 @@ from collections.abc import Sequence
 
 from swiftguard.core import GIB, Failure, Kind, Phase, Setup
 from swiftguard.diagnose.dialects import ACCELERATORS, DIALECTS
+from swiftguard.diagnose.guard_offer import guard_offer
+from swiftguard.diagnose.places import IN_A_STEP, Place, place_of
 from swiftguard.diagnose.remedies import Options, Remedies, Remedy
-from swiftguard.diagnose.signatures import KERNEL_ASSERTION
+from swiftguard.diagnose.reports import read_report
+from swiftguard.diagnose.signatures import KERNEL_ASSERTION, Priority
 
-_WHAT_RAN_OUT = {
-    Phase.LOAD: "The model does not fit before training starts, so a smaller batch will not help",
-    Phase.FORWARD: "The activations do not fit",
-    Phase.LOSS: "The logits (batch × length × vocabulary) do not fit",
-    Phase.BACKWARD: "The activations and gradients do not fit",
-    Phase.OPTIMIZER: "The optimizer's state does not fit, so a smaller batch will not help",
-    Phase.EVAL: "Evaluation ran out of memory",
-    Phase.SAVE: "Gathering the state for a checkpoint ran out of memory, so a smaller batch will not help",
-    Phase.GENERATE: "Generation ran out of memory",
-    None: "The device ran out of memory",
+_NOT_MEMORY = "This is not a memory failure, so smaller settings will not cure it."
+# By the message. The first that matches counts.
+_FOR_OTHER_ERRORS = {
+    rf"{KERNEL_ASSERTION}|device-side assert": f"{_NOT_MEMORY} A kernel's assertion failed, as it does for a token id, "
+    "position or label that is out of range. Run with CUDA_LAUNCH_BLOCKING=1 to find the operation.",
+    r"DUE TO TIME LIMIT": "The scheduler ended the job at its time limit. Ask for more time, and resume it.",
+    r"^KeyboardInterrupt|got signal: 2\b": "The run was interrupted from outside, as by Ctrl-C.",
+    r"got signal: 1\b|SIGHUP|^Hangup": "The run was stopped from outside by SIGHUP, as when its terminal closes. "
+    "Start it under tmux or setsid: torchrun does not heed nohup.",
+    r"got signal: 15\b|SIGTERM|Terminated\b|CANCELLED|(?i:code|status)\W{1,3}(?:143|-15)\b": "The run was stopped from "
+    "outside, and the log does not say why. A scheduler does that at a time limit or to preempt a job, and so does a "
+    "watchdog when the host runs out of RAM, as it may in a save: check the scheduler's record of the job, or dmesg.",
 }
-_IN_A_STEP = (Phase.FORWARD, Phase.LOSS, Phase.BACKWARD, None)
-_OTHER = "This is not a memory failure, so smaller settings will not cure it."
-_ASSERTION = (
-    "A kernel's assertion failed, as it does for a token id, position or label that is out of range. "
-    "Run with CUDA_LAUNCH_BLOCKING=1 to find the operation."
+_CONSEQUENCE = (
+    "This only follows from another process that failed or hung, and the log does not show why, so a lack of memory "
+    "is not ruled out. Read the output of the rank or node that stopped first."
 )
 
 
-def advise(failure: Failure) -> str | None:
-    """One to three sentences, or None where nothing failed."""
+def advise(failure: Failure, *, offers_guard: bool = False) -> str | None:
+    """One to three sentences, or None where nothing failed. `offers_guard`: the job ran without swiftguard."""
     if failure.kind is Kind.GPU_OOM:
-        return _for_device(failure)
+        return _for_device(failure, offers_guard)
     if failure.kind is Kind.HOST_OOM:
         return _for_host(failure)
     if failure.kind is Kind.SHM_EXHAUSTED:
@@ -44,49 +47,64 @@ def advise(failure: Failure) -> str | None:
             "The process got SIGKILL, and the log does not say why. The usual cause is the host running out of RAM"
             f"{offload}: check dmesg, or the scheduler's record of the job."
         )
-    if failure.kind is Kind.OTHER_ERROR:
-        is_assertion = re.search(rf"{KERNEL_ASSERTION}|device-side assert", failure.message)
-        return f"{_OTHER} {_ASSERTION if is_assertion else 'Fix the error that it reports.'}"
-    return None
+    return _for_other_error(failure.message) if failure.kind is Kind.OTHER_ERROR else None
 
 
-def _for_device(failure: Failure) -> str:
-    options = Options(failure)
-    if failure.vllm_lacks_cache:
-        return _worded("vLLM has too little memory for its cache", options.for_vllm(lacks_cache=True))
-    if failure.in_vllm:
-        return _worded("vLLM and training do not fit on the device together", options.for_vllm(lacks_cache=False))
-    others, capacity = failure.held_by_others, failure.capacity
-    if others and capacity and others > capacity // 10:
-        lister = ACCELERATORS[failure.setup.accelerator].lister
-        return (
-            f"Other processes hold {others / GIB:.1f} GiB of this device's {capacity / GIB:.1f} GiB. "
-            f"Find them{f' with {lister}' if lister else ''} and stop them, or choose a free device."
-        )
-    remedies, unused = options.for_the_phase(), failure.reserved_unused
-    if unused and failure.is_fragmentation and unused >= (capacity or 0) // 100 and (option := options.allocator()):
-        first = f"{option}, since {unused / GIB:.1f} GiB is reserved but unused"
-        remedies = remedies._replace(lossless=[first, *remedies.lossless])
-    return _worded(_what_ran_out(failure), remedies)
+def _for_other_error(message: str) -> str:
+    report = read_report(message)
+    priority = report.signature.priority if report else None
+    for pattern, advice in _FOR_OTHER_ERRORS.items():
+        if priority is not Priority.ERROR and re.search(pattern, message):  # an ordinary error may only mention one
+            return advice
+    return _CONSEQUENCE if priority is Priority.CONSEQUENCE else f"{_NOT_MEMORY} Fix the error that it reports."
 
 
-def _what_ran_out(failure: Failure) -> str:
-    setup, text = failure.setup, _WHAT_RAN_OUT[failure.phase]
-    if failure.phase is Phase.EVAL:
-        return text + ", though its batch is already 1" * (setup.eval_batch_size == 1)
-    if failure.phase not in _IN_A_STEP:
-        return text
-    if failure.in_vision and setup.medium != "audio":
-        text = "The vision tower ran out of memory"
-    return text + ", though the micro-batch is already 1" * (setup.batch_size == 1)
+def _for_device(failure: Failure, offers_guard: bool) -> str:
+    place = place_of(failure)
+    options = Options(failure, place)
+    remedies, unused = options.remedies(), failure.reserved_unused
+    if place not in (Place.VLLM_CACHE, Place.COLOCATED_VLLM) and (neighbours := _for_neighbours(failure)):
+        return neighbours
+    is_fragmented = failure.is_fragmentation and not failure.in_vllm
+    if unused and is_fragmented and unused >= (failure.capacity or 0) // 100 and (option := options.allocator()):
+        remedies = Remedies([f"{option}, since {unused / GIB:.1f} GiB is reserved but unused"]).then(remedies)
+    if offers_guard:
+        remedies = Remedies([guard_offer(failure.setup, place)]).then(remedies)
+    # vLLM draws other samples with another share of the device.
+    uses_vllm = failure.in_vllm or "vllm" in failure.setup.uses
+    return _worded(_what_ran_out(failure, place), remedies, "up to which samples are drawn, " * uses_vllm)
 
 
-def _worded(cause: str, remedies: Remedies) -> str:
+def _for_neighbours(failure: Failure) -> str | None:
+    others, capacity, setup = failure.held_by_others, failure.capacity, failure.setup
+    if not (others and capacity and others > capacity // 10):
+        return None
+    lister = ACCELERATORS[setup.accelerator].lister
+    has_server = {"vllm", "vllm_server"} <= set(setup.uses) or "server_log" in setup.uses
+    return (
+        f"Other processes hold {others / GIB:.1f} GiB of this device's {capacity / GIB:.1f} GiB. "
+        f"Find them{f' with {lister}' if lister else ''} and stop them, or choose a free device."
+        + " The rollout server and the trainer each need devices of their own."
+        * has_server
+    )
+
+
+def _what_ran_out(failure: Failure, place: Place) -> str:
+    setup = failure.setup
+    if place is Place.EVALUATION:
+        return place.value + ", though its batch is already 1" * (setup.eval_batch_size == 1)
+    if place in IN_A_STEP:
+        return place.value + ", though the micro-batch is already 1" * (setup.batch_size == 1)
+    return place.value + ", in the vision tower" * (failure.in_vision and setup.medium != "audio")
+
+
+def _worded(cause: str, remedies: Remedies, caveat: str) -> str:
     sentences = [f"{cause}."]
+    lead = "What is left may change the training: "
     if any(remedies.lossless):
-        sentences.append(_sentence(remedies.lossless, "For the same training, "))
+        sentences.append(_sentence(remedies.lossless, f"For the same training, {caveat}"))
+        lead = "Only if that is not enough, as it may change the training: "
     if any(remedies.lossy):
-        lead = "Only if that is not enough, " if any(remedies.lossless) else "What is left changes the training: "
         sentences.append(_sentence(remedies.lossy, lead))
     return " ".join(sentences)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,8 @@ class Dialect:
     eval_batch: str | None = "lower the evaluation batch size"
     gathered_predictions: str | None = None
     checkpointing: str = "turn on gradient checkpointing"
+    vision_checkpointing: str | None = None
+    freeze_tower: str = "freeze the tower"
     sdpa: str | None = "use sdpa attention in place of eager"
     flash: str | None = "use flash attention"
     fused_loss: str | None = "use a fused or chunked loss"
@@ -23,6 +26,11 @@ class Dialect:
     offload: str = "turn on CPU offload"
     sequence_parallel: str | None = None
     length: str = "the maximum length"
+    completions: str = "the maximum length of the completions"
+    completions_of: Mapping[str | None, str] = field(default_factory=dict)  # for a task that calls it otherwise
+    keep_sharded: str | None = None  # as it generates, under ZeRO-3
+    teacher_offload: str | None = None
+    shard_teacher: str | None = None
     quantise: str | None = "quantise the model (QLoRA)"
     small_optimizer: str | None = "use an 8-bit optimizer"
     workers: str = "the number of data loader workers"
@@ -32,6 +40,13 @@ class Dialect:
     vllm_length: str = "its max_model_len"
     vllm_sleep: str = "let vLLM sleep during training"
     vllm_offload: str | None = None
+    vllm_split: str = "vllm_tensor_parallel_size"
+    sync_in_parts: str | None = None  # of the weights, to vLLM
+    sync_buckets: str | None = None  # to its server
+    server_share: str = "--gpu-memory-utilization"
+    server_length: str = "--max-model-len"
+    server_sequences: str | None = "--max-num-seqs"
+    server_split: str = "--tensor-parallel-size"
 
 
 _TRANSFORMERS = Dialect(
@@ -46,9 +61,34 @@ _TRANSFORMERS = Dialect(
 _TRL = replace(
     _TRANSFORMERS,
     length="max_length",
+    completions="max_completion_length",
+    completions_of={"gkd": "max_new_tokens or max_length", "online_dpo": "max_new_tokens", "ppo": "response_length"},
+    keep_sharded="generate without gathering the weights (ds3_gather_for_generation false), which is slow",
+    server_share="--gpu_memory_utilization",
+    server_length="--max_model_len",
+    server_sequences=None,
+    server_split="--tensor_parallel_size",
     vllm_length="vllm_max_model_length",
     vllm_sleep="set vllm_enable_sleep_mode",
 )
+_IN_ALL_OF_SWIFT: Mapping[str, Any] = {
+    "vision_checkpointing": "checkpoint the tower (--vit_gradient_checkpointing true)",
+    "freeze_tower": "freeze the tower (--freeze_vit true)",
+    "length": "--max_length",
+    "completions": "--max_completion_length or --max_length",
+    "completions_of": {},
+    "teacher_offload": "keep the teacher in host memory between its passes (--offload_teacher_model true)",
+    "image_caps": None,
+    "video_caps": None,
+    "vllm_length": "vllm_max_model_len",
+    "vllm_sleep": "let vLLM sleep during training (--sleep_level 1)",
+    "vllm_offload": "set --offload_model true and --offload_optimizer true",
+    "sync_buckets": "send them in smaller buckets (SWIFT_UPDATE_WEIGHTS_BUCKET_SIZE, 512 MiB by default)",
+    "server_share": "--vllm_gpu_memory_utilization",
+    "server_length": "--vllm_max_model_len",
+    "server_sequences": "--vllm_max_num_seqs",
+    "server_split": "--vllm_tensor_parallel_size",
+}
 _MS_SWIFT = replace(
     _TRL,
     checkpointing="turn on --gradient_checkpointing",
@@ -57,15 +97,12 @@ _MS_SWIFT = replace(
     fused_loss="fuse the loss (--use_liger_kernel true)",
     fuses_pairs=False,
     sequence_parallel="spread each row over ranks (--sequence_parallel_size)",
-    length="--max_length",
-    image_caps=None,
-    video_caps=None,
-    vllm_length="vllm_max_model_len",
-    vllm_sleep="let vLLM sleep during training (--sleep_level 1)",
-    vllm_offload="set --offload_model true and --offload_optimizer true",
+    shard_teacher="shard the teacher (--teacher_deepspeed zero3)",
+    sync_in_parts="gather them a few layers at a time (set or raise --move_model_batches)",
+    **_IN_ALL_OF_SWIFT,
 )
 _MEGATRON = Dialect(
-    batch="lower micro_batch_size and keep global_batch_size",
+    batch="lower micro_batch_size and keep global_batch_size, up to the order of the rows",
     eval_batch=None,
     checkpointing="turn on full recomputation "
     "(recompute_granularity full, recompute_method uniform, recompute_num_layers 1)",
@@ -81,14 +118,15 @@ _MEGATRON = Dialect(
     quantise=None,
     small_optimizer=None,
 )
-_SHARED_WITH_SWIFT = ("length", "image_caps", "video_caps", "vllm_length", "vllm_sleep", "vllm_offload")
 DIALECTS = {
     None: Dialect(),
     "transformers": _TRANSFORMERS,
     "trl": replace(_TRL, fused_loss="fuse the loss (use_liger_kernel; TRL 1.15 and later do so by themselves)"),
     "ms-swift": _MS_SWIFT,
     "megatron": _MEGATRON,
-    "megatron-swift": replace(_MEGATRON, **{name: getattr(_MS_SWIFT, name) for name in _SHARED_WITH_SWIFT}),
+    "megatron-swift": replace(
+        _MEGATRON, sync_in_parts="keep them in host memory (--offload_bridge true)", **_IN_ALL_OF_SWIFT
+    ),
     "llama-factory": replace(
         _TRANSFORMERS,
         checkpointing="remove disable_gradient_checkpointing",
@@ -112,6 +150,9 @@ DIALECTS = {
         fuses_pairs=False,
         sequence_parallel="spread each row over ranks (context_parallel_size)",
         length="sequence_len",
+        completions="max_completion_length under `trl`",
+        keep_sharded=None,
+        vllm_split="tensor_parallel_size under `vllm`",
         image_caps="image_size",
         vllm_share="gpu_memory_utilization under `vllm`",
         vllm_length=Dialect.vllm_length,

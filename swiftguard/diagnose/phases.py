@@ -65,7 +65,7 @@ _LOAD = PhasePattern(
 _GENERATE = PhasePattern(
     Phase.GENERATE,
     r"_?generate|_generate_(?:completions|single_turn)|_fast_infer|_infer(?:_single\w*)?|_engine_infer|_?rollout|wake_up"
-    r"|_move_\w*model_to_vllm",
+    r"|_move_\w*model_to_vllm|_?unwrap_model_for_generation|generate_on_policy_outputs|sync_weights",
     r"/transformers/generation/|-packages/vllm/",
     r"\.generate\(",
 )

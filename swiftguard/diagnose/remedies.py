@@ -1,121 +1,269 @@
-"""The changes that could cure a lack of device memory, for one job: those that it can make and has not made."""
+"""The changes that could cure a lack of device memory, for one job: those that it can make and has not made.
+
+As in a search, `KNOBS` says which knob saves what, in which order they come and which change the data, and the job's
+traits say where a knob would change the training.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from swiftguard.core import Failure, Phase
 from swiftguard.diagnose.dialects import ACCELERATORS, DIALECTS
+from swiftguard.diagnose.places import Place
+from swiftguard.diagnose.traits import GENERATING_TASKS, PAIRED_TASKS
+from swiftguard.knobs import KNOBS, Saves, Tier
+from swiftguard.runtime.shared import traits
 
 Remedy = str | None  # None: it does not apply
 
+_FORBIDDEN_AS = {
+    "batch_size": traits.BATCH | traits.FLAGS,
+    "eval_batch_size": traits.EVAL_BATCH,
+    "zero_stage": traits.STAGE,
+    "offload": traits.OFFLOAD,
+}
+
 
 class Remedies(NamedTuple):
-    lossless: Sequence[Remedy]
-    lossy: Sequence[Remedy] = ()  # they change the data or the training
+    lossless: Sequence[Remedy] = ()
+    lossy: Sequence[Remedy] = ()  # they may change the data or the training
+
+    def then(self, later: Remedies) -> Remedies:
+        return Remedies([*self.lossless, *later.lossless], [*self.lossy, *later.lossy])
 
 
 class Options:
-    def __init__(self, failure: Failure) -> None:
-        self._failure, self._setup = failure, failure.setup
+    def __init__(self, failure: Failure, place: Place) -> None:
+        self._failure = failure
+        self._place = place
+        self._setup = failure.setup
         self._words = DIALECTS[failure.setup.trainer]
         self._device = ACCELERATORS[failure.setup.accelerator]
 
-    def for_the_phase(self) -> Remedies:
-        phase, words = self._failure.phase, self._words
-        if phase is Phase.LOAD:
-            lossless = [self._shard(), self._offload()]
-            return Remedies(lossless, [self._lora(), self._quantise(), "choose a smaller model"])
-        if phase is Phase.OPTIMIZER:
-            small = self._unless("small_optimizer", words.small_optimizer) if self._device.has_kernels else None
-            return Remedies([self._shard(states_only=True), self._offload()], [self._lora(), small])
-        if phase is Phase.SAVE:
-            return Remedies(["save sharded checkpoints and merge them afterwards", "save only the adapter, if any"])
-        if phase is Phase.GENERATE:
-            return Remedies(["generate fewer completions at a time"], ["shorten the prompts or the completions"])
-        shorter = [self._media(), f"lower {words.length}"]
-        if phase is Phase.EVAL:
-            batch = None if self._setup.eval_batch_size == 1 else words.eval_batch or self._batch()
-            return Remedies([batch, words.gathered_predictions, self._attention(only_eager=True)], shorter)
-        lossy = [self._unless("sequence_parallel", words.sequence_parallel), *shorter]
-        if self._failure.in_vision:
-            lossy = shorter[:1]
-        first = [self._room_from_vllm(), self._batch()]
-        if phase is Phase.LOSS:
-            return Remedies([*first, self._fused_loss(), self._checkpointing(), self._shard()], lossy)
-        offload = self._offload() if self._is_sharded else None
-        return Remedies([*first, self._checkpointing(), self._attention(), self._shard(), offload], lossy)
-
-    def for_vllm(self, *, lacks_cache: bool) -> Remedies:
-        words = self._words
-        server = self._unless("vllm_server", "run vLLM as a server on other devices")
-        if lacks_cache:
-            length = f"lower {words.vllm_length} to what prompt and completion need"
-            return Remedies([f"raise {words.vllm_share}", length, server])
-        sleep, offload = self._unless("vllm_sleep", words.vllm_sleep), self._unless("vllm_offload", words.vllm_offload)
-        return Remedies([f"lower {words.vllm_share}", sleep, offload, server])
+    def remedies(self) -> Remedies:
+        in_places: Mapping[Place, Callable[[], Remedies]] = {
+            Place.WEIGHTS: self._for_weights,
+            Place.OPTIMIZER: self._for_optimizer,
+            Place.SAVE: self._for_save,
+            Place.EVALUATION: self._for_evaluation,
+            Place.GENERATION: self._for_generation,
+            Place.WEIGHT_SYNC: self._for_weight_sync,
+            Place.COLOCATED_VLLM: self._for_colocated_vllm,
+            Place.VLLM_SERVER: self._for_server,
+            Place.VLLM_CACHE: self._for_cache,
+        }
+        return in_places.get(self._place, self._for_step)()
 
     def allocator(self) -> Remedy:
         variable = self._device.allocator
-        if variable is None or "expandable_segments" in self._setup.uses:
+        if variable is None or self._uses("expandable_segments"):
             return None
-        option = "max_split_size_mb:512" if "fixed_segments" in self._setup.uses else "expandable_segments:True"
+        option = "max_split_size_mb:512" if self._uses("fixed_segments") else "expandable_segments:True"
         return f"set {variable}={option}"
+
+    def _for_step(self) -> Remedies:
+        words = self._words
+        knobs = self._knobs(Saves.TRAINING | Saves.STATE)
+        if self._uses("vllm") and not self._uses("vllm_server") and not self._uses("vllm_sleep"):
+            knobs = Remedies([words.vllm_sleep, f"lower {words.vllm_share}"]).then(knobs)
+        if self._place is Place.TOWER:
+            return knobs.then(Remedies(lossy=[words.freeze_tower if self._uses("trained_tower") else None]))
+        # Liger brings a loss of its own for these, and refuses many of their options.
+        liger = self._fused_loss() if self._generates else None
+        spread = self._unless("sequence_parallel", words.sequence_parallel)
+        return Remedies(self._teacher(), [liger, spread]).then(knobs)
+
+    def _for_weights(self) -> Remedies:
+        smaller = "choose a smaller model" + " or teacher" * self._uses("teacher")
+        return self._knobs(Saves.STATE).then(Remedies(lossy=[self._lora(), self._quantise(), smaller]))
+
+    def _for_optimizer(self) -> Remedies:
+        small = self._unless("small_optimizer", self._words.small_optimizer) if self._device.has_kernels else None
+        return self._knobs(Saves.STATE).then(Remedies(lossy=[self._lora(), small]))
+
+    def _for_save(self) -> Remedies:
+        how = " (stage3_gather_16bit_weights_on_model_save false)" * (self._setup.zero_stage == 3)
+        return Remedies([f"save sharded checkpoints{how} and merge them afterwards", "save only the adapter, if any"])
+
+    def _for_evaluation(self) -> Remedies:
+        gathering = self._keep_sharded() if self._uses("generation") else None
+        return self._knobs(Saves.EVALUATION).then(Remedies([gathering, self._words.gathered_predictions]))
+
+    def _for_generation(self) -> Remedies:
+        """The whole generation batch runs at once, whatever the micro-batch."""
+        fewer = "generate fewer completions at a time" + " (generation_batch_size)" * self._has_generation_batch
+        lossy = [self._media(), fewer, self._length()]
+        return Remedies([self._keep_sharded(), self._attention(), *self._teacher()], lossy)
+
+    def _for_weight_sync(self) -> Remedies:
+        """The trainer is offloaded only after this, and a vLLM that sleeps has not yet taken its cache back."""
+        words = self._words
+        in_parts = words.sync_in_parts if self._is_sharded or self._uses("lora") or not words.has_zero else None
+        if self._uses("vllm_server"):
+            room = [words.sync_buckets]
+        elif self._uses("vllm_sleep"):
+            room = [f"raise {words.vllm_split}"]
+        else:
+            room = [words.vllm_sleep, f"lower {words.vllm_share}"]
+        offload = self._judged("offload", self._offload())
+        return Remedies([in_parts, *room]).then(offload).then(Remedies([self._server()], [self._lora()]))
+
+    def _for_colocated_vllm(self) -> Remedies:
+        offload = self._unless("vllm_offload", self._words.vllm_offload)
+        return self._knobs(Saves.VLLM).then(Remedies([offload, self._server()], [self._media()]))
+
+    def _for_server(self) -> Remedies:
+        words = self._words
+        fewer = words.server_sequences and f"lower its {words.server_sequences}"
+        lossless = [f"lower its {words.server_share}", fewer, f"give it more devices ({words.server_split})"]
+        return Remedies(lossless, [self._media()])
+
+    def _for_cache(self) -> Remedies:
+        words = self._words
+        if self._uses("server_log") or self._uses("vllm_server"):
+            share, length, more = words.server_share, words.server_length, f"raise {words.server_split}"
+        else:
+            share, length, more = words.vllm_share, words.vllm_length, self._server()
+        return Remedies([f"raise {share}", f"lower {length} to what prompt and completion need", more])
+
+    def _knobs(self, saves: Saves) -> Remedies:
+        """A knob that is not here is no option of a trainer's, or another's words cover it."""
+        turns: Mapping[str, Callable[[], Remedy]] = {
+            "eval_batch_size": self._eval_batch,
+            "batch_size": self._batch,
+            "chunked_loss": lambda: None if self._generates else self._fused_loss(),
+            "attention": self._attention,
+            "checkpointing": self._checkpointing,
+            "vision_checkpointing": self._vision_checkpointing,
+            "zero_stage": self._shard,
+            "tensor_parallel": lambda: self._words.split_model,
+            "vllm_memory": lambda: f"lower {self._words.vllm_share}",
+            "vllm_sleep": lambda: self._unless("vllm_sleep", self._words.vllm_sleep),
+            "offload": self._offload,
+            "max_pixels": self._media,
+            "max_length": self._length,
+        }
+        remedies = Remedies()
+        for name, knob in KNOBS.items():
+            if name in turns and knob.saves & saves:
+                remedies = remedies.then(self._judged(name, turns[name]()))
+        return remedies
+
+    def _judged(self, knob: str, remedy: Remedy) -> Remedies:
+        why = traits.why_not(_FORBIDDEN_AS.get(knob, 0), dict(self._setup.traits))
+        if knob == "eval_batch_size" and self._uses("chooses_by_evaluation"):
+            why = "the evaluation's loss chooses a checkpoint"
+        if remedy and why:
+            return Remedies(lossy=[f"{remedy}, though {why}"])
+        return Remedies(lossy=[remedy]) if KNOBS[knob].tier is Tier.CHANGES_DATA else Remedies([remedy])
 
     @property
     def _is_sharded(self) -> bool:
-        return self._setup.zero_stage == 3 or "fsdp" in self._setup.uses
+        return self._setup.zero_stage == 3 or self._uses("fsdp")
+
+    @property
+    def _generates(self) -> bool:
+        return self._setup.task in GENERATING_TASKS
+
+    @property
+    def _has_generation_batch(self) -> bool:
+        return self._setup.task in ("grpo", "rloo")
+
+    def _uses(self, feature: str) -> bool:
+        return feature in self._setup.uses
 
     def _unless(self, feature: str, remedy: Remedy) -> Remedy:
-        return None if feature in self._setup.uses else remedy
+        return None if self._uses(feature) else remedy
 
     def _batch(self) -> Remedy:
         size = self._setup.batch_size
-        return None if size == 1 else self._words.batch + (f" (it is {size} now)" if size else "")
+        if size == 1:
+            return None
+        remedy = self._words.batch + (f" (it is {size} now)" if size else "")
+        remedy += ", at the same generation batch" * self._has_generation_batch
+        shows_no_arguments = size is None and not self._judged("batch_size", remedy).lossy
+        return remedy + " and unless loss_type is bnpo" * (self._setup.task == "grpo" and shows_no_arguments)
+
+    def _eval_batch(self) -> Remedy:
+        if self._words.eval_batch is None:
+            return self._batch()
+        return None if self._setup.eval_batch_size == 1 else f"{self._words.eval_batch}, which may shift eval_loss"
+
+    def _length(self) -> Remedy:
+        if self._place is Place.TOWER:
+            return None
+        if not self._generates:
+            return f"lower {self._words.length}"
+        return f"lower {self._words.completions_of.get(self._setup.task, self._words.completions)}"
 
     def _checkpointing(self) -> Remedy:
         is_on = self._setup.checkpointing
         return None if is_on else self._words.checkpointing + " if it is off" * (is_on is None)
 
-    def _attention(self, *, only_eager: bool = False) -> Remedy:
-        kind = self._setup.attention
-        if kind == "eager" and not (self._failure.in_vision and self._device.has_kernels):  # many towers have no sdpa
+    def _vision_checkpointing(self) -> Remedy:
+        """A frozen tower keeps no activations."""
+        remedy = self._words.vision_checkpointing
+        if remedy is None or not self._uses("no_tower_checkpointing") or self._uses("frozen_tower"):
+            return None
+        if self._uses("trained_tower"):
+            return remedy
+        return f"{remedy} if it is trained" if self._place is Place.TOWER else None
+
+    def _attention(self) -> Remedy:
+        kind, in_vision = self._setup.attention, self._failure.in_vision
+        if self._place is Place.LOGITS:
+            return None
+        if kind == "eager" and not (in_vision and self._device.has_kernels):  # many towers have no sdpa
             return self._words.sdpa
-        return self._words.flash if kind != "flash" and self._device.has_kernels and not only_eager else None
+        saves_memory = in_vision or self._place not in (Place.EVALUATION, Place.GENERATION)
+        return self._words.flash if kind != "flash" and self._device.has_kernels and saves_memory else None
 
     def _fused_loss(self) -> Remedy:
-        can_fuse = self._device.has_kernels and (self._words.fuses_pairs or "pairs" not in self._setup.uses)
-        return self._unless("fused_loss", self._words.fused_loss) if can_fuse else None
+        can_fuse = self._device.has_kernels and (self._words.fuses_pairs or self._setup.task not in PAIRED_TASKS)
+        return self._unless("fused_loss", self._words.fused_loss) if can_fuse and self._place is Place.LOGITS else None
 
-    def _shard(self, *, states_only: bool = False) -> Remedy:
-        setup = self._setup
-        if not self._device.shards:
+    def _shard(self) -> Remedy:
+        if not (self._device.shards and self._words.has_zero):
             return None
-        if not self._words.has_zero:
-            return self._words.split_model
-        if self._is_sharded:
-            return "shard over more devices"
         # An adapter's gradients and optimizer state are too small to be worth sharding.
-        if states_only and "lora" not in setup.uses and (setup.zero_stage or 0) < 2:
-            return "shard gradients and optimizer state over several devices with ZeRO-2"
-        return "shard the weights over several devices with ZeRO-3"
+        has_states = self._place is Place.OPTIMIZER and not self._uses("lora")
+        if self._is_sharded:
+            return "shard over more devices, at the same effective batch"
+        if has_states and (self._setup.zero_stage or 0) < 2:
+            return "shard gradients and optimizer state over several devices with ZeRO-2, at the same effective batch"
+        if self._place is Place.WEIGHTS and self._uses("teacher"):
+            return "put the student under ZeRO-3, since only then is the teacher sharded as it loads"
+        return "shard the weights over several devices with ZeRO-3, at the same effective batch"
 
     def _offload(self) -> Remedy:
-        if not self._device.shards or ("lora" in self._setup.uses and not self._is_sharded):
+        """In a step, it comes after sharding. An adapter alone leaves nothing worth moving."""
+        is_early = self._failure.phase not in (Phase.LOAD, Phase.OPTIMIZER, Phase.GENERATE)
+        if not self._device.shards or (not self._is_sharded and (is_early or self._uses("lora"))):
             return None
         return self._unless("offload", self._words.offload)
+
+    def _teacher(self) -> list[Remedy]:
+        if not self._uses("teacher"):
+            return []
+        can_shard = self._setup.zero_stage in (1, 2) and not self._uses("sharded_teacher")
+        return [
+            self._unless("teacher_offload", self._words.teacher_offload),
+            self._words.shard_teacher if can_shard else None,
+        ]
+
+    def _keep_sharded(self) -> Remedy:
+        return self._unless("generates_sharded", self._words.keep_sharded) if self._setup.zero_stage == 3 else None
+
+    def _server(self) -> Remedy:
+        return self._unless("vllm_server", "run vLLM as a server on other devices")
 
     def _lora(self) -> Remedy:
         return self._unless("lora", "train with LoRA")
 
     def _quantise(self) -> Remedy:
         return self._unless("quantisation", self._words.quantise) if self._device.has_kernels else None
-
-    def _room_from_vllm(self) -> Remedy:
-        if "vllm" not in self._setup.uses or "vllm_server" in self._setup.uses:
-            return None
-        return self._unless("vllm_sleep", self._words.vllm_sleep) or f"lower {self._words.vllm_share}"
 
     def _media(self) -> Remedy:
         setup, words = self._setup, self._words

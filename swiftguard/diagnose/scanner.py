@@ -177,7 +177,7 @@ class Scanner:
             log = decode(self._excerpt(0)[0])
             setup = read_setup(self._command, log, cause.frames, cause.report, in_vision=failure.in_vision)
             failure = replace(failure, setup=setup)
-        return replace(failure, advice=advise(failure))
+        return replace(failure, advice=advise(failure, offers_guard=self._command is None))
 
     def _find_cause(self) -> Cause | None:
         # An advance need not be a recovery: a sibling rank can finish the step in which another failed, and the

@@ -57,6 +57,9 @@ KERNEL_ASSERTION = r"block: \[[\d,]+\], thread: \[[\d,]+\],? Assertion `|Device-
 
 # Any lead that opens no quotation.
 _LEAD = r"[^'\"`{]{0,200}?"
+_EXIT_CODE = (
+    r"(?:(?i:(?:exit(?:ed)?|return(?:ed)?)(?: with)?[ _-]?(?:code|status))|退出码|返回码)(?: is| was|[为是])?[ :=：]*"
+)
 
 SIGNATURES = (
     # Shared memory
@@ -110,7 +113,7 @@ SIGNATURES = (
     _kill(*_KILLED, r"(?:.{0,200}[:：] ?\d+ +)?(?:Killed|已杀死)(?::? 9)?(?:$|  )"),
     _kill(*_KILLED, r"(?:\+ +)?(?:\d+ )?Killed  |(?:zsh: |\d+ )killed "),
     _kill(*_KILLED, r"srun: error: .{0,200}: Killed|.{0,100}on signal 9 \(Killed\)"),
-    _kill(*_KILLED, _LEAD + r"(?i:exit(?:ed with)?[ _]?(?:code|status)):? *(?:137|-9)\b"),
+    _kill(*_KILLED, _LEAD + rf"(?:{_EXIT_CODE}(?:137|-9)|(?:by|with|received) (?:signal:? )?SIGKILL|by signal 9)\b"),
     # What follows from another process's failure
     Signature(*_CONSEQUENCE, r"ChildFailedError|CalledProcessError|ProcessRaisedException|ProcessExitedException"),
     Signature(*_CONSEQUENCE, r"Connection (?:closed|reset) by peer|Broken pipe|^EOFError|remote process exited"),
@@ -124,6 +127,7 @@ SIGNATURES = (
     # Stopped from outside
     Signature(*_STOPPED, r"^KeyboardInterrupt|SignalException"),
     Signature(*_STOPPED, _LEAD + r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED|Terminated$", printed=True),
+    Signature(*_STOPPED, _LEAD + _EXIT_CODE + r"(?:143|-15)\b|Hangup$", printed=True),
     # Failures with no traceback
     Signature(*_ERROR, r"libgomp: Thread creation failed", printed=True),
     Signature(*_ERROR, r"(?:.{0,200}: +\d+ +)?(?:Segmentation fault|Illegal instruction)(?:$| +\(|  )", printed=True),
