@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from swiftguard.core import Setup
 from swiftguard.diagnose.places import Place
-from swiftguard.knobs import KNOBS
 from swiftguard.runtime.shared import traits
+from swiftguard.runtime.shared.knobs import KNOBS
 
 _IN_LAYERS = (Place.ACTIVATIONS, Place.GRADIENTS)
 # What each knob does, and the places that it relieves.

@@ -13,8 +13,8 @@ from swiftguard.core import Failure, Phase
 from swiftguard.diagnose.dialects import ACCELERATORS, DIALECTS
 from swiftguard.diagnose.places import Place
 from swiftguard.diagnose.traits import GENERATING_TASKS, PAIRED_TASKS
-from swiftguard.knobs import KNOBS, Saves, Tier
 from swiftguard.runtime.shared import traits
+from swiftguard.runtime.shared.knobs import KNOBS, Saves, Tier
 
 Remedy = str | None  # None: it does not apply
 

@@ -20,7 +20,7 @@ from swiftguard.frameworks.command.topology import LOOPBACK, Topology, count_dev
 from swiftguard.frameworks.hf_trainer import attach_config
 from swiftguard.frameworks.pitfalls import idle_quantisation
 from swiftguard.frameworks.writing import TrialRun
-from swiftguard.knobs import Settings
+from swiftguard.runtime.shared.knobs import Settings
 
 _PROGRAMS = ("llamafactory-cli", "lmf")
 _PACKAGES = ("llamafactory.cli", "llamafactory.launcher")
@@ -67,7 +67,7 @@ class LlamaFactoryCommand(program.ProgramCommand):
                 )
         return replace(command, argv=tuple(shorter.get(word, word) for word in command.argv))
 
-    def _read_command(self, invocation: Invocation, versions: Mapping[str, str]) -> None:
+    def _read_command(self, invocation: Invocation) -> None:
         self._takes_rank_variables = _subcommand(invocation) is not None and not invocation.launcher.distributes
         if _subcommand(invocation):
             invocation.take_subcommand()
@@ -77,7 +77,7 @@ class LlamaFactoryCommand(program.ProgramCommand):
             parts = (word.partition("=") for word in overrides)
             items = (Flag(key, [value], joined=True) if equals else Flag("", [key]) for key, equals, value in parts)
             arguments.flags.items = [Flag("", [path]), *items]
-            self._attach(invocation, arguments.flags.items[0])
+            invocation.take_config(arguments.flags.items[0], self.NAME)
             arguments.edits_the_file = True
             if dashed := next((word for word in overrides if word.startswith("-")), None):
                 arguments.problems.append(f"after a config file, LLaMA-Factory takes key=value, and not {dashed}")

@@ -6,7 +6,7 @@ import pytest
 
 from swiftguard.core import Command
 from swiftguard.diagnose import Scanner, diagnose_text
-from swiftguard.knobs import KNOBS
+from swiftguard.runtime.shared.knobs import KNOBS
 from tests.diagnose.shapes import BACKWARD, EVAL, FORWARD, LOAD, LOSS, OPTIMIZER, STEP, allocator_message, traceback
 from tests.diagnose.test_advice import FACTORY, MEGATRON, RUN_SH, SCRIPT, SMALLER_BATCH, TRL, check, tower
 
