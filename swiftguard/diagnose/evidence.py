@@ -35,6 +35,10 @@ class Evidence(NamedTuple):
         digits = self.last(pattern)
         return int(digits) if digits else None
 
+    def amount(self, name: str, default: float) -> float:
+        value = self.option(name)
+        return value if isinstance(value, float) else default
+
     def option(self, name: str) -> bool | float | str | None:
         """Its last value. A flag that stands alone is true."""
         spelt = name.replace("_", "[-_]")

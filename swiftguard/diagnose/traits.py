@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from swiftguard.diagnose.evidence import IS, Evidence, Sign
-from swiftguard.runtime.shared import rollout_rules
+from swiftguard.runtime.shared import rollout_rules, traits
 
 PAIRED_TASKS = ("dpo", "kto", "orpo", "cpo", "simpo")
 GENERATING_TASKS = ("grpo", "gkd", "ppo", "rloo", "online_dpo", "distillation")
@@ -58,13 +58,10 @@ def read_traits(seen: Evidence, trainer: str | None, task: str | None) -> tuple[
     sources = (
         {name: seen.shows(sign) for name, sign in _SIGNS.items()},
         {name: seen.option(option) for name, option in _OPTIONS.items()},
-        {loss: loss in losses for loss in ("online_contrastive", "bnpo", "bco_pair")},
-        {own: task == own for own in ("kto", "ppo", "gkd")},
+        traits.of_objective(task, losses, seen.amount),
         {
             "infonce": takes_negatives and seen.option("INFONCE_USE_BATCH") not in (False, 0),
-            "aot": any(loss.startswith("aot") for loss in losses),
             "router_loss": _has_router_loss(seen, trainer),
-            "likelihood_term": _has_likelihood_term(seen, task, losses) and str(task).upper(),
             "megatron": is_megatron,
             "mean_of_each_batch": is_megatron and seen.option("calculate_per_token_loss") is False,
         },
@@ -85,12 +82,6 @@ def _has_router_loss(seen: Evidence, trainer: str | None) -> bool:
         return bool(has_experts if coefficient is None else coefficient)
     # The others pass over the one that is printed with the config, in double quotes.
     return bool(seen._replace(log=seen.log.replace('"router_aux_loss_coef"', "")).option("router_aux_loss_coef"))
-
-
-def _has_likelihood_term(seen: Evidence, task: str | None, losses: list[str]) -> bool:
-    if task in ("cpo", "simpo"):
-        return seen.option("cpo_alpha") != 0
-    return task == "orpo" or (task == "dpo" and bool("sft" in losses or seen.option("rpo_alpha")))
 
 
 def _of_the_optimizer(seen: Evidence) -> dict[str, object]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from swiftguard.frameworks.command.arguments import FALSE_WORDS, Arguments, as_scalar
-from swiftguard.runtime.shared import rollout_rules
+from swiftguard.runtime.shared import rollout_rules, traits
 
 # With the name by which each is known.
 GENERATING_TASKS = {
@@ -19,12 +19,9 @@ _ROUTER_LOSS_FLAGS = ("router_aux_loss_coef", "moe_aux_loss_coef", "moe_aux_loss
 def traits_of(task: str, losses: list[str], arguments: Arguments, variables: Mapping[str, str]) -> dict[str, object]:
     samples = task != "gkd" or arguments.number("lmbda", 0.5) > 0 or arguments.boolean("seq_kd")
     return {
-        **{loss: loss in losses for loss in ("online_contrastive", "bnpo", "bco_pair")},
-        **{own: task == own for own in ("kto", "ppo", "gkd")},
+        **traits.of_objective(task, losses, arguments.number),
         "infonce": "infonce" in losses and variables.get("INFONCE_USE_BATCH", "true").lower() not in FALSE_WORDS,
-        "aot": {"aot", "aot_pair", "aot_unpaired"}.intersection(losses),
         "router_loss": any(arguments.number(name, 0) > 0 for name in _ROUTER_LOSS_FLAGS),
-        "likelihood_term": _has_likelihood_term(task, losses, arguments) and task,
         "generates": GENERATING_TASKS.get(task),
         "trains_on_samples": samples and GENERATING_TASKS.get(task),
         "evaluates_samples": task in GENERATING_TASKS,
@@ -54,9 +51,3 @@ def keep_generation_batch(arguments: Arguments, rows_before: int, rows_after: in
         arguments.set("generation_batch_size", steps * rows_before)
     else:
         arguments.set("steps_per_generation", scaled)
-
-
-def _has_likelihood_term(task: str, losses: list[str], arguments: Arguments) -> bool:
-    if task in ("cpo", "simpo"):
-        return arguments.number("cpo_alpha", 1) != 0
-    return task == "orpo" or (task == "dpo" and ("sft" in losses or arguments.number("rpo_alpha", 0) != 0))
