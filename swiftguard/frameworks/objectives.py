@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from swiftguard.frameworks.command.arguments import FALSE_WORDS, Arguments, as_scalar
-from swiftguard.runtime.shared import rollout_rules, traits
+from swiftguard.runtime.shared import loss_rules, rollout_rules
 
 # With the name by which each is known.
 GENERATING_TASKS = {
@@ -19,7 +19,7 @@ _ROUTER_LOSS_FLAGS = ("router_aux_loss_coef", "moe_aux_loss_coef", "moe_aux_loss
 def traits_of(task: str, losses: list[str], arguments: Arguments, variables: Mapping[str, str]) -> dict[str, object]:
     samples = task != "gkd" or arguments.number("lmbda", 0.5) > 0 or arguments.boolean("seq_kd")
     return {
-        **traits.of_objective(task, losses, arguments.number),
+        **loss_rules.traits_of(task, losses, arguments.number),
         "infonce": "infonce" in losses and variables.get("INFONCE_USE_BATCH", "true").lower() not in FALSE_WORDS,
         "router_loss": any(arguments.number(name, 0) > 0 for name in _ROUTER_LOSS_FLAGS),
         "generates": GENERATING_TASKS.get(task),

@@ -5,7 +5,7 @@ A command's reader reports the traits that its flags show, and an adapter those 
 
 from __future__ import annotations
 
-from typing import Callable, Mapping, Sequence
+from typing import Mapping
 
 # By name. A trait holds if its value is true, and that value fills the `{}` of its reason.
 Traits = Mapping[str, object]
@@ -145,20 +145,6 @@ TRAITS = {
     "loads_its_reference": (RESUME, "the checkpoint would become the reference model too"),
     "loses_its_head": (RESUME, "LLaMA-Factory cannot resume a reward model"),
 }
-
-
-def of_objective(task: str | None, losses: Sequence[str], number: Callable[[str, float], float]) -> dict[str, object]:
-    """For a command and a log alike. `number` gives an option's value, or else the default."""
-    if task in ("cpo", "simpo"):
-        has_likelihood_term = number("cpo_alpha", 1) != 0
-    else:
-        has_likelihood_term = task == "orpo" or (task == "dpo" and ("sft" in losses or number("rpo_alpha", 0) != 0))
-    return {
-        **{loss: loss in losses for loss in ("online_contrastive", "bnpo", "bco_pair")},
-        **{own: task == own for own in ("kto", "ppo", "gkd")},
-        "aot": {"aot", "aot_pair", "aot_unpaired"}.intersection(losses),
-        "likelihood_term": has_likelihood_term and str(task).upper(),
-    }
 
 
 def why_not(wanted: int, traits: Traits) -> str | None:
