@@ -1,4 +1,4 @@
-"""A rollout server that a script starts, and whether its training then takes the same devices."""
+"""A rollout or teacher server that a script starts, and whether its training then takes the same devices."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from swiftguard.core import Job
 
-_SERVER = re.compile(r"(?:^|[ /])(?:swift(?: |[./]cli[./])rollout|trl(?: |[./]scripts[./])vllm[-_]serve)\b")
+_SERVER = re.compile(r"(?:^|[ /])(?:swift(?: |[./]cli[./])(?:rollout|deploy)|trl(?: |[./]scripts[./])vllm[-_]serve)\b")
 _SIZE = re.compile(r"--(?:vllm_)?(?:tensor|pipeline|data)[-_]parallel[-_]size[= ](\d{1,2})\b")
 
 
@@ -31,8 +31,8 @@ def shared_devices(job: Job, folder: Path) -> list[str]:
     if not shared:
         return []
     return [
-        f"The rollout server and the training both use GPU {', '.join(shared)}, and vLLM takes most of its memory. "
-        "Give each its own CUDA_VISIBLE_DEVICES, or use --vllm_mode colocate with no server."
+        f"The script's server and the training both use GPU {', '.join(shared)}, and vLLM takes most of its memory. "
+        "Give each its own CUDA_VISIBLE_DEVICES. For rollouts, --vllm_mode colocate needs no server."
     ]
 
 

@@ -78,14 +78,19 @@ def main(session_folder: str, argv: list[str]) -> NoReturn:
     wording.show_paths_from(session["cwd"])
     console.send(TookOver(os.getpid(), signal.getsignal(signal.SIGHUP) is signal.SIG_IGN))
     result, explanation = Result(0), None
+
+    def clashes() -> list[str]:
+        """Asked as late as can be, since a server in the background may have only just started."""
+        return servers.shared_devices(training.job, folder) if training else []
+
     try:
         if session["action"] == "explain":
             os.environ.clear()
             os.environ.update(environ)
             explanation = entry.explain(command, request.policy, console)
-            explanation["warnings"] += servers.shared_devices(training.job, folder) if training else []
+            explanation["warnings"] += clashes()
         else:
-            for warning in servers.shared_devices(training.job, folder) if training else []:
+            for warning in clashes():
                 console.warn(warning)
             result = entry.guard(command, _numbered(replace(request, timeout=None), folder), console, environ)
     except UserError as error:

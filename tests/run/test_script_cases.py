@@ -51,8 +51,9 @@ def test_case(machine, tmp_path_factory, case, installed):
         ("CUDA_VISIBLE_DEVICES=$CARD swift rollout", "CUDA_VISIBLE_DEVICES=0,1 NPROC_PER_NODE=2 swift rlhf", []),
         ("CUDA_VISIBLE_DEVICES=$CARD swift rollout", "NPROC_PER_NODE=3 swift rlhf", ["2"]),
         ("trl vllm-serve --tensor-parallel-size 2", "CUDA_VISIBLE_DEVICES=1,2 trl grpo --num_processes 2", ["1"]),
+        ("CUDA_VISIBLE_DEVICES=$CARD swift deploy", "CUDA_VISIBLE_DEVICES=2 swift rlhf", ["2"]),
     ],
-    ids=["apart", "unselected", "wide"],
+    ids=["apart", "unselected", "wide", "teacher"],
 )
 def test_a_rollout_server_on_a_card_of_the_training(machine, server, training, shared):
     machine.remove_driver()
