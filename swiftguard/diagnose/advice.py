@@ -8,21 +8,23 @@ from collections.abc import Sequence
 from swiftguard.core import GIB, Failure, Kind, Phase, Setup
 from swiftguard.diagnose.dialects import ACCELERATORS, DIALECTS
 from swiftguard.diagnose.guard_offer import guard_offer
-from swiftguard.diagnose.places import IN_A_STEP, Place, place_of
+from swiftguard.diagnose.places import IN_A_STEP, Place, is_in_tower, place_of
 from swiftguard.diagnose.remedies import Options, Remedies, Remedy
 from swiftguard.diagnose.reports import read_report
-from swiftguard.diagnose.signatures import KERNEL_ASSERTION, Priority
+from swiftguard.diagnose.signatures import EXIT_CODE, KERNEL_ASSERTION, Priority
 
 _NOT_MEMORY = "This is not a memory failure, so smaller settings will not cure it."
 # By the message. The first that matches counts.
 _FOR_OTHER_ERRORS = {
     rf"{KERNEL_ASSERTION}|device-side assert": f"{_NOT_MEMORY} A kernel's assertion failed, as it does for a token id, "
     "position or label that is out of range. Run with CUDA_LAUNCH_BLOCKING=1 to find the operation.",
+    r"SIG(?:SEGV|ILL|FPE)|(?:exitcode|return code)[ :=]+-(?:11|4|8)\b": "A process crashed in native code, which "
+    "a lack of GPU memory seldom causes. Run with PYTHONFAULTHANDLER=1 to find where.",
     r"DUE TO TIME LIMIT": "The scheduler ended the job at its time limit. Ask for more time, and resume it.",
     r"^KeyboardInterrupt|got signal: 2\b": "The run was interrupted from outside, as by Ctrl-C.",
     r"got signal: 1\b|SIGHUP|^Hangup": "The run was stopped from outside by SIGHUP, as when its terminal closes. "
     "Start it under tmux or setsid: torchrun does not heed nohup.",
-    r"got signal: 15\b|SIGTERM|Terminated\b|CANCELLED|(?i:code|status)\W{1,3}(?:143|-15)\b": "The run was stopped from "
+    rf"signal:? 15\b|SIGTERM|Terminated\b|CANCELLED|{EXIT_CODE}(?:143|-15)\b": "The run was stopped from "
     "outside, and the log does not say why. A scheduler does that at a time limit or to preempt a job, and so does a "
     "watchdog when the host runs out of RAM, as it may in a save: check the scheduler's record of the job, or dmesg.",
 }
@@ -42,7 +44,7 @@ def advise(failure: Failure, *, offers_guard: bool = False) -> str | None:
         remedies = ["enlarge it (docker run --shm-size 16g, or --ipc host)", _fewer_workers(failure.setup)]
         return f"Shared memory (/dev/shm) is full; GPU settings will not help. {_sentence(remedies)}"
     if failure.kind is Kind.KILLED:
-        offload = ", which this job's CPU offload needs much of" * ("offload" in failure.setup.uses)
+        offload = ", which this job's CPU offload needs much of" if "offload" in failure.setup.uses else ""
         return (
             "The process got SIGKILL, and the log does not say why. The usual cause is the host running out of RAM"
             f"{offload}: check dmesg, or the scheduler's record of the job."
@@ -70,9 +72,11 @@ def _for_device(failure: Failure, offers_guard: bool) -> str:
         remedies = Remedies([f"{option}, since {unused / GIB:.1f} GiB is reserved but unused"]).then(remedies)
     if offers_guard:
         remedies = Remedies([guard_offer(failure.setup, place)]).then(remedies)
-    # vLLM draws other samples with another share of the device.
-    uses_vllm = failure.in_vllm or "vllm" in failure.setup.uses
-    return _worded(_what_ran_out(failure, place), remedies, "up to which samples are drawn, " * uses_vllm)
+    uses = failure.setup.uses
+    changes_vllm = place is Place.VLLM_SERVER or ("vllm_server" not in uses and (failure.in_vllm or "vllm" in uses))
+    return _worded(
+        _what_ran_out(failure, place), remedies, "though vLLM may draw other samples, " if changes_vllm else ""
+    )
 
 
 def _for_neighbours(failure: Failure) -> str | None:
@@ -80,22 +84,25 @@ def _for_neighbours(failure: Failure) -> str | None:
     if not (others and capacity and others > capacity // 10):
         return None
     lister = ACCELERATORS[setup.accelerator].lister
-    has_server = {"vllm", "vllm_server"} <= set(setup.uses) or "server_log" in setup.uses
-    return (
+    advice = (
         f"Other processes hold {others / GIB:.1f} GiB of this device's {capacity / GIB:.1f} GiB. "
         f"Find them{f' with {lister}' if lister else ''} and stop them, or choose a free device."
-        + " The rollout server and the trainer each need devices of their own."
-        * has_server
     )
+    if {"vllm", "vllm_server"} <= set(setup.uses) or "server_log" in setup.uses:
+        advice += " The rollout server and the trainer each need devices of their own."
+    return advice
 
 
 def _what_ran_out(failure: Failure, place: Place) -> str:
     setup = failure.setup
-    if place is Place.EVALUATION:
-        return place.value + ", though its batch is already 1" * (setup.eval_batch_size == 1)
-    if place in IN_A_STEP:
-        return place.value + ", though the micro-batch is already 1" * (setup.batch_size == 1)
-    return place.value + ", in the vision tower" * (failure.in_vision and setup.medium != "audio")
+    words = place.value
+    if place is not Place.TOWER and is_in_tower(failure):
+        words += ", in the vision tower"
+    if place is Place.EVALUATION and setup.eval_batch_size == 1:
+        words += ", though its batch is already 1"
+    if place in IN_A_STEP and setup.batch_size == 1:
+        words += ", though the micro-batch is already 1"
+    return words
 
 
 def _worded(cause: str, remedies: Remedies, caveat: str) -> str:
@@ -121,7 +128,7 @@ def _fewer_workers(setup: Setup) -> Remedy:
 
 def _for_host(failure: Failure) -> str:
     setup = failure.setup
-    offload = "turn off CPU offload" + ", if it is on" * ("offload" not in setup.uses)
+    offload = "turn off CPU offload" if "offload" in setup.uses else "turn off CPU offload, if it is on"
     if failure.phase is Phase.LOAD:
         remedies: list[Remedy] = ["start fewer ranks on this node", offload]
     else:

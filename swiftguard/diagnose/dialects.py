@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 class Dialect:
     """The defaults name no setting, and serve a training loop that is not known."""
 
-    batch: str = "lower the per-device batch size and raise gradient accumulation by the same factor"
+    batch: str = "lower the per-device batch size{now} and raise gradient accumulation by the same factor"
     eval_batch: str | None = "lower the evaluation batch size"
     gathered_predictions: str | None = None
     checkpointing: str = "turn on gradient checkpointing"
@@ -20,14 +20,12 @@ class Dialect:
     sdpa: str | None = "use sdpa attention in place of eager"
     flash: str | None = "use flash attention"
     fused_loss: str | None = "use a fused or chunked loss"
-    fuses_pairs: bool = True  # in DPO and its kin
     has_zero: bool = True
     split_model: str | None = None  # where there is no ZeRO
     offload: str = "turn on CPU offload"
     sequence_parallel: str | None = None
     length: str = "the maximum length"
     completions: str = "the maximum length of the completions"
-    completions_of: Mapping[str | None, str] = field(default_factory=dict)  # for a task that calls it otherwise
     keep_sharded: str | None = None  # as it generates, under ZeRO-3
     teacher_offload: str | None = None
     shard_teacher: str | None = None
@@ -47,10 +45,17 @@ class Dialect:
     server_length: str = "--max-model-len"
     server_sequences: str | None = "--max-num-seqs"
     server_split: str = "--tensor-parallel-size"
+    # The only tasks that have a setting, by its field. None is plain fine-tuning.
+    tasks_with: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
+    completions_of: Mapping[str | None, str] = field(default_factory=dict)  # for a task that calls it otherwise
+
+    def for_task(self, task: str | None) -> Dialect:
+        lacking: dict[str, Any] = {name: None for name, tasks in self.tasks_with.items() if task not in tasks}
+        return replace(self, completions=self.completions_of.get(task, self.completions), **lacking)
 
 
 _TRANSFORMERS = Dialect(
-    batch="lower per_device_train_batch_size and raise gradient_accumulation_steps by the same factor",
+    batch="lower per_device_train_batch_size{now} and raise gradient_accumulation_steps by the same factor",
     eval_batch="lower per_device_eval_batch_size",
     gathered_predictions="set eval_accumulation_steps 1 if predictions are kept for metrics",
     sdpa="load the model with attn_implementation sdpa in place of eager",
@@ -62,7 +67,15 @@ _TRL = replace(
     _TRANSFORMERS,
     length="max_length",
     completions="max_completion_length",
-    completions_of={"gkd": "max_new_tokens or max_length", "online_dpo": "max_new_tokens", "ppo": "response_length"},
+    tasks_with={
+        "fused_loss": (None, "dpo", "kto", "grpo", "gkd"),
+        "keep_sharded": ("grpo", "rloo", "online_dpo", "ppo", "distillation"),
+    },
+    completions_of={
+        **dict.fromkeys(("online_dpo", "nash_md", "xpo"), "max_new_tokens"),
+        "gkd": "max_new_tokens or max_length",
+        "ppo": "response_length",
+    },
     keep_sharded="generate without gathering the weights (ds3_gather_for_generation false), which is slow",
     server_share="--gpu_memory_utilization",
     server_length="--max_model_len",
@@ -95,14 +108,14 @@ _MS_SWIFT = replace(
     sdpa="use --attn_impl sdpa in place of eager",
     flash="use --attn_impl flash_attn",
     fused_loss="fuse the loss (--use_liger_kernel true)",
-    fuses_pairs=False,
+    tasks_with={"fused_loss": (None, "grpo", "gkd"), "sequence_parallel": (None, "dpo", "grpo")},
     sequence_parallel="spread each row over ranks (--sequence_parallel_size)",
     shard_teacher="shard the teacher (--teacher_deepspeed zero3)",
     sync_in_parts="gather them a few layers at a time (set or raise --move_model_batches)",
     **_IN_ALL_OF_SWIFT,
 )
 _MEGATRON = Dialect(
-    batch="lower micro_batch_size and keep global_batch_size, up to the order of the rows",
+    batch="lower micro_batch_size{now} and keep global_batch_size, which may reorder the rows",
     eval_batch=None,
     checkpointing="turn on full recomputation "
     "(recompute_granularity full, recompute_method uniform, recompute_num_layers 1)",
@@ -133,21 +146,21 @@ DIALECTS = {
         sdpa="set flash_attn: sdpa in place of eager attention",
         flash="set flash_attn: fa2",
         fused_loss="fuse the loss (enable_liger_kernel: true)",
-        fuses_pairs=False,
+        tasks_with={"fused_loss": (None,)},
         length="cutoff_len",
         image_caps="image_max_pixels",
         video_caps="video_maxlen, video_fps or video_max_pixels",
     ),
     "axolotl": replace(
         _TRL,
-        batch="lower micro_batch_size and raise gradient_accumulation_steps by the same factor",
+        batch="lower micro_batch_size{now} and raise gradient_accumulation_steps by the same factor",
         eval_batch="lower eval_batch_size",
         gathered_predictions=None,
         checkpointing="set gradient_checkpointing: true",
         sdpa=Dialect.sdpa,
         flash=Dialect.flash,
         fused_loss="chunk the loss (chunked_cross_entropy: true)",
-        fuses_pairs=False,
+        tasks_with={"fused_loss": (None,)},
         sequence_parallel="spread each row over ranks (context_parallel_size)",
         length="sequence_len",
         completions="max_completion_length under `trl`",

@@ -45,9 +45,9 @@ class Evidence(NamedTuple):
         if name not in self.log and name.replace("_", "-") not in self.log:
             return None
         # The name comes first, since a pattern that begins with plain text is found many times faster.
-        text = self.last(rf"{spelt}(?<!\w{spelt})(?:{IS}\[?(\w[\w./+-]{{0,199}})|{ON})")
+        text = self.last(rf"{spelt}(?<!\w{spelt})(?:{IS}\[?([./]{{0,3}}\w[\w./+-]{{0,199}})|{ON})")
         if text is None:
             return None
-        if re.fullmatch(r"\d+\.?\d*(?:e[+-]?\d+)?", text):
+        if re.fullmatch(r"(?:\d+\.?|\.\d)\d*(?:e[+-]?\d+)?", text):
             return float(text)
         return _WORDS.get(text.lower(), text)

@@ -26,10 +26,11 @@ def guard_offer(setup: Setup, place: Place) -> str | None:
     is_taken = setup.trainer and setup.accelerator == "CUDA" and not traits.why_not(traits.SEARCH | traits.GUARD, known)
     if not is_taken or "swiftguard" in setup.uses:
         return None
+    is_before_the_head = place is Place.EVALUATION and "logits" not in setup.uses
     is_spent = {
         "eval_batch_size": setup.eval_batch_size == 1 or traits.why_not(traits.BATCH | traits.EVAL_BATCH, known),
         "batch_size": setup.batch_size == 1 or traits.why_not(traits.BATCH, known),
-        "chunked_loss": "fused_loss" in setup.uses or "infonce" in known,
+        "chunked_loss": "fused_loss" in setup.uses or "infonce" in known or is_before_the_head,
         "checkpointing": setup.checkpointing is not False,
         "vision_checkpointing": not {"trained_tower", "no_tower_checkpointing"} <= set(setup.uses),
         "tiled_mlp": "router_loss" in known,
@@ -40,4 +41,5 @@ def guard_offer(setup: Setup, place: Place) -> str | None:
     if not cures:
         return None
     *others, last = cures
-    return f"run the command under swiftguard, which {', '.join(others)}{' and ' * bool(others)}{last}"
+    listed = f"{', '.join(others)} and {last}" if others else last
+    return f"run the command under swiftguard, which {listed}"

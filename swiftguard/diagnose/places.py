@@ -19,6 +19,7 @@ class Place(Enum):
     EVALUATION = "Evaluation ran out of memory"
     SAVE = "Gathering the state for a checkpoint ran out of memory, so a smaller batch will not help"
     GENERATION = "Generation ran out of memory"
+    REWARD = "A reward model ran out of memory as it scored the completions"
     WEIGHT_SYNC = "The trainer ran out of memory as it gathered the weights for vLLM"
     COLOCATED_VLLM = "vLLM and training do not fit on the device together"
     VLLM_SERVER = "The vLLM server ran out of memory on its own devices"
@@ -40,19 +41,25 @@ _OF_PHASE = {
 }
 
 
+def is_in_tower(failure: Failure) -> bool:
+    return failure.in_vision and failure.setup.medium != "audio"
+
+
 def place_of(failure: Failure) -> Place:
     setup, place = failure.setup, _OF_PHASE[failure.phase]
     if failure.vllm_lacks_cache:
         return Place.VLLM_CACHE
-    if failure.in_vllm and "weight_sync" in setup.uses:
+    if failure.in_vllm and "weight_sync" in setup.uses and "waking" not in setup.uses:
         return Place.WEIGHT_SYNC
     if "in_server" in setup.uses:
         return Place.VLLM_SERVER
     if failure.in_vllm:
         return Place.VLLM_SERVER if {"server_log", "vllm_server"} & set(setup.uses) else Place.COLOCATED_VLLM
+    if "rewarding" in setup.uses:
+        return Place.REWARD
     if place not in IN_A_STEP:
         return place
-    if failure.in_vision and setup.medium != "audio":
+    if is_in_tower(failure):
         return Place.TOWER
     if "infonce" in dict(setup.traits):  # it has no vocabulary
         return Place.ACTIVATIONS if place is Place.LOGITS else place

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from swiftguard.core import Failure, Phase
 from swiftguard.diagnose.dialects import ACCELERATORS, DIALECTS
-from swiftguard.diagnose.places import Place
-from swiftguard.diagnose.traits import GENERATING_TASKS, PAIRED_TASKS
+from swiftguard.diagnose.places import Place, is_in_tower
+from swiftguard.diagnose.traits import generates
 from swiftguard.runtime.shared import traits
 from swiftguard.runtime.shared.knobs import KNOBS, Saves, Tier
 
@@ -39,7 +39,7 @@ class Options:
         self._failure = failure
         self._place = place
         self._setup = failure.setup
-        self._words = DIALECTS[failure.setup.trainer]
+        self._words = DIALECTS[failure.setup.trainer].for_task(failure.setup.task)
         self._device = ACCELERATORS[failure.setup.accelerator]
 
     def remedies(self) -> Remedies:
@@ -49,6 +49,7 @@ class Options:
             Place.SAVE: self._for_save,
             Place.EVALUATION: self._for_evaluation,
             Place.GENERATION: self._for_generation,
+            Place.REWARD: self._for_reward,
             Place.WEIGHT_SYNC: self._for_weight_sync,
             Place.COLOCATED_VLLM: self._for_colocated_vllm,
             Place.VLLM_SERVER: self._for_server,
@@ -76,15 +77,16 @@ class Options:
         return Remedies(self._teacher(), [liger, spread]).then(knobs)
 
     def _for_weights(self) -> Remedies:
-        smaller = "choose a smaller model" + " or teacher" * self._uses("teacher")
-        return self._knobs(Saves.STATE).then(Remedies(lossy=[self._lora(), self._quantise(), smaller]))
+        smaller = "choose a smaller model or teacher" if self._uses("teacher") else "choose a smaller model"
+        lossy = [self._lora(), self._quantise(), smaller]
+        return Remedies([self._shard_teacher()]).then(self._knobs(Saves.STATE)).then(Remedies(lossy=lossy))
 
     def _for_optimizer(self) -> Remedies:
         small = self._unless("small_optimizer", self._words.small_optimizer) if self._device.has_kernels else None
         return self._knobs(Saves.STATE).then(Remedies(lossy=[self._lora(), small]))
 
     def _for_save(self) -> Remedies:
-        how = " (stage3_gather_16bit_weights_on_model_save false)" * (self._setup.zero_stage == 3)
+        how = " (stage3_gather_16bit_weights_on_model_save false)" if self._setup.zero_stage == 3 else ""
         return Remedies([f"save sharded checkpoints{how} and merge them afterwards", "save only the adapter, if any"])
 
     def _for_evaluation(self) -> Remedies:
@@ -93,9 +95,13 @@ class Options:
 
     def _for_generation(self) -> Remedies:
         """The whole generation batch runs at once, whatever the micro-batch."""
-        fewer = "generate fewer completions at a time" + " (generation_batch_size)" * self._has_generation_batch
-        lossy = [self._media(), fewer, self._length()]
+        lossy = [self._media(), self._fewer_completions(), self._length()]
         return Remedies([self._keep_sharded(), self._attention(), *self._teacher()], lossy)
+
+    def _for_reward(self) -> Remedies:
+        """It gets a rank's whole generation batch too."""
+        lossless = ["score them a few at a time, in a reward function of your own", "serve it from other devices"]
+        return Remedies(lossless, [self._fewer_completions(), self._length()])
 
     def _for_weight_sync(self) -> Remedies:
         """The trainer is offloaded only after this, and a vLLM that sleeps has not yet taken its cache back."""
@@ -112,13 +118,17 @@ class Options:
 
     def _for_colocated_vllm(self) -> Remedies:
         offload = self._unless("vllm_offload", self._words.vllm_offload)
+        if self._uses("loading"):  # its share bounds the cache, and not the weights
+            return Remedies([f"raise {self._words.vllm_split}", offload, self._server()])
         return self._knobs(Saves.VLLM).then(Remedies([offload, self._server()], [self._media()]))
 
     def _for_server(self) -> Remedies:
         words = self._words
         fewer = words.server_sequences and f"lower its {words.server_sequences}"
-        lossless = [f"lower its {words.server_share}", fewer, f"give it more devices ({words.server_split})"]
-        return Remedies(lossless, [self._media()])
+        wider = f"give it more devices ({words.server_split})"
+        if self._uses("loading"):
+            return Remedies([wider], ["choose a smaller model"])
+        return Remedies([f"lower its {words.server_share}", fewer, wider], [self._media()])
 
     def _for_cache(self) -> Remedies:
         words = self._words
@@ -165,7 +175,7 @@ class Options:
 
     @property
     def _generates(self) -> bool:
-        return self._setup.task in GENERATING_TASKS
+        return generates(self._setup.task)
 
     @property
     def _has_generation_batch(self) -> bool:
@@ -181,10 +191,17 @@ class Options:
         size = self._setup.batch_size
         if size == 1:
             return None
-        remedy = self._words.batch + (f" (it is {size} now)" if size else "")
-        remedy += ", at the same generation batch" * self._has_generation_batch
+        remedy = self._words.batch.format(now=f" (it is {size} now)" if size else "")
+        if self._has_generation_batch:
+            remedy += ", at the same generation batch"
         shows_no_arguments = size is None and not self._judged("batch_size", remedy).lossy
-        return remedy + " and unless loss_type is bnpo" * (self._setup.task == "grpo" and shows_no_arguments)
+        if self._setup.task == "grpo" and shows_no_arguments:
+            remedy += " and unless loss_type is bnpo"
+        return remedy
+
+    def _fewer_completions(self) -> Remedy:
+        remedy = "generate fewer completions at a time"
+        return f"{remedy} (generation_batch_size)" if self._has_generation_batch else remedy
 
     def _eval_batch(self) -> Remedy:
         if self._words.eval_batch is None:
@@ -192,15 +209,14 @@ class Options:
         return None if self._setup.eval_batch_size == 1 else f"{self._words.eval_batch}, which may shift eval_loss"
 
     def _length(self) -> Remedy:
-        if self._place is Place.TOWER:
+        if is_in_tower(self._failure):
             return None
-        if not self._generates:
-            return f"lower {self._words.length}"
-        return f"lower {self._words.completions_of.get(self._setup.task, self._words.completions)}"
+        return f"lower {self._words.completions if self._generates else self._words.length}"
 
     def _checkpointing(self) -> Remedy:
-        is_on = self._setup.checkpointing
-        return None if is_on else self._words.checkpointing + " if it is off" * (is_on is None)
+        if self._setup.checkpointing is None:
+            return f"{self._words.checkpointing} if it is off"
+        return None if self._setup.checkpointing else self._words.checkpointing
 
     def _vision_checkpointing(self) -> Remedy:
         """A frozen tower keeps no activations."""
@@ -221,8 +237,8 @@ class Options:
         return self._words.flash if kind != "flash" and self._device.has_kernels and saves_memory else None
 
     def _fused_loss(self) -> Remedy:
-        can_fuse = self._device.has_kernels and (self._words.fuses_pairs or self._setup.task not in PAIRED_TASKS)
-        return self._unless("fused_loss", self._words.fused_loss) if can_fuse and self._place is Place.LOGITS else None
+        helps = self._device.has_kernels and self._place is Place.LOGITS
+        return self._unless("fused_loss", self._words.fused_loss) if helps else None
 
     def _shard(self) -> Remedy:
         if not (self._device.shards and self._words.has_zero):
@@ -247,11 +263,13 @@ class Options:
     def _teacher(self) -> list[Remedy]:
         if not self._uses("teacher"):
             return []
-        can_shard = self._setup.zero_stage in (1, 2) and not self._uses("sharded_teacher")
-        return [
-            self._unless("teacher_offload", self._words.teacher_offload),
-            self._words.shard_teacher if can_shard else None,
-        ]
+        return [self._unless("teacher_offload", self._words.teacher_offload), self._shard_teacher()]
+
+    def _shard_teacher(self) -> Remedy:
+        """It has the student's stage, unless it is given its own."""
+        stage = self._setup.zero_stage
+        is_whole = self._uses("whole_teacher") or (stage in (1, 2) and not self._uses("sharded_teacher"))
+        return self._words.shard_teacher if self._uses("teacher") and is_whole else None
 
     def _keep_sharded(self) -> Remedy:
         return self._unless("generates_sharded", self._words.keep_sharded) if self._setup.zero_stage == 3 else None

@@ -62,11 +62,14 @@ FEATURES = {
     "video_settings": Sign(in_log=r"(?:Using environment variable `|\s)(?:VIDEO_\w+|FPS\w*|\w*FRAMES)[`=]"),
     "swiftguard": Sign(r"/swiftguard/runtime/", r"swiftguard: "),
     "logits": Sign(
-        r"\b(?:lm_head|output_layer|embed_out)\("
+        r"\b(?:lm_head|output_layer|embed_out)\(|cross_entropy|ForCausalLMLoss"
         r"|(?m:^)(?!.*(?:model|forward|self)\().*\b(?:(?:student|teacher|shift|all)_)?logits\b.*\Z"
     ),
     "generation": Sign(r"unwrap_model_for_generation|/transformers/generation/"),
     "weight_sync": Sign(r" (?:_move_\w+_to_vllm|sync_weights|_sync_fsdp\w+) |/vllm_client\.py"),
+    "waking": Sign(r"\bwake_up\b"),
+    "rewarding": Sign(r" (?:_compute_rewards_per_func|_calculate_rewards|get_reward) "),
+    "loading": Sign(r" load_(?:model|weights) "),
     "in_server": Sign(r"/swift/\S*/rollout\.py|/scripts/vllm_serve\.py|/vllm/entrypoints/openai/"),
     "server_log": Sign(in_log=r"swift(?:/cli/| )(?:rollout|deploy)\b"),
     "vllm": Sign(in_log=rf"Sleep mode freed|GPU KV cache size|# (?:GPU|cuda) blocks: |use_vllm{ON}"),
@@ -93,7 +96,7 @@ _SWITCHES = {
     "generates_sharded": ("ds3_gather_for_generation", False),
     "chooses_by_evaluation": ("load_best_model_at_end", True),
 }
-_SERVES = ("vllm-serve ", "vllm serve ", "Uvicorn running on", "vLLM API server")
+_SERVES = ("vllm-serve ", "vllm serve ", "Uvicorn running on", "vLLM API server", "(APIServer pid=", '"POST /')
 # A name or a file, or the whole config, which nests three deep.
 _TEACHERS_DEEPSPEED = (
     rf"teacher_deepspeed(?: config)?{IS}(\{{(?:[^{{}}]|\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}})*\}}|[^\s`,]+)"
@@ -171,8 +174,9 @@ def _uses(seen: Evidence, task: str | None, teachers_deepspeed: str | None) -> t
     shown |= {name: seen.option(option) is value for name, (option, value) in _SWITCHES.items()}
     is_colocated = seen.option("vllm_mode") == "colocate"  # and so any server in the log is a judge's, or a teacher's
     shown["server_log"] = not is_colocated and (shown["server_log"] or any(words in seen.log for words in _SERVES))
-    shown["teacher"] = task in ("gkd", "distillation")
+    shown["teacher"] = task in ("gkd", "distillation") or bool(seen.option("teacher_model"))
     shown["sharded_teacher"] = bool(re.search(rf"(?:zero|z|stage(?:{IS})?)[-_]?3", teachers_deepspeed or ""))
+    shown["whole_teacher"] = teachers_deepspeed not in (None, "None", "null") and not shown["sharded_teacher"]
     return tuple(name for name, holds in shown.items() if holds)
 
 

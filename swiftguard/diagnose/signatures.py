@@ -57,9 +57,12 @@ KERNEL_ASSERTION = r"block: \[[\d,]+\], thread: \[[\d,]+\],? Assertion `|Device-
 
 # Any lead that opens no quotation.
 _LEAD = r"[^'\"`{]{0,200}?"
-_EXIT_CODE = (
-    r"(?:(?i:(?:exit(?:ed)?|return(?:ed)?)(?: with)?[ _-]?(?:code|status))|退出码|返回码)(?: is| was|[为是])?[ :=：]*"
+# As a launcher or a platform words it, up to the number or the name.
+EXIT_CODE = (
+    r"(?:(?i:(?:exit(?:ed)?|return(?:ed)?|error|(?:fail|end|terminat)ed)(?: with)?[ _-]?(?:code|status)|exited with)"
+    r"|退出码|返回码|错误码)(?: is| was|[为是])?[ :=：]*"
 )
+_SIGNAL = r"(?:\b(?:by|with|[Rr]eceived|killed|died)[ :(]+)(?:signal:? |(?=SIG))"
 
 SIGNATURES = (
     # Shared memory
@@ -76,6 +79,7 @@ SIGNATURES = (
     _kill(*_HOST, r"State: OUT_OF_MEMORY|TERM_MEMLIMIT|=*>* ?PBS: job killed: v?mem"),
     _kill(*_HOST, _LEAD + r"[Oo]ut of memory: Kill(?:ed)? process \d|oom-kill:constr"),
     _kill(*_HOST, r"(?:Reason: +|\S+ +\d+/\d+ +)?OOMKilled(?:$|\s+[\d(])"),
+    _kill(*_HOST, _LEAD + r"(?:(?:was|been|got|[Rr]eason[:=]) ?OOM[- ]?[Kk]illed|\(OOMKilled\))"),
     _kill(*_HOST, r"\"?OOMKilled\"?[:=] ?true|\S+: .{0,40}killed by the OOM killer"),
     _kill(*_HOST, _LEAD + r"killed due to (?:the node running low on memory|memory pr)"),
     _kill(*_HOST, r".{0,200}Please use an instance type with more memory"),  # SageMaker
@@ -113,7 +117,7 @@ SIGNATURES = (
     _kill(*_KILLED, r"(?:.{0,200}[:：] ?\d+ +)?(?:Killed|已杀死)(?::? 9)?(?:$|  )"),
     _kill(*_KILLED, r"(?:\+ +)?(?:\d+ )?Killed  |(?:zsh: |\d+ )killed "),
     _kill(*_KILLED, r"srun: error: .{0,200}: Killed|.{0,100}on signal 9 \(Killed\)"),
-    _kill(*_KILLED, _LEAD + rf"(?:{_EXIT_CODE}(?:137|-9)|(?:by|with|received) (?:signal:? )?SIGKILL|by signal 9)\b"),
+    _kill(*_KILLED, _LEAD + rf"(?:{EXIT_CODE}(?:137|-9)|{_SIGNAL}(?:SIGKILL|9))\b"),
     # What follows from another process's failure
     Signature(*_CONSEQUENCE, r"ChildFailedError|CalledProcessError|ProcessRaisedException|ProcessExitedException"),
     Signature(*_CONSEQUENCE, r"Connection (?:closed|reset) by peer|Broken pipe|^EOFError|remote process exited"),
@@ -127,7 +131,7 @@ SIGNATURES = (
     # Stopped from outside
     Signature(*_STOPPED, r"^KeyboardInterrupt|SignalException"),
     Signature(*_STOPPED, _LEAD + r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED|Terminated$", printed=True),
-    Signature(*_STOPPED, _LEAD + _EXIT_CODE + r"(?:143|-15)\b|Hangup$", printed=True),
+    Signature(*_STOPPED, _LEAD + rf"(?:{EXIT_CODE}(?:143|-15)|{_SIGNAL}(?:SIGTERM|15))\b|Hangup$", printed=True),
     # Failures with no traceback
     Signature(*_ERROR, r"libgomp: Thread creation failed", printed=True),
     Signature(*_ERROR, r"(?:.{0,200}: +\d+ +)?(?:Segmentation fault|Illegal instruction)(?:$| +\(|  )", printed=True),

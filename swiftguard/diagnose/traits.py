@@ -5,16 +5,17 @@ from __future__ import annotations
 import re
 
 from swiftguard.diagnose.evidence import IS, Evidence, Sign
-from swiftguard.runtime.shared import rollout_rules, traits
+from swiftguard.runtime.shared import loss_rules, rollout_rules
 
-PAIRED_TASKS = ("dpo", "kto", "orpo", "cpo", "simpo")
-GENERATING_TASKS = ("grpo", "gkd", "ppo", "rloo", "online_dpo", "distillation")
-_TASK = "|".join((*GENERATING_TASKS, *PAIRED_TASKS))
+_OFFLINE_TASKS = ("dpo", "kto", "orpo", "cpo", "simpo", "bco", "rm", "prm")
+_TASK = "|".join((*_OFFLINE_TASKS, "grpo", "gkd", "ppo", "rloo", "online_dpo", "nash_md", "xpo", "distillation"))
+_EXPERIMENTAL_TASK = r"/trl/experimental/(?!bema)(\w+)/\w+_trainer\.py"
 _TASK_IN_FRAMES = rf"(?i)/(?:unsloth)?({_TASK})(?:_?trainer|/trainer|/workflow)\.py"
 _TASK_OPTIONS = ("rlhf_type", "pref_loss", "stage", "rl")
 _TASK_BY_METRIC = {"completions/mean_length": "grpo", "'reward_std'": "grpo", "rewards/chosen": "dpo"}
 _LOSSES = r"(\[[^\]]{0,99}\]|\w+(?: \w+){0,9})"
 _IN_BATCH_NEGATIVES = Sign(r"(?i)infonce|MultipleNegatives|GISTEmbed|/FlagEmbedding/|modeling_\w*clip\.py.*_loss")
+_ROUTER_LOSS = Sign("load_balancing_loss", r"""(?:load_balancing_loss|'aux_loss)'?: '?[0.]*[1-9]""")
 _WHOLE_WEIGHTS = r"muon|galore|apollo|adafactor|lomo"
 
 _SIGNS = {
@@ -24,6 +25,10 @@ _SIGNS = {
     "old_swift": Sign(r"/swift/llm/(?:sft|rlhf)\.py"),
     "finds_its_batch": Sign(r"/accelerate/utils/memory\.py decorator"),
     "online_contrastive": Sign(r"OnlineContrastive"),
+    "bco_pair": Sign(r"/bco_trainer\.py"),
+    "own_loss": Sign(
+        r"(?m)^(?!.*(?:-packages|/swift|/trl|/transformers|/llamafactory|/axolotl|/unsloth\w*)/)\S+\.py compute_loss "
+    ),
 }
 # Each holds where this option is on, or above 0.
 _OPTIONS = {
@@ -45,9 +50,15 @@ def read_task(seen: Evidence) -> str | None:
     """None for a plain language-model loss, and where the log does not say."""
     if stated := next((value for value in map(seen.option, _TASK_OPTIONS) if re.fullmatch(_TASK, str(value))), None):
         return str(stated)
-    if found := re.search(_TASK_IN_FRAMES, seen.frames) or re.search(rf"trl(?: |/scripts/)({_TASK})\b", seen.log):
+    found = re.search(_EXPERIMENTAL_TASK, seen.frames) or re.search(_TASK_IN_FRAMES, seen.frames)
+    if found := found or re.search(rf"trl(?: |/scripts/)({_TASK})\b", seen.log):
         return found[1].lower()
     return next((task for metric, task in _TASK_BY_METRIC.items() if metric in seen.log), None)
+
+
+def generates(task: str | None) -> bool:
+    """Most of TRL's experimental trainers do, so one that is not known is taken to."""
+    return task is not None and task not in _OFFLINE_TASKS
 
 
 def read_traits(seen: Evidence, trainer: str | None, task: str | None) -> tuple[tuple[str, str], ...]:
@@ -58,7 +69,7 @@ def read_traits(seen: Evidence, trainer: str | None, task: str | None) -> tuple[
     sources = (
         {name: seen.shows(sign) for name, sign in _SIGNS.items()},
         {name: seen.option(option) for name, option in _OPTIONS.items()},
-        traits.of_objective(task, losses, seen.amount),
+        loss_rules.traits_of(task, losses, seen.amount),
         {
             "infonce": takes_negatives and seen.option("INFONCE_USE_BATCH") not in (False, 0),
             "router_loss": _has_router_loss(seen, trainer),
@@ -66,13 +77,13 @@ def read_traits(seen: Evidence, trainer: str | None, task: str | None) -> tuple[
             "mean_of_each_batch": is_megatron and seen.option("calculate_per_token_loss") is False,
         },
         _of_the_optimizer(seen),
-        _of_rollouts(seen, trainer, task, losses) if task and task in GENERATING_TASKS else {},
+        _of_rollouts(seen, trainer, task, losses) if task and generates(task) else {},
     )
     return tuple({name: str(value) for source in sources for name, value in source.items() if value}.items())
 
 
 def _has_router_loss(seen: Evidence, trainer: str | None) -> bool:
-    if "load_balancing_loss" in seen.frames or "load_balancing_loss: " in seen.log:
+    if seen.shows(_ROUTER_LOSS):
         return True
     if any(map(seen.option, ("moe_aux_loss_coeff", "moe_aux_loss_coef", "output_router_logits"))):
         return True
@@ -85,7 +96,7 @@ def _has_router_loss(seen: Evidence, trainer: str | None) -> bool:
 
 
 def _of_the_optimizer(seen: Evidence) -> dict[str, object]:
-    names = f"{seen.option('optim')} {seen.option('optimizer')} {'galore' * bool(seen.option('use_galore'))}".lower()
+    names = "galore" if seen.option("use_galore") else f"{seen.option('optim')} {seen.option('optimizer')}".lower()
     whole = re.search(_WHOLE_WEIGHTS, names)
     other = re.search(r"[48]bit|lion|sgd", names)
     return {

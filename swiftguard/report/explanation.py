@@ -104,7 +104,8 @@ def _rehearsal(job: Job, policy: Policy) -> str:
     if reason or not policy.rehearse:
         return f"none, since {reason or '--no-rehearse was given'}"
     if reason := why_throwaway(job, policy):
-        return f"in a launch of its own{', after an OOM' * job.first_runs_as_typed}, since {reason}"
+        when = ", after an OOM" if job.first_runs_as_typed else ""
+        return f"in a launch of its own{when}, since {reason}"
     return "in the real launch, just before step 1"
 
 
@@ -134,7 +135,7 @@ def _would_try(job: Job, policy: Policy) -> list[str]:
     for sharding in shardings:
         changed = sharding.changes_from(plain)
         if sharding.zero_stage:
-            step = f"ZeRO-{sharding.zero_stage}{' with offload' * sharding.offload}"
+            step = f"ZeRO-{sharding.zero_stage}{' with offload' if sharding.offload else ''}"
             steps.setdefault("offload" if sharding.offload else "zero_stage", []).append(step)
         elif "offload" in changed:
             steps["offload"] = ["the optimizer in host memory"]
@@ -160,7 +161,7 @@ def as_text(explanation: dict[str, Any]) -> str:
     if explanation["framework"]:
         versions = ", ".join(f"{name} {version}" for name, version in explanation["versions"].items())
         name = explanation.get("variant", explanation["framework"])
-        lines = [f"{name} {explanation['task']}" + f" ({versions})" * bool(versions), ""]
+        lines = [f"{name} {explanation['task']}" + (f" ({versions})" if versions else ""), ""]
         origins = {"effective_batch": "batch × accumulation × data-parallel ranks", **explanation["origins"]}
         for key in (*_KEYS[1:], "eval_batch_size", *(name for name in _OPTIONAL if name in explanation)):
             lines.append(f"  {key:<17}{wording.value(explanation[key]):<10}{origins.get(key, '')}".rstrip())

@@ -16,6 +16,9 @@ SYNC = (("swift/rlhf_trainers/rollout_mixin.py", "_move_model_to_vllm", "self._m
 ENGINE = (("vllm/v1/worker/gpu_model_runner.py", "execute_model", "hidden = self.model(input_ids)"),)
 GENERATE = (("transformers/generation/utils.py", "generate", "result = self._sample("), FORWARD[-1])
 HEAD = (*STEP, ("transformers/models/llama/modeling_llama.py", "forward", "logits = self.lm_head(hidden)"))
+ENGINE_LOADS = (("vllm/v1/worker/gpu_model_runner.py", "load_model", "self.model = loader.load_model()"),)
+WAKING_TO_SYNC = ("trl/generation/vllm_generation.py", "sync_weights", 'self.llm.wake_up(tags=["weights"])')
+REWARDS = ("trl/trainer/grpo_trainer.py", "_calculate_rewards", "rewards = reward_func(**inputs).logits")
 COLOCATED = "--rlhf_type grpo --use_vllm true --vllm_mode colocate"
 BESIDE_A_SERVER = "--rlhf_type grpo --use_vllm true --vllm_server_host 10.0.0.2"
 DUMP = (
@@ -30,6 +33,10 @@ DUMP = (
 
 def swift(flags, frames):
     return RUN_SH.format(f"--per_device_train_batch_size 4 {flags}") + traceback(frames)
+
+
+def experimental(task, frames):
+    return traceback((*SCRIPT, (f"trl/experimental/{task}/{task}_trainer.py", "training_step", "step()"), *frames))
 
 
 def same_training(text):
@@ -110,11 +117,41 @@ def same_training(text):
             ["Other processes", "rollout server"],
             [],
         ),
+        (swift("--rlhf_type gkd --deepspeed zero3 --teacher_deepspeed zero2", LOAD), ["--teacher_deepspeed zero3"], []),
+        (swift("--rlhf_type gkd --deepspeed zero3", LOAD), ["more devices"], ["--teacher_deepspeed"]),
+        (swift("--rlhf_type grpo --teacher_model /models/t", LOSS), ["offload_teacher_model"], []),
+        (traceback((*TRL_GRPO, WAKING_TO_SYNC, ENGINE[0])), ["together"], ["gathered"]),
+        ('INFO: 127.0.0.1:5 - "POST /generate/ HTTP/1.1" 200 OK\n' + traceback(ENGINE), ["server ran out"], ["sleep"]),
+        (f"+ swift rollout --model m\n{traceback(ENGINE_LOADS)}", ["tensor_parallel_size"], ["utilization"]),
+        (swift(COLOCATED, ENGINE_LOADS), ["tensor_parallel_size"], ["utilization"]),
+        (traceback((*TRL_GRPO, REWARDS, FORWARD[-1])), ["reward model"], [SMALLER_BATCH, "checkpointing"]),
+        (swift("", (EVAL[0], *tower("x/vit"))), ["tower", "images"], ["logits", "max_length"]),
+        (swift("", (EVAL[0], *LOSS[2:])), ["logits in chunks"], []),
     ],
-    ids=range(22),
+    ids=range(32),
 )
 def test_the_advice_fits_the_place(text, named, unnamed):
     check(text, named, unnamed)
+
+
+@pytest.mark.parametrize(
+    ("text", "option", "has_it"),
+    [
+        (swift("--rlhf_type dpo", FORWARD), "sequence_parallel", True),
+        (swift("--rlhf_type gkd", FORWARD), "sequence_parallel", False),
+        (swift("--rlhf_type kto", FORWARD), "sequence_parallel", False),
+        (swift("--rlhf_type rm", FORWARD), "sequence_parallel", False),
+        (experimental("kto", HEAD), "liger", True),
+        (experimental("orpo", HEAD), "liger", False),
+        ("--deepspeed zero3.json\n" + experimental("online_dpo", GENERATE), "ds3_gather", True),
+        ("--deepspeed zero3.json\n" + experimental("gkd", GENERATE), "ds3_gather", False),
+        (experimental("nash_md", FORWARD), "max_new_tokens", True),
+        (experimental("gold", FORWARD), "max_completion_length", True),
+    ],
+    ids=range(10),
+)
+def test_an_option_is_named_only_for_a_task_that_has_it(text, option, has_it):
+    assert (option in diagnose_text(text).advice) is has_it
 
 
 @pytest.mark.parametrize(
@@ -146,11 +183,18 @@ def test_a_batch_that_decides_the_loss_is_not_lowered_for_the_same_training(flag
         (*FACTORY, ("llamafactory/train/kto/workflow.py", "run_kto", "trainer.train()"), *FORWARD),
         (*SCRIPT, ("sentence_transformers/losses/MultipleNegativesRankingLoss.py", "forward", "f(x)"), *FORWARD),
         (*TRL, *STEP, ("transformers/models/qwen3_moe/modeling_qwen3_moe.py", "forward", "self.mlp(x)")),
+        (*SCRIPT, ("trl/experimental/bco/bco_trainer.py", "compute_loss", "f(x)"), *FORWARD),
+        (*SCRIPT, ("trl/experimental/sdft/sdft_trainer.py", "compute_loss", "f(x)"), *FORWARD),
+        (*SCRIPT, *STEP[:2], ("/work/tune.py", "compute_loss", "outputs = model(x)"), FORWARD[-1]),
     ],
-    ids=["kto", "negatives", "experts"],
+    ids=["kto", "negatives", "experts", "bco", "unknown", "own"],
 )
 def test_the_traceback_alone_shows_such_a_loss(frames):
     assert SMALLER_BATCH not in same_training(traceback(frames))
+
+
+def test_a_logged_router_loss_shows_it_too():
+    assert SMALLER_BATCH not in same_training("{'loss': 1.2, 'aux_loss': 0.02}\n" + traceback(FORWARD))
 
 
 @pytest.mark.parametrize(
@@ -161,8 +205,10 @@ def test_the_traceback_alone_shows_such_a_loss(frames):
         "[INFO:swift] x\n" + swift("--rlhf_type grpo --loss_type dapo", FORWARD) + "swift.__version__: 4.6.0\n",
         "+ INFONCE_USE_BATCH=false\n" + swift("--loss_type infonce", FORWARD),
         swift("--rlhf_type simpo --cpo_alpha 0", FORWARD),
+        "{'loss': 1.2, 'aux_loss': 0.0}\n" + traceback(FORWARD),
+        traceback((("/src/ms-swift/swift/trainers/trainers.py", "compute_loss", "outputs = model(x)"), *FORWARD)),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_any_other_batch_is(text):
     assert SMALLER_BATCH in same_training(text)
@@ -193,6 +239,7 @@ def test_other_changes_are_not_called_the_same_training(flags, frames, remedy):
         (swift("--rlhf_type grpo", LOSS), False),
         (swift("--rlhf_type gkd", LOSS), False),
         ("{'loss': 0.1, 'reward_std': 0.4}\n" + traceback((*SCRIPT, *BACKWARD)), False),
+        (experimental("gold", LOSS), False),
         (swift("--fsdp fsdp2", LOSS), False),
         (swift("--sequence_parallel_size 2", LOSS), False),
         (swift("--torch_compile true", LOSS), False),
@@ -202,7 +249,7 @@ def test_other_changes_are_not_called_the_same_training(flags, frames, remedy):
         (traceback([("/work/loop.py", "forward", "self.mlp(x)")]), False),
         ("swiftguard: launch 1\n" + swift("", LOSS), False),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_the_guard_is_offered_only_where_it_works(text, is_offered):
     assert (OFFER in diagnose_text(text).advice) is is_offered
@@ -236,6 +283,14 @@ def test_remedies_come_in_the_order_of_the_search():
         ("worker-3 ended, return code: -9", "SIGKILL"),
         ("the container was terminated by signal 9", "SIGKILL"),
         ("任务失败，退出码为137", "SIGKILL"),
+        ("Job failed: process exited with -9", "SIGKILL"),
+        ("[launcher] rank 3 died: signal 9 (Killed)", "SIGKILL"),
+        ("the task failed, error code -9", "SIGKILL"),
+        ("The pod was OOMKilled", "too much host memory"),
+        ("exit code: 137 (OOMKilled)", "too much host memory"),
+        ("Command terminated by signal 15", "from outside"),
+        ("api.py:869] failed (exitcode: -11) local_rank: 0 (pid: 143) of binary: python", "native code"),
+        ("api.py:869] failed (exitcode: 1) local_rank: 0 (pid: 143) of binary: python", "not ruled out"),
         ("Terminated", "from outside"),
         ("The job ended with exit code 143", "from outside"),
         ("torch.distributed.elastic.multiprocessing.api.SignalException: Process 7 got signal: 1", "terminal"),
