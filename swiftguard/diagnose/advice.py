@@ -64,7 +64,8 @@ def _for_other_error(message: str) -> str:
 def _for_device(failure: Failure, offers_guard: bool) -> str:
     place = place_of(failure)
     options = Options(failure, place)
-    remedies, unused = options.remedies(), failure.reserved_unused
+    remedies = options.remedies()
+    unused = failure.reserved_unused
     if place not in (Place.VLLM_CACHE, Place.COLOCATED_VLLM) and (neighbours := _for_neighbours(failure)):
         return neighbours
     is_fragmented = failure.is_fragmentation and not failure.in_vllm
@@ -80,7 +81,9 @@ def _for_device(failure: Failure, offers_guard: bool) -> str:
 
 
 def _for_neighbours(failure: Failure) -> str | None:
-    others, capacity, setup = failure.held_by_others, failure.capacity, failure.setup
+    others = failure.held_by_others
+    capacity = failure.capacity
+    setup = failure.setup
     if not (others and capacity and others > capacity // 10):
         return None
     lister = ACCELERATORS[setup.accelerator].lister

@@ -46,7 +46,8 @@ def is_in_tower(failure: Failure) -> bool:
 
 
 def place_of(failure: Failure) -> Place:
-    setup, place = failure.setup, _OF_PHASE[failure.phase]
+    setup = failure.setup
+    place = _OF_PHASE[failure.phase]
     if failure.vllm_lacks_cache:
         return Place.VLLM_CACHE
     if failure.in_vllm and "weight_sync" in setup.uses and "waking" not in setup.uses:

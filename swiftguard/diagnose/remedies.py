@@ -133,9 +133,13 @@ class Options:
     def _for_cache(self) -> Remedies:
         words = self._words
         if self._uses("server_log") or self._uses("vllm_server"):
-            share, length, more = words.server_share, words.server_length, f"raise {words.server_split}"
+            share = words.server_share
+            length = words.server_length
+            more: Remedy = f"raise {words.server_split}"
         else:
-            share, length, more = words.vllm_share, words.vllm_length, self._server()
+            share = words.vllm_share
+            length = words.vllm_length
+            more = self._server()
         return Remedies([f"raise {share}", f"lower {length} to what prompt and completion need", more])
 
     def _knobs(self, saves: Saves) -> Remedies:
@@ -228,7 +232,8 @@ class Options:
         return f"{remedy} if it is trained" if self._place is Place.TOWER else None
 
     def _attention(self) -> Remedy:
-        kind, in_vision = self._setup.attention, self._failure.in_vision
+        kind = self._setup.attention
+        in_vision = self._failure.in_vision
         if self._place is Place.LOGITS:
             return None
         if kind == "eager" and not (in_vision and self._device.has_kernels):  # many towers have no sdpa
@@ -284,7 +289,8 @@ class Options:
         return self._unless("quantisation", self._words.quantise) if self._device.has_kernels else None
 
     def _media(self) -> Remedy:
-        setup, words = self._setup, self._words
+        setup = self._setup
+        words = self._words
         frames = "use fewer or smaller frames" + self._caps(words.video_caps, setup.video_caps)
         if setup.medium == "video":
             return frames
