@@ -8,6 +8,7 @@ import pytest
 from swiftguard.frameworks import FRAMEWORKS, LAUNCH_PATTERN, PROGRAMS, TrialRun
 from swiftguard.frameworks.ms_swift import SwiftCommand
 from swiftguard.runtime.shared.knobs import KNOBS, Settings
+from swiftguard.runtime.shared.plan import FOR_SPEED
 
 FLAGS = "--per_device_train_batch_size 4 --gradient_accumulation_steps 3 --max_length 4096 --max_pixels 802816"
 # By the class that parses it: a command in which as many knobs as possible can change.
@@ -72,7 +73,7 @@ def test_a_binding_reads_back_what_it_wrote_and_changes_no_other_knob(work, trai
     assert found == wanted
 
 
-@pytest.mark.parametrize("knob", KNOBS)
+@pytest.mark.parametrize("knob", [name for name in KNOBS if name not in FOR_SPEED])  # only a plan turns those
 def test_a_knob_that_cannot_be_written_is_not_searched(training, knob):
     binding = training.bindings.get(knob)
     assert (binding and binding.write) or training.job.fixed.get(knob) or training.job.unsearchable
