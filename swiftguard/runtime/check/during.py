@@ -13,6 +13,7 @@ from typing import Iterator, NamedTuple, Sequence
 
 from .. import ranks
 from ..redo import oom
+from ..redo.snapshot import Irreversible
 from ..shapes import width_of
 from ..shared.plan import WEIGHTINGS, Budget, Plan
 from ..shared.protocol import Check, Row
@@ -121,7 +122,8 @@ class Vetter:
         try:
             why = packed_finding(self._comparer, typed, packed, is_hasty=False).objection
         except Exception as error:
-            if self._observer.has_collectives and not isinstance(error, Unmeasurable):
+            leaves_others_waiting = self._observer.has_collectives and not isinstance(error, Unmeasurable)
+            if leaves_others_waiting or isinstance(error, Irreversible):
                 raise
             is_oom = oom.is_oom(error, self._stepper.trainer.args.device)
             oom.described(error)

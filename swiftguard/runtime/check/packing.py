@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..patches import replaced
 from ..redo import oom
+from ..redo.snapshot import Irreversible
 from ..step.packing import why_not_packed
 from ..trainers.hf import TrainerAdapter
 from .comparing import Comparer, Finding
@@ -27,7 +28,8 @@ def packed_finding(comparer: Comparer, typed: Side, packed: Side, *, is_hasty: b
             with replaced(packing, seeks_leaks=True):
                 packed.scaled(1)
         except Exception as error:
-            if observer.has_collectives or oom.is_oom(error, observer.stepper.trainer.args.device):
+            is_oom = oom.is_oom(error, observer.stepper.trainer.args.device)
+            if observer.has_collectives or is_oom or isinstance(error, Irreversible):
                 raise
             packing.refuse_for(error)
     objection = packing.refusal or (found.objection and why_refused(found.objection))
