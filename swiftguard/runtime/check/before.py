@@ -167,8 +167,8 @@ class Checker:
         if why := why_packing_is_ruled_out(self._adapter, balances_experts=is_tied):
             return why
         packed = self._side([Cut.whole(batch)], replace(plan, packing=True))
-        differences["packing"], why = packed_finding(self._comparer, typed, packed, is_hasty=True)
-        return why or ("" if self._stepper.packing.is_used else "its batches have no padding to leave out")
+        differences["packing"], objection = packed_finding(self._comparer, typed, packed, is_hasty=True)
+        return objection or ("" if self._stepper.packing.is_used else "its batches have no padding to leave out")
 
     def _first_that_runs(self, source: Source) -> Batch:
         failure: Exception = Unmeasurable("its collator takes none of the check's batches")

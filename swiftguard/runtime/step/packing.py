@@ -61,7 +61,7 @@ def _decoder_of(model: Any) -> Any:
         embedding = None if model.config.is_encoder_decoder else model.get_input_embeddings()
         for module in (module for module in model.modules() if embedding in module.children()):
             has_layers = any(isinstance(child, torch.nn.ModuleList) for child in module.children())
-            if has_layers and "position_ids" in _parameters(type(module)) and module.config.num_hidden_layers:
+            if has_layers and "position_ids" in _parameters(module.__class__) and module.config.num_hidden_layers:
                 return module
     return None
 
@@ -170,7 +170,7 @@ class Packing:
         self.refuse(str(error) if isinstance(error, _Unpackable) else f"it fails ({words})")
 
     def _note_the_mask(self, collated: Any, sent: Any) -> None:
-        mask = collated.get("attention_mask") if isinstance(collated, Mapping) else None
+        mask: Any = collated.get("attention_mask") if isinstance(collated, Mapping) else None
         if not torch.is_tensor(mask) or mask.ndim != 2:
             return
         labels = collated.get("labels")
@@ -192,7 +192,7 @@ class Packing:
     def _forward(self, decoder: Any, may_fuse: bool, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         layout = None
         with self._own_work():
-            given = {**dict(zip(_parameters(type(decoder)), args)), **kwargs}
+            given = {**dict(zip(_parameters(decoder.__class__), args)), **kwargs}
             if not self.refusal and (layout := self._layout(given)):
                 output = self._packed(decoder, usual, given, layout, may_fuse)
                 if not self.refusal or self._is_watched:
@@ -225,7 +225,7 @@ class Packing:
         positions = columns if given.get("position_ids") is None else given["position_ids"]
         packed = {name: layout.packed(name, value) for name, value in {**given, "position_ids": positions}.items()}
         packed["use_cache"] = False
-        if "cache_position" in _parameters(type(decoder)):
+        if "cache_position" in _parameters(decoder.__class__):
             packed["cache_position"] = layout.places % layout.shape[1]
         masks = sys.modules[_MASKS].ALL_MASK_ATTENTION_FUNCTIONS
         embedding = decoder.get_input_embeddings()
