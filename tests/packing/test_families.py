@@ -7,7 +7,7 @@ import pytest
 from examples.tiny import rig
 from tests.emulator import Card
 from tests.emulator.workspace import EmulatedWorkspace
-from tests.packing.conftest import SCRIPTS, with_the_source
+from tests.packing.conftest import ROOT, SCRIPTS, with_the_source
 
 REAL_TOKENS = 257  # in the step of scripts/families.py, whose pieces may hold 140
 PACKED = [
@@ -28,7 +28,10 @@ BY_THE_KERNEL = ["llama", "window", "deep_window", "qwen2_vl"]
 ON_THE_CARD = [*BY_THE_KERNEL, "soft_capping", "deep_soft_capping"]
 
 on_the_cpu = pytest.mark.trainer(env="swift4")
-on_the_card = pytest.mark.trainer(env="vision")
+
+
+def on_the_card(test):
+    return pytest.mark.extended(pytest.mark.trainer(env="vision")(test))
 
 
 def result_in(folder, case):
@@ -95,5 +98,11 @@ def test_on_a_card_in_bfloat16_the_kernel_runs_where_attention_is_plain(card, ca
 def test_no_layer_makes_the_host_wait_for_the_card(card, case):
     shallow = result_in(card, case)
 
-    assert shallow["waits_with_one_in_a_layer"] > shallow["waits"]  # so the count would show it
+    assert len(shallow["waits_with_one_in_a_layer"]) > len(shallow["waits"])  # so the count would show it
     assert result_in(card, f"deep_{case}")["waits"] == shallow["waits"]
+
+
+@on_the_card
+@pytest.mark.parametrize("case", ["llama", "window", "soft_capping"])
+def test_packing_itself_never_waits_for_the_card(card, case):
+    assert [name for name in result_in(card, case)["waits"] if name.startswith(str(ROOT / "swiftguard"))] == []

@@ -1,31 +1,28 @@
 """Real trainers under a plan with packing, each against the same training with no swiftguard."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from examples.tiny import rig
 from swiftguard.runtime.shared.plan import Budget, Plan
 from swiftguard.runtime.shared.recipe_plan import RecipePlan
-from swiftguard.side_files.plans import files_of, runtime_in
-from tests.packing.conftest import SCRIPTS, with_the_source
+from tests.packing.conftest import SCRIPTS, with_the_source, write_side_files
 from tests.same_training.comparing import FLOAT32, gaps
 
 RECIPE = RecipePlan(Plan(budget=Budget(rows=4), packing=True))
 # The runs of a group share a process. Each has its environment, and the folders of tests/envs over that.
 GROUPS = {
-    ("swift4",): [
-        *("sft:packed", "sft:recipe-backward", "dpo:packed", "ranks_sft:packed"),
-        *("trl_sft:packed", "script:recipe", "script_hybrid:packed"),
-    ],
+    ("swift4",): ["sft:packed", "sft:recipe-backward"],
     ("swift4", "extended"): [
+        *("dpo:packed", "ranks_sft:packed", "trl_sft:packed", "script:recipe", "script_hybrid:packed"),
         *("sft:chunked", "sft:packed-forward", "sft:packed-backward", "sft_in_one_batch:packed", "pretraining:packed"),
         *("dpo:chunked", "dpo:recipe", "trl_dpo:packed", "script:packed"),
         *("ranks_sft:recipe", "ranks_sft:recipe-backward", "ranks_dpo:packed", "ranks_dpo:packed-forward"),
         *("ranks_zero2:packed", "ranks_zero2:packed-forward", "ranks_zero3:packed"),
     ],
     ("swift4", "extended", "trl"): ["trl_sft:recipe", "trl_dpo:recipe"],
+    ("swift4", "extended", "bitsandbytes"): ["qlora:packed"],
     ("vision", "extended"): ["images:packed", "images:recipe"],
 }
 # On several ranks these are merged by the tokens of all: see "Limits" in docs/check.md.
@@ -51,9 +48,7 @@ def trained(once, run):
     typed_runs = sorted({f"{each.partition(':')[0]}:typed" for each in own})
 
     def make(folder):
-        for name, text in (files_of(RECIPE, f"{folder}/plan") | runtime_in(f"{folder}/plan")).items():
-            Path(name).parent.mkdir(parents=True, exist_ok=True)
-            Path(name).write_text(text)
+        write_side_files(RECIPE, folder / "plan")
         if group[0] == "vision":
             rig.lay_out(folder, "vision")
         env = with_the_source(rig.environment(group[0]), *group[2:]) | {"DS_ACCELERATOR": "cpu"}

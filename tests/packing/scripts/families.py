@@ -135,13 +135,13 @@ def step(stepper, plan, rows):
 
 
 def waits_in(stepper, plan):
-    """How often a step makes the host wait for the card, by torch's own count."""
+    """The file of each call by which a step makes the host wait for the card, by torch's own count."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         step(stepper, plan, stepper.trainer.train_dataset)
         torch.cuda.set_sync_debug_mode("default")
-    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+    return [warning.filename for warning in caught if "called a synchronizing" in str(warning.message)]
 
 
 def examine(trainer):

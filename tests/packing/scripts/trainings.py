@@ -65,6 +65,7 @@ def under_zero(stage, *flags, **more):
     buckets = {"reduce_bucket_size": 100_000, "allgather_bucket_size": 100_000, "stage3_param_persistence_threshold": 0}
     sizes = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
     config = json.dumps({"zero_optimization": {"stage": stage, **buckets}, **sizes})
+    importlib.import_module("deepspeed").init_distributed("gloo")  # stage 3 counts its ranks as the model loads
     swift(2, 3, "--deepspeed", config, "--bf16", "false", "--fp16", "false", *flags, **more)
 
 
@@ -78,7 +79,9 @@ def with_trl(kind):
     columns = ("prompt", "completion") if kind == "SFT" else ("prompt", "chosen", "rejected")
     data = Dataset.from_list([dict(zip(columns, own, strict=False)) for own in texts])
     sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
-    args = getattr(trl, f"{kind}Config")("out", use_cpu=True, bf16=False, report_to="none", **sizes, **USUAL)
+    # A reward is the difference of two large sums, and mostly their rounding until the model has moved.
+    usual = USUAL | {"learning_rate": 50.0} if kind == "DPO" else USUAL
+    args = getattr(trl, f"{kind}Config")("out", use_cpu=True, bf16=False, report_to="none", **sizes, **usual)
     hf.set_seed(0)
     getattr(trl, f"{kind}Trainer")(
         hf.AutoModelForCausalLM.from_pretrained(HOME / "tiny"),
@@ -103,6 +106,7 @@ DPO = {"task": "rlhf", "data": "both"}
 TRAININGS = {
     "sft": lambda: swift(1, 8),
     "sft_in_one_batch": lambda: swift(8, 1),
+    "qlora": lambda: swift(2, 4, "--quant_method", "bnb", "--quant_bits", "4", "--bnb_4bit_compute_dtype", "float32"),
     "pretraining": lambda: swift(2, 4, task="pretrain"),
     "dpo": lambda: swift(4, 2, "--rlhf_type", "dpo", **DPO),
     "images": lambda: swift(2, 4, "--attn_impl", "sdpa", data="pictures", model=rig.VISION),
