@@ -15,12 +15,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from swiftguard.search.memory.forecast import Forecast
-
 from examples.tiny import build, rig
 from swiftguard.core import MIB, Mode
 from swiftguard.runtime.shared.cost import divisors
-from swiftguard.search.history import History
 from swiftguard.store.runs import StateFolder, read_run
 
 ENV = "peers"
@@ -88,10 +85,8 @@ def guarded(workload, limit, folder, env):
 def prediction(run):
     """What the memory model said of the chosen settings before they were confirmed."""
     chosen = run.verdict.settings
-    position = next(
-        n for n, o in enumerate(run.outcomes) if o.trial.mode is Mode.CONFIRM and o.trial.settings == chosen
-    )
-    return Forecast(History(run.job, run.policy, run.outcomes[:position])).peak(chosen)
+    confirmations = (own.trial for own in run.outcomes if own.trial.mode is Mode.CONFIRM)
+    return next(trial.predicted for trial in confirmations if trial.settings == chosen)
 
 
 def accuracy(folder, env, pool):

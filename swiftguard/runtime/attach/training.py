@@ -22,7 +22,7 @@ from ..plan.proven import Proven
 from ..plan.remedies import Remedy, Shortage
 from ..redo import oom
 from ..redo.snapshot import Snapshot
-from ..shapes import is_stream, tokens_in
+from ..shapes import is_stream
 from ..shared.plan import FOR_SPEED
 from ..shared.protocol import EMERGENCY_CHECKPOINT, Fault, Pace, SavedStep, Tally
 from ..step.batches import Batch
@@ -269,10 +269,6 @@ class TrainingGuard:
             course.plan = self._shortage.lowered(course.plan, tokens)
             self._cut()
             return Remedy(course.plan, f"in {sum(len(own.pieces) for own in filter(None, self._cuts))} pieces")
-        thrifty = self._shortage.thrifty(course.plan, tokens_in(piece.inputs))
-        if thrifty != course.plan:
-            course.plan = thrifty
-            return Remedy(thrifty, "with less memory spent on speed")
         if not self._has_retried:
             self._has_retried = True
             return Remedy(course.plan, "with the cache emptied")

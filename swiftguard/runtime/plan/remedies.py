@@ -33,26 +33,16 @@ class Shortage:
     def lowered(self, plan: Plan, tokens: int) -> Plan:
         """Half a piece would spare more layers, and so take as much, if nothing else were halved."""
         spared = plan.spared and (min(plan.spared[0] // 2, tokens), plan.spared[1] // 2)
-        return self._changed(plan, tokens=tokens, spared=spared)
-
-    def thrifty(self, plan: Plan, tokens: int) -> Plan:
-        """With no memory spent on the speed of a piece of so many tokens."""
-        spared = plan.spared
-        if spared and tokens <= spared[1]:
-            spared = min(spared[0], tokens // 2), max(0, tokens - 1)
-        return self._changed(plan, spared=spared, chunk=min(plan.chunk, CHUNK))
-
-    def _changed(self, plan: Plan, **sizes: Any) -> Plan:
         self._room = room(self._device)
         self._usual = self._usual or plan
-        return replace(plan, **sizes)
+        return replace(plan, tokens=tokens, spared=spared)
 
     def recovered(self, plan: Plan) -> Plan:
         usual = self._usual
         if usual is None or room(self._device) <= self._room * _RECOVERY + _LEAST_RECOVERY:
             return plan
         self._usual = None
-        return replace(plan, tokens=usual.tokens, chunk=usual.chunk, spared=plan.spared and usual.spared)
+        return replace(plan, tokens=usual.tokens, spared=plan.spared and usual.spared)
 
 
 class Switches:
