@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 
-from swiftguard.core import Mode, Outcome, Status, Trial, Verdict
+from swiftguard.core import Failure, Kind, Mode, Outcome, Phase, Status, Trial, Verdict
 from swiftguard.frameworks import CheckpointLayout
 from swiftguard.report.narration import Narrator
 from swiftguard.run.consent import Consent
@@ -59,10 +59,13 @@ class SimulatedLaunch:
 
         search = decode(Request, encode(search))
         try:
-            finding = Planner(search, self._survey, self.world.limit, run, lambda _: ()).answer()
+            finding = Planner(search, self._survey, self.world.limit, run, self._allowed).answer()
         except Ended as ended:
             return [*outcomes, *ended.args]
         return [*outcomes, Outcome(replace(search.trial, mode=Mode.PLAN), self.spec.number, finding=finding)]
+
+    def _allowed(self, parts):
+        return parts if self.world.has_fast_parts else ()
 
     def train(self, spec):
         turned = spec.trial.settings.changes_from(self.spec.settings).keys() - {"expandable_segments"}
@@ -74,6 +77,8 @@ class SimulatedLaunch:
 
     def finish(self, listener):
         checkpoint = max((outcome.checkpoint or 0 for outcome in self.outcomes), default=0)
+        if self.spec.trial.plan and self.world.speed_fails_in_the_run:
+            return Outcome(self.spec.trial, self.spec.number, Failure(Kind.GPU_OOM, Phase.FORWARD, 5), 1, step=5)
         return self.world.launch(self.spec.trial, self.spec.number, checkpoint)
 
     def close(self):

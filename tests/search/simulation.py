@@ -25,6 +25,7 @@ from swiftguard.runtime.shared.protocol import Check, Measure, Parts, Row, Split
 
 PER_TOKEN = 28 * 28
 QWEN = PixelControl("MAX_PIXELS", PER_TOKEN, PER_TOKEN, 16_384 * PER_TOKEN)
+LAYERS = 28
 RUNTIME = 500 * MIB
 _MODELLED = ("checkpointing", "vision_checkpointing", "offload", "expandable_segments")
 OTHER_SWITCHES = tuple(
@@ -67,6 +68,9 @@ class World:
     hidden: int = 0  # memory that reads as resident, and that a batch uses up before it takes more
     drift: tuple = (0,)  # what each launch in turn reads above the true peak
     savers: tuple = ("checkpointing", *OTHER_SWITCHES)  # the switches that have an effect
+    has_fast_parts: bool = False  # that pass the check
+    speed_takes: float = 1  # times the memory that it should, in a rehearsal
+    speed_fails_in_the_run: bool = False
 
     def saved(self, size, settings, where):
         """A switch with no model of its own leaves an eighth of the memory that its row says it saves."""
@@ -104,11 +108,15 @@ class World:
         parts = self.parts(settings)
         return parts.weights + parts.gradients + parts.optimizer + parts.runtime
 
-    def measure(self, settings, batch, evaluation=False):
+    def measure(self, settings, batch, evaluation=False, plan=None):
         longest = max(row.length for row in batch)
-        tokens = len(batch) * longest
-        activations = self.per_token * tokens + self.per_pair * tokens * longest
+        tokens = sum(row.length for row in batch) if plan and plan.packing else len(batch) * longest
+        activations = whole = self.per_token * tokens + self.per_pair * tokens * longest
         activations //= 8 if evaluation or (settings.checkpointing and "checkpointing" in self.savers) else 1
+        if plan and not evaluation:
+            activations += (whole - activations) * plan.layers_spared(LAYERS, tokens) // LAYERS
+            activations = int(activations * self.speed_takes)
+            settings = replace(settings, chunked_loss=settings.chunked_loss or "chunked_loss" in plan.savers)
         side = Saves.EVALUATION if evaluation else Saves.TRAINING
         activations, logits = (self.saved(size, settings, side) for size in (activations, self.per_logit * tokens))
         resident = self.resident(settings)
@@ -196,7 +204,9 @@ class World:
         ):
             rows = {row.index: row for row in self.rows(shaped, lengths, cut=work.cut)}
             for batch in batches:
-                measures.append(self.measure(settings, [rows[row.index] for row in batch], phase is Phase.EVAL))
+                measures.append(
+                    self.measure(settings, [rows[row.index] for row in batch], phase is Phase.EVAL, trial.plan)
+                )
                 failure = failure or self.failure(settings, measures[-1].peaks[0], phase)
         if failure:
             return Outcome(trial, number, failure, limit=self.limit)
