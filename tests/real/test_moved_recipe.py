@@ -21,7 +21,9 @@ def test_a_recipe_with_a_saver_and_its_export_move_with_their_project(trainer):
     succeeded(trainer.plain(*command, "--output_dir", root / "unlimited/out"))
     succeeded(trainer.guarded("search", *LIMIT, *command))
     succeeded(trainer.guarded("export", "r.yaml", "--output", "t.sh"))
-    assert trainer.recipe()["plan"] == {"savers": {"chunked_loss": 0}}
+    plan = trainer.recipe()["plan"]
+    assert plan["savers"] == {"chunked_loss": 0}
+    assert plan["packing"]
     assert (trainer.folder / "r.yaml").stat().st_size < 6000
     assert (trainer.folder / "t.sh").stat().st_size < 6000
 
@@ -37,4 +39,4 @@ def test_a_recipe_with_a_saver_and_its_export_move_with_their_project(trainer):
     replayed = succeeded(trainer.guarded("replay", *LIMIT, new / "r.yaml"))
     assert "finished: as typed" in replayed.stderr
     assert_same_training(new, root / "unlimited", 1e-3)
-    assert trainer.recipe()["plan"] == {"savers": {"chunked_loss": 0}}
+    assert trainer.recipe()["plan"] == plan
