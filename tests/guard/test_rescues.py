@@ -78,7 +78,7 @@ def test_images(device, where):
     env, device.room_mib = {"MAX_PIXELS": "50176"}, 550
     rig.lay_out(device.folder, "vision")
     assert starts(succeeded(device.guarded(*command, env=env))) == 1
-    assert device.recipe()["guard"]["steps_split"] == 2
+    assert device.recipe()["guard"]["steps_split"] == 4, "every step"
     assert_same_training(device.folder, device.unlimited(command, env, lambda folder: rig.lay_out(folder, "vision")))
 
 
@@ -127,15 +127,20 @@ def test_a_rank_of_three_is_checked_and_redone_alone_while_ddp_reduces_by_itself
     command = device.sft("even.jsonl", 8, 2, *FAST, *flags.split())  # DDP has noticed the last micro-batch
     three = {"NPROC_PER_NODE": "3"}
     env = two_ranks() | three | {"TAKE": "1:forward", "TAKE_STEPS": "3", "TAKE_RANK": "1"}
-    assert "step 1" in rescues(succeeded(device.under_the_library(command, NEIGHBOUR, env=env)))
+    result = succeeded(device.guarded("--no-rehearse", *command, "--external_plugins", NEIGHBOUR, env=env))
+    assert starts(result) == 1
+    assert "step 1" in rescues(result)
     assert_same_training(device.folder, device.unlimited(command, two_ranks() | three))
 
 
 @on("swift4", "vision")
 def test_a_hundred_rescues_leak_nothing(device, where):
     env = {"TAKE": " ".join(f"{step}:{'forward' if step % 2 else 'backward'}" for step in range(3, 111))}
-    command = device.sft("even.jsonl", 12 if device.is_card else 4, 1, "--max_steps", "110")
-    result = succeeded(device.under_the_library(command, NEIGHBOUR, env=env | {"TAKE_ALL_BUT_MIB": "10"}))
+    command = device.sft(
+        "even.jsonl", 12 if device.is_card else 4, 1, "--max_steps", "110", "--external_plugins", NEIGHBOUR
+    )
+    result = succeeded(device.guarded("--no-rehearse", *command, env=env | {"TAKE_ALL_BUT_MIB": "10"}))
+    assert starts(result) == 1
     assert len(rescues(result)) >= 100
     sizes = list(map(json.loads, (device.folder / "memory.jsonl").read_text().splitlines()))
     print("held after 10 rescues and after 100, in MiB:", median(sizes[8:20]) / 2**20, median(sizes[-12:]) / 2**20)
@@ -147,6 +152,7 @@ def test_a_hundred_rescues_leak_nothing(device, where):
 def test_under_zero_the_long_row_is_on_one_rank(device, where, stage):
     flags = [*zero_flags(stage), *["--external_plugins", "gloo.py"] * device.is_card]
     command, env = device.sft("late.jsonl", 8, 2, *FAST, *flags), device.with_deepspeed()
+    device.room_mib += 60  # for DeepSpeed's own buffers and threads
     assert starts(succeeded(device.guarded(*command, env=env | two_ranks()))) == 2
     assert device.recipe()["guard"] == {"steps_split": 1, "steps_redone": 0}
     assert changed(device.recipe()).keys() - {"expandable_segments"} == {"batch_size", "grad_accum"}

@@ -111,6 +111,7 @@ def test_the_guard_turns_one_on_in_mid_run(device, where, phase):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_under_zero_the_long_row_is_on_one_rank(device, where, stage):
     command, env = device.sft(LONG, 1, 2, *FAST, *zero_flags(stage)), device.with_deepspeed()
+    device.room_mib += 60  # for DeepSpeed's own buffers and threads
     succeeded(device.guarded("--keep", "zero_stage", *command, env=env | two_ranks()))
     recipe = device.recipe()
     assert savers(recipe) == CHUNKED

@@ -1,12 +1,12 @@
 """An ms-swift plugin: its Trainer is given to `swiftguard.guard`, as a script would give it."""
 
-import transformers.trainer
+from swift.pipelines.train.sft import SwiftSft
 
 import swiftguard
 
 
-def guarded(self, *args, original=transformers.trainer.Trainer.train, **kwargs):
-    return original(swiftguard.guard(self), *args, **kwargs)
+def guarded(self, trainer, original=SwiftSft.train):
+    return original(self, swiftguard.guard(trainer))
 
 
-transformers.trainer.Trainer.train = guarded
+SwiftSft.train = guarded
