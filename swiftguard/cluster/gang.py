@@ -25,7 +25,8 @@ def _address(search: Search) -> Finding | tuple[str, list[int]]:
 class Gang:
     def __init__(self, search: Search, bundle: Mapping[str, float], start: Callable[..., Any]) -> None:
         """`start` submits a part's task, with the given options."""
-        self._search, self._bundle, self._start = search, bundle, start
+        self._search = search
+        self._start = start
         self._group = ray.util.placement_group([dict(bundle)] * search.pair.target.nodes, "STRICT_SPREAD")
         self._parts: list[Any] = []
         task = ray.remote(max_retries=0, num_cpus=0)(_address)
@@ -40,11 +41,10 @@ class Gang:
             )
             return _of_all(first, ray.get(ended))
         (host, (port, peer_port)), target = first, self._search.pair.target
-        needs = {"num_gpus": self._bundle.get("GPU", 0), "num_cpus": self._bundle.get("CPU", 0)}
         key = secrets.token_hex()
         for place in range(target.nodes):
             part = Part(Meeting(host, port, target.nodes, place, max(target.gpus, 1)), peer_port, key)
-            self._parts.append(self._start(part, scheduling_strategy=self._on(place), **needs))
+            self._parts.append(self._start(part, scheduling_strategy=self._on(place)))
         self.awaited = self._parts[0]
         return None
 

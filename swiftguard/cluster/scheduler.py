@@ -69,21 +69,20 @@ class Scheduler:
 
     def _submit(self, search: Search) -> None:
         target = search.pair.target
-        needs: dict[str, Any]
-        if target.gpus:
-            needs = {"num_gpus": target.gpus, "num_cpus": 0, "accelerator_type": target.accelerator}
-        else:  # host memory is the device, so searches side by side must not count on the same
+        needs = _needs(target)
+        if target.memory_limit and not target.gpus:  # host memory is the device, so searches must not share it
             most = max((node.get("memory", 0) for node in self._nodes if node.get("CPU")), default=0)
-            needs = {"num_cpus": 1, "memory": int(min(target.memory_limit or 0, most)) or None}
+            needs |= {"memory": int(min(target.memory_limit, most))} if most else {}
         self.attempts[search.pair.name] += 1
 
         def start(part: Part | None = None, **options: Any) -> Any:
-            return self._task.options(name=search.pair.name, **options).remote(search, self._environ, part)
+            task = self._task.options(name=search.pair.name, **_as_options(needs), **options)
+            return task.remote(search, self._environ, part)
 
         if target.nodes == 1:
-            self._pending[start(**needs)] = search
+            self._pending[start()] = search
         else:
-            gang = self._gangs[search.pair.name] = Gang(search, _as_a_bundle(needs), start)
+            gang = self._gangs[search.pair.name] = Gang(search, needs, start)
             self._pending[gang.awaited] = search
 
     def _release(self, search: Search) -> None:
@@ -125,9 +124,8 @@ class Scheduler:
                 yield search, search.stored() or self._unschedulable(search.pair.target)
 
     def _is_served(self, target: Target) -> bool:
-        resource, amount = ("GPU", target.gpus) if target.gpus else ("CPU", 1)
-        kind = f"accelerator_type:{target.accelerator}"
-        serving = (node.get(resource, 0) >= amount and (not target.accelerator or kind in node) for node in self._nodes)
+        needs = _needs(target).items()
+        serving = (all(node.get(name, 0) >= amount for name, amount in needs) for node in self._nodes)
         return sum(serving) >= target.nodes
 
     def _unschedulable(self, target: Target) -> Finding:
@@ -137,11 +135,15 @@ class Scheduler:
         return Finding(UNSCHEDULABLE, f"{lack} {wanted}; the nodes have {', '.join(offers) or 'no GPU'}")
 
 
-def _as_a_bundle(needs: Mapping[str, Any]) -> Resources:
-    amounts = {"GPU": needs.get("num_gpus"), "CPU": needs["num_cpus"], "memory": needs.get("memory")}
-    if kind := needs.get("accelerator_type"):
-        amounts[f"accelerator_type:{kind}"] = 0.001  # as much as Ray asks for a task
-    return {name: amount for name, amount in amounts.items() if amount}
+def _needs(target: Target) -> dict[str, float]:
+    """Of each of its nodes."""
+    kind = {f"accelerator_type:{target.accelerator}": 0.001} if target.accelerator else {}  # as much as Ray would ask
+    return {"GPU": target.gpus, **kind} if target.gpus else {"CPU": 1}
+
+
+def _as_options(needs: Resources) -> dict[str, Any]:
+    own = {"num_gpus": needs.get("GPU", 0), "num_cpus": needs.get("CPU", 0), "memory": needs.get("memory")}
+    return {**own, "resources": {name: needs[name] for name in needs.keys() - {"GPU", "CPU", "memory"}}}
 
 
 def _living_nodes() -> list[Resources]:
