@@ -8,7 +8,7 @@ from typing import Any
 from swiftguard.core import MIB
 from swiftguard.knobs import KNOBS
 from swiftguard.report import wording
-from swiftguard.report.results import CONCLUSIVE, DOES_NOT_FIT, FITS
+from swiftguard.report.results import CONCLUSIVE, DOES_NOT_FIT, FITS, LOSSES
 from swiftguard.units import format_size
 
 Entry = Mapping[str, Any]
@@ -16,13 +16,7 @@ Entry = Mapping[str, Any]
 MORE_MEMORY = 0.05
 _NOISE = 8 * MIB
 _ESTIMATE_NOISE = 0.05  # an estimate of the tokens rests on as many rows as there was time to encode
-_MORE_LOST = {
-    "rows_lost": "loses more rows",
-    "tokens_lost": "loses more tokens",
-    "images_scaled": "scales more images",
-    "frames_dropped": "drops more frames",
-}
-_MEASURED = ("status", "settings", "evidence", "peak_bytes", *_MORE_LOST, "versions")
+_MEASURED = ("status", "settings", "evidence", "peak_bytes", *LOSSES, "versions")
 
 
 def last_measured(entry: Entry | None) -> Entry | None:
@@ -71,7 +65,7 @@ def _costs(before: Entry, now: Entry) -> Iterator[str]:
     is_comparable = old and new and before["evidence"] == now["evidence"] and (leaner or not moved)
     if is_comparable and new - old > max(MORE_MEMORY * old, _NOISE):
         yield f"needs {new / old - 1:.0%} more memory: {format_size(old)} → {format_size(new)}"
-    for key, words in _MORE_LOST.items():
+    for key, (_, words) in LOSSES.items():
         is_estimated = key in ("tokens_lost", "frames_dropped") and now.get("tokens_are_estimated")
         noise = _ESTIMATE_NOISE if is_estimated else 0
         if before.get(key) is not None and (now.get(key) or 0) > before[key] * (1 + noise):

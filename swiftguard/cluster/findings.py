@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from swiftguard.cluster.plan import DEFAULT_POLICY, Pair
+from swiftguard.cluster.plan import Pair
 from swiftguard.core import Meeting
 from swiftguard.runtime.shared.codec import encode
 from swiftguard.store.files import write_atomically
@@ -67,9 +67,4 @@ class Search:
         return None
 
     def _digest(self) -> str:
-        described = encode(self)
-        if self.pair.target.nodes == 1:  # as earlier releases had it
-            del described["pair"]["target"]["nodes"]
-        if self.pair.job.policy == DEFAULT_POLICY:
-            del described["pair"]["job"]["policy"]
-        return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
+        return hashlib.sha256(json.dumps(encode(self), sort_keys=True).encode()).hexdigest()[:16]

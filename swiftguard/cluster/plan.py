@@ -20,7 +20,7 @@ from swiftguard.units import parse_duration, parse_headroom, parse_percent, pars
 
 FORMAT = 1
 MAX_SEARCHES = 20_000
-DEFAULT_POLICY = Policy(train=False)
+_DEFAULT_POLICY = Policy(train=False)
 T = TypeVar("T")
 
 _SHARES = {"headroom": parse_headroom, "max_data_loss": parse_percent, "max_token_loss": parse_percent}
@@ -44,7 +44,7 @@ class PlannedJob:
     name: str
     command: Command
     effective_batch: int | None = None
-    policy: Policy = DEFAULT_POLICY
+    policy: Policy = _DEFAULT_POLICY
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def read_plan(path: Path) -> Plan:
     fields = root.fields(required=("format", "targets", "jobs"), optional=("output", "timeout", *_POLICY_KEYS))
     folder = os.getcwd() if is_stream(path) else os.path.dirname(os.path.abspath(path))
     targets = _uniquely_named(fields["targets"], _target)
-    policy = _policy(fields, DEFAULT_POLICY)
+    policy = _policy(fields, _DEFAULT_POLICY)
     jobs = _uniquely_named(fields["jobs"], lambda value: _job(value, folder, policy))
     if len(jobs) * len(targets) > MAX_SEARCHES:
         raise fields["jobs"].error(f"with the targets they make over {MAX_SEARCHES:,} searches. Split the plan.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,10 +10,6 @@ from swiftguard.core import Command
 from swiftguard.report import results, wording
 
 _TONES = {results.FITS: "good", results.DOES_NOT_FIT: "warn", results.UNSCHEDULABLE: "idle"}
-_OPTIONAL = (
-    *("recipe", "change", "regressed", "message", "last_good_recipe", "settings", "evidence"),
-    *("peak_bytes", "limit_bytes", "versions", "seconds", "run", "log_tail", "attempts"),
-)
 
 
 def night_page(document: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,9 +35,7 @@ def _urgency(cell: Mapping[str, Any]) -> int:
 
 def _cell(number: int, entry: Mapping[str, Any]) -> dict[str, Any]:
     command = entry.get("command") and Command(tuple(entry["command"]), entry.get("env") or {})
-    return {
-        **dict.fromkeys(_OPTIONAL),
-        **entry,
+    shown = {
         "anchor": f"search-{number}",
         "label": entry["status"].replace("_", " "),
         "tone": _TONES.get(entry["status"], "bad"),
@@ -49,3 +43,4 @@ def _cell(number: int, entry: Mapping[str, Any]) -> dict[str, Any]:
         "losses": results.losses_of(entry),
         "line": command and wording.shell_line(command),
     }
+    return defaultdict(lambda: None, {**entry, **shown})  # results of earlier releases lack some keys

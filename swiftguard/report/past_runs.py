@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import shlex
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from swiftguard.core import UserError
 from swiftguard.report import wording
@@ -46,22 +44,13 @@ def run_of_recipe(path: Path, state_dir: Path) -> Path:
     if "date" not in recipe.document:
         raise UserError(f"{path} was not written by a run, so it has no report. Run it: swiftguard replay {path}")
     states = [Path(folder, state_dir) for folder in (".", beside, recipe.command.cwd)]
-    # A night keeps its recipes in a folder of its output.
-    for folder in _candidates(beside, [*states, beside.parent]):
+    places = dict.fromkeys(folder.resolve() for folder in (*states, beside.parent))  # the last is a night's output
+    for folder in (beside, *(run for place in places for run in reversed(runs_under(place)))):
         with contextlib.suppress(UserError):
-            if _is_same(read_run(folder).recipe or {}, recipe.document):
+            written = read_run(folder).recipe or {}
+            if all(written.get(key) == recipe.document.get(key) for key in _MEASUREMENT):
                 return folder
     raise UserError(
         f"the run that wrote {path} is not in {state_dir}. "
         "Name the state folder that it used with --state-dir. If that was deleted, the recipe is all that is left."
     )
-
-
-def _candidates(beside: Path, state_dirs: Sequence[Path]) -> Iterator[Path]:
-    yield beside
-    for folder in dict.fromkeys(folder.resolve() for folder in state_dirs):
-        yield from reversed(runs_under(folder))
-
-
-def _is_same(written: Mapping[str, Any], read: Mapping[str, Any]) -> bool:
-    return all(written.get(key) == read.get(key) for key in _MEASUREMENT)

@@ -17,13 +17,13 @@ FILE_NAME = "results.json"
 FITS, DOES_NOT_FIT, ERROR, UNSCHEDULABLE, TIMED_OUT = "fits", "does_not_fit", "error", "unschedulable", "timed_out"
 CONCLUSIVE = (FITS, DOES_NOT_FIT)
 STATUSES = (*CONCLUSIVE, ERROR, UNSCHEDULABLE, TIMED_OUT)
-# What a recipe loses: the key of each count, that of its whole, and their words.
-LOSSES = (
-    ("rows_lost", "of_rows", "rows lost"),
-    ("tokens_lost", "of_tokens", "tokens lost"),
-    ("images_scaled", "of_images", "images scaled"),
-    ("frames_dropped", "of_frames", "frames dropped"),
-)
+# What a recipe loses: for the key of each count, that of its whole, and the words for a rise.
+LOSSES = {
+    "rows_lost": ("of_rows", "loses more rows"),
+    "tokens_lost": ("of_tokens", "loses more tokens"),
+    "images_scaled": ("of_images", "scales more images"),
+    "frames_dropped": ("of_frames", "drops more frames"),
+}
 
 
 def read_results(path: Path) -> dict[str, Any]:
@@ -68,14 +68,14 @@ def counts_of(recipe: Mapping[str, Any]) -> dict[str, int | None]:
 def losses_of(entry: Mapping[str, Any]) -> list[str]:
     """Results of earlier releases count only rows."""
     lines = []
-    for key, whole, words in LOSSES if entry["status"] == FITS else ():
+    for key, (whole, _) in LOSSES.items() if entry["status"] == FITS else ():
+        words = key.replace("_", " ")
         count = entry.get(key, 0)
         if count is None:
             lines.append(f"{words}: not counted")
-        elif count and entry.get(whole):
-            lines.append(f"{words}: {count:,} of {entry[whole]:,} ({count / entry[whole]:.1%})")
         elif count:
-            lines.append(f"{words}: {count:,}")
+            share = f" of {entry[whole]:,} ({count / entry[whole]:.1%})" if entry.get(whole) else ""
+            lines.append(f"{words}: {count:,}{share}")
     return lines
 
 
