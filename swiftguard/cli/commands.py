@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import json
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -166,9 +166,28 @@ def nightly(plan: Path, address: str | None, wait_for_nodes: float) -> int:
 
 
 @cli.command()
+@json_option
+@state_dir_option
+@click.argument("folder", required=False, type=click.Path(path_type=Path, exists=True, file_okay=False))
+def status(folder: Path | None, state_dir: str, as_json: bool) -> None:
+    """Show each live or stopped run: step, time left, memory, speed and rescues.
+
+    FOLDER is a state folder, or a night's output folder. By default it is --state-dir.
+    """
+    from swiftguard.report.past_runs import describe, unfinished_runs
+
+    folder = folder or Path(state_dir)
+    runs = unfinished_runs(folder, Console().warn)
+    nothing = f"No run in {folder} is live or stopped. `swiftguard report --list` lists the finished ones."
+    print_result(
+        json.dumps(list(map(asdict, runs)), indent=2) if as_json else "\n".join(map(describe, runs)) or nothing
+    )
+
+
+@cli.command()
 @state_dir_option
 @option("--output", type=_FILE, metavar="PATH", help="Where the page goes.  [default: report.html, in RUN]")
-@option("--list", "lists", is_flag=True, help="List the past runs, newest first, and write no page.")
+@option("--list", "lists", is_flag=True, help="List all runs, newest first, and write no page.")
 @click.argument("run", required=False, type=_PATH)
 def report(run: Path | None, state_dir: str, output: Path | None, lists: bool) -> None:
     """Write the HTML page of a search or a night.

@@ -64,6 +64,10 @@ class Scanner:
         return self._progress.position or None
 
     @property
+    def total_steps(self) -> int | None:
+        return self._progress.total
+
+    @property
     def alarm(self) -> bool:
         """Whether a memory failure was reported, and training has not advanced since."""
         return self._is_current(self._memory_report_at) or any(map(self._reports_memory, self._partial.values()))

@@ -21,6 +21,7 @@ from swiftguard.run.controller import Controller
 from swiftguard.run.executor import ProcessExecutor
 from swiftguard.run.journal import RunJournal
 from swiftguard.run.launch import Supervision
+from swiftguard.run.progress import ProgressKeeper
 from swiftguard.run.recipes import RecipeKeeper
 from swiftguard.run.request import Request, Result, TimedOut
 from swiftguard.run.team import Disagreement, Team
@@ -58,7 +59,8 @@ def run_training(
         journal = RunJournal.open(state, keys, job, policy, hardware, secrets, console, team)
         narrator = Narrator(console, job, policy, request.verbose)
         deadline = time.monotonic() + (request.timeout or inf)
-        shared = Supervision(environ, signals, secrets, journal.folder, deadline, narrator, team)
+        progress = ProgressKeeper(journal.folder.path)
+        shared = Supervision(environ, signals, secrets, journal.folder, deadline, narrator, team, progress)
         executor = ProcessExecutor(machine, policy.memory_limit, shared)
         recipes = RecipeKeeper(
             request, training, job, journal, state, key, lambda: executor.monitor(job).limit, team, console
@@ -81,6 +83,7 @@ def run_training(
             result = None if error.exit_code == EXIT_OWN_ERROR else Result(error.exit_code)
             raise
         finally:
+            progress.close()
             record_caps(controller, request.lowered)
             journal.close(_end(controller, result) if result else None)
         return result

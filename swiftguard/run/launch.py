@@ -13,6 +13,7 @@ from swiftguard.report.narration import Narrator
 from swiftguard.run.channel import Channel
 from swiftguard.run.guard_log import GuardLog
 from swiftguard.run.hooks import hooked_launch
+from swiftguard.run.progress import ProgressKeeper
 from swiftguard.run.request import TimedOut
 from swiftguard.run.spec import LaunchSpec, Purpose
 from swiftguard.run.team import Team
@@ -41,6 +42,7 @@ class Supervision:
     deadline: float
     narrator: Narrator
     team: Team
+    progress: ProgressKeeper
 
 
 @dataclass(frozen=True)
@@ -174,6 +176,7 @@ class ProcessLaunch:
     def _pump(self, timeout: float) -> None:
         self.process.pump(timeout)
         self._log.touch()
+        self._shared.progress.note(self.spec.number, self.process, trains=self.purpose is Purpose.TRAIN)
         if not self.process.is_over:
             self._shared.team.watch(self.process)
         if self.spec.hooks.channel:

@@ -23,6 +23,7 @@ from swiftguard.store.migrate import with_todays_check
 JOURNAL = "journal.jsonl"
 _PARTS = ("runs", "remembered")
 _PRIVATE = 0o700
+_LOOK_SECONDS = 2  # that `is_locked` may hold a lock, on a machine that is very busy
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,27 @@ def read_run(folder: Path) -> Run:
     return run_of(folder, read_journal(folder / JOURNAL)[0])
 
 
+def is_locked(folder: Path) -> bool | None:
+    """Whether a swiftguard holds this run's journal. None on a file system without locks."""
+    try:
+        with (folder / JOURNAL).open("rb") as journal:
+            fcntl.flock(journal, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError) or None
+    return False
+
+
+def _take_journal(folder: Path) -> Journal | None:
+    """None if it is being written. One that is only being looked at is waited for, or its run would start anew."""
+    deadline = time.monotonic() + _LOOK_SECONDS
+    while True:
+        with contextlib.suppress(Busy):
+            return Journal(folder / JOURNAL)
+        if is_locked(folder) or time.monotonic() > deadline:
+            return None
+        time.sleep(0.01)
+
+
 def runs_under(folder: Path) -> list[Path]:
     """Those of a state folder, or of the nights in an output folder. Oldest first."""
     states = [folder, *folder.glob("nights/*/*--*")]
@@ -180,9 +202,7 @@ class StateFolder:
     def latest(self, keys: Sequence[str]) -> Journal | None:
         """The newest journal of the same command that no swiftguard is writing."""
         for folder in sorted((run for key in keys for run in self.runs(key)), reverse=True):
-            try:
-                journal = Journal(folder / JOURNAL)
-            except Busy:
+            if (journal := _take_journal(folder)) is None:
                 continue
             if any(record["record"] == "start" for record in journal.records):
                 return journal

@@ -38,6 +38,7 @@ class Monitor:
     def __init__(self, limit: int | None = None, data_limit: int | None = None) -> None:
         self.limit = limit
         self.data_limit = data_limit  # RLIMIT_DATA for each process
+        self.used: int | None = None  # at the last sample
         self.peak: int | None = None
         self.may_guess: Callable[[], bool] = lambda: True  # that new memory of an unknown owner is the command's
         self.timeline: list[tuple[float, int]] = []
@@ -45,7 +46,7 @@ class Monitor:
         self._segments: dict[int, host.DataSegment] = {}
 
     def sample(self, processes: Sequence[psutil.Process], seconds: float) -> None:
-        used = self._read(processes)
+        used = self.used = self._read(processes)
         if used is None:
             return
         self.peak = max(self.peak or 0, used) or None

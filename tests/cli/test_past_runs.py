@@ -75,9 +75,9 @@ def test_the_list_has_every_run_newest_first():
     entries = printed("--list").split(".swiftguard/runs/")[1:]
     entries = [entry for entry in entries if JOURNAL not in entry]
     assert [entry.split()[0] for entry in entries] == [run.name for run in reversed(runs)]
-    assert "has not ended" in entries[0]
-    assert "Nothing fits" in entries[2]
-    assert "It fits with batch 2 × 2 accumulation steps" in entries[3]
+    assert "UTC  stopped\n" in entries[0]
+    assert "stopped (exit code 123)  Nothing fits" in entries[2]
+    assert "finished  It fits with batch 2 × 2 accumulation steps" in entries[3]
     assert "swift sft --system" in entries[3]
     assert "is damaged" in printed("--list")
 

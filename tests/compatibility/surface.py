@@ -12,6 +12,7 @@ OPTIONS = {
     "diagnose": "--json",
     "export": "--as --output",
     "report": "--output --state-dir",
+    "status": "--json --state-dir",
     "nightly": "--address --wait-for-nodes",
 }
 USUAL_KNOBS = "batch_size grad_accum eval_batch_size max_length max_pixels checkpointing zero_stage"
@@ -22,6 +23,8 @@ EXPLAIN_TRAINING = f"{EXPLAIN} eval_batch_size task versions origins would_try l
 DIAGNOSE = "kind phase requested_gib capacity_gib step advice message"
 RECIPE = """format command env workdir framework world_size effective_batch original settings evidence memory data_loss
     hardware versions date trials"""
+STATUS = """run state activity command started host pid exit_code step total_steps last_step_at seconds_per_step
+    seconds_left memory_bytes peak_bytes limit_bytes rescues steps_redone restarts"""
 RESULT = """job target status recipe last_good_recipe change regressed message log_tail settings original evidence
     command env rows_lost versions peak_bytes limit_bytes run node devices seconds attempts"""
 
