@@ -157,11 +157,18 @@ def replay(recipe_file: Path, workdir: str | None, **options: Any) -> int:
     default="10m",
     help="How long a joined cluster may take to get a node for a target.",
 )
-@click.argument("plan", metavar="PLAN.yaml", type=_PATH)
-def nightly(plan: Path, address: str | None, wait_for_nodes: float) -> int:
+@option("--check", is_flag=True, help="Validate the plan and its commands, and search nothing.")
+@option("--only", metavar="JOB", multiple=True, help="Search this job again, and keep the others' results. Repeatable.")
+@click.argument("plan_file", metavar="PLAN.yaml", type=_PATH)
+def nightly(plan_file: Path, address: str | None, wait_for_nodes: float, check: bool, only: tuple[str, ...]) -> int:
     """Search many jobs on many targets, over a Ray cluster."""
+    from swiftguard.cluster.checking import check_plan
     from swiftguard.cluster.night import run_night
+    from swiftguard.cluster.plan import read_plan
 
+    plan = read_plan(plan_file, only)
+    if check:
+        return check_plan(plan, Console())
     return run_night(plan, address or os.environ.get("RAY_ADDRESS"), wait_for_nodes, Console())
 
 

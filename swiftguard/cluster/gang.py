@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -39,7 +40,9 @@ class Gang:
             ended = (
                 ray.wait(self._parts, num_returns=len(self._parts), timeout=_PARTING_SECONDS)[0] if self._parts else []
             )
-            return _of_all(first, ray.get(ended))
+            parts = [first, *ray.get(ended)]
+            hosts = dict.fromkeys(part.node for part in parts if part.node)
+            return replace(_of_all(parts), node=", ".join(hosts) or None)
         (host, (port, peer_port)), target = first, self._search.pair.target
         key = secrets.token_hex()
         for place in range(target.nodes):
@@ -56,9 +59,9 @@ class Gang:
         return PlacementGroupSchedulingStrategy(self._group, placement_group_bundle_index=place)
 
 
-def _of_all(first: Finding, all_parts: list[Finding]) -> Finding:
+def _of_all(parts: list[Finding]) -> Finding:
     """The first node's, unless it only saw another go: then the one that ran out of time, or that ended first."""
-    if first.status != ERROR:
-        return first
-    failed = (found for found in (first, *all_parts) if found.status in (ERROR, TIMED_OUT))
+    if parts[0].status != ERROR:
+        return parts[0]
+    failed = (found for found in parts if found.status in (ERROR, TIMED_OUT))
     return min(failed, key=lambda found: (found.status != TIMED_OUT, found.seconds))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import statistics
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from swiftguard.cluster.findings import Finding, Part, Search
-from swiftguard.core import Status, UserError
+from swiftguard.core import Mode, Status, UserError
 from swiftguard.nodes.links import KEY_VARIABLE
 from swiftguard.report import wording
 from swiftguard.report.console import Console
@@ -23,8 +24,9 @@ from swiftguard.run.request import Placement, Request, Result, TimedOut
 from swiftguard.shell.entry import guard
 from swiftguard.store.files import write_side_files, writing
 from swiftguard.store.logs import LaunchLog
+from swiftguard.store.progress import read_progress
 from swiftguard.store.recipe import command_of
-from swiftguard.store.runs import StateFolder, read_run
+from swiftguard.store.runs import Run, StateFolder, read_run
 from swiftguard.store.secrets import Secrets
 
 _COPY_SECONDS = 10  # a process outside the search may hold the pipe open
@@ -68,8 +70,23 @@ def measure(search: Search, environ: Mapping[str, str], part: Part | None = None
         run=str(run) if run else None,
         log_tail="" if finding.status == FITS else log_tail(launch_log or log.path),
         seconds=round(time.monotonic() - started, 1),
+        seconds_per_step=_seconds_per_step(read_run(run)) if run and finding.status == FITS else None,
         devices=environ[DEVICES],
     )
+
+
+def _seconds_per_step(run: Run) -> float | None:
+    """With the settings that fit: between the steps of their trial, or from the heaviest batches of their rehearsal."""
+    timed = read_progress(run.folder).trial_speeds
+    for outcome in reversed(run.outcomes):
+        settings = outcome.trial.settings
+        if outcome.passed and run.verdict and run.verdict.settings in (settings, outcome.resolved):
+            batches = [measure.seconds for measure in outcome.measures if not measure.evaluation]
+            if batches and outcome.trial.mode is Mode.CONFIRM:
+                return round(statistics.median(batches) * settings.grad_accum, 4)
+            if outcome.launch in timed:
+                return round(timed[outcome.launch], 4)
+    return None
 
 
 @contextlib.contextmanager

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from swiftguard.cluster.connection import connected, require_ray
 from swiftguard.cluster.findings import Finding, Search
 from swiftguard.cluster.output import Output
-from swiftguard.cluster.plan import Plan, read_plan
+from swiftguard.cluster.plan import Plan
 from swiftguard.report import results, wording
 from swiftguard.report.console import Console
 from swiftguard.report.pages import write_report
@@ -19,11 +18,10 @@ from swiftguard.report.results import UNSCHEDULABLE
 from swiftguard.run.hooks import own_environment
 
 
-def run_night(path: Path, address: str | None, node_wait: float, console: Console) -> int:
+def run_night(plan: Plan, address: str | None, node_wait: float, console: Console) -> int:
     """`node_wait` is how long a cluster that is joined may take to get a node for a target."""
-    plan = read_plan(path)
     require_ray()
-    with contextlib.closing(Output(plan.output)) as output:
+    with contextlib.closing(Output(plan.output, plan.chosen if plan.only else ())) as output:
         night = _Night(plan, output, console)
         night.search(None if address == "local" else address, node_wait)
         return night.conclude()
@@ -37,13 +35,13 @@ class _Night:
 
     def search(self, address: str | None, node_wait: float) -> None:
         remaining = []
-        for pair in self._plan.pairs:
+        for pair in self._plan.chosen:
             search = self._output.search_of(pair, self._plan.timeout)
             if finding := search.stored():
                 self._entries[pair.name] = self._output.publish(search, finding, 1)
             else:
                 remaining.append(search)
-        if self._output.is_resumed:
+        if self._output.is_resumed and not self._plan.only:
             self._console.say(f"going on with the unfinished night: {len(self._entries)} searches are done")
         if not remaining:
             return
@@ -60,26 +58,29 @@ class _Night:
     def _record(self, search: Search, finding: Finding, attempts: int) -> None:
         entry = self._entries[search.pair.name] = self._output.publish(search, finding, attempts)
         detail = finding.message or f"{results.settings_of(entry)}; {wording.peak(finding.peak, finding.limit)}"
-        detail = "; ".join((detail, *results.losses_of(entry)))
+        detail = "; ".join(
+            (detail, *results.losses_of(entry), *["the plan says that it must fit"] * results.is_broken(entry))
+        )
         change = f" [{'regressed: ' * entry['regressed']}{entry['change']}]" * (entry["change"] not in (None, "new"))
         self._console.say(
-            f"[{len(self._entries)}/{len(self._plan.pairs)}] {entry['job']} on {entry['target']}: "
+            f"[{len(self._entries)}/{len(self._plan.chosen)}] {entry['job']} on {entry['target']}: "
             f"{finding.status}, {detail}{change}",
             "red" if results.needs_attention(entry) else "green" if results.keeps_all(entry) else "yellow",
         )
 
     def _show_progress(self) -> None:
-        done, total = len(self._entries), len(self._plan.pairs)
+        done, total = len(self._entries), len(self._plan.chosen)
         minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
         self._console.progress(f"{'█' * (20 * done // total):░<20} {done} of {total} searches, {minutes}:{seconds:02}")
 
     def conclude(self) -> int:
-        entries = [self._entries[pair.name] for pair in self._plan.pairs]
-        self._output.write_results(entries)
+        entries = [self._entries[pair.name] for pair in self._plan.chosen]
+        self._output.write_results(entries, self._plan.pairs)
         page = write_report(self._output.results_path)
         self._output.finish()
         counts = Counter(entry["status"] for entry in entries)
         counts["regressed"] = sum(entry["regressed"] for entry in entries)
+        counts["that must fit did not"] = sum(map(results.is_broken, entries))
         is_good = not any(map(results.needs_attention, entries))
         summary = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
         self._console.say(f"{summary}. The report is {wording.short_path(page)}", "green" if is_good else "red")

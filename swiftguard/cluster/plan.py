@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import os
 import re
 import shlex
-from collections.abc import Callable, Mapping
+import textwrap
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,7 +26,8 @@ _DEFAULT_POLICY = Policy(train=False)
 T = TypeVar("T")
 
 _SHARES = {"headroom": parse_headroom, "max_data_loss": parse_percent, "max_token_loss": parse_percent}
-_POLICY_KEYS = ("keep", *_SHARES)
+_INHERITED = ("keep", *_SHARES, "must_fit")  # by a job from the plan
+_SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NAME_BYTES = 100  # two names make one file name
 _QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", re.DOTALL)
 _OPERATOR = re.compile(r"(?:^|\s)(\|\|?|&&?|;|<|\d?>>?(?:&\d)?|#)(?=\s|$)")
@@ -45,6 +48,7 @@ class PlannedJob:
     command: Command
     effective_batch: int | None = None
     policy: Policy = _DEFAULT_POLICY
+    must_fit: tuple[str, ...] = ()  # on the targets with these names
 
 
 @dataclass(frozen=True)
@@ -56,24 +60,40 @@ class Pair:
     def name(self) -> str:
         return f"{self.job.name}--{self.target.name}"
 
+    @property
+    def key(self) -> tuple[str, str]:
+        """Of its entry in the results."""
+        return self.job.name, self.target.name
+
+    @property
+    def must_fit(self) -> bool:
+        return self.target.name in self.job.must_fit
+
 
 @dataclass(frozen=True)
 class Plan:
     output: Path
     timeout: float
     pairs: tuple[Pair, ...]
+    only: tuple[str, ...] = ()  # the jobs that are run again, if not all are searched
+
+    @functools.cached_property
+    def chosen(self) -> list[Pair]:
+        return [pair for pair in self.pairs if not self.only or pair.job.name in self.only]
 
 
-def read_plan(path: Path) -> Plan:
+def read_plan(path: Path, only: Sequence[str] = ()) -> Plan:
     root = read_values(path, "the plan")[0]
     version = root.entries().get("format")
     if version is not None and version.whole_number(1) > FORMAT:
         raise version.error(f"this swiftguard reads up to format {FORMAT}. Upgrade it.")
-    fields = root.fields(required=("format", "targets", "jobs"), optional=("output", "timeout", *_POLICY_KEYS))
+    fields = root.fields(required=("format", "targets", "jobs"), optional=("output", "timeout", *_INHERITED))
     folder = os.getcwd() if is_stream(path) else os.path.dirname(os.path.abspath(path))
     targets = _uniquely_named(fields["targets"], _target)
+    names = [target.name for target in targets]
     policy = _policy(fields, _DEFAULT_POLICY)
-    jobs = _uniquely_named(fields["jobs"], lambda value: _job(value, folder, policy))
+    must_fit = _must_fit(fields, names, ())
+    jobs = _uniquely_named(fields["jobs"], lambda value: _job(value, folder, policy, names, must_fit))
     if len(jobs) * len(targets) > MAX_SEARCHES:
         raise fields["jobs"].error(f"with the targets they make over {MAX_SEARCHES:,} searches. Split the plan.")
     pairs: dict[str, Pair] = {}
@@ -86,6 +106,7 @@ def read_plan(path: Path) -> Plan:
         Path(absolute(fields["output"].text() if "output" in fields else "nightly", folder)),
         fields["timeout"].parsed(parse_duration) if "timeout" in fields else parse_duration("30m"),
         tuple(pairs.values()),
+        tuple(_one_of([job.name for job in jobs], "job", name) for name in only),
     )
 
 
@@ -140,24 +161,43 @@ def _policy(fields: Mapping[str, Value], policy: Policy) -> Policy:
 
 
 def _knobs(value: Value) -> tuple[str, ...]:
-    """A list, which may be empty, or names with commas between them."""
-    if value.is_list and not value.node.value:
-        return ()
-    items = value.items() if value.is_list else [value]
-    return tuple(name for item in items for name in item.parsed(_knob_names))
+    """A list, or names with commas between them."""
+
+    def names(text: str) -> list[str]:
+        return [_one_of(KNOBS, "knob", name) for name in text.replace(",", " ").split()]
+
+    return tuple(name for item in _one_or_several(value) for name in item.parsed(names))
 
 
-def _knob_names(text: str) -> list[str]:
-    names = text.lower().replace(",", " ").split()
-    for name in names:
-        if name not in KNOBS:
-            nearest = difflib.get_close_matches(name, KNOBS, n=1, cutoff=0)[0]
-            raise UserError(f"{name!r} is not a knob. The nearest is {nearest!r}; the knobs are {', '.join(KNOBS)}.")
-    return names
+def _must_fit(fields: Mapping[str, Value], targets: Sequence[str], inherited: tuple[str, ...]) -> tuple[str, ...]:
+    """True for all targets, false for none, or their names."""
+    if (value := fields.get("must_fit")) is None:
+        return inherited
+    if not value.is_list and (is_on := _SWITCH.get(value.text().lower())) is not None:
+        return tuple(targets) if is_on else ()
+    try:
+        return tuple(item.parsed(functools.partial(_one_of, targets, "target")) for item in _one_or_several(value))
+    except UserError as error:
+        raise UserError(f"{error} Write true, false, or a list of targets.") from None
 
 
-def _job(value: Value, folder: str, policy: Policy) -> PlannedJob:
-    fields = value.fields(required=("name", "command"), optional=("env", "workdir", "effective_batch", *_POLICY_KEYS))
+def _one_or_several(value: Value) -> list[Value]:
+    """A list may be empty."""
+    return [value] if not value.is_list else value.items() if value.node.value else []
+
+
+def _one_of(names: Collection[str], kind: str, typed: str) -> str:
+    """In any letter case."""
+    known = {name.casefold(): name for name in names}
+    if typed.casefold() not in known:
+        nearest = known[difflib.get_close_matches(typed.casefold(), known, n=1, cutoff=0)[0]]
+        listed = textwrap.shorten(", ".join(names), 400, placeholder=" …")
+        raise UserError(f"{typed!r} is not a {kind}. The nearest is {nearest!r}; the {kind}s are {listed}.")
+    return known[typed.casefold()]
+
+
+def _job(value: Value, folder: str, policy: Policy, targets: Sequence[str], must_fit: tuple[str, ...]) -> PlannedJob:
+    fields = value.fields(required=("name", "command"), optional=("env", "workdir", "effective_batch", *_INHERITED))
     env = {}
     for name, setting in fields["env"].entries().items() if "env" in fields else ():
         if not VARIABLE_NAME.fullmatch(name):
@@ -170,7 +210,7 @@ def _job(value: Value, folder: str, policy: Policy) -> PlannedJob:
         raise line.error("it names no program. Write one, as in: swift sft --model ...")
     name = _name(fields["name"])
     effective_batch = fields["effective_batch"].whole_number(1) if "effective_batch" in fields else None
-    return PlannedJob(name, command, effective_batch, _policy(fields, policy))
+    return PlannedJob(name, command, effective_batch, _policy(fields, policy), _must_fit(fields, targets, must_fit))
 
 
 def _split(line: str) -> list[str]:

@@ -28,7 +28,7 @@ def search_task(search: Search, environ: Mapping[str, str] | None, part: Part | 
     if finding is None:
         devices = ",".join(map(str, ray.get_gpu_ids()))
         finding = runner.run(search, {**(environ or os.environ), "CUDA_VISIBLE_DEVICES": devices}, part)
-        finding = replace(finding, node=ray.get_runtime_context().get_node_id())
+        finding = replace(finding, node=os.uname().nodename)
         if part is None or (part.meeting.place == 0 and finding.status in CONCLUSIVE):  # else another was lost, maybe
             search.store(finding)
     return finding

@@ -17,6 +17,7 @@ FILE_NAME = "results.json"
 FITS, DOES_NOT_FIT, ERROR, UNSCHEDULABLE, TIMED_OUT = "fits", "does_not_fit", "error", "unschedulable", "timed_out"
 CONCLUSIVE = (FITS, DOES_NOT_FIT)
 STATUSES = (*CONCLUSIVE, ERROR, UNSCHEDULABLE, TIMED_OUT)
+_OF_A_NIGHT = ("date", "status", "evidence", "peak_bytes", "limit_bytes", "seconds_per_step", "node")
 # What a recipe loses: for the key of each count, that of its whole, and the words for a rise.
 LOSSES = {
     "rows_lost": ("of_rows", "loses more rows"),
@@ -32,19 +33,36 @@ def read_results(path: Path) -> dict[str, Any]:
         if document["format"] > FORMAT:
             raise UserError(f"{path} has format {document['format']}. Upgrade swiftguard to read it.")
         if all(
-            isinstance(entry["job"], str) and isinstance(entry["target"], str) and entry["status"] in STATUSES
+            isinstance(entry["job"], str)
+            and isinstance(entry["target"], str)
+            and all(night["status"] in STATUSES for night in nights_of(entry))
             for entry in document["results"]
         ):
             return document
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         pass
     raise UserError(f"{path} is not the results of a night, or is damaged. Check the path, or move the file away.")
 
 
+def last_results(folder: Path) -> dict[str, Any]:
+    """Of an output folder, which may be new."""
+    return read_results(folder / FILE_NAME) if (folder / FILE_NAME).exists() else {"format": FORMAT, "results": []}
+
+
+def nights_of(entry: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Oldest first, and up to its own."""
+    return [{key: night.get(key) for key in _OF_A_NIGHT} for night in (*entry.get("history", ()), entry)]
+
+
+def is_broken(entry: Mapping[str, Any]) -> bool:
+    """It must fit, and has no recipe."""
+    return bool(entry.get("must_fit")) and entry["status"] != FITS
+
+
 def needs_attention(entry: Mapping[str, Any]) -> bool:
-    return bool(entry.get("regressed")) or entry["status"] not in CONCLUSIVE
+    return bool(entry.get("regressed")) or is_broken(entry) or entry["status"] not in CONCLUSIVE
 
 
 def counts_of(recipe: Mapping[str, Any]) -> dict[str, int | None]:

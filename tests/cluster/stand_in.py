@@ -33,5 +33,7 @@ while rank and not Path(data["waits_for"]).exists():
 if rank:
     rank.kill()
 batch = training_step(int(flags["--per_device_train_batch_size"]))
-time.sleep(data.get("seconds", 0.5))
+for step in (1, 2):
+    time.sleep(data.get("seconds", 0.5) / 2)
+    print({"loss": 1.0, "global_step/max_steps": f"{step}/2"}, flush=True)
 note("end")

@@ -1,6 +1,7 @@
 """Nights on the Ray that swiftguard starts itself."""
 
 import ipaddress
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -89,6 +90,18 @@ def test_from_night_to_night(team):
     exit_code, third = night("2.1", lost=worse["lost"], breaks=usual, same=usual)
     assert exit_code == 0
     assert (third["lost"]["status"], third["same"]["change"]) == ("does_not_fit", None)
+
+    plan = yaml.safe_load((team.folder / "plan.yaml").read_text())
+    team.plan(plan["jobs"], [CPU], must_fit=True)
+    launches = len(team.events("start", "same"))
+    exit_code, rerun = team.night("--only", "lost")
+    assert (exit_code, rerun["lost", "cpu"]["regressed"]) == (1, False)
+    assert [night["status"] for night in rerun["lost", "cpu"]["history"]] == ["fits", "does_not_fit", "does_not_fit"]
+    assert rerun["same", "cpu"] == third["same"] | {"must_fit": True}
+    assert len(team.events("start", "same")) == launches
+    assert third["same"]["node"] == socket.gethostname()
+    assert third["same"]["history"][0]["peak_bytes"] == first["same"]["peak_bytes"]
+    assert any(entry["seconds_per_step"] for entry in first.values())
 
 
 def listening_addresses(network, pids):

@@ -1,4 +1,5 @@
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -6,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from swiftguard.cluster.checking import check_plan
 from swiftguard.cluster.plan import Target, read_plan
 from swiftguard.core import GIB, Policy, UserError
+from swiftguard.report.console import Console
 
 REPOSITORY = Path(__file__).parents[2]
 PLAN = """\
@@ -65,6 +68,53 @@ def test_a_jobs_limits_replace_the_plans(tmp_path):
     assert replacing == Policy(train=False, headroom=0.2, max_token_loss=0.025, max_data_loss=0)
 
 
+@pytest.mark.parametrize(
+    ("plans", "jobs", "required"),
+    [
+        ("", "", []),
+        ("True", "", ["cpu", "L4"]),
+        ("", "yes", ["cpu", "L4"]),
+        ("true", "false", []),
+        ("true", "[]", []),
+        ("[cpu]", "l4", ["L4"]),
+    ],
+)
+def test_where_a_job_must_fit(tmp_path, plans, jobs, required):
+    text = PLAN.replace("jobs:", "  - {name: L4, gpus: 1}\njobs:") + f"    must_fit: {jobs}\nmust_fit: {plans}\n"
+    assert [pair.target.name for pair in plan_of(tmp_path, text).pairs if pair.must_fit] == required
+
+
+def test_only_takes_the_name_of_a_job(tmp_path):
+    plan_of(tmp_path, PLAN + "  - {name: Full, command: x}\n")
+    assert [pair.name for pair in read_plan(tmp_path / "plan.yaml", ["full"]).chosen] == ["Full--cpu"]
+    with pytest.raises(UserError, match="'lroa' is not a job. The nearest is 'lora'"):
+        read_plan(tmp_path / "plan.yaml", ["lroa"])
+
+
+@pytest.mark.parametrize(
+    ("more", "code", "said"),
+    [
+        ("    must_fit: true\n", 0, "valid: 2 searches, of which 2 must fit"),
+        ("  - {name: far, command: ./elsewhere}\n", 0, "warning: far cannot run on this machine"),
+        ("    effective_batch: 6\n", 1, "lora on many: .* among 4 ranks"),
+        ("    workdir: gone\n", 1, "gone does not exist"),
+        ("  - {name: z, command: swift sft --model m --deepspeed plan.yaml/z.json}\n", 1, "z on many: .*z.json"),
+    ],
+)
+def test_a_check_finds_what_a_night_would_and_writes_nothing(tmp_path, capsys, more, code, said):
+    plan = plan_of(tmp_path, PLAN.replace("jobs:", "  - {name: many, gpus: 2, nodes: 2}\njobs:") + more)
+    assert check_plan(plan, Console()) == code
+    assert re.search(said, capsys.readouterr().err)
+    assert os.listdir(tmp_path) == ["plan.yaml"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("more", "code"), [("", 0), ("novelty: 1\n", 125), ("output: plan.yaml\n", 125)])
+def test_a_check_needs_no_ray(tmp_path, more, code):
+    start = "import sys; sys.modules['ray'] = None; import swiftguard.__main__"
+    assert nightly(tmp_path, PLAN + more, "--check", start=start).returncode == code
+
+
 def test_jobs_share_keys_through_a_merge(tmp_path):
     text = PLAN.replace("- name", "- &base\n    env: {USE_HF: 1}\n    name") + "  - {<<: *base, name: 4090}\n"
     job = plan_of(tmp_path, text).pairs[1].job
@@ -97,6 +147,8 @@ def test_jobs_share_keys_through_a_merge(tmp_path):
         ("format: 1", "format: 1\nheadroom: 100", "line 2, headroom: .* under 100 percent"),
         ("model m\n", "model m\n    max_data_loss: -1\n", r"jobs\[0\].max_data_loss: '-1' is not a percentage"),
         ("model m\n", "model m\n    max_token_loss: all\n", r"jobs\[0\].max_token_loss: 'all' is not a percentage"),
+        ("format: 1", "format: 1\nmust_fit: ture", "line 2, must_fit: 'ture' is not a target.* Write true, false"),
+        ("model m\n", "model m\n    must_fit: [cpu, gpu]\n", r"line 7, jobs\[0\].must_fit\[1\]: .* nearest is 'cpu'"),
         ("format: 1\n", BOMB, "aliases"),
     ],
 )

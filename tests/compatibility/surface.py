@@ -13,7 +13,7 @@ OPTIONS = {
     "export": "--as --output",
     "report": "--output --state-dir",
     "status": "--json --state-dir",
-    "nightly": "--address --wait-for-nodes",
+    "nightly": "--address --wait-for-nodes --check --only",
 }
 USUAL_KNOBS = "batch_size grad_accum eval_batch_size max_length max_pixels checkpointing zero_stage"
 KNOBS = f"{USUAL_KNOBS} offload expandable_segments vision_checkpointing"
@@ -26,7 +26,8 @@ RECIPE = """format command env workdir framework world_size effective_batch orig
 STATUS = """run state activity command started host pid exit_code step total_steps last_step_at seconds_per_step
     seconds_left memory_bytes peak_bytes limit_bytes rescues steps_redone restarts"""
 RESULT = """job target status recipe last_good_recipe change regressed message log_tail settings original evidence
-    command env rows_lost versions peak_bytes limit_bytes run node devices seconds attempts"""
+    command env rows_lost versions peak_bytes limit_bytes run node devices seconds attempts
+    date must_fit seconds_per_step history"""
 
 
 def assert_has(found, names):
