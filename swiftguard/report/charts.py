@@ -117,6 +117,36 @@ def memory_over_time(outcomes: Sequence[Outcome], is_oom: Callable[[Outcome], bo
     return chart
 
 
+@dataclass(frozen=True)
+class Sparkline:
+    points: list[tuple[float, float | None]]  # one for each value; no height where that is missing
+    least: float
+    most: float
+
+    width, height = 180, 32
+
+    @property
+    def path(self) -> str:
+        """It is broken where a value is missing."""
+        stretches = itertools.groupby(self.points, key=lambda point: point[1] is not None)
+        return "".join("M" + "L".join(f"{x} {y}" for x, y in points) for is_known, points in stretches if is_known)
+
+
+def sparkline(values: Sequence[float | None]) -> Sparkline | None:
+    """The newest is at the right end. Its height spans at least a fifth of the largest, so that noise stays flat."""
+    known = list(filter(None, values))
+    if not known:
+        return None
+    least, most = min(known), max(known)
+    scale = Sparkline.height / max(most - least, most / 5)
+    gap = Sparkline.width / max(len(values) - 1, 6)
+    places = (round(Sparkline.width - gap * back, 1) for back in reversed(range(len(values))))
+    heights = (
+        round(Sparkline.height / 2 - (value - (least + most) / 2) * scale, 1) if value else None for value in values
+    )
+    return Sparkline(list(zip(places, heights, strict=True)), least, most)
+
+
 def row_lengths(rows: Sequence[Row], cut: int | None) -> Chart | None:
     """Counts are on a logarithmic scale, since the one long row is what matters."""
     if not rows:

@@ -1,19 +1,27 @@
-"""What the page of a night shows: the jobs × targets grid, with regressions first."""
+"""What the page of a night shows: the jobs × targets grid, with regressions first, and past nights."""
 
 from __future__ import annotations
 
+import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from swiftguard.core import Command
-from swiftguard.report import results, wording
+from swiftguard.report import charts, results, wording
+from swiftguard.store.files import is_stream
 
 _TONES = {results.FITS: "good", results.DOES_NOT_FIT: "warn", results.UNSCHEDULABLE: "idle"}
+_RAY_ID = re.compile("[0-9a-f]{56}")  # which earlier releases stored in the place of a host's name
 
 
-def night_page(document: Mapping[str, Any]) -> dict[str, Any]:
-    cells = [_cell(number, entry) for number, entry in enumerate(document["results"])]
+def night_page(document: Mapping[str, Any], folder: Path, page: Path) -> dict[str, Any]:
+    """The results lie in `folder`, and are to be shown at `page`."""
+    entries = ({"date": document.get("date"), **entry} for entry in document["results"])
+    cells = [_cell(number, entry, _link(entry, folder, page)) for number, entry in enumerate(entries)]
     rows: dict[str, dict[str, dict[str, Any]]] = {}
     for cell in cells:
         rows.setdefault(cell["job"], {})[cell["target"]] = cell
@@ -24,6 +32,7 @@ def night_page(document: Mapping[str, Any]) -> dict[str, Any]:
         "rows": sorted(rows.items(), key=lambda row: min(map(_urgency, row[1].values()))),
         "cells": sorted(cells, key=_urgency),
         "regressions": [cell for cell in cells if cell["regressed"]],
+        "broken": list(filter(results.is_broken, cells)),
         "failures": [cell for cell in cells if results.needs_attention(cell) and not cell["regressed"]],
         "counts": [(status.replace("_", " "), counts[status]) for status in results.STATUSES],
     }
@@ -33,12 +42,34 @@ def _urgency(cell: Mapping[str, Any]) -> int:
     return 0 if cell["regressed"] else 1 if results.needs_attention(cell) else 2
 
 
-def _cell(number: int, entry: Mapping[str, Any]) -> dict[str, Any]:
+def _link(entry: Mapping[str, Any], folder: Path, page: Path) -> str | None:
+    """To its recipe, or else its last good one. It is relative, so that the folder can be moved, or served."""
+    stored = Path(entry.get("recipe") or entry.get("last_good_recipe") or "")
+    path = next(filter(os.path.isfile, (folder / "recipes" / stored.name, stored)), None)
+    if path is None:
+        return None
+    return path.resolve().as_uri() if is_stream(page) else quote(os.fsencode(os.path.relpath(path, page.parent)))
+
+
+def _host(night: Mapping[str, Any]) -> str:
+    return _RAY_ID.sub("", night.get("node") or "")
+
+
+def _cell(number: int, entry: Mapping[str, Any], link: str | None) -> dict[str, Any]:
     command = entry.get("command") and Command(tuple(entry["command"]), entry.get("env") or {})
+    nights = [
+        {**night, "day": str(night["date"] or "")[:16].replace("T", " "), "host": _host(night)}
+        for night in results.nights_of(entry)
+    ]
     shown = {
         "anchor": f"search-{number}",
         "label": entry["status"].replace("_", " "),
-        "tone": _TONES.get(entry["status"], "bad"),
+        "tone": "bad" if results.is_broken(entry) else _TONES.get(entry["status"], "bad"),
+        "link": link,
+        "host": _host(entry),
+        "nights": nights,
+        "peaks": charts.sparkline([night["peak_bytes"] for night in nights]),
+        "speeds": charts.sparkline([night["seconds_per_step"] for night in nights]),
         "changes": entry.get("settings") and results.settings_of(entry),
         "losses": results.losses_of(entry),
         "line": command and wording.shell_line(command),

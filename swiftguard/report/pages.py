@@ -12,7 +12,7 @@ import jinja2
 
 from swiftguard import __version__
 from swiftguard.core import UserError
-from swiftguard.report import results, wording
+from swiftguard.report import results, status, wording
 from swiftguard.report.night_page import night_page
 from swiftguard.report.search_page import search_page
 from swiftguard.store.files import is_stream, write_atomically, writing
@@ -20,6 +20,7 @@ from swiftguard.store.runs import JOURNAL, StateFolder, read_run
 from swiftguard.units import format_size
 
 _TEMPLATES = Path(__file__).with_name("templates")
+_PAGE = "report.html"
 
 
 def write_report(source: Path, output: Path | None = None) -> Path:
@@ -28,7 +29,7 @@ def write_report(source: Path, output: Path | None = None) -> Path:
     if source.is_file() and source.name != JOURNAL:
         folder, document = source.parent, results.read_results(source)
         try:
-            page = _render("night.html", night_page(document))
+            page = _render("night.html", night_page(document, folder, output or folder / _PAGE))
         except (TypeError, ValueError, AttributeError, KeyError, jinja2.UndefinedError):
             raise UserError(f"{source} holds a value of the wrong kind. Run the night again.") from None
     else:
@@ -36,7 +37,7 @@ def write_report(source: Path, output: Path | None = None) -> Path:
         page = _render("search.html", search_page(read_run(folder)))
     if output is not None and _is_another_kind_of_file(output):
         raise UserError(f"--output {output} is not a page, and would be overwritten. Choose another name.")
-    output = output or folder / "report.html"
+    output = output or folder / _PAGE
     write_atomically(output, page)
     return output
 
@@ -67,7 +68,7 @@ def _render(template: str, values: dict[str, Any]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(size=format_size, setting=wording.value)
+    environment.filters.update(size=format_size, setting=wording.value, speed=status.speed)
     script = (_TEMPLATES / "page.js").read_text(encoding="utf-8")
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     page = environment.get_template(template).render(

@@ -101,8 +101,17 @@ def unfinished(folder):
 def night(folder):
     fits = {"settings": encode(TYPED.with_batch(2)), "original": encode(TYPED), "command": list(JOB.command.argv)}
     fits |= {"status": "fits", "peak_bytes": 18 * GIB, "limit_bytes": LIMIT, "versions": {"torch": "2.9"}}
+    past = [
+        {"date": "2025-12-30", "status": "fits", "peak_bytes": 12 * GIB, "seconds_per_step": 3, "node": "3f" * 28},
+        {"date": "2025-12-31", "status": "error", "node": MARKUP},
+        {"date": "2026-01-01", "status": "fits", "peak_bytes": 17 * GIB, "seconds_per_step": 2},
+    ]
+    recipe = folder / "recipes" / "a: #1?--l4.yaml"
+    recipe.parent.mkdir()
+    recipe.write_text("format: 2")
+    steady = {"history": past, "seconds_per_step": 1.5, "node": "gpu7", "recipe": f"/moved/recipes/{recipe.name}"}
     results = [
-        {"job": "steady", "target": "l4", **fits},
+        {"job": "steady", "target": "l4", **fits, **steady},
         {"job": "steady", "target": "a100x2", **fits, "change": "versions moved: torch 2.8 → 2.9"},
         {"job": MARKUP, "target": "l4", "status": "error", "message": MARKUP, "log_tail": MARKUP, "change": "new"},
         {"job": MARKUP, "target": "a100x2", "status": "unschedulable"},

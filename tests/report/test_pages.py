@@ -1,6 +1,7 @@
 import shlex
 import subprocess
 import sys
+from urllib.request import urlopen
 
 import pytest
 
@@ -87,6 +88,21 @@ def test_a_night_puts_regressions_first_and_a_cell_opens_its_search(visit):
     assert page.inner_text("details[open] pre") == samples.MARKUP
 
 
+@pytest.mark.slow
+def test_a_night_shows_past_nights_its_hosts_and_links_to_its_recipes(visit):
+    page = visit(samples.night)
+    row = page.locator("#history tr", has_text="steady on l4")
+    peaks, speeds = (row.locator(f".{key} .passed").all() for key in ("peak_bytes", "seconds_per_step"))
+    assert [point.text_content() for point in peaks][::2] == ["2025-12-30: 12.00 GiB", "2026-01-02: 18.00 GiB"]
+    assert peaks[0].bounding_box()["y"] > peaks[-1].bounding_box()["y"]
+    assert speeds[0].bounding_box()["y"] < speeds[-1].bounding_box()["y"]
+    assert row.locator(".peak_bytes .missing").text_content() == "2025-12-31: error"
+    assert "gpu7" in row.inner_text()
+    assert "3f3f" not in page.content()
+    with urlopen(row.locator("a.recipe").evaluate("link => link.href")) as recipe:
+        assert recipe.read() == b"format: 2"
+
+
 def test_the_default_is_the_newest_run(tmp_path):
     samples.failed(tmp_path / ".swiftguard").rename(tmp_path / ".swiftguard/runs/20200101-older")
     newest = samples.bisected(tmp_path / ".swiftguard")
@@ -100,6 +116,7 @@ def test_the_default_is_the_newest_run(tmp_path):
     [
         ("notes.txt", "", "holds no search and no night"),
         ("results.json", '{"format": 1, "results": [{"job": "a"}]}', "damaged"),
+        ("results.json", '{"format": 1, "results": [{"job": "", "target": "", "history": [1]}]}', "damaged"),
         ("results.json", '{"format": 2}', "Upgrade"),
         ("journal.jsonl", '{"format": 1, "record": "end"}\n', "not the journal of a search"),
     ],
