@@ -7,7 +7,7 @@ import pytest
 
 from swiftguard.frameworks import FRAMEWORKS, LAUNCH_PATTERN, PROGRAMS, TrialRun
 from swiftguard.frameworks.ms_swift import SwiftCommand
-from swiftguard.knobs import KNOBS, Settings
+from swiftguard.runtime.shared.knobs import KNOBS, Settings
 
 FLAGS = "--per_device_train_batch_size 4 --gradient_accumulation_steps 3 --max_length 4096 --max_pixels 802816"
 # By the class that parses it: a command in which as many knobs as possible can change.
@@ -35,7 +35,7 @@ def training(request, work):
     work.install("4.6.0", trl="0.23.0")
     assert request.param.__name__ in EXAMPLES, "a new framework needs a command in EXAMPLES"
     found = work.read(EXAMPLES[request.param.__name__])
-    assert found.framework is request.param
+    assert type(found) is request.param
     return found
 
 
