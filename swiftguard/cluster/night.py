@@ -58,9 +58,9 @@ class _Night:
     def _record(self, search: Search, finding: Finding, attempts: int) -> None:
         entry = self._entries[search.pair.name] = self._output.publish(search, finding, attempts)
         detail = finding.message or f"{results.settings_of(entry)}; {wording.peak(finding.peak, finding.limit)}"
-        detail = "; ".join(
-            (detail, *results.losses_of(entry), *["the plan says that it must fit"] * results.is_broken(entry))
-        )
+        detail = "; ".join((detail, *results.losses_of(entry)))
+        if results.is_broken(entry):
+            detail += "; the plan says that it must fit"
         change = f" [{'regressed: ' * entry['regressed']}{entry['change']}]" * (entry["change"] not in (None, "new"))
         self._console.say(
             f"[{len(self._entries)}/{len(self._plan.chosen)}] {entry['job']} on {entry['target']}: "

@@ -105,14 +105,16 @@ def _date(seconds: float) -> str:
 
 def state_in_words(status: RunStatus) -> str:
     if status.state == LIVE:
-        return ", ".join(filter(None, (LIVE, status.activity))) + f" on {status.host}" * bool(status.host)
-    return status.state + f" (exit code {status.exit_code})" * bool(status.exit_code)
+        words = f"{LIVE}, {status.activity}" if status.activity else LIVE
+        return f"{words} on {status.host}" if status.host else words
+    return f"{status.state} (exit code {status.exit_code})" if status.exit_code else status.state
 
 
 def figures(status: RunStatus) -> list[str]:
     """What is not known is left out."""
     of_limit = f" of {format_size(status.limit_bytes)}" if status.limit_bytes else ""
-    restarts = f" ({status.restarts} by a restart)" * bool(status.restarts)
+    restarts = f" ({status.restarts} by a restart)" if status.restarts else ""
+    rescues = "1 rescue" if status.rescues == 1 else f"{status.rescues or 'no'} rescues"
     parts = (
         status.step and f"step {status.step:,}" + (f" of {status.total_steps:,}" if status.total_steps else ""),
         status.seconds_left is not None and f"{duration(status.seconds_left)} left",
@@ -120,7 +122,7 @@ def figures(status: RunStatus) -> list[str]:
         _overdue(status),
         status.memory_bytes and f"memory {format_size(status.memory_bytes)}",
         status.peak_bytes and f"peak {format_size(status.peak_bytes)}{of_limit}",
-        f"{status.rescues or 'no'} rescue{'s' * (status.rescues != 1)}{restarts}",
+        rescues + restarts,
     )
     return [str(part) for part in parts if part]
 

@@ -83,11 +83,21 @@ def _on_this_machine(job: Job, machine: Machine) -> Job:
     return job
 
 
-def _introduce(job: Job, policy: Policy, machine: Machine, console: Console) -> None:
-    if job.unsearchable and not policy.train:
+def check_searchable(command: Command, job: Job | None) -> None:
+    """`job` is None for a command that is not known to train."""
+    if job is None:
+        raise UserError(
+            f"{command.argv[0]} is not a training command that swiftguard knows, so there is nothing to search."
+        )
+    if job.unsearchable:
         raise UserError(
             f"this command cannot be searched: {job.unsearchable}. Run it with `swiftguard run` for a diagnosis."
         )
+
+
+def _introduce(job: Job, policy: Policy, machine: Machine, console: Console) -> None:
+    if not policy.train:
+        check_searchable(job.command, job)
     _say_what_is_watched(machine, console)
     for warning in job.warnings:
         console.warn(warning)
@@ -101,9 +111,7 @@ def _introduce_the_unknown(
     command: Command, policy: Policy, environ: Mapping[str, str], machine: Machine, console: Console
 ) -> None:
     if not policy.train:
-        raise UserError(
-            f"{command.argv[0]} is not a training command that swiftguard knows, so there is nothing to search."
-        )
+        check_searchable(command, None)
     _say_what_is_watched(machine, console)
     if frameworks.starts_a_python_program(command, environ):
         unless = ", unless it is a Trainer's" if frameworks.runs_python_code(command, environ) else ""

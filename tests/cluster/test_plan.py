@@ -96,6 +96,8 @@ def test_only_takes_the_name_of_a_job(tmp_path):
     [
         ("    must_fit: true\n", 0, "valid: 2 searches, of which 2 must fit"),
         ("  - {name: far, command: ./elsewhere}\n", 0, "warning: far cannot run on this machine"),
+        ("  - {name: script, command: bash plan.yaml}\n", 0, "valid: 4 searches"),
+        ("  - {name: idle, command: sleep 1}\n", 1, "idle on cpu: sleep is not a training command"),
         ("    effective_batch: 6\n", 1, "lora on many: .* among 4 ranks"),
         ("    workdir: gone\n", 1, "gone does not exist"),
         ("  - {name: z, command: swift sft --model m --deepspeed plan.yaml/z.json}\n", 1, "z on many: .*z.json"),
