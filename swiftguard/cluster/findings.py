@@ -30,7 +30,8 @@ class Finding:
     run: str | None = None  # the folder that `swiftguard report` takes
     log_tail: str = ""
     seconds: float = 0.0
-    seconds_per_step: float | None = None
+    seconds_per_step: float | None = None  # between the steps of a trial
+    tokens_per_second: float | None = None  # of the heaviest batches of a rehearsal, on one rank
     node: str | None = None  # the names of its hosts
     devices: str | None = None
     left_out: list[str] = field(default_factory=list)  # of the job's command, since the target has no GPU

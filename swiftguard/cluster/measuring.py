@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import statistics
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -62,6 +61,8 @@ def measure(search: Search, environ: Mapping[str, str], part: Part | None = None
     if finding.recipe:
         write_side_files(command_of(finding.recipe, search.side_folder).files)
     run = next(reversed(StateFolder(folder).runs()), None)
+    if run and finding.status == FITS:
+        finding = _with_speed(finding, read_run(run))
     launch_log = last_launch_log(run) if run and finding.status != DOES_NOT_FIT else None
     return replace(
         finding,
@@ -70,23 +71,23 @@ def measure(search: Search, environ: Mapping[str, str], part: Part | None = None
         run=str(run) if run else None,
         log_tail="" if finding.status == FITS else log_tail(launch_log or log.path),
         seconds=round(time.monotonic() - started, 1),
-        seconds_per_step=_seconds_per_step(read_run(run)) if run and finding.status == FITS else None,
         devices=environ[DEVICES],
     )
 
 
-def _seconds_per_step(run: Run) -> float | None:
-    """With the settings that fit: between the steps of their trial, or from the heaviest batches of their rehearsal."""
-    timed = read_progress(run.folder).trial_speeds
+def _with_speed(finding: Finding, run: Run) -> Finding:
+    """As it was timed with the settings that fit. A rehearsal runs no whole step, so it gives no time for one."""
     for outcome in reversed(run.outcomes):
-        settings = outcome.trial.settings
-        if outcome.passed and run.verdict and run.verdict.settings in (settings, outcome.resolved):
-            batches = [measure.seconds for measure in outcome.measures if not measure.evaluation]
-            if batches and outcome.trial.mode is Mode.CONFIRM:
-                return round(statistics.median(batches) * settings.grad_accum, 4)
-            if outcome.launch in timed:
-                return round(timed[outcome.launch], 4)
-    return None
+        if not (outcome.passed and run.verdict and run.verdict.settings in (outcome.trial.settings, outcome.resolved)):
+            continue
+        if outcome.trial.mode is Mode.SHORT:
+            seconds = read_progress(run.folder).trial_speeds.get(outcome.launch)
+            return replace(finding, seconds_per_step=seconds and round(seconds, 4))
+        batches = [measure for measure in outcome.measures if measure.seconds and not measure.evaluation]
+        if outcome.trial.mode is Mode.CONFIRM and batches:
+            tokens = sum(row.length * row.sequences for measure in batches for row in measure.batch)
+            return replace(finding, tokens_per_second=round(tokens / sum(measure.seconds for measure in batches), 1))
+    return finding
 
 
 @contextlib.contextmanager

@@ -101,8 +101,7 @@ class Output:
             "limit_bytes": finding.limit or pair.target.memory_limit,
             "versions": {name: version for name, version in finding.versions.items() if name != "swiftguard"},
             **{
-                key: getattr(finding, key)
-                for key in ("seconds_per_step", "seconds", "node", "devices", "run", "log_tail")
+                key: getattr(finding, key) for key in (*results.SPEEDS, "seconds", "node", "devices", "run", "log_tail")
             },
             "attempts": attempts,
         }

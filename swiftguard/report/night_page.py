@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -13,6 +14,7 @@ from urllib.parse import quote
 from swiftguard.core import Command
 from swiftguard.report import charts, results, wording
 from swiftguard.store.files import is_stream
+from swiftguard.units import format_size
 
 _TONES = {results.FITS: "good", results.DOES_NOT_FIT: "warn", results.UNSCHEDULABLE: "idle"}
 _RAY_ID = re.compile("[0-9a-f]{56}")  # which earlier releases stored in the place of a host's name
@@ -51,25 +53,43 @@ def _link(entry: Mapping[str, Any], folder: Path, page: Path) -> str | None:
     return path.resolve().as_uri() if is_stream(page) else quote(os.fsencode(os.path.relpath(path, page.parent)))
 
 
-def _host(night: Mapping[str, Any]) -> str:
-    return _RAY_ID.sub("", night.get("node") or "")
+def _speed(key: str, figure: float) -> str:
+    return f"{wording.rounded(figure)} {results.SPEEDS[key]}"
+
+
+def _night(night: Mapping[str, Any]) -> dict[str, Any]:
+    timed = next((key for key in results.SPEEDS if night[key]), None)
+    shown = {
+        "day": str(night["date"] or "")[:16].replace("T", " "),
+        "host": _RAY_ID.sub("", night["node"] or ""),
+        "timed": timed,
+        "speed": _speed(timed, night[timed]) if timed else "",
+    }
+    return {**night, **shown}
+
+
+def _over_nights(nights: list[dict[str, Any]], key: str, words: Callable[[Any], str]) -> dict[str, Any] | None:
+    line = charts.sparkline([night[key] for night in nights])
+    if line is None:
+        return None
+    figures = [words(night[key]) if night[key] else None for night in nights]
+    return {"key": key, "line": line, "figures": figures, "range": (words(line.least), words(line.most))}
 
 
 def _cell(number: int, entry: Mapping[str, Any], link: str | None) -> dict[str, Any]:
     command = entry.get("command") and Command(tuple(entry["command"]), entry.get("env") or {})
-    nights = [
-        {**night, "day": str(night["date"] or "")[:16].replace("T", " "), "host": _host(night)}
-        for night in results.nights_of(entry)
-    ]
+    nights = list(map(_night, results.nights_of(entry)))
+    timed = next((night["timed"] for night in reversed(nights) if night["timed"]), None)  # a line has one unit
     shown = {
         "anchor": f"search-{number}",
         "label": entry["status"].replace("_", " "),
         "tone": "bad" if results.is_broken(entry) else _TONES.get(entry["status"], "bad"),
         "link": link,
-        "host": _host(entry),
+        "host": nights[-1]["host"],
+        "speed": nights[-1]["speed"],
         "nights": nights,
-        "peaks": charts.sparkline([night["peak_bytes"] for night in nights]),
-        "speeds": charts.sparkline([night["seconds_per_step"] for night in nights]),
+        "peaks": _over_nights(nights, "peak_bytes", format_size),
+        "speeds": timed and _over_nights(nights, timed, partial(_speed, timed)),
         "changes": entry.get("settings") and results.settings_of(entry),
         "losses": results.losses_of(entry),
         "line": command and wording.shell_line(command),

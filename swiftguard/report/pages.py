@@ -12,7 +12,7 @@ import jinja2
 
 from swiftguard import __version__
 from swiftguard.core import UserError
-from swiftguard.report import results, status, wording
+from swiftguard.report import results, wording
 from swiftguard.report.night_page import night_page
 from swiftguard.report.search_page import search_page
 from swiftguard.store.files import is_stream, write_atomically, writing
@@ -68,7 +68,7 @@ def _render(template: str, values: dict[str, Any]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(size=format_size, setting=wording.value, speed=status.speed)
+    environment.filters.update(size=format_size, setting=wording.value)
     script = (_TEMPLATES / "page.js").read_text(encoding="utf-8")
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     page = environment.get_template(template).render(

@@ -17,7 +17,8 @@ FILE_NAME = "results.json"
 FITS, DOES_NOT_FIT, ERROR, UNSCHEDULABLE, TIMED_OUT = "fits", "does_not_fit", "error", "unschedulable", "timed_out"
 CONCLUSIVE = (FITS, DOES_NOT_FIT)
 STATUSES = (*CONCLUSIVE, ERROR, UNSCHEDULABLE, TIMED_OUT)
-_OF_A_NIGHT = ("date", "status", "evidence", "peak_bytes", "limit_bytes", "seconds_per_step", "node")
+SPEEDS = {"tokens_per_second": "tokens/s", "seconds_per_step": "s/step"}  # an entry has one at most
+_OF_A_NIGHT = ("date", "status", "evidence", "peak_bytes", "limit_bytes", *SPEEDS, "node")
 # What a recipe loses: for the key of each count, that of its whole, and the words for a rise.
 LOSSES = {
     "rows_lost": ("of_rows", "loses more rows"),

@@ -8,6 +8,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from swiftguard.core import Mode, Phase, Status
+from swiftguard.report import wording
 from swiftguard.store.progress import TRAINING, Progress, boot_id, read_progress
 from swiftguard.store.runs import Run, is_locked
 from swiftguard.units import format_size
@@ -118,7 +119,7 @@ def figures(status: RunStatus) -> list[str]:
     parts = (
         status.step and f"step {status.step:,}" + (f" of {status.total_steps:,}" if status.total_steps else ""),
         status.seconds_left is not None and f"{duration(status.seconds_left)} left",
-        status.seconds_per_step and speed(status.seconds_per_step),
+        status.seconds_per_step and f"{wording.rounded(status.seconds_per_step)} s/step",
         _overdue(status),
         status.memory_bytes and f"memory {format_size(status.memory_bytes)}",
         status.peak_bytes and f"peak {format_size(status.peak_bytes)}{of_limit}",
@@ -133,10 +134,6 @@ def _overdue(status: RunStatus) -> str | None:
     waited = time.time() - datetime.fromisoformat(status.last_step_at).timestamp()
     is_overdue = waited > max(_OVERDUE_SECONDS, 3 * (status.seconds_per_step or 0))
     return f"no step for {duration(waited)}" if is_overdue else None
-
-
-def speed(seconds_per_step: float) -> str:
-    return f"{float(f'{seconds_per_step:.3g}'):,g} s/step"
 
 
 def duration(seconds: float) -> str:

@@ -54,6 +54,11 @@ def steps(count: int) -> str:
     return f"{count:,} step{'s' * (count != 1)}"
 
 
+def rounded(number: float) -> str:
+    """To three digits."""
+    return f"{float(f'{number:.3g}'):,.12g}"
+
+
 def tally(done: Tally) -> str:
     again = f", and did {steps(done.redone)} again after running out of memory" * bool(done.redone)
     return f"the guard split {steps(done.split)}{again}"

@@ -87,7 +87,7 @@ def test_where_a_job_must_fit(tmp_path, plans, jobs, required):
 def test_only_takes_the_name_of_a_job(tmp_path):
     plan_of(tmp_path, PLAN + "  - {name: Full, command: x}\n")
     assert [pair.name for pair in read_plan(tmp_path / "plan.yaml", ["full"]).chosen] == ["Full--cpu"]
-    with pytest.raises(UserError, match="'lroa' is not a job. The nearest is 'lora'"):
+    with pytest.raises(UserError, match=r"'lroa' is not a job\. The nearest is 'lora'"):
         read_plan(tmp_path / "plan.yaml", ["lroa"])
 
 

@@ -61,6 +61,8 @@ def test_a_longer_row_is_a_regression(trainer, team):
     write_rows(trainer.folder, 20)
     exit_code, results = team.night()
     assert (exit_code, results["job", "small"]["change"]) == (0, "new")
+    assert results["job", "small"]["tokens_per_second"] > 0
+    assert results["job", "small"]["seconds_per_step"] is None
 
     write_rows(trainer.folder, 480)
     exit_code, results = team.night()

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -77,6 +78,15 @@ def test_a_job_that_must_fit_fails_every_night(tmp_path):
         found = night(tmp_path, "nothing fits", (required, B))
         assert list(map(results.needs_attention, found.values())) == [True, False]
     assert "1 of 2 searches must fit, and does not" in write_report(tmp_path).read_text()
+
+
+def test_a_line_of_speeds_has_the_unit_of_the_newest(tmp_path):
+    history = [{"status": "fits", "seconds_per_step": 2}, {"status": "fits", "tokens_per_second": 1_234_567}]
+    entry = {"job": "a", "target": "cpu", "status": "error", "history": history}
+    (tmp_path / "results.json").write_text(json.dumps({"format": 1, "results": [entry]}))
+    page = write_report(tmp_path).read_text()
+    assert re.findall("<title>: (.*?)</title>", page) == ["not measured", "1,230,000 tokens/s", "error"]
+    assert "<td>2 s/step</td>" in page
 
 
 @pytest.mark.parametrize("release", ["night", "60751de/night"])

@@ -27,7 +27,7 @@ STATUS = """run state activity command started host pid exit_code step total_ste
     seconds_left memory_bytes peak_bytes limit_bytes rescues steps_redone restarts"""
 RESULT = """job target status recipe last_good_recipe change regressed message log_tail settings original evidence
     command env rows_lost versions peak_bytes limit_bytes run node devices seconds attempts
-    date must_fit seconds_per_step history"""
+    date must_fit seconds_per_step tokens_per_second history"""
 
 
 def assert_has(found, names):

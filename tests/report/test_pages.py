@@ -97,6 +97,7 @@ def test_a_night_shows_past_nights_its_hosts_and_links_to_its_recipes(visit):
     assert peaks[0].bounding_box()["y"] > peaks[-1].bounding_box()["y"]
     assert speeds[0].bounding_box()["y"] < speeds[-1].bounding_box()["y"]
     assert row.locator(".peak_bytes .missing").text_content() == "2025-12-31: error"
+    assert page.locator("#history tr", has_text="steady on a100x2").inner_text().count("not measured") == 1
     assert "gpu7" in row.inner_text()
     assert "3f3f" not in page.content()
     with urlopen(row.locator("a.recipe").evaluate("link => link.href")) as recipe:
