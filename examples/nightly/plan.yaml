@@ -12,6 +12,7 @@ jobs:
       swift sft --model Qwen/Qwen2.5-7B-Instruct --dataset data/chat.jsonl
       --per_device_train_batch_size 8 --max_length 4096
     effective_batch: 64
+    must_fit: [a100x2]  # or the night fails, every night
   - name: qwen-vl-lora
     command: [swift, sft, --model, Qwen/Qwen2.5-VL-7B-Instruct, --dataset, data/images.jsonl,
               --per_device_train_batch_size, 4, --gradient_accumulation_steps, 4]
