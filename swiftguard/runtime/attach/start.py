@@ -8,7 +8,7 @@ import math
 import time
 import traceback
 from dataclasses import replace
-from typing import Callable, Iterator, NoReturn
+from typing import Callable, Iterable, Iterator, NoReturn, Sequence
 
 import torch
 
@@ -24,13 +24,15 @@ from ..plan.rehearsal import Rehearsal
 from ..redo import oom
 from ..redo.reach import of_everything
 from ..redo.snapshot import Irreversible, Snapshot
-from ..shared.plan import Plan
+from ..shared.plan import FOR_SPEED, Plan
 from ..shared.protocol import Attached, Check, Failed, Fault, Guard, Reached, Rehearse, Train, Unguarded
 from ..shared.search import Search
 from ..step.run import Stepper
+from ..step.splitter import Splitter
 from ..trainers.hf import TrainerAdapter
 from ..trainers.hf_rows import BrokenData, Source
 from ..weights import trained_weights
+from . import unsupervised
 from .carrying import Carrier
 from .channel import Channel
 from .course import Course
@@ -84,6 +86,9 @@ class Start:
             plan = self._orders.plan_for(self._training, guard.plan)
         elif self._check is None:
             self._make_check(plan)
+            if guard and guard.fast_parts:
+                plan = self._fastest(guard, plan).over(plan)
+        self._check_parts(plan.switches)
         self._prove_the_undo()
         self._set_course(guard, plan, self._check or self._told(by_rule(self._adapter, "the rehearsal failed")))
         if config and not hooks.is_trial:
@@ -109,15 +114,62 @@ class Start:
                 why_throwaway = "it is a trial" if self._hooks.is_trial else why_irreversible
                 surveyed = self._rehearsal.survey(survives_oom=self._survives_oom, why_throwaway=why_throwaway)
                 recover = functools.partial(self._recover, snapshot if self._survives_oom else None)
-                trials = Trials(self._trainer, self._rehearsal, self._channel, self._hooks.gpu_limit, recover)
+                trials = Trials(self._trainer, self._rehearsal, self._channel.send, self._hooks.gpu_limit, recover)
                 self._channel.send(surveyed)
             except Exception as error:
                 self._channel.send(self._recover(None if ranks.are_several() else snapshot, error, ""))
             while isinstance(request := self._channel.receive(), Search):
-                self._channel.send(trials.answer(request, surveyed.survey))
+                self._channel.send(trials.answer(request, surveyed.survey, self._allowed))
         assert isinstance(request, Train)
         self._rehearsal = None
         return request.guard
+
+    def _fastest(self, guard: Guard, plan: Plan) -> Plan:
+        """With no supervisor to start it again, sizes are measured only where the launch would survive an OOM."""
+        parts = self._allowed(guard.fast_parts)
+        unsized = Plan().with_switches(dict.fromkeys({*parts} - {"spared_layers"}, True))
+        if not (parts and self._survives_oom):
+            return unsized
+        config = unsupervised.rehearsal_for(self._trainer, guard)
+        with self._undone() as snapshot, contextlib.ExitStack() as rehearsing:
+            if config.turns_allocator:
+                allocator.turn_on(self._trainer)
+            try:
+                stepper = self._comparer.observer.stepper
+                rehearsal = Rehearsal(stepper, plan, config, None, self._listener.progress)
+                rehearsing.callback(rehearsal.close)
+                survey = rehearsal.survey(survives_oom=True).survey
+            except Exception as error:
+                self._listener.try_to_send(Fault("plan for speed", oom.described(error)))
+                survey = None
+            if not all(ranks.from_all(survey is not None)) or survey is None:
+                return unsized
+
+            def recover(error: Exception, stage: str) -> Failed:
+                failed = Failed(oom.described(error), stage, survived=True)
+                self._put_back(snapshot)
+                rehearsal.start_anew()
+                return failed
+
+            search = unsupervised.search_for(self._adapter, guard, lambda name: bool(self._allowed([name])))
+            trials = Trials(self._trainer, rehearsal, self._listener.try_to_send, None, recover)
+            found = trials.answer(search, survey, self._allowed)
+        if isinstance(found, Failed):
+            self._listener.try_to_send(Fault("plan for speed", found.traceback))
+            return unsized
+        return unsupervised.plan_of(found)
+
+    def _allowed(self, names: Sequence[str]) -> list[str]:
+        """Those that a comparison has shown to give the typed step: switches, "pieces" and "regrouping"."""
+        if self._check is None or self._check.inconclusive or self._adapter.why_unguarded():
+            return []
+        self._check_parts(names)
+        check = self._check
+        splitter = Splitter(self._adapter, self._comparer.observer.stepper, in_lockstep=check.in_lockstep)
+        allowed = {name: not why for name, why in check.savers.items()}
+        allowed.update(checkpointing=check.checkpointing, pieces=bool(check.weighting))
+        allowed["regrouping"] = check.weighting == "scaled" and not check.keeps_width and splitter.may_regroup()
+        return [name for name in names if all(ranks.from_all(allowed.get(name, False)))]
 
     def _recover(self, snapshot: Snapshot | None, caught: Exception, stage: str) -> Failed:
         """Without a snapshot, the launch ends here."""
@@ -163,6 +215,16 @@ class Start:
             self._listener.try_to_send(Fault("check", self._checker.fault))
         self._survives_oom = not any(ranks.from_all(self._comparer.observer.has_collectives))
         self._check = self._told(found)
+
+    def _check_parts(self, names: Iterable[str]) -> None:
+        """Those for speed among them that have no verdict yet. All ranks must name the same."""
+        check = self._check
+        if check is None or self._checker is None:
+            return
+        if names := [name for name in names if name in FOR_SPEED and name not in check.savers]:
+            with contextlib.nullcontext() if self._adapter.why_irreversible() else self._undone():
+                check = self._checker.with_parts(check, names)
+            self._check = self._told(check)
 
     def _prove_the_undo(self) -> None:
         if self._checker is not None and not self._hooks.is_trial:
@@ -237,6 +299,7 @@ class Start:
         with self._reporter.own_work():
             training = TrainingGuard(course, self._comparer, self._checker.sample if self._checker else None)
         if all(ranks.from_all(self._reporter.is_sound)):
+            self._undo.callback(training.tell_the_pace)
             self._undo.enter_context(training.keeper.listening())
             self._undo.enter_context(
                 around(self._trainer, get_batch_samples=training.fetch, training_step=training.step)

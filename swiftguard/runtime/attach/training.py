@@ -5,6 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import time
+from collections import Counter
+from dataclasses import replace
 from typing import Any, Callable, Iterator, Sequence
 
 import torch
@@ -13,19 +16,23 @@ from .. import ranks
 from ..check.before import uneven_groups
 from ..check.comparing import Comparer
 from ..check.during import Vetter
+from ..patches import replaced
 from ..plan import allocator
 from ..plan.proven import Proven
 from ..plan.remedies import Remedy, Shortage
 from ..redo import oom
 from ..redo.snapshot import Snapshot
-from ..shapes import is_stream
-from ..shared.protocol import EMERGENCY_CHECKPOINT, Fault, SavedStep, Tally
+from ..shapes import is_stream, tokens_in
+from ..shared.plan import FOR_SPEED
+from ..shared.protocol import EMERGENCY_CHECKPOINT, Fault, Pace, SavedStep, Tally
 from ..step.batches import Batch
 from ..step.keeping import Keeper
 from ..step.pieces import Cut, Piece
 from ..step.run import Call
 from ..step.splitter import Splitter
 from .course import Course
+
+_STAND_IN_ROWS = 4
 
 
 class TrainingGuard:
@@ -37,7 +44,7 @@ class TrainingGuard:
         self._in_lockstep = course.check.in_lockstep
         self._stepper = comparer.observer.stepper
         self._stepper.gathers = course.check.gathers
-        self._splitter = Splitter(course.adapter)
+        self._splitter = Splitter(course.adapter, self._stepper, in_lockstep=self._in_lockstep)
         self._comparer = comparer
         self._sample = sample
         self._vetter: Vetter | None = None
@@ -45,9 +52,12 @@ class TrainingGuard:
         self._fetched = trainer.args.world_size if is_stream(trainer.train_dataset) else 1
         self.keeper = Keeper((trainer.args.gradient_accumulation_steps + 1) * self._fetched)
         self._redoes = course.guard is not None and not self._in_lockstep
+        # A recipe that runs alone may have no guard, but goes back on a step that a part for speed has failed.
+        is_fast = any(name in FOR_SPEED for name in course.plan.switches)
+        self._rewinds = self._redoes or (is_fast and not self._in_lockstep)
         # Past two ranks, another order of adding would show in the last bit of a run that is otherwise as typed.
         is_exact = trainer.args.world_size <= 2 or course.plan.changes_steps
-        self._reduction = ranks.Reduction(trainer, may_wait=self._redoes and is_exact)
+        self._reduction = ranks.Reduction(trainer, may_wait=self._rewinds and is_exact)
         self._shortage = Shortage(trainer.args.device)
         self._turns_allocator = course.guard is not None and {"expandable_segments": True} in course.guard.savers
         self._first_weight = next(weight for weight in trainer.model.parameters() if weight.requires_grad)
@@ -59,17 +69,31 @@ class TrainingGuard:
         self._attempts = 0
         self._has_retried = False
         self._is_counted = False
+        self._owes_losses = False  # this step's earlier micro-batches gave none
         self._proven = Proven(course.adapter, self._splitter)
         self._told_rows: int | None = None
+        self._times: tuple[float, float] | None = None  # when the first step began, and the last one ended
+        self._stepper.savers.layers.clear()
+
+    def tell_the_pace(self) -> None:
+        with self._reporter.own_work():
+            tokens, layers = self._stepper.tokens, self._stepper.savers.layers
+            if self._times and tokens["real"] and (self._course.plan.changes_steps or tokens["run"] < tokens["typed"]):
+                recomputed = layers["recomputed"] / layers["run"] if layers["run"] else None
+                counts = tokens["real"], tokens["typed"], tokens["run"]
+                pace = Pace(*counts, self._times[1] - self._times[0], recomputed, self._reporter.training)
+                self._reporter.listener.try_to_send(pace)
 
     def fetch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """In the place of `get_batch_samples`."""
+        self._times = self._times or (time.monotonic(), time.monotonic())
         result = original(*args, **kwargs)
         self._batches = []
         self._position = 0
         self._attempts = 0
         self._has_retried = False
         self._is_counted = False
+        self._owes_losses = False
         with self._reporter.own_work():
             if self._vetter is None:  # by now the callbacks have added their hooks
                 self._stepper.look_again()
@@ -106,24 +130,24 @@ class TrainingGuard:
         return loss
 
     def _cut(self) -> None:
-        plan = self._course.plan
-        cuts = list(map(Cut.whole, self._batches))
-        merged = None
-        with self._reporter.own_work():
-            if self._reporter.is_sound and cuts:
-                if plan.budget and plan.budget.regroups and self._stepper.may_regroup and not self._in_lockstep:
-                    merged = self._splitter.regrouped(self._batches, plan)
-                cuts = cuts if merged else [self._splitter.cut(batch, plan) for batch in self._batches]
-        if self._in_lockstep:
-            cuts = self._splitter.agreed(cuts, plan)
-        self._cuts = [*[None] * (len(cuts) - 1), merged] if merged else list(cuts)
+        course = self._course
+        refusal = self._stepper.packing.refusal
+        if course.plan.packing and self._on_any_rank(refusal):
+            course.learn({"packing": refusal or "it was refused on another rank"}, {})
+        plan = course.plan if self._reporter.is_sound else replace(course.plan, weighting=None)
+        may_regroup = self._position <= 1 or self._owes_losses  # or a loss that the loop has would count twice
+        self._cuts = self._splitter.cuts(self._batches, plan, self._reporter.own_work, may_regroup=may_regroup)
+
+    def _on_any_rank(self, holds: object) -> bool:
+        """Of those that must cut their steps alike."""
+        return not ranks.least([int(not holds)], self._trainer.args.device)[0] if self._in_lockstep else bool(holds)
 
     def _begin(self) -> None:
         self._reduction.begin_step()
         self._start = None
         with self._reporter.own_work():
             # Older versions may begin an epoch in the middle of an optimizer step.
-            if self._reporter.is_sound and self._redoes and self._first_weight.grad is None:
+            if self._reporter.is_sound and self._rewinds and self._first_weight.grad is None:
                 self._start = self._stepper.snapshot()
 
     def _run(self, call: Call, inputs: Any, first: int, last: int) -> Any:
@@ -132,11 +156,14 @@ class TrainingGuard:
         if first == 0:
             self._vet(call)
         cuts = [cut for cut in self._cuts[first : last + 1] if cut is not None]
+        if not cuts:
+            self._owes_losses = True
+            return torch.zeros((), device=self._trainer.args.device)
         if len(cuts) == 1 and cuts[0].is_whole and not self._attempts:
             cuts = [Cut(cuts[0].batch, [Piece(inputs)])]
         with self._reduction.watched(self._pass_the_point_of_no_return):
             losses = self._stepper.run_step(cuts, self._course.plan, call)
-        return losses[-1] if self._cuts[last] else torch.zeros((), device=self._trainer.args.device)
+        return sum(losses[:-1], losses[-1]) if self._owes_losses else losses[-1]
 
     def _pass_the_point_of_no_return(self) -> None:
         self._start = None
@@ -146,9 +173,9 @@ class TrainingGuard:
         cut = max(filter(None, self._cuts), key=lambda own: len(own.pieces))
         if self._vetter is None or (cut.is_whole and not course.plan.switches):
             return
-        if cut.batch.inputs is None:  # the step's rows are regrouped, so its first batch stands for all
-            batch = self._batches[0] if self._batches[0].count > 1 else cut.batch.with_rows(cut.batch.rows[:2])
-            cut = Cut.into(batch, uneven_groups(batch.count), course.plan)
+        is_regrouped = cut.batch.inputs is None
+        if is_regrouped:
+            cut = self._stand_in(cut.batch)
         if not self._is_counted:
             self._is_counted = True
             self._vetter.count_a_step()
@@ -159,14 +186,24 @@ class TrainingGuard:
                 yield call
 
         try:
-            verdict = self._vetter.vet(cut, course.plan, calling)
+            with replaced(self._stepper.savers, layers=Counter()):
+                verdict = self._vetter.vet(cut, course.plan, calling)
         finally:
             self._stepper.current = cut, max(cut.pieces, key=lambda piece: len(piece.places))
         is_changed = verdict.plan != course.plan
         course.plan = verdict.plan
         course.learn(verdict.refusals, verdict.differences)
-        if is_changed or (None in self._cuts and not self._stepper.may_regroup):
+        if is_changed or (is_regrouped and self._on_any_rank(not self._stepper.may_regroup)):
             self._cut()
+
+    def _stand_in(self, regrouped: Batch) -> Cut:
+        """For the check of a step whose rows were never collated together: its first batch, or its first few rows."""
+        plan = self._course.plan
+        first = self._batches[0]
+        batch = first if first.count > 1 else regrouped.with_rows(regrouped.rows[:_STAND_IN_ROWS])
+        cut = self._splitter.cut(batch, plan)
+        cut = self._splitter.agreed([cut], plan)[0] if self._in_lockstep else cut
+        return Cut.into(batch, uneven_groups(batch.count), plan) if cut.is_whole else cut
 
     def _rescue(self, error: Exception) -> bool:
         """Whether the step is to be done again."""
@@ -175,7 +212,11 @@ class TrainingGuard:
             return False
         cut, piece = self._stepper.current
         is_oom = oom.is_oom(error, self._trainer.args.device)
-        if not is_oom and cut.is_whole:
+        packing = self._stepper.packing
+        # After a refusal in this step, pieces that were cut to have no padding have run with it.
+        blames_packing = self._course.plan.packing and (packing.refusal or not is_oom)
+        blames_a_part = not (is_oom or blames_packing) and self._stepper.savers.stand_aside(self._course.plan, error)
+        if not (blames_packing or blames_a_part) and (not self._redoes or (cut.is_whole and not is_oom)):
             return False
         text = oom.described(error)
         self._trainer.model.zero_grad()
@@ -184,11 +225,16 @@ class TrainingGuard:
             flos = self._trainer.current_flos  # the loop counts a batch once
             start.restore()
             self._trainer.current_flos = flos
-            if not is_oom:  # a piece may have caused it, and the typed batch be fine
+            oom.release()
+            if blames_a_part:
+                return True
+            if blames_packing:
+                packing.refuse_for(error)
+            elif not is_oom:  # a piece may have caused it, and the typed batch be fine
                 self._reporter.fault(text)
+            if blames_packing or not is_oom:
                 self._cut()
                 return True
-            oom.release()
             self._proven.note_an_oom()
             remedy = self._next_remedy(cut, piece)
             rows = len(piece.places) or cut.batch.count
@@ -223,6 +269,10 @@ class TrainingGuard:
             course.plan = self._shortage.lowered(course.plan, tokens)
             self._cut()
             return Remedy(course.plan, f"in {sum(len(own.pieces) for own in filter(None, self._cuts))} pieces")
+        thrifty = self._shortage.thrifty(course.plan, tokens_in(piece.inputs))
+        if thrifty != course.plan:
+            course.plan = thrifty
+            return Remedy(thrifty, "with less memory spent on speed")
         if not self._has_retried:
             self._has_retried = True
             return Remedy(course.plan, "with the cache emptied")
@@ -235,12 +285,14 @@ class TrainingGuard:
         is_split = not all(cut.is_whole for cut in cuts)
         rows = self._told_rows
         with self._reporter.own_work():
+            self._stepper.count(self._batches, cuts, self._course.plan)
             if self._redoes and self._reporter.is_sound:
                 self._proven.note(cuts, self._course.plan)
                 rows = self._proven.rows
         if is_split or self._attempts or rows != self._told_rows:
             self._reporter.count(Tally(int(is_split), int(self._attempts > 0), rows))
         self._told_rows = rows
+        self._times = self._times and (self._times[0], time.monotonic())
         self._batches = []
         self._cuts = []
         self._start = None
