@@ -76,15 +76,18 @@ def measure(search: Search, environ: Mapping[str, str], part: Part | None = None
 
 
 def _with_speed(finding: Finding, run: Run) -> Finding:
-    """As it was timed with the settings that fit. A rehearsal runs no whole step, so it gives no time for one."""
+    """As it was timed with the recipe's settings and plan. A rehearsal runs no whole step, and so times none."""
+    verdict = run.verdict
     for outcome in reversed(run.outcomes):
-        if not (outcome.passed and run.verdict and run.verdict.settings in (outcome.trial.settings, outcome.resolved)):
+        trial = outcome.trial
+        is_chosen = verdict and verdict.settings in (trial.settings, outcome.resolved) and verdict.plan == trial.plan
+        if not (is_chosen and outcome.passed):
             continue
-        if outcome.trial.mode is Mode.SHORT:
+        if trial.mode is Mode.SHORT:
             seconds = read_progress(run.folder).trial_speeds.get(outcome.launch)
             return replace(finding, seconds_per_step=seconds and round(seconds, 4))
         batches = [measure for measure in outcome.measures if measure.seconds and not measure.evaluation]
-        if outcome.trial.mode is Mode.CONFIRM and batches:
+        if trial.mode in (Mode.CONFIRM, Mode.FAST) and batches:
             tokens = sum(row.length * row.sequences for measure in batches for row in measure.batch)
             return replace(finding, tokens_per_second=round(tokens / sum(measure.seconds for measure in batches), 1))
     return finding

@@ -69,6 +69,7 @@ def test_a_longer_row_is_a_regression(trainer, team):
 
     assert (exit_code, results["job", "small"]["status"]) == (1, "fits")
     assert "needs smaller settings: batch_size 12 →" in results["job", "small"]["change"]
+    assert results["job", "small"]["tokens_per_second"] > 0
     assert "1 regression" in (team.output / "report.html").read_text()
 
 
