@@ -56,6 +56,11 @@ def steps(count: int) -> str:
     return f"{count:,} step{'s' * (count != 1)}"
 
 
+def rounded(number: float) -> str:
+    """To three digits."""
+    return f"{float(f'{number:.3g}'):,.12g}"
+
+
 def fast_plan(plan: Plan) -> str:
     parts = [name for name in plan.switches if name != "spared_layers"]
     if plan.budget:
