@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -25,7 +26,8 @@ def _address(search: Search) -> Finding | tuple[str, list[int]]:
 class Gang:
     def __init__(self, search: Search, bundle: Mapping[str, float], start: Callable[..., Any]) -> None:
         """`start` submits a part's task, with the given options."""
-        self._search, self._bundle, self._start = search, bundle, start
+        self._search = search
+        self._start = start
         self._group = ray.util.placement_group([dict(bundle)] * search.pair.target.nodes, "STRICT_SPREAD")
         self._parts: list[Any] = []
         task = ray.remote(max_retries=0, num_cpus=0)(_address)
@@ -38,13 +40,14 @@ class Gang:
             ended = (
                 ray.wait(self._parts, num_returns=len(self._parts), timeout=_PARTING_SECONDS)[0] if self._parts else []
             )
-            return _of_all(first, ray.get(ended))
+            parts = [first, *ray.get(ended)]
+            hosts = dict.fromkeys(part.node for part in parts if part.node)
+            return replace(_of_all(parts), node=", ".join(hosts) or None)
         (host, (port, peer_port)), target = first, self._search.pair.target
-        needs = {"num_gpus": self._bundle.get("GPU", 0), "num_cpus": self._bundle.get("CPU", 0)}
         key = secrets.token_hex()
         for place in range(target.nodes):
             part = Part(Meeting(host, port, target.nodes, place, max(target.gpus, 1)), peer_port, key)
-            self._parts.append(self._start(part, scheduling_strategy=self._on(place), **needs))
+            self._parts.append(self._start(part, scheduling_strategy=self._on(place)))
         self.awaited = self._parts[0]
         return None
 
@@ -56,9 +59,9 @@ class Gang:
         return PlacementGroupSchedulingStrategy(self._group, placement_group_bundle_index=place)
 
 
-def _of_all(first: Finding, all_parts: list[Finding]) -> Finding:
+def _of_all(parts: list[Finding]) -> Finding:
     """The first node's, unless it only saw another go: then the one that ran out of time, or that ended first."""
-    if first.status != ERROR:
-        return first
-    failed = (found for found in (first, *all_parts) if found.status in (ERROR, TIMED_OUT))
+    if parts[0].status != ERROR:
+        return parts[0]
+    failed = (found for found in parts if found.status in (ERROR, TIMED_OUT))
     return min(failed, key=lambda found: (found.status != TIMED_OUT, found.seconds))
