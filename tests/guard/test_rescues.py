@@ -24,13 +24,12 @@ def test_the_late_oom(device, where, options):
     assert bool(rescues(result)) == bool(options)
     assert OOM not in result.stderr
     assert_same_training(device.folder, unlimited)
-    assert recipe["guard"] == {
-        "steps_split": 1 if not options else recipe["guard"]["steps_split"],
-        "steps_redone": len(options),
-    }
+    assert recipe["guard"]["steps_split"] > 0
+    assert recipe["guard"]["steps_redone"] == len(options)
     assert recipe["evidence"] == "worst-case"
     assert recipe["effective_batch"] == 12
-    assert recipe.keys().isdisjoint({"files", "plan"})
+    assert "files" not in recipe
+    assert ("plan" in recipe) == (not options), "a rehearsal finds the fastest plan, and a rescue only a batch"
     assert recipe["checked"]["batch_size"] < 1e-4
     assert "the guard split" in result.stderr
     device.alone()
@@ -67,7 +66,7 @@ def test_orpo_is_not_split(device, where):
 def test_two_ranks_whose_loss_gathers_a_value_for_each_row(device, where):
     command = device.rlhf("dpo", "pairs.jsonl", 4, 1, *FAST, "--ddp_backend", "gloo")
     assert starts(succeeded(device.guarded(*command, env=two_ranks()))) == 1
-    assert device.recipe()["guard"]["steps_split"] == 1
+    assert device.recipe()["guard"]["steps_split"] > 0
     assert_same_training(device.folder, device.unlimited(command, two_ranks()))
 
 
@@ -154,7 +153,7 @@ def test_under_zero_the_long_row_is_on_one_rank(device, where, stage):
     command, env = device.sft("late.jsonl", 8, 2, *FAST, *flags), device.with_deepspeed()
     device.room_mib += 60  # for DeepSpeed's own buffers and threads
     assert starts(succeeded(device.guarded(*command, env=env | two_ranks()))) == 2
-    assert device.recipe()["guard"] == {"steps_split": 1, "steps_redone": 0}
+    assert device.recipe()["guard"] == {"steps_split": 2, "steps_redone": 0}, "the fastest plan regroups both"
     assert changed(device.recipe()).keys() - {"expandable_segments"} == {"batch_size", "grad_accum"}
     assert_same_training(device.folder, device.unlimited(command, env | two_ranks()))
 

@@ -6,6 +6,8 @@ import pytest
 from examples.tiny import rig
 
 LIMIT = ["--memory-limit", "2600MiB", "--recipe", "r.yaml"]
+WARM_MIB = 1500  # leaves a step as much, since a warm process reserves a GiB less
+WARM_LIMIT = ["--memory-limit", f"{WARM_MIB}MiB", "--recipe", "r.yaml"]
 NO_CHUNKS = ["--keep", "chunked_loss"]  # with it, a long row of the tiny model cannot be kept
 ACCEPTED = ["--max-data-loss", "5"]
 OOM = "can't allocate memory"

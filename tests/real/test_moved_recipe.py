@@ -7,7 +7,7 @@ import pytest
 from examples.tiny import build, rig
 from examples.tiny.rig import succeeded
 from tests.guard.checks import NOTE_THE_SAVERS, assert_same_training, savers_used
-from tests.real.checks import LIMIT, sft
+from tests.real.checks import WARM_LIMIT, WARM_MIB, sft
 
 
 @pytest.mark.trainer(env="swift4")
@@ -20,7 +20,7 @@ def test_a_recipe_with_a_saver_and_its_export_move_with_their_project(trainer):
     build.save_rows(trainer.folder / "long.jsonl", build.with_long_row(8, 5, 2000))
     command = sft("long.jsonl", 1, 2, "--learning_rate", "1e-3")
     succeeded(trainer.plain(*command, "--output_dir", root / "unlimited/out"))
-    succeeded(trainer.guarded("search", *LIMIT, *command))
+    succeeded(trainer.guarded("search", *WARM_LIMIT, *command))
     succeeded(trainer.guarded("export", "r.yaml", "--output", "t.sh"))
     plan = trainer.recipe()["plan"]
     assert plan["savers"] == {"chunked_loss": 0}
@@ -31,13 +31,13 @@ def test_a_recipe_with_a_saver_and_its_export_move_with_their_project(trainer):
     new = shutil.move(trainer.folder, root / "new 12:30")
     trainer.folder = root
     assert trainer.plain("python", "-c", "import swiftguard").returncode != 0
-    alone = succeeded(trainer.plain(new / "t.sh", *NOTE_THE_SAVERS, limit_mib=2600))
+    alone = succeeded(trainer.plain(new / "t.sh", *NOTE_THE_SAVERS, limit_mib=WARM_MIB))
     used = savers_used(alone)
     assert used[max(used)] == ["chunked_loss"]
     assert_same_training(new, root / "unlimited", 1e-3)
 
     shutil.rmtree(new / "out")
-    replayed = succeeded(trainer.guarded("replay", *LIMIT, new / "r.yaml"))
+    replayed = succeeded(trainer.guarded("replay", *WARM_LIMIT, new / "r.yaml"))
     assert "finished: as typed" in replayed.stderr
     assert_same_training(new, root / "unlimited", 1e-3)
     assert trainer.recipe()["plan"] == plan

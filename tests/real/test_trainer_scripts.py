@@ -7,7 +7,7 @@ import pytest
 
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
-from tests.real.checks import LIMIT, NO_CHUNKS, changed, launches, rows_lost, two_ranks
+from tests.real.checks import LIMIT, NO_CHUNKS, WARM_LIMIT, changed, launches, rows_lost, two_ranks
 
 pytestmark = pytest.mark.trainer(env="swift4")
 
@@ -56,7 +56,7 @@ torchrun --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {two_ranks()["
 @pytest.mark.warm
 def test_a_script_that_ignores_the_resume_flag_is_resumed(trainer):
     command = ["python", "train.py", *FLAGS, "--train_file", "late.jsonl", *rig.batch(12, 1), "--save_steps", "1"]
-    guarded = succeeded(trainer.guarded("--no-rehearse", "--no-step-guard", *LIMIT, *command))
+    guarded = succeeded(trainer.guarded("--no-rehearse", "--no-step-guard", *WARM_LIMIT, *command))
     assert "resuming from step" in guarded.stderr
     assert [entry["step"] for entry in state(trainer)["log_history"] if "loss" in entry] == list(range(1, 13))
     assert guarded.stdout.count("'loss'") == 12

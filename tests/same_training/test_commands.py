@@ -14,7 +14,7 @@ from tests.warm import Warm
 
 pytestmark = pytest.mark.trainer(env="swift4")
 
-LIMIT_MIB = 3500
+LIMIT_MIB = 2500  # the imports take 450
 COMMON = (
     "--output_dir out --use_cpu true --report_to none --disable_tqdm true --logging_steps 1 --save_strategy no "
     "--per_device_train_batch_size 8 --num_train_epochs 2 --optim sgd --learning_rate 0.1 --dataloader_pin_memory false"
