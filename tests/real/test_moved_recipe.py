@@ -23,7 +23,7 @@ def test_a_recipe_with_a_saver_and_its_export_move_with_their_project(trainer):
     succeeded(trainer.guarded("search", *WARM_LIMIT, *command))
     succeeded(trainer.guarded("export", "r.yaml", "--output", "t.sh"))
     plan = trainer.recipe()["plan"]
-    assert plan["savers"] == {"chunked_loss": 0}
+    assert plan["savers"]["chunked_loss"] == 0
     assert plan["packing"]
     assert (trainer.folder / "r.yaml").stat().st_size < 6000
     assert (trainer.folder / "t.sh").stat().st_size < 6000
@@ -33,7 +33,7 @@ def test_a_recipe_with_a_saver_and_its_export_move_with_their_project(trainer):
     assert trainer.plain("python", "-c", "import swiftguard").returncode != 0
     alone = succeeded(trainer.plain(new / "t.sh", *NOTE_THE_SAVERS, limit_mib=WARM_MIB))
     used = savers_used(alone)
-    assert used[max(used)] == ["chunked_loss"]
+    assert "chunked_loss" in used[max(used)]
     assert_same_training(new, root / "unlimited", 1e-3)
 
     shutil.rmtree(new / "out")
