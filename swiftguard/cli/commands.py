@@ -19,6 +19,7 @@ from swiftguard.cli.options import (
     json_option,
     option,
     request_of,
+    resume_option,
     search_options,
     state_dir_option,
 )
@@ -82,6 +83,7 @@ def cli() -> None:
 
 
 @cli.command(context_settings=_WRAPS_A_COMMAND)
+@resume_option
 @search_options
 @_command_argument
 def run(command: tuple[str, ...], **options: Any) -> int:
@@ -134,6 +136,7 @@ def diagnose(log: Any, as_json: bool) -> None:
     type=click.Path(exists=True, file_okay=False),
     help="The folder to train in.  [default: the recipe's, or the one that it has been moved with]",
 )
+@resume_option
 @search_options
 @click.argument("recipe_file", metavar="RECIPE", type=_PATH)
 def replay(recipe_file: Path, workdir: str | None, **options: Any) -> int:

@@ -50,6 +50,9 @@ state_dir_option = option(
     "--state-dir", metavar="DIR", default=".swiftguard", help="For the journal, trial logs and remembered recipes."
 )
 json_option = option("--json", "as_json", is_flag=True, help="Print JSON.")
+resume_option = option(
+    "--resume", is_flag=True, help="Go on from this command's newest whole checkpoint. With none, start afresh."
+)
 DURATION = _Parsed("duration", parse_duration)
 _PERCENT = _Parsed("percent", parse_percent)
 _SEARCH_OPTIONS = (
@@ -132,7 +135,7 @@ def request_of(options: dict[str, Any], *, train: bool) -> Request:
     else:
         policy = replace(policy, max_data_loss=options["max_data_loss"])
     others = {name: options[name] for name in ("verbose", "peer_port", "peer_wait")}
-    return Request(policy, options["state_dir"], options["recipe"], **others)
+    return Request(policy, options["state_dir"], options["recipe"], resumes=options.get("resume", False), **others)
 
 
 def command_of(words: tuple[str, ...]) -> Command:

@@ -37,7 +37,6 @@ def found(console: Console, job: Job, verdict: Verdict, original: Settings, chec
             "To start again, replay the recipe.",
             "red",
         )
-        _name(console, "the newest checkpoint is {}", checkpoint)
 
 
 def not_accepted(console: Console, loss: DataLoss, recipe: str | None, line: str, omitted: Sequence[str]) -> None:
@@ -75,19 +74,23 @@ def _name_secrets(console: Console, omitted: Sequence[str]) -> None:
         console.say(f"left out as secret, and yours to supply: {', '.join(omitted)}")
 
 
-def failed(console: Console, job: Job, verdict: Verdict, checkpoint: Path | None, resumes_from: int | None) -> None:
+def failed(console: Console, job: Job, verdict: Verdict, resumes_from: int | None) -> None:
     failure = verdict.failure
     if failure is not None and failure.kind is not Kind.OTHER_ERROR:
         console.say(failure.advice or wording.failure(failure))
-        _name(console, "the newest checkpoint is {}", checkpoint)
     if job.unsearchable and is_searchable(job, failure):
         console.say(f"not searched: {job.unsearchable}")
     if resumes_from is not None:
         console.say(f"the same command will resume once more, from step {resumes_from}")
 
 
-def where_things_are(console: Console, checkpoint: Path | None, earlier_recipe: Path | None, logs: Path) -> None:
-    _name(console, "the newest checkpoint is {}", checkpoint)
+def how_to_go_on(console: Console, checkpoint: Path | None) -> None:
+    _name(
+        console, "the newest checkpoint is {} (`swiftguard --resume` with the same command goes on from it)", checkpoint
+    )
+
+
+def where_things_are(console: Console, earlier_recipe: Path | None, logs: Path) -> None:
     _name(console, "the earlier recipe {} is kept", earlier_recipe)
     _name(console, "the logs are in {}", logs)
 

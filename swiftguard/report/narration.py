@@ -59,6 +59,12 @@ class Narrator:
         why = f" ({self._job.why_not_resumed})" * bool(self._job.why_not_resumed)
         self.console.warn(f"this run has no complete checkpoint{why}, so training starts again {start}{lost}")
 
+    def stopped(self, step: int, error: str | None) -> None:
+        if error is None:
+            self.console.say(f"stopped by SIGTERM: step {step} is saved", "yellow")
+        else:
+            self.console.say(f"stopped by SIGTERM, and step {step} could not be saved: {error}", "red")
+
     def ended(self, ends_a_line: bool, leftovers: Sequence[str]) -> None:
         if not ends_a_line:
             self.console.end_line()

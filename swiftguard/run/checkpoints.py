@@ -14,6 +14,7 @@ from pathlib import Path
 from swiftguard.core import Job
 from swiftguard.frameworks import CheckpointLayout
 from swiftguard.frameworks.framework import TRAINER_STATE, checkpoints_in
+from swiftguard.runtime.shared.protocol import STOPPED_FOLDER
 from swiftguard.store.files import write_atomically, writing
 from swiftguard.store.logs import HEARTBEAT_SECONDS
 from swiftguard.store.runs import RealLaunch
@@ -29,13 +30,18 @@ class Checkpoint:
     owner: str | None = None  # the output folder of the Trainer that saved it, unless that is the script's first
     launch: int = 0  # that wrote it
 
+    @property
+    def is_of_a_stop(self) -> bool:
+        """swiftguard saved it, at a SIGTERM."""
+        return self.path.parent.name == STOPPED_FOLDER
+
 
 def existing(layout: CheckpointLayout, output_dir: str | None) -> tuple[str, ...]:
     """What the output folder holds before a launch, in a form that shows later whether a checkpoint was rewritten."""
     if output_dir is None or not os.path.exists(output_dir):
         return ()
     root = Path(output_dir)
-    stamps = (_stamp(layout, path) for path in root.glob("checkpoint-*"))
+    stamps = (_stamp(layout, path) for path in _checkpoints_under(root))
     return (output_dir, *map(str, layout.launch_folders(root)), *stamps)
 
 
@@ -54,13 +60,18 @@ def written_by(layout: CheckpointLayout, job: Job, launch: RealLaunch, log: Path
     unnamed = fresh if len(fresh) == 1 and not layout.is_named_in(text) else []
     found = []
     for folder in (*(named[:1] or unnamed), root):
-        for path, step in checkpoints_in(folder).items():
+        for path, step in _checkpoints_under(folder).items():
             with contextlib.suppress(OSError):
                 saved = path.joinpath(layout.marker).stat().st_mtime
                 in_time = folder in named or launch.started - _CLOCK_SLACK <= saved <= ended
                 if in_time and _stamp(layout, path) not in launch.existing:
                     found.append(Checkpoint(path, step, output_dir if launch.training > 1 else None, launch.launch))
     return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+
+def _checkpoints_under(folder: Path) -> dict[Path, int]:
+    """Of two of the same step, that of a stop is the later."""
+    return checkpoints_in(folder) | checkpoints_in(folder / STOPPED_FOLDER)
 
 
 def move_unused_output(layout: CheckpointLayout, job: Job, launch: RealLaunch, log: Path, to: Path) -> None:

@@ -16,6 +16,7 @@ from swiftguard.report.console import Console
 from swiftguard.report.narration import Narrator
 from swiftguard.run import question
 from swiftguard.run.caps import record_caps
+from swiftguard.run.checkpoints import Checkpoint
 from swiftguard.run.consent import Consent
 from swiftguard.run.controller import Controller
 from swiftguard.run.executor import ProcessExecutor
@@ -55,7 +56,10 @@ def run_training(
             state.make_private()
         keys = _keys(job, policy, hardware, state, team)
         key = keys[0]
-        journal = RunJournal.open(state, keys, job, policy, hardware, secrets, console, team)
+        journal = RunJournal.open(state, keys, job, policy, hardware, secrets, console, team, resumes=request.resumes)
+        if journal.has_finished:
+            journal.close(None)
+            return Result(0, folder=str(journal.folder.path))
         narrator = Narrator(console, job, policy, request.verbose)
         deadline = time.monotonic() + (request.timeout or inf)
         shared = Supervision(environ, signals, secrets, journal.folder, deadline, narrator, team)
@@ -82,7 +86,10 @@ def run_training(
             raise
         finally:
             record_caps(controller, request.lowered)
-            journal.close(_end(controller, result) if result else None)
+            is_done = result is not None and result.exit_code == 0 and result.verdict is not None
+            newest = None if is_done else controller.checkpoints.furthest_here()
+            closing.how_to_go_on(console, newest.path if newest else None)
+            journal.close(_end(controller, result, newest) if result else None)
         return result
 
     if job.meeting is None or job.unsearchable:
@@ -110,14 +117,12 @@ def _conclude(controller: Controller, verdict: Verdict, request: Request) -> Res
     found = controller.checkpoints.final() if is_finished else controller.checkpoints.furthest()
     checkpoint = found.path if found else None
     if verdict.status is Status.FAILED:
-        closing.failed(console, job, verdict, checkpoint, found.step if found and controller.retry else None)
+        closing.failed(console, job, verdict, found.step if found and controller.retry else None)
         code = journal.outcomes[-1].exit_code  # None: a rehearsal reported its OOM, and was ended
         return Result(EXIT_NO_FIT if code is None else code or EXIT_HUNG, verdict, str(folder))
     if verdict.status in (Status.NO_FIT, Status.OUT_OF_TRIALS):
         closing.no_fit(console, job, controller.policy, verdict, original)
-        closing.where_things_are(
-            console, checkpoint, recipes.destination if recipes.keeps_an_earlier_one else None, folder
-        )
+        closing.where_things_are(console, recipes.destination if recipes.keeps_an_earlier_one else None, folder)
         return Result(EXIT_NO_FIT, verdict, str(folder))
     assert verdict.settings is not None
     path = str(recipes.path) if recipes.document else None
@@ -141,11 +146,11 @@ def _conclude(controller: Controller, verdict: Verdict, request: Request) -> Res
     return Result(code, verdict, str(folder), recipes.document, wording.edits(typed, command))
 
 
-def _end(controller: Controller, result: Result) -> End | None:
+def _end(controller: Controller, result: Result, newest: Checkpoint | None) -> End | None:
     """A resumed launch that fails, but not for memory, gets a second chance when the command is typed again."""
     status = result.verdict and result.verdict.status
-    if status is Status.NOT_ACCEPTED and controller.checkpoints.furthest():
+    if status is Status.NOT_ACCEPTED and newest:
         return None  # the line that accepts the loss goes on from there
-    newest = None if status is Status.FINISHED else controller.checkpoints.furthest()
     retry = controller.retry if newest and status is Status.FAILED else None
-    return End(result.exit_code, str(newest.path) if newest else None, retry)
+    product = controller.checkpoints.product() if status is Status.FINISHED else None
+    return End(result.exit_code, str(newest.path) if newest else None, retry, str(product) if product else None)

@@ -40,6 +40,7 @@ def hooked_launch(
     if limit := hooks.gpu_limit:
         monitor.may_guess = lambda: not os.path.exists(limit.marker + PROMISE)
     launch = Launch(with_hooks(command, environ, hooks), environ, output, monitor, signals)
+    launch.notice = Path(hooks.notice) if hooks.notice else None
     launch.enforces_limit = lambda: not (limit and os.path.exists(limit.marker))
     return launch
 

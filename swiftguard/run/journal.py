@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 
-from swiftguard.core import Job, Mode, Outcome, Policy, UserError, Verdict
+from swiftguard.core import Job, Mode, Outcome, Policy, Status, UserError, Verdict
 from swiftguard.report import wording
 from swiftguard.report.console import Console
 from swiftguard.run.team import Team
 from swiftguard.runtime.shared.codec import encode
+from swiftguard.store.fingerprint import identity_of
 from swiftguard.store.journal import Journal, Record
 from swiftguard.store.runs import End, RealLaunch, RunFolder, StateFolder, end_of, run_of
 from swiftguard.store.secrets import Secrets
@@ -20,11 +21,14 @@ from swiftguard.supervise.scratch import remove_abandoned_folders
 
 
 class RunJournal:
-    def __init__(self, journal: Journal, secrets: Secrets) -> None:
+    def __init__(self, journal: Journal, secrets: Secrets, *, resumes: bool = False) -> None:
         # A verdict with no recipe ended the run, and holds no longer now that the run goes on.
         records = [record for record in journal.records if record["record"] != "verdict" or record.get("recipe")]
         run, end = run_of(journal.path.parent, records), end_of(records)
         self._retry = end and end.retry
+        if resumes and end and run.real_launches:
+            self._retry = run.real_launches[-1].launch
+        self.has_finished = resumes and _has_finished(journal)
         self.folder = RunFolder(run.folder)
         self.hardware = run.hardware
         self.outcomes = run.outcomes
@@ -46,28 +50,42 @@ class RunJournal:
         secrets: Secrets,
         console: Console,
         team: Team,
+        *,
+        resumes: bool = False,
     ) -> RunJournal:
-        """The one left unfinished under any of these keys, else a new one under the first."""
+        """The one left unfinished under any of these keys, else a new one under the first.
+
+        `resumes`: any of the same training that has something to go on from, however it has ended.
+        """
         state.tidy()
         remove_abandoned_folders()
         kind = "o" if job.is_a_lone_part else "r" if policy.train else "s"
         keys = [key + kind for key in keys]
-        journal = None if job.is_a_lone_part else _unfinished(state, keys, console)
+        identity = identity_of(job, state.path, team.name) + kind
+        journal = _to_resume(state, identity) if resumes and not job.is_a_lone_part else None
+        if journal is None and not job.is_a_lone_part:
+            journal = _unfinished(state, keys, console)
         if not team.all_have(_progress(journal)):
             console.warn("this command starts anew, since the nodes' journals of its last run differ")
             if journal:
                 journal.close()
             journal = None
-        if journal:
+        if journal and resumes and _has_finished(journal):
+            console.say(
+                "this command has finished already, so nothing is run. Without --resume, it trains anew", "green"
+            )
+        elif journal:
             torn = " Its last line was torn, and is passed over." * journal.was_torn
             console.say(f"going on from the unfinished journal {wording.short_path(journal.path)}.{torn}")
         else:
+            if resumes:
+                console.say(f"there is nothing to resume, so it starts afresh: {_why_afresh(job)}")
             journal = state.new_journal(keys[0])
             command = replace(secrets.strip(job.command)[0], files={})
             stored = encode(job, secrets.hide) | {"command": encode(command)}
             date = datetime.now(timezone.utc).isoformat(timespec="seconds")
-            journal.append("start", job=stored, policy=encode(policy), hardware=hardware, date=date)
-        return cls(journal, secrets)
+            journal.append("start", job=stored, policy=encode(policy), hardware=hardware, date=date, identity=identity)
+        return cls(journal, secrets, resumes=resumes)
 
     @property
     def next_launch(self) -> int:
@@ -114,6 +132,29 @@ def _progress(journal: Journal | None) -> object:
     return outcomes, [(real.launch, real.settings, real.rehearses) for real in run.real_launches]
 
 
+def _has_finished(journal: Journal) -> bool:
+    verdict = run_of(journal.path.parent, journal.records).verdict
+    return verdict is not None and verdict.status is Status.FINISHED
+
+
+def _to_resume(state: StateFolder, identity: str) -> Journal | None:
+    """Runs that got nowhere are passed over. One that has finished is the last word, while its output is there."""
+    for journal in state.of_the_training(identity):
+        end, has_finished = end_of(journal.records), _has_finished(journal)
+        if end is None or end.checkpoint or (has_finished and os.path.exists(end.product or os.curdir)):
+            return journal
+        journal.close()
+        if has_finished:
+            break
+    return None
+
+
+def _why_afresh(job: Job) -> str:
+    if job.is_a_lone_part:
+        return "the job's other parts are out of reach"
+    return "no earlier run of this command, with the same files and ranks, has left a checkpoint"
+
+
 def _unfinished(state: StateFolder, keys: Sequence[str], console: Console) -> Journal | None:
     journal = state.latest(keys)
     if journal is None or (end := end_of(journal.records)) is None or end.retry:
@@ -122,6 +163,7 @@ def _unfinished(state: StateFolder, keys: Sequence[str], console: Console) -> Jo
     if end.checkpoint and os.path.isdir(end.checkpoint):
         console.warn(
             f"this command starts anew, since its last run has ended, with exit code {end.exit_code}. To go on "
-            f"from that run instead, add --resume_from_checkpoint {wording.short_path(end.checkpoint)}"
+            f"from that run instead, type swiftguard --resume, or add --resume_from_checkpoint "
+            f"{wording.short_path(end.checkpoint)}"
         )
     return None

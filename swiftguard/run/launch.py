@@ -18,7 +18,7 @@ from swiftguard.run.request import TimedOut
 from swiftguard.run.spec import LaunchSpec, Purpose
 from swiftguard.run.team import Team
 from swiftguard.run.trainers import Trainers
-from swiftguard.runtime.shared.protocol import Attached, Check, Fault, Reached, Resolved, Unguarded
+from swiftguard.runtime.shared.protocol import Attached, Check, Fault, Reached, Resolved, Stopped, Unguarded
 from swiftguard.search import is_searchable
 from swiftguard.store.files import write_side_files
 from swiftguard.store.logs import LaunchLog
@@ -73,6 +73,7 @@ class ProcessLaunch:
         output.copy_to = self._log.write
         self.process = hooked_launch(spec.command, shared.environ, spec.hooks, output, monitor, shared.signals)
         self.process.has_one_rank = self._has_one_rank
+        self.process.is_saving = lambda: self._has_reached("saving") and not self._channel.events(Stopped)
         # After an OOM the command is started again. A launcher that was killed has not ended its ranks.
         self.process.leaves_ranks = lambda failure: failure.killed or (failure.is_oom and not self._job.unsearchable)
 
@@ -123,6 +124,11 @@ class ProcessLaunch:
         narrator, stop = self._shared.narrator, self._shared.signals.stop
         narrator.ended(self.process.output.ends_a_line, self.process.leftovers)
         outcome = self._outcome(trial)
+        if stops := self._channel.events(Stopped):  # the signal may have come to another node
+            error = next((last_line(own.error) for own in stops if own.error), None)
+            narrator.stopped(stops[0].step, error)
+        if stop == signal.SIGTERM and (stops or (self._job.world_size > 1 and not outcome.passed)):
+            raise Interrupted(128 + stop)  # torchrun exits with 1
         if stop is not None:  # a trainer that saves and exits with 0 has not finished either
             raise Interrupted(0 if outcome.passed else outcome.exit_code or 128 + stop)
         if outcome.resolved:  # what the probe turned, and the pieces that stand for a smaller batch

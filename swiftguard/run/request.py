@@ -35,6 +35,7 @@ class Request:
     state_dir: str = ".swiftguard"
     recipe: str | None = None  # where the recipe goes; by default in the run's own folder
     remembers: bool = True  # a recipe from an earlier run of the same command may be used
+    resumes: bool = False  # it goes on from the last run of the same command, however that has ended
     timeout: float | None = None  # seconds
     keeps_output: bool = False  # the output of a trial that fails by itself stays in its log, and is not shown
     verbose: bool = False

@@ -6,6 +6,7 @@ import contextlib
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from pathlib import Path
 
 from swiftguard.core import Job, Mode
@@ -35,6 +36,11 @@ class RunCheckpoints:
         """It may hold weights only."""
         launches = self.journal.real_launches
         return next(reversed(self._written_by(launches[-1:]) or self._written_by(launches)), None)
+
+    def product(self) -> Path | None:
+        """Of a finished run: the final checkpoint, or else the folder with its model."""
+        final = self.final()
+        return final.path if final else next(iter(self.folders_of(self.journal.real_launches[-1])), None)
 
     def folders_of(self, launch: RealLaunch) -> list[Path]:
         """Those that hold its checkpoints. With none, the output folder, to which a script may have saved its model."""
@@ -69,6 +75,12 @@ class RunCheckpoints:
         ranks = self.job.world_size
         return range(ranks) if self.team.size == 1 else checkpoints.ranks_in(self.layout, checkpoint, ranks)
 
+    def furthest_here(self) -> Checkpoint | None:
+        """As far as this node can tell, for a run that ends with no further word between the nodes."""
+        newest_first = reversed(self._written_by(self.journal.real_launches))
+        found = (self.furthest(), next(filter(self._is_complete_here, newest_first), None))
+        return max(filter(None, found), key=lambda found: found.step, default=None)
+
     def furthest(self, settings: Settings | None = None) -> Checkpoint | None:
         """The guard's own count too, but hold no setting back: they are passed over if `settings` cannot use them."""
         found = [
@@ -85,6 +97,16 @@ class RunCheckpoints:
         shutil.rmtree(self.journal.folder.carried, ignore_errors=True)
         for launch in self.journal.real_launches:
             shutil.rmtree(self.journal.folder.saved(launch.launch), ignore_errors=True)
+        self._remove_stops(before=inf)
+
+    def _remove_stops(self, before: float) -> None:
+        """A job may be pre-empted many times, and no save_total_limit counts these."""
+        for launch in self.journal.real_launches:
+            for found in self._written_by([launch]):
+                if found.is_of_a_stop and found.step < before:
+                    shutil.rmtree(found.path, ignore_errors=True)
+                    with contextlib.suppress(OSError):
+                        found.path.parent.rmdir()
 
     def move_unused_output(self) -> None:
         launch, folder = self.journal.real_launches[-1], self.journal.folder
@@ -101,6 +123,7 @@ class RunCheckpoints:
         self.compare()  # one node may have lost a checkpoint during the search
         if newest := self.furthest(settings):
             narrator.resuming(newest.path, newest.step, reached)
+            self._remove_stops(before=newest.step)
             if self.layout.marker != TRAINER_STATE:  # no other checkpoint dictates a batch size
                 return newest
             is_as_typed = settings.trains_like(original)  # whose batch size may be only a guess

@@ -129,6 +129,7 @@ class Specs:
         is_checked = is_script and (not job.versions or "transformers" in job.versions)
         if purpose is Purpose.TRAIN and not job.unsearchable:  # so that no change is made before a Trainer has been met
             hooks = replace(hooks, carried=str(self.folder.carried))
+            hooks = replace(hooks, notice=None if job.why_not_resumed else str(scratch / "sigterm"))
         if is_checked or hooks != Hooks():
             hooks = replace(hooks, channel=str(scratch / "channel"))
         index = self.folder.tokenised_index(settings)

@@ -41,6 +41,10 @@ def activate() -> None:
         from .attach.tokenised import share
 
         share(hooks.tokenised_index)
+    if hooks.notice:
+        from .attach.sigterm import make_launchers_wait
+
+        make_launchers_wait(hooks.notice)
     if hooks.channel:
         from .attach.hooks import Attachment
 

@@ -40,9 +40,12 @@ def guard(command: Command, request: Request, console: Console, environ: Mapping
             return Script(command, request, environ, signals, console).run()
         if training is None:
             _introduce_the_unknown(command, request.policy, environ, machine, console)
+            if request.resumes:
+                console.warn("--resume has no effect on a command that swiftguard does not know")
             if result := run_once(command, request.policy, environ, machine, signals, console):
                 return result
             training = frameworks.read_as_a_script(command, environ, machine.gpu_count)
+            request = replace(request, resumes=False)
         from swiftguard.run.entry import run_training  # a command that does not train never waits for it
 
         if signals.stop is not None:

@@ -88,6 +88,7 @@ class Script:
             output = PassThrough(stdout=2 if action == "explain" else 1)  # standard output is for the explanation
             launch = Launch(command, self._environ, output, Monitor(), self._signals, ends_hangs=False)
             launch.is_held_open = lambda: self._has_background_training(launch, channel, folder)
+            launch.is_saving = lambda: bool(_active(channel))  # each of those has its own deadline
             try:
                 relayed = 0.0
                 while not launch.is_over:

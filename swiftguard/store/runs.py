@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -92,6 +92,7 @@ class End:
     exit_code: int
     checkpoint: str | None = None  # the newest complete one, if the training did not finish
     retry: int | None = None  # a launch that the same command is to try again
+    product: str | None = None  # what a finished training has left: its final checkpoint, or its output folder
 
 
 @dataclass(frozen=True)
@@ -188,6 +189,15 @@ class StateFolder:
                 return journal
             journal.close()
         return None
+
+    def of_the_training(self, identity: str) -> Iterator[Journal]:
+        """Its journals that no swiftguard is writing, newest first. The caller closes them."""
+        for folder in reversed(self.runs()):
+            with contextlib.suppress(OSError, ValueError, Busy):
+                with (folder / JOURNAL).open("rb") as file:
+                    start = json.loads(file.readline())
+                if start.get("identity") == identity:
+                    yield Journal(folder / JOURNAL)
 
     def new_journal(self, key: str) -> Journal:
         while True:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import select
@@ -12,6 +13,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from math import inf
+from pathlib import Path
 
 from swiftguard.core import EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, MIB, Command, Failure, Kind, UserError
 from swiftguard.diagnose import Scanner, advise
@@ -24,6 +26,7 @@ from swiftguard.supervise.tree import Tree
 HANG_SECONDS = 25  # of silence after an OOM message, or three steps' time if that is longer
 _IDLE_SHARE = 0.1  # of a core
 _GRACE_SECONDS = 35  # after a signal to stop: torchrun gives its ranks 30
+_SAVING_SECONDS = 600  # after that, for ranks that say that they are saving, though they may write nothing
 _LEFTOVER_SECONDS = 3  # for what is still there when the command has ended
 _WINDING_UP_SECONDS = 0.5  # before that: a `tee` or a tracker that is only flushing ends by itself
 _NEWS_SECONDS = 5  # that a step may take to become known on another node
@@ -69,6 +72,8 @@ class Launch:
         self.leaves_ranks: Callable[[Failure], bool] = lambda _: False  # whether what outlasts it may be ranks
         self.enforces_limit: Callable[[], bool] = lambda: True
         self.has_one_rank: Callable[[], bool] = lambda: False
+        self.is_saving: Callable[[], bool] = lambda: False
+        self.notice: Path | None = None  # made at a SIGTERM, which tells the probe to save
         self.also_signal: list[int] = []
         self.is_watched = True  # False: another swiftguard inside it scans the output and samples the memory
         self.leftovers: list[str] = []  # the names of what the command left running, and was ended
@@ -193,7 +198,8 @@ class Launch:
         elif self._ends_hangs and self._hangs(now):
             self._hung = True
             self._terminate(_LEFTOVER_SECONDS)
-        if now >= self._kill_at and not self._is_writing():
+        is_spared = now < self._kill_at + _SAVING_SECONDS and self.is_saving()
+        if now >= self._kill_at and not is_spared and not self._is_writing():
             self.tree.order("kill")
 
     def _settle_leftovers(self, now: float) -> None:
@@ -273,6 +279,10 @@ class Launch:
                 self.tree.order("kill")
                 give_up_stalled_streams()
         else:
+            if number == signal.SIGTERM and self.notice is not None:
+                self.output.outlasts_its_reader = True
+                with contextlib.suppress(OSError):
+                    self.notice.touch()
             self.tree.order("signal", int(number), *self.also_signal)
             if self._signals.stop is not None:
                 self.output.drops_if_stalled = self._drops_stalled_output

@@ -26,6 +26,7 @@ class Output:
         self.ends_a_line = True
         # Set at a signal to stop. It says whether a reader that has stalled is no longer waited for.
         self.drops_if_stalled: Callable[[], bool] | None = None
+        self.outlasts_its_reader = False  # the `tee` that reads it may have got the same SIGTERM
         self._targets = targets
         # Streams that share a file share a pipe, which keeps their order.
         shared = bool(targets) and _is_same_file(targets[1], targets[2])
@@ -100,7 +101,7 @@ class Output:
             except BlockingIOError:
                 continue
             except BrokenPipeError:
-                return False
+                return self.outlasts_its_reader
             except OSError:
                 break
         return True

@@ -102,6 +102,10 @@ class Attachment(Orders):
             with self._own_work():
                 if start is not None:
                     start.carrier.begin(resumes=resumes)
+            if start is not None:
+                start.take_up(resumes=resumes)  # the user's own evaluation, whose errors are not ours to hide
+                with self._own_work():
+                    start.stop_at_a_sigterm()
             return control
 
         if self.hooks.is_trial:

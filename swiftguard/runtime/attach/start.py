@@ -37,6 +37,8 @@ from .course import Course
 from .evaluation import EvaluationGuard
 from .orders import Orders
 from .reporter import NoWayBack, Reporter
+from .sigterm import Sigterm
+from .stopping import Stopper, take_up
 from .training import TrainingGuard
 from .trials import Trials
 
@@ -58,6 +60,7 @@ class Start:
         self._checker: Checker | None = None
         self._survives_oom = not ranks.are_several()
         self._rehearsal: Rehearsal | None = None
+        self._step_guard: TrainingGuard | None = None
 
     @functools.cached_property
     def _comparer(self) -> Comparer:
@@ -88,6 +91,22 @@ class Start:
         self._set_course(guard, plan, self._check or self._told(by_rule(self._adapter, "the rehearsal failed")))
         if config and not hooks.is_trial:
             self._listener.try_to_send(Reached("training"))
+
+    def take_up(self, *, resumes: bool) -> None:
+        if resumes and self._hooks.resume:
+            take_up(self._trainer, self._hooks.resume.path, self._undo)
+
+    def stop_at_a_sigterm(self) -> None:
+        """After the callbacks have begun, and so have set any handler of their own."""
+        if not (self._hooks.notice and Sigterm.is_free()) or self._trainer.control.should_training_stop:
+            return
+        is_guarded = self._orders.guard_of(self._trainer) and not self._adapter.why_unguarded()
+        snapshot = self._comparer.observer.stepper.snapshot if is_guarded else None
+
+        def guards_snapshot() -> Snapshot | None:
+            return self._step_guard.start_of_the_step if self._step_guard else None
+
+        Stopper(self._adapter, self._reporter, self._hooks.notice, snapshot, guards_snapshot).install(self._undo)
 
     def _rehearse(self, config: Rehearse, plan: Plan, begin_callbacks: Callable[[], object]) -> Guard:
         """Returns only if the training is to follow in this launch."""
@@ -237,6 +256,7 @@ class Start:
         with self._reporter.own_work():
             training = TrainingGuard(course, self._comparer, self._checker.sample if self._checker else None)
         if all(ranks.from_all(self._reporter.is_sound)):
+            self._step_guard = training
             self._undo.enter_context(training.keeper.listening())
             self._undo.enter_context(
                 around(self._trainer, get_batch_samples=training.fetch, training_step=training.step)

@@ -62,6 +62,10 @@ class TrainingGuard:
         self._proven = Proven(course.adapter, self._splitter)
         self._told_rows: int | None = None
 
+    @property
+    def start_of_the_step(self) -> Snapshot | None:
+        return self._start
+
     def fetch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """In the place of `get_batch_samples`."""
         result = original(*args, **kwargs)

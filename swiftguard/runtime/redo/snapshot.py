@@ -45,7 +45,7 @@ def set_state(generator: Any, state: Any) -> None:
 class Snapshot:
     """The random states, and all within a reach. It may be restored many times, and waits for no device until then."""
 
-    def __init__(self, reach: Reach, modules: Iterable[Any] = (), weights: Iterable[Any] = ()) -> None:
+    def __init__(self, reach: Reach | tuple[()], modules: Iterable[Any] = (), weights: Iterable[Any] = ()) -> None:
         """The buffers and attributes of `modules` count too. `weights` are not copied, and must not change."""
         cards = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
         self._states = [(own, state_of(own)) for own in (random, np.random, torch.default_generator, *cards)]

@@ -9,6 +9,7 @@ from .plan import Plan
 
 FORMAT = 4
 EMERGENCY_CHECKPOINT = "emergency checkpoint"  # a `Fault.part` that is no consequence of an earlier one
+STOPPED_FOLDER = "swiftguard-stopped"  # in the output folder, for the checkpoint that a SIGTERM asks for
 
 
 @dataclass(frozen=True)
@@ -180,6 +181,7 @@ class Hooks(Message):
     trial_arguments: Mapping[str, Any] = field(default_factory=dict)  # with any, a script ends after its training
     stop_if_only_evaluating: bool = False
     carried: Optional[str] = None  # a folder for what the trainer's checkpoints leave out
+    notice: Optional[str] = None  # a file that the supervisor makes at a SIGTERM. With it, the ranks save and stop
 
 
 @dataclass(frozen=True)
@@ -191,7 +193,8 @@ class Train(Message):
 
 @dataclass(frozen=True)
 class Reached(Message):
-    point: str  # "transformers" (its import), "evaluation only", "broken data", "training" or "no way back"
+    # "transformers" (its import), "evaluation only", "broken data", "training", "no way back", or "saving" at a SIGTERM
+    point: str
 
 
 @dataclass(frozen=True)
@@ -214,6 +217,14 @@ class SavedStep(Message):
 
     step: int
     folder: str
+
+
+@dataclass(frozen=True)
+class Stopped(Message):
+    """A rank's last word after a SIGTERM."""
+
+    step: int
+    error: Optional[str]  # why that step could not be saved
 
 
 @dataclass(frozen=True)

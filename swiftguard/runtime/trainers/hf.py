@@ -149,10 +149,10 @@ class TrainerAdapter:
             yield
 
     def save_checkpoint(self, folder: str) -> None:
-        """Of the last completed step, apart from the user's checkpoints and their hub."""
+        """Of the last completed step, apart from the user's checkpoints and their hub. It never counts as the best."""
         trainer = self.trainer
-        changes = {"push_to_hub": False, "save_total_limit": None, "save_only_model": False}
-        with replaced(trainer.args, output_dir=folder, create_checkpoint_symlink=False, **changes):
+        changes = {"push_to_hub": False, "save_total_limit": None, "save_only_model": False, "use_flash_ckpt": False}
+        with replaced(trainer.args, output_dir=folder, save_strategy="no", create_checkpoint_symlink=False, **changes):
             trainer._save_checkpoint(trainer.model_wrapped, None)
 
     def keep_the_order_on_resume(self) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import shutil
 import sys
 from typing import Any, Callable, Iterator
 
@@ -39,6 +41,14 @@ class SwiftAdapter(TrainerAdapter):
             getattr(trainer, "loss_type", "")
         )
         return "rows" if owner == "DPOTrainer" and not has_likelihood_term else None
+
+    def save_checkpoint(self, folder: str) -> None:
+        """ms-swift copies its arguments into a checkpoint from the folder above."""
+        with contextlib.suppress(FileNotFoundError):
+            if self.trainer.args.should_save:
+                os.makedirs(folder, exist_ok=True)
+                shutil.copy(os.path.join(self.trainer.args.output_dir, "args.json"), folder)
+        super().save_checkpoint(folder)
 
     def keep_the_order_on_resume(self) -> None:
         """Before 4.5.3 the batches that were trained on are skipped by a new loader, which is at epoch 0."""
