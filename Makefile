@@ -11,7 +11,7 @@ LOCKS ?= $(basename $(notdir $(wildcard tests/envs/*.in)))
 PYTEST := $(BIN)/pytest -n 3 --dist load --maxschedchunk 1 --durations 15
 LATER := trainer(env='swift2') or trainer(env='swift3') or extended
 
-.PHONY: demo demo-gpu test quick lint test-versions lock gpu-check gpu-wheels bench bench-cuda bench-savers bench-checks bench-rehearsal bench-overhead recipes dist FORCE
+.PHONY: demo demo-gpu test quick lint test-versions lock gpu-check gpu-wheels bench bench-cuda bench-savers bench-checks bench-rehearsal bench-overhead bench-preemption recipes dist FORCE
 
 demo: .venv/installed $(call trainers,swift4)
 	$(BIN)/python -m examples.demo
@@ -71,6 +71,9 @@ bench-overhead: .venv/installed
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python benchmarks/diagnose_speed.py
 	$(BIN)/python -m benchmarks.nightly
+
+bench-preemption: .venv/installed $(call trainers,swift4)
+	$(BIN)/python -m benchmarks.preemption $(ARGS)
 
 recipes: .venv/installed $(call trainers,swift4 vision)
 	$(BIN)/python -m recipes.regenerate $(ARGS)

@@ -84,10 +84,9 @@ def failed(console: Console, job: Job, verdict: Verdict, resumes_from: int | Non
         console.say(f"the same command will resume once more, from step {resumes_from}")
 
 
-def how_to_go_on(console: Console, checkpoint: Path | None) -> None:
-    _name(
-        console, "the newest checkpoint is {} (`swiftguard --resume` with the same command goes on from it)", checkpoint
-    )
+def how_to_go_on(console: Console, checkpoint: Path | None, *, can_resume: bool) -> None:
+    how = " (`swiftguard --resume` with the same command goes on from it)" if can_resume else ""
+    _name(console, "the newest checkpoint is {}" + how, checkpoint)
 
 
 def where_things_are(console: Console, earlier_recipe: Path | None, logs: Path) -> None:

@@ -35,6 +35,10 @@ class Checkpoint:
         """swiftguard saved it, at a SIGTERM."""
         return self.path.parent.name == STOPPED_FOLDER
 
+    @property
+    def output_dir(self) -> Path:
+        return self.path.parent.parent if self.is_of_a_stop else self.path.parent
+
 
 def existing(layout: CheckpointLayout, output_dir: str | None) -> tuple[str, ...]:
     """What the output folder holds before a launch, in a form that shows later whether a checkpoint was rewritten."""

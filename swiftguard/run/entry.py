@@ -16,7 +16,6 @@ from swiftguard.report.console import Console
 from swiftguard.report.narration import Narrator
 from swiftguard.run import question
 from swiftguard.run.caps import record_caps
-from swiftguard.run.checkpoints import Checkpoint
 from swiftguard.run.consent import Consent
 from swiftguard.run.controller import Controller
 from swiftguard.run.executor import ProcessExecutor
@@ -86,10 +85,7 @@ def run_training(
             raise
         finally:
             record_caps(controller, request.lowered)
-            is_done = result is not None and result.exit_code == 0 and result.verdict is not None
-            newest = None if is_done else controller.checkpoints.furthest_here()
-            closing.how_to_go_on(console, newest.path if newest else None)
-            journal.close(_end(controller, result, newest) if result else None)
+            journal.close(_end(controller, result))
         return result
 
     if job.meeting is None or job.unsearchable:
@@ -146,11 +142,19 @@ def _conclude(controller: Controller, verdict: Verdict, request: Request) -> Res
     return Result(code, verdict, str(folder), recipes.document, wording.edits(typed, command))
 
 
-def _end(controller: Controller, result: Result, newest: Checkpoint | None) -> End | None:
-    """A resumed launch that fails, but not for memory, gets a second chance when the command is typed again."""
-    status = result.verdict and result.verdict.status
-    if status is Status.NOT_ACCEPTED and newest:
+def _end(controller: Controller, result: Result | None) -> End | None:
+    """Names the newest checkpoint of a run that has not finished. With None, the same command goes on from it.
+
+    A resumed launch that fails, but not for memory, gets a second chance when the command is typed again.
+    """
+    status = result.verdict.status if result and result.verdict else None
+    if result and status is Status.FINISHED:
+        product = controller.checkpoints.product()
+        return End(result.exit_code, product=str(product) if product else None)
+    newest = controller.checkpoints.furthest_here()
+    can_resume = status not in (Status.CANNOT_RESUME, Status.NOT_ACCEPTED) and not controller.job.is_a_lone_part
+    closing.how_to_go_on(controller.narrator.console, newest.path if newest else None, can_resume=can_resume)
+    if result is None or (status is Status.NOT_ACCEPTED and newest):
         return None  # the line that accepts the loss goes on from there
     retry = controller.retry if newest and status is Status.FAILED else None
-    product = controller.checkpoints.product() if status is Status.FINISHED else None
-    return End(result.exit_code, str(newest.path) if newest else None, retry, str(product) if product else None)
+    return End(result.exit_code, str(newest.path) if newest else None, retry)

@@ -38,13 +38,13 @@ class RunCheckpoints:
         return next(reversed(self._written_by(launches[-1:]) or self._written_by(launches)), None)
 
     def product(self) -> Path | None:
-        """Of a finished run: the final checkpoint, or else the folder with its model."""
-        final = self.final()
-        return final.path if final else next(iter(self.folders_of(self.journal.real_launches[-1])), None)
+        """The folder with a finished run's checkpoints, or with its model."""
+        folders = (folder for launch in reversed(self.journal.real_launches) for folder in self.folders_of(launch))
+        return next(folders, None)
 
     def folders_of(self, launch: RealLaunch) -> list[Path]:
         """Those that hold its checkpoints. With none, the output folder, to which a script may have saved its model."""
-        folders = list(dict.fromkeys(found.path.parent for found in self._written_by([launch])))
+        folders = list(dict.fromkeys(found.output_dir for found in self._written_by([launch])))
         output_dir = launch.output_dir or self.job.output_dir
         if folders or output_dir is None:
             return folders

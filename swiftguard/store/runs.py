@@ -92,7 +92,7 @@ class End:
     exit_code: int
     checkpoint: str | None = None  # the newest complete one, if the training did not finish
     retry: int | None = None  # a launch that the same command is to try again
-    product: str | None = None  # what a finished training has left: its final checkpoint, or its output folder
+    product: str | None = None  # the folder with what a finished training has saved
 
 
 @dataclass(frozen=True)

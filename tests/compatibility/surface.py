@@ -5,9 +5,9 @@ import json
 SEARCH_OPTIONS = """--recipe --state-dir --memory-limit --headroom --keep --max-data-loss --min-length --min-pixels
     --max-trials --fastest --no-rehearse"""
 OPTIONS = {
-    "run": SEARCH_OPTIONS,
+    "run": f"{SEARCH_OPTIONS} --resume",
     "search": SEARCH_OPTIONS,
-    "replay": f"{SEARCH_OPTIONS} --workdir",
+    "replay": f"{SEARCH_OPTIONS} --workdir --resume",
     "explain": f"{SEARCH_OPTIONS} --json --run-script",
     "diagnose": "--json",
     "export": "--as --output",

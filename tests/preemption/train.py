@@ -14,6 +14,7 @@ import torch
 from transformers import HfArgumentParser, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 TROUBLE = json.loads(os.environ.get("TROUBLE", "{}"))
+TIMES = {}
 
 
 class Model(torch.nn.Module):
@@ -65,6 +66,21 @@ def own_handler(*_):
     sys.exit(7)
 
 
+def time_the_points():
+    """Those at which swiftguard could stop."""
+    from _swiftguard_probe.attach.stopping import Stopper
+    from _swiftguard_probe.patches import wrap
+
+    def timed(original, *args, **kwargs):
+        began = time.perf_counter()
+        result = original(*args, **kwargs)
+        TIMES.setdefault(original.__name__, []).append(time.perf_counter() - began)
+        return result
+
+    wrap(Stopper, "_after_a_whole_step", timed)
+    wrap(Stopper, "_after_a_micro_batch", timed)
+
+
 def rows(count):
     inputs = torch.randn(count, 8)
     return [{"rows": row, "labels": row.sum().sin()} for row in inputs]
@@ -76,6 +92,11 @@ if __name__ == "__main__":
     if TROUBLE.get("handler"):
         signal.signal(signal.SIGTERM, own_handler)
     trainer = Trainer(Model(), arguments, train_dataset=rows(96), eval_dataset=rows(32), callbacks=[Recorder()])
+    if TROUBLE.get("timed"):
+        time_the_points()
     trainer.train()
+    if TIMES and arguments.process_index == 0:
+        with open("times.json", "w") as file:
+            json.dump(TIMES, file)
     weights = [getattr(weight, "ds_tensor", weight) for weight in trainer.model.parameters()]
     write(weights=[weight.double().sum().item() for weight in weights])
