@@ -27,7 +27,7 @@ from swiftguard.runtime.attach.channel import Channel
 from swiftguard.runtime.attach.takeover import DECLINED_VARIABLE
 from swiftguard.runtime.shared.codec import decode, encode
 from swiftguard.runtime.shared.protocol import Ended, Line, TookOver
-from swiftguard.shell import entry
+from swiftguard.shell import entry, servers
 from swiftguard.shell.interception import SESSION
 from swiftguard.store.files import is_stream
 from swiftguard.store.recipe import check_replaceable
@@ -69,19 +69,29 @@ def main(session_folder: str, argv: list[str]) -> NoReturn:
         command = Command(_as_typed(argv, environ, session["path"]), chosen, os.getcwd())
     except FileNotFoundError:  # the script stands in a deleted folder, where nothing can be searched
         _become(argv, environ)
+    servers.note_server(argv, environ, folder)
+    training = None
     with contextlib.suppress(UserError):  # a broken config file is reported below
-        if "LOCAL_RANK" in environ or frameworks.read(command, environ, None, versions={}) is None:
+        if "LOCAL_RANK" in environ or (training := frameworks.read(command, environ, None, versions={})) is None:
             _become(argv, environ)
     console, request = _Relay(folder), decode(Request, session["request"])
     wording.show_paths_from(session["cwd"])
     console.send(TookOver(os.getpid(), signal.getsignal(signal.SIGHUP) is signal.SIG_IGN))
     result, explanation = Result(0), None
+
+    def clashes() -> list[str]:
+        """Asked as late as can be, since a server in the background may have only just started."""
+        return servers.shared_devices(training.job, folder) if training else []
+
     try:
         if session["action"] == "explain":
             os.environ.clear()
             os.environ.update(environ)
             explanation = entry.explain(command, request.policy, console)
+            explanation["warnings"] += clashes()
         else:
+            for warning in clashes():
+                console.warn(warning)
             result = entry.guard(command, _numbered(replace(request, timeout=None), folder), console, environ)
     except UserError as error:
         console.say(f"error: {error}", "red")

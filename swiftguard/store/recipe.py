@@ -17,6 +17,7 @@ from swiftguard.core import Command, Job, Mode, Outcome, UserError, Verdict
 from swiftguard.documents import read_document
 from swiftguard.runtime.shared.codec import encode
 from swiftguard.runtime.shared.knobs import DATA_KNOBS, KNOBS, Saves, Settings, Tier
+from swiftguard.runtime.shared.plan import FAST_SAVERS, FOR_SPEED, Plan
 from swiftguard.runtime.shared.recipe_plan import RecipePlan
 from swiftguard.side_files import plans
 from swiftguard.side_files.moving import SUFFIX
@@ -78,7 +79,7 @@ def compose(
 ) -> dict[str, Any]:
     assert verdict.settings is not None
     command, omitted = secrets.strip(command)
-    settings = _as_planned(verdict.settings, command)
+    settings = _as_planned(verdict.settings, command, verdict.plan)
     unused = [knob for knob in _RARE_KNOBS if not getattr(original, knob) and not getattr(settings, knob)]
     loss = verdict.loss
     memory: dict[str, Any] = {"peak_gib": to_gib(verdict.peak), "limit_gib": to_gib(verdict.limit)}
@@ -114,16 +115,17 @@ def compose(
     return with_command(measurement, command, path)
 
 
-def _as_planned(settings: Settings, command: Command) -> Settings:
-    """A run knows nothing of the plan that its command came with, as in a replay."""
+def _as_planned(settings: Settings, command: Command, fast: Plan | None) -> Settings:
+    """A run knows nothing of the plan that its command came with, as in a replay. What is for speed is no setting."""
     for plan in plans.plans_in(migrate.described(command).files).values():
         rows = plan.step.budget.rows if plan.step.budget else None
         if rows and rows < settings.batch_size and not settings.rows_per_step % rows:
             settings = settings.with_batch(rows)
         if plan.step.eval_rows and plan.step.eval_rows < settings.eval_batch_size:
             settings = replace(settings, eval_batch_size=plan.step.eval_rows)
+        for_speed = (*FOR_SPEED, *(FAST_SAVERS if fast or plan.step.fills_memory else ()))
         for name in plan.step.switches:
-            if name in KNOBS and getattr(settings, name) in (None, False):
+            if name in KNOBS and name not in for_speed and getattr(settings, name) in (None, False):
                 settings = settings.switched_on(name)
         if plan.sync_each_batch:
             settings = settings.switched_on("gradient_sync")
@@ -170,10 +172,14 @@ def _checked(verdict: Verdict, original: Settings, is_in_pieces: bool) -> dict[s
     check, changed = verdict.check, verdict.settings.changes_from(original)
     names = {"batch_size": "pieces" if is_in_pieces else "flags", "checkpointing": "checkpointing"}
     why_not = check.inconclusive or "the check cannot turn it" if check else "the probe did not run"
-    return {
-        knob: (check.differences if check else {}).get(names.get(knob, knob), f"not measured: {why_not}")
+    shown = [
+        knob
         for knob in changed
         if KNOBS[knob].tier is not Tier.CHANGES_DATA and KNOBS[knob].saves & (Saves.TRAINING | Saves.STATE)
+    ]
+    return {
+        knob: (check.differences if check else {}).get(names.get(knob, knob), f"not measured: {why_not}")
+        for knob in (*shown, *(verdict.plan.switches if verdict.plan else ()))
     }
 
 

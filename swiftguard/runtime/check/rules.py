@@ -7,10 +7,12 @@ import re
 from ..shapes import is_stream
 from ..shared.protocol import Check
 from ..shared.traits import BATCH, EVAL_BATCH, FLAGS, why_not
+from ..step.packing import follows_the_width
 from ..trainers import rollouts
 from ..trainers.authors import package_of, wrote_the_loss
 from ..trainers.hf import TrainerAdapter
 from ..weights import modules_of
+from .packing import why_packing_is_ruled_out
 from .savers import ruled_out
 
 
@@ -20,6 +22,7 @@ def by_rule(adapter: TrainerAdapter, reason: str, training: int = 1) -> Check:
     unknown = "" if weighting else f"it could not be checked, since {reason}"
     may_split = weighting is not None and not adapter.balances_experts()
     reasons = ruled_out(adapter, balances_experts=adapter.balances_experts())
+    reasons["packing"] = why_packing_is_ruled_out(adapter, balances_experts=adapter.balances_experts())
     # These log a mean for each micro-batch, and gather it from all ranks.
     logs_means = weighting != "scaled" or package_of(type(trainer).compute_loss) == "trl"
     are_several = trainer.args.world_size > 1
@@ -49,14 +52,13 @@ def why_flags_differ(adapter: TrainerAdapter, weighting: str | None, steps: floa
     if rollouts.generates(trainer):  # its loader fetches a whole generation, whatever the micro-batch
         return None
     by_strategy = re.search("length|rebalance", str(getattr(args, "train_sampling_strategy", "")))
-    rope_types = (str(vars(module).get("rope_type")) for module in modules_of(trainer))
     traits = {
         "drops_last": args.dataloader_drop_last,
         "groups_by_length": getattr(args, "group_by_length", False) or by_strategy,
         "unknown_last_step": is_stream(trainer.train_dataset),
         "short_last_step": weighting != "scaled" and adapter.has_a_short_step(steps),
         "neftune": getattr(args, "neftune_noise_alpha", None),
-        "dynamic_positions": any(re.search("dynamic|longrope", kind) for kind in rope_types),
+        "dynamic_positions": follows_the_width(trainer),
         "own_loss": wrote_the_loss(trainer),
     }
     return why_not(FLAGS, traits)

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from ..shapes import tokens_in
-from ..shared.plan import SLOW_SAVERS, Plan
-from ..step.savers import KINDS
+from ..shared.plan import CHUNK, SLOW_SAVERS, TILE, Plan
+from ..step.savers import KINDS, tile_for
 from ..trainers.hf import TrainerAdapter
 from .meters import room
 
@@ -23,19 +23,26 @@ class Remedy(NamedTuple):
 
 
 class Shortage:
-    """The limit on a piece's tokens that an OOM has set, for as long as memory is that short."""
+    """The sizes that OOMs have lowered, for as long as memory is that short."""
 
     def __init__(self, device: Any) -> None:
         self._device = device
         self._room = 0
+        self._usual: Plan | None = None
 
     def lowered(self, plan: Plan, tokens: int) -> Plan:
+        """Half a piece would spare more layers, and so take as much, if nothing else were halved."""
+        spared = plan.spared and (min(plan.spared[0] // 2, tokens), plan.spared[1] // 2)
         self._room = room(self._device)
-        return replace(plan, tokens=tokens)
+        self._usual = self._usual or plan
+        return replace(plan, tokens=tokens, spared=spared)
 
     def recovered(self, plan: Plan) -> Plan:
-        is_over = plan.tokens is not None and room(self._device) > self._room * _RECOVERY + _LEAST_RECOVERY
-        return replace(plan, tokens=None) if is_over else plan
+        usual = self._usual
+        if usual is None or room(self._device) <= self._room * _RECOVERY + _LEAST_RECOVERY:
+            return plan
+        self._usual = None
+        return replace(plan, tokens=usual.tokens, spared=plan.spared and usual.spared)
 
 
 class Switches:
@@ -48,6 +55,10 @@ class Switches:
     def turn_the_next(self, plan: Plan, inputs: Any, *, evaluation: bool = False) -> Remedy | None:
         """`inputs` ran out of memory."""
         tokens = tokens_in(inputs)
+        if plan.spared and not evaluation:
+            return Remedy(replace(plan, spared=None), "with every layer checkpointed")
+        if "chunked_loss" in plan.savers and plan.chunk > CHUNK:
+            return Remedy(replace(plan, chunk=CHUNK), "with smaller slices of the logits")
         for name in SLOW_SAVERS:
             if 0 < tokens <= plan.savers.get(name, 0) and self._may_help(name, plan, tokens, evaluation):
                 lowered = replace(plan, savers={**plan.savers, name: tokens // 2})
@@ -59,6 +70,8 @@ class Switches:
                 slow = {name: tokens // 2 for name in SLOW_SAVERS if name in knobs}
                 words = " and ".join(value if isinstance(value, str) else name for name, value in knobs.items())
                 return Remedy(replace(turned, savers={**turned.savers, **slow}), f"with {words}", knobs)
+        if "tiled_mlp" in plan.savers and tile_for(plan, tokens) > TILE:
+            return Remedy(replace(plan, tile=TILE), "with smaller tiles")
         return None
 
     def _may_help(self, name: str, plan: Plan, tokens: int, evaluation: bool) -> bool:
