@@ -26,9 +26,9 @@ SWIFT = [*COMMON, "--per_device_train_batch_size", 1, "--gradient_accumulation_s
 SETUPS = {
     "one rank": {"script": (SCRIPT, {}), "ms-swift": (SWIFT, {"swift": True})},
     "ZeRO": {
-        "script, stage 2": (SCRIPT, {"ranks": 2, "zero": 2}),
         "ms-swift, stage 2": (SWIFT, {"swift": True, "ranks": 2, "zero": 2}),
         "script, stage 3": (SCRIPT, {"ranks": 2, "zero": 3}),
+        "script, stage 2": (SCRIPT, {"ranks": 2, "zero": 2}),
     },
 }
 PACE = 0.03  # seconds that the script adds to each forward pass, so that a signal can fall anywhere in a step

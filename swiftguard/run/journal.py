@@ -62,7 +62,7 @@ class RunJournal:
         kind = "o" if job.is_a_lone_part else "r" if policy.train else "s"
         keys = [key + kind for key in keys]
         identity = identity_of(job, state.path, team.name) + kind
-        journal = _to_resume(state, identity) if resumes and not job.is_a_lone_part else None
+        journal = _to_resume(state, identity, team) if resumes and not job.is_a_lone_part else None
         if journal is None and not job.is_a_lone_part:
             journal = _unfinished(state, keys, console)
         if not team.all_have(_progress(journal)):
@@ -137,9 +137,13 @@ def _has_finished(journal: Journal) -> bool:
     return verdict is not None and verdict.status is Status.FINISHED
 
 
-def _to_resume(state: StateFolder, identity: str) -> Journal | None:
+def _to_resume(state: StateFolder, identity: str, team: Team) -> Journal | None:
     """Runs that got nowhere are passed over. One that has finished is the last word, while its output is there."""
     for journal in state.of_the_training(identity):
+        if journal is None and team.size == 1:
+            raise UserError("this command is still running, or still saving. Resume it once that has ended.")
+        if journal is None:  # another node's
+            continue
         end, has_finished = end_of(journal.records), _has_finished(journal)
         if end is None or end.checkpoint or (has_finished and os.path.exists(end.product or os.curdir)):
             return journal

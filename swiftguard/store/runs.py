@@ -210,14 +210,14 @@ class StateFolder:
             journal.close()
         return None
 
-    def of_the_training(self, identity: str) -> Iterator[Journal]:
-        """Its journals that no swiftguard is writing, newest first. The caller closes them."""
+    def of_the_training(self, identity: str) -> Iterator[Journal | None]:
+        """Its journals, newest first, for the caller to close. None for one that a swiftguard is writing."""
         for folder in reversed(self.runs()):
-            with contextlib.suppress(OSError, ValueError, Busy):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
                 with (folder / JOURNAL).open("rb") as file:
                     start = json.loads(file.readline())
                 if start.get("identity") == identity:
-                    yield Journal(folder / JOURNAL)
+                    yield _take_journal(folder)
 
     def new_journal(self, key: str) -> Journal:
         while True:

@@ -198,7 +198,7 @@ class Launch:
         elif self._ends_hangs and self._hangs(now):
             self._hung = True
             self._terminate(_LEFTOVER_SECONDS)
-        is_spared = now < self._kill_at + _SAVING_SECONDS and self.is_saving()
+        is_spared = self._kill_at <= now < self._kill_at + _SAVING_SECONDS and self.is_saving()
         if now >= self._kill_at and not is_spared and not self._is_writing():
             self.tree.order("kill")
 

@@ -83,6 +83,19 @@ def test_a_failure_names_the_checkpoint_and_a_later_run_that_got_nowhere_does_no
     assert first_step(host, RESUME) == 9
 
 
+def test_a_run_that_still_lives_is_not_started_again(machine):  # noqa: F811
+    machine.write("rows.jsonl", "{}\n")
+    machine.workload(steps=12, fault="pause", fault_step=7)
+    process = machine.start(RESUME)
+    machine.wait_for_pause()
+    second = machine.guard(RESUME)
+    machine.unpause()
+    process.communicate(timeout=60)
+    assert second.returncode == 125
+    assert "still running" in second.stderr
+    assert machine.trained_steps() == list(range(1, 13))
+
+
 def test_a_typed_checkpoint_gives_way_to_a_newer_one(stopped, machine):  # noqa: F811
     machine.write("rows.jsonl", "{}\n")
     machine.workload(steps=2)

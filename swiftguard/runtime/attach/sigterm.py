@@ -163,14 +163,22 @@ def _outlast_the_signal(original: Callable[[], None]) -> None:
 def make_launchers_wait(notice: str) -> None:
     """torchrun would kill its ranks 30 s after the signal, and accelerate its only one after 5."""
 
+    def is_a_stop() -> bool:
+        """It is then deaf to further signals: its end would take the ranks' store, or their output, with it."""
+        handler = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if is_confirmed(notice):
+            return True
+        signal.signal(signal.SIGTERM, handler)
+        return False
+
     def close(original: Callable[..., Any], context: Any, death_sig: Any = None, *args: Any, **kwargs: Any) -> Any:
         is_signalled = getattr(sys.exc_info()[1], "sigval", None) == signal.SIGTERM
-        if os.path.exists(notice) or (is_signalled and is_confirmed(notice)):
+        if (is_signalled and is_a_stop()) or os.path.exists(notice):
             return original(context, death_sig, _UNLIMITED_SECONDS)
         return original(context, death_sig, *args, **kwargs)
 
     def terminate(original: Callable[..., Any], process: Any) -> Any:
-        if isinstance(sys.exc_info()[1], SystemExit) and is_confirmed(notice):
+        if isinstance(sys.exc_info()[1], SystemExit) and is_a_stop():
             with contextlib.suppress(Exception):  # it has gone
                 process.terminate()
                 process.wait()
