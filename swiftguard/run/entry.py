@@ -56,7 +56,10 @@ def run_training(
             state.make_private()
         keys = _keys(job, policy, hardware, state, team)
         key = keys[0]
-        journal = RunJournal.open(state, keys, job, policy, hardware, secrets, console, team)
+        journal = RunJournal.open(state, keys, job, policy, hardware, secrets, console, team, resumes=request.resumes)
+        if journal.has_finished:
+            journal.close(None)
+            return Result(0, folder=str(journal.folder.path))
         narrator = Narrator(console, job, policy, request.verbose)
         deadline = time.monotonic() + (request.timeout or inf)
         progress = ProgressKeeper(journal.folder.path)
@@ -85,7 +88,7 @@ def run_training(
         finally:
             progress.close()
             record_caps(controller, request.lowered)
-            journal.close(_end(controller, result) if result else None)
+            journal.close(_end(controller, result))
         return result
 
     if job.meeting is None or job.unsearchable:
@@ -113,14 +116,12 @@ def _conclude(controller: Controller, verdict: Verdict, request: Request) -> Res
     found = controller.checkpoints.final() if is_finished else controller.checkpoints.furthest()
     checkpoint = found.path if found else None
     if verdict.status is Status.FAILED:
-        closing.failed(console, job, verdict, checkpoint, found.step if found and controller.retry else None)
+        closing.failed(console, job, verdict, found.step if found and controller.retry else None)
         code = journal.outcomes[-1].exit_code  # None: a rehearsal reported its OOM, and was ended
         return Result(EXIT_NO_FIT if code is None else code or EXIT_HUNG, verdict, str(folder))
     if verdict.status in (Status.NO_FIT, Status.OUT_OF_TRIALS):
         closing.no_fit(console, job, controller.policy, verdict, original)
-        closing.where_things_are(
-            console, checkpoint, recipes.destination if recipes.keeps_an_earlier_one else None, folder
-        )
+        closing.where_things_are(console, recipes.destination if recipes.keeps_an_earlier_one else None, folder)
         return Result(EXIT_NO_FIT, verdict, str(folder))
     assert verdict.settings is not None
     path = str(recipes.path) if recipes.document else None
@@ -144,11 +145,19 @@ def _conclude(controller: Controller, verdict: Verdict, request: Request) -> Res
     return Result(code, verdict, str(folder), recipes.document, wording.edits(typed, command))
 
 
-def _end(controller: Controller, result: Result) -> End | None:
-    """A resumed launch that fails, but not for memory, gets a second chance when the command is typed again."""
-    status = result.verdict and result.verdict.status
-    if status is Status.NOT_ACCEPTED and controller.checkpoints.furthest():
+def _end(controller: Controller, result: Result | None) -> End | None:
+    """Names the newest checkpoint of a run that has not finished. With None, the same command goes on from it.
+
+    A resumed launch that fails, but not for memory, gets a second chance when the command is typed again.
+    """
+    status = result.verdict.status if result and result.verdict else None
+    if result and status is Status.FINISHED:
+        product = controller.checkpoints.product()
+        return End(result.exit_code, product=str(product) if product else None)
+    newest = controller.checkpoints.furthest_here()
+    can_resume = status not in (Status.CANNOT_RESUME, Status.NOT_ACCEPTED) and not controller.job.is_a_lone_part
+    closing.how_to_go_on(controller.narrator.console, newest.path if newest else None, can_resume=can_resume)
+    if result is None or (status is Status.NOT_ACCEPTED and newest):
         return None  # the line that accepts the loss goes on from there
-    newest = None if status is Status.FINISHED else controller.checkpoints.furthest()
     retry = controller.retry if newest and status is Status.FAILED else None
     return End(result.exit_code, str(newest.path) if newest else None, retry)

@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -93,6 +93,7 @@ class End:
     exit_code: int
     checkpoint: str | None = None  # the newest complete one, if the training did not finish
     retry: int | None = None  # a launch that the same command is to try again
+    product: str | None = None  # the folder with what a finished training has saved
 
 
 @dataclass(frozen=True)
@@ -208,6 +209,15 @@ class StateFolder:
                 return journal
             journal.close()
         return None
+
+    def of_the_training(self, identity: str) -> Iterator[Journal | None]:
+        """Its journals, newest first, for the caller to close. None for one that a swiftguard is writing."""
+        for folder in reversed(self.runs()):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                with (folder / JOURNAL).open("rb") as file:
+                    start = json.loads(file.readline())
+                if start.get("identity") == identity:
+                    yield _take_journal(folder)
 
     def new_journal(self, key: str) -> Journal:
         while True:

@@ -84,6 +84,10 @@ class TrainingGuard:
                 pace = Pace(*counts, self._times[1] - self._times[0], recomputed, self._reporter.training)
                 self._reporter.listener.try_to_send(pace)
 
+    @property
+    def start_of_the_step(self) -> Snapshot | None:
+        return self._start
+
     def fetch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """In the place of `get_batch_samples`."""
         self._times = self._times or (time.monotonic(), time.monotonic())
