@@ -25,7 +25,7 @@ def main():
             emulator = Emulator(folder, *(Card(parse_size(size) // MIB) for size in args.card or ["24GiB"]))
             env = emulator.with_cuda(dict(os.environ), build.find_torch(args.python), shapes=args.shapes)
             child = subprocess.Popen(args.command, env=env)
-        except (OSError, RuntimeError, UserError) as error:
+        except (OSError, UserError) as error:
             parser.error(str(error))
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the command too
         signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))

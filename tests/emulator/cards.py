@@ -5,9 +5,9 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
+from swiftguard.core import MIB
 from tests.emulator import build
 
-MIB = 1 << 20
 NOT_SUPPORTED, NO_PERMISSION, GPU_IS_LOST = 3, 4, 15  # NVML's errors
 _SIZES = struct.Struct("8Q")  # one for each card. The ledger begins with the peaks, then what the neighbours hold
 
@@ -29,10 +29,10 @@ class Card:
     release_seconds: float = 0  # from a dead process's last allocation until its memory is free
 
     @property
-    def usable_mib(self):
+    def usable_mib(self) -> int:
         return self.mib - 2 * round(self.mib * self.driver_share / 2)
 
-    def line(self):
+    def line(self) -> str:
         sizes = [mib * MIB for mib in (self.mib, self.usable_mib, self.context_mib, self.kernels_mib)]
         errors = [self.handle_error, self.memory_error, self.processes_error]
         values = [*sizes, self.parent, self.pid_offset, int(self.has_virtual_memory), *errors, self.release_seconds]
@@ -42,14 +42,14 @@ class Card:
 class Emulator:
     """Its state is in `folder`, which all processes on the cards share."""
 
-    def __init__(self, folder, *cards):
+    def __init__(self, folder: str | Path, *cards: Card) -> None:
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self._ledger = self.folder / "ledger"
         self._ledger.write_bytes(bytes(2 * _SIZES.size))
         self.install(*cards)
 
-    def install(self, *cards):
+    def install(self, *cards: Card) -> None:
         """Processes that are running keep the cards that they saw, but meet the new neighbours."""
         self.cards = cards
         (self.folder / "cards").write_text("".join(f"{card.line()}\n" for card in cards))
@@ -57,22 +57,22 @@ class Emulator:
             ledger.seek(_SIZES.size)
             ledger.write(struct.pack(f"{len(cards)}Q", *(card.neighbour_mib * MIB for card in cards)))
 
-    def remove_driver(self):
+    def remove_driver(self) -> None:
         (self.folder / "cards").unlink()
 
-    def peaks(self):
+    def peaks(self) -> tuple[int, ...]:
         """The most that was ever in use on each card, cached memory and neighbours included."""
         return _SIZES.unpack_from(self._ledger.read_bytes())[: len(self.cards)]
 
-    def readings(self):
+    def readings(self) -> int:
         """How often NVML has been asked for a card's memory."""
         return int.from_bytes(self._ledger.read_bytes()[2 * _SIZES.size :][:8], "little")
 
-    def with_nvml(self, env):
+    def with_nvml(self, env: dict[str, str]) -> dict[str, str]:
         """`env` for programs that need no CUDA."""
         return env | {"EMULATED_GPU": str(self.folder)} | _put_first(env, "LD_LIBRARY_PATH", build.nvml())
 
-    def with_cuda(self, env, torch, *, shapes):
+    def with_cuda(self, env: dict[str, str], torch: Path, *, shapes: bool) -> dict[str, str]:
         """`env` for programs that use the torch in this folder. With `shapes`, large tensors are not computed."""
         libraries = build.cuda(torch)
         return {
@@ -93,5 +93,5 @@ class Emulator:
         }
 
 
-def _put_first(env, name, path):
+def _put_first(env: dict[str, str], name: str, path: Path) -> dict[str, str]:
     return {name: os.pathsep.join(filter(None, (str(path), env.get(name))))}
