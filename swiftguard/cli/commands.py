@@ -113,6 +113,17 @@ def explain(command: tuple[str, ...], as_json: bool, run_script: bool, **options
     print_result(json.dumps(explanation, indent=2) if as_json else as_text(explanation))
 
 
+@cli.command(context_settings=_WRAPS_A_COMMAND)
+@json_option
+@_command_argument
+def size(command: tuple[str, ...], as_json: bool) -> None:
+    """Measure the memory that a command needs, with no GPU and no weights."""
+    from swiftguard.report.sizes import as_text
+
+    answer = entry.size(command_of(command), Console())
+    print_result(json.dumps(answer, indent=2) if as_json else as_text(answer))
+
+
 @cli.command()
 @json_option
 @click.argument("log", type=click.File("rb"))

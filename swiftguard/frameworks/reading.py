@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from swiftguard.core import Job
-from swiftguard.frameworks import allocator, objectives, optimizers, pitfalls, zero
+from swiftguard.frameworks import allocator, features, objectives, optimizers, pitfalls, zero
 from swiftguard.frameworks.bindings import Binding, by_side_file
 from swiftguard.frameworks.command.arguments import FALSE_WORDS
 from swiftguard.frameworks.command.files import ConfigFile
-from swiftguard.frameworks.command.installation import Version, parse_version
+from swiftguard.frameworks.command.installation import Version, interpreter_of, parse_version
 from swiftguard.frameworks.command.invocation import SHAPING_VARIABLE, Invocation, choosing_the_cpu
 from swiftguard.frameworks.command.launchers import Accelerate
 from swiftguard.frameworks.command.topology import Topology, count_devices, outside_topology
@@ -100,6 +100,23 @@ class CommandReader(ABC):
     @property
     def saves_on_each_node(self) -> bool:
         return self._arguments.boolean("save_on_each_node")
+
+    @property
+    def interpreter(self) -> str | None:
+        return interpreter_of(self._invocation.launcher.program, self._invocation.environment)
+
+    @property
+    def features(self) -> set[str]:
+        """Those that it uses, by their names in `features`."""
+        source = self._invocation.script_source() if self.framework.is_script else ""
+        found = {
+            **features.shown_by(self._arguments, self._model, source),
+            "lora": not self.job.trains_all_weights,
+            "quantisation": self._quantises() or self._model.quantised,
+            "sequence_parallel": self._topology.ranks_per_row > 1,
+            "compiled": self._compiles,
+        }
+        return {name for name, is_used in found.items() if is_used}
 
     def learn_the_model(self, job: Job, vision_names: tuple[str, ...]) -> Job:
         """From now on commands are written for the model that the trainer has named. Returns `job` with its caps."""

@@ -41,6 +41,10 @@ def activate() -> None:
         from .attach.tokenised import share
 
         share(hooks.tokenised_index)
+    if hooks.hollow:
+        from .attach.hollow import install
+
+        install(hooks.hollow)
     if hooks.channel:
         from .attach.hooks import Attachment
 

@@ -15,7 +15,7 @@ from swiftguard.runtime.shared import cgroups
 from swiftguard.shell.passing import run_once
 from swiftguard.side_files.plans import adopting
 from swiftguard.store.secrets import Secrets
-from swiftguard.supervise import Machine, Signals, check_runnable
+from swiftguard.supervise import Interrupted, Machine, Signals, check_runnable
 
 _OFFLOAD_FULL = 8  # times the 16-bit weights: their 32-bit copy, gradients and two moments
 
@@ -72,6 +72,27 @@ def explain(command: Command, policy: Policy, console: Console, *, run_script: b
     machine = Machine(training.job.env) if training else machine
     found = explanation.explain(_on_this_machine(training.job, machine) if training else None, policy)
     return dict(encode(found, Secrets(command, environ).hide))
+
+
+def size(command: Command, console: Console) -> dict[str, Any]:
+    from swiftguard.size.entry import measure
+
+    environ = hooks.own_environment()
+    command = adopting(command, environ)
+    console.hide = Secrets(command, environ).hide
+    check_runnable(command, environ)
+    is_training = frameworks.read(command, environ, None, versions={}) is not None
+    with Signals() as signals:
+        try:
+            if not is_training and frameworks.is_shell_script(command.argv, command.cwd, {**environ, **command.env}):
+                from swiftguard.shell.scripts import Script
+
+                return Script(command, Request(), environ, signals, console).size()
+            return measure(command, environ, signals, console)
+        except (Interrupted, UserError):
+            if signals.stop is None:
+                raise
+            raise UserError("it was stopped before it was sized.", 128 + signals.stop) from None
 
 
 def _on_this_machine(job: Job, machine: Machine) -> Job:

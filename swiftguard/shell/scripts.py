@@ -67,25 +67,36 @@ class Script:
 
     def explain(self) -> dict[str, Any]:
         launch, channel = self._supervise("explain")
-        for end in channel.events(Ended):
-            if end.explanation is None:
-                raise UserError(
-                    "the script's training command cannot be explained; see above.", end.result["exit_code"]
-                )
-            return {**end.explanation, "warnings": [*self._warnings, *end.explanation["warnings"]]}
+        if answer := self._answer(channel, "explained"):
+            return answer
         from swiftguard.report import explanation
 
         note = f"the script ended, with exit code {launch.tree.exit_code}, before any training command"
         return {**explanation.explain(None, self._request.policy), "warnings": [*self._warnings, note]}
 
+    def size(self) -> dict[str, Any]:
+        launch, channel = self._supervise("size")
+        if answer := self._answer(channel, "sized"):
+            return answer
+        raise UserError(f"the script ended, with exit code {launch.tree.exit_code}, before any training command.")
+
+    def _answer(self, channel: Channel, done: str) -> dict[str, Any] | None:
+        """About its first training command."""
+        for end in channel.events(Ended):
+            if end.explanation is None:
+                raise UserError(f"the script's training command cannot be {done}; see above.", end.result["exit_code"])
+            return {**end.explanation, "warnings": [*self._warnings, *end.explanation["warnings"]]}
+        return None
+
     def _supervise(self, action: str) -> tuple[Launch, Channel]:
         deadline = time.monotonic() + (self._request.timeout or inf)
+        only_reads = action in ("explain", "size")
         with temporary_folder() as folder:
             channel = Channel(folder / "channel")
             with writing(folder):
                 self._write_session(folder, action)
-                command = intercepted(self._command, self._environ, folder, only_reads=action == "explain")
-            output = PassThrough(stdout=2 if action == "explain" else 1)  # standard output is for the explanation
+                command = intercepted(self._command, self._environ, folder, only_reads=only_reads)
+            output = PassThrough(stdout=2 if only_reads else 1)  # standard output is for the answer
             launch = Launch(command, self._environ, output, Monitor(), self._signals, ends_hangs=False)
             launch.is_held_open = lambda: self._has_background_training(launch, channel, folder)
             try:

@@ -77,10 +77,13 @@ def main(session_folder: str, argv: list[str]) -> NoReturn:
     console.send(TookOver(os.getpid(), signal.getsignal(signal.SIGHUP) is signal.SIG_IGN))
     result, explanation = Result(0), None
     try:
-        if session["action"] == "explain":
+        if session["action"] in ("explain", "size"):
             os.environ.clear()
             os.environ.update(environ)
+        if session["action"] == "explain":
             explanation = entry.explain(command, request.policy, console)
+        elif session["action"] == "size":
+            explanation = entry.size(command, console)
         else:
             result = entry.guard(command, _numbered(replace(request, timeout=None), folder), console, environ)
     except UserError as error:

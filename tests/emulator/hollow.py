@@ -7,7 +7,6 @@ import json
 import math
 import random
 import string
-import struct
 import sys
 from pathlib import Path
 
@@ -21,13 +20,14 @@ MODELS = {  # with the number of key and value heads last. The first Qwen is wri
 }
 WORDS = string.ascii_lowercase  # with the space before it, each letter is one token
 TEMPLATE_TOKENS = 35
-FILE_BYTES = 4 << 30  # a file that is larger than the host's memory cannot be mapped
 
 
 def write_model(name, folder):
     import torch
     from tokenizers import pre_tokenizers
     from transformers import Qwen2Config, Qwen2ForCausalLM, Qwen2Tokenizer
+
+    from swiftguard.runtime.attach.hollow import write_weights
 
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"Ġ{word}" for word in WORDS), "<|endoftext|>"]
     vocabulary = {piece: number for number, piece in enumerate(pieces)}
@@ -43,27 +43,7 @@ def write_model(name, folder):
     )
     config.save_pretrained(folder)
     with torch.device("meta"):
-        weights = Qwen2ForCausalLM(config).state_dict()
-    files, size = {}, 0
-    for key, weight in weights.items():
-        size += 2 * weight.numel()
-        files[key] = f"model-{size // FILE_BYTES}.safetensors"
-    for file in set(files.values()):
-        write_weights(folder / file, {key: weight for key, weight in weights.items() if files[key] == file})
-    index = {"metadata": {"total_size": size}, "weight_map": files}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-
-
-def write_weights(path, weights):
-    header, end = {"__metadata__": {"format": "pt"}}, 0
-    for key, weight in weights.items():
-        start, end = end, end + 2 * weight.numel()
-        header[key] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with open(path, "wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(8 + len(text) + end)
+        write_weights(Qwen2ForCausalLM(config), torch.bfloat16, folder)
 
 
 def uneven(count, median, longest, *, spread=0.8, seed=0):
@@ -87,5 +67,6 @@ def write_rows(path, lengths, *, pairs=False):
 
 
 if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).resolve().parents[2]))  # the trainer's environment has no swiftguard
     for model in MODELS:
         write_model(model, Path(sys.argv[1], model))

@@ -32,7 +32,7 @@ def installed_versions(program: str, environment: CommandEnvironment) -> dict[st
     executable = environment.which(program)
     if executable is None and not program.endswith(".py"):
         return {}
-    interpreter = _interpreter_of(program, environment)
+    interpreter = interpreter_of(program, environment)
     python, folders = _ask(interpreter, environment) if interpreter else (None, [])
     extra = environment.variables().get("PYTHONPATH", "").split(os.pathsep)
     versions = _list_packages([*(absolute(folder, environment.cwd) for folder in extra if folder), *folders])
@@ -45,7 +45,7 @@ def installed_versions(program: str, environment: CommandEnvironment) -> dict[st
 
 def sites_of(program: str, environment: CommandEnvironment) -> list[Path]:
     """Found without starting the interpreter."""
-    return _sites_beside(_interpreter_of(program, environment))
+    return _sites_beside(interpreter_of(program, environment))
 
 
 def shebang(path: str) -> list[str]:
@@ -57,7 +57,7 @@ def shebang(path: str) -> list[str]:
     return words
 
 
-def _interpreter_of(program: str, environment: CommandEnvironment) -> str | None:
+def interpreter_of(program: str, environment: CommandEnvironment) -> str | None:
     executable = environment.which(program)
     if executable is None:
         return environment.which("python")

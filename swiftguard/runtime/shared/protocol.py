@@ -180,6 +180,7 @@ class Hooks(Message):
     trial_arguments: Mapping[str, Any] = field(default_factory=dict)  # with any, a script ends after its training
     stop_if_only_evaluating: bool = False
     carried: Optional[str] = None  # a folder for what the trainer's checkpoints leave out
+    hollow: Optional[str] = None  # a folder for files without data, which take the place of every model's weights
 
 
 @dataclass(frozen=True)
