@@ -11,7 +11,7 @@ LOCKS ?= $(basename $(notdir $(wildcard tests/envs/*.in)))
 PYTEST := $(BIN)/pytest -n 3 --dist load --maxschedchunk 1 --durations 15
 LATER := trainer(env='swift2') or trainer(env='swift3') or extended
 
-.PHONY: demo demo-gpu test quick lint test-versions lock gpu-check gpu-wheels bench bench-cuda bench-savers bench-checks bench-rehearsal bench-overhead recipes dist FORCE
+.PHONY: demo demo-gpu test quick lint test-versions lock gpu-check gpu-wheels bench bench-cuda bench-size bench-savers bench-checks bench-rehearsal bench-overhead recipes dist FORCE
 
 demo: .venv/installed $(call trainers,swift4)
 	$(BIN)/python -m examples.demo
@@ -56,6 +56,9 @@ bench: .venv/installed $(call trainers,swift4 vision peers)
 
 bench-cuda: .venv/installed $(call trainers,vision)
 	$(BIN)/python -m benchmarks.cuda_recipes $(ARGS)
+
+bench-size: .venv/installed $(call trainers,vision)
+	$(BIN)/python -m benchmarks.size $(ARGS)
 
 bench-savers: .venv/installed $(call trainers,swift4 vision)
 	$(BIN)/python -m benchmarks.savers $(ARGS)

@@ -1,4 +1,4 @@
-"""For `swiftguard size`: every model is loaded from weights that are a hole in a sparse file, and none is downloaded."""
+"""For `swiftguard size`: every model is loaded from a hole in a sparse file, and no weights are downloaded."""
 
 from __future__ import annotations
 
