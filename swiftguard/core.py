@@ -131,6 +131,7 @@ class Job:
     inputs: tuple[str, ...] = ()  # local files and folders that the run reads: data, model, script, configs
     weights_size: int | None = None  # of a local model's weight files
     trains_all_weights: bool = False
+    on_offer: Mapping[str, str] = field(default_factory=dict)  # what it could use to save memory, and how that is typed
     variant: str | None = None  # the name under which users know it, where that is not `framework`
     batch_divides: int | None = None  # a micro-batch must divide this
     evaluates_in_micro_batch: bool = False  # it has no eval batch of its own

@@ -12,6 +12,8 @@ _FUSED_LOSSES = (
     *("use_liger_kernel", "use_liger", "enable_liger_kernel", "use_liger_loss"),
     *("liger_fused_linear_cross_entropy", "cut_cross_entropy"),
 )
+_LIGER_IN_CODE = re.compile(r"use_liger\w*\s*=\s*True|apply_liger_kernel\w*\(|AutoLigerKernel")
+_QUANTISED_IN_CODE = re.compile(r"load_in_[48]bit\s*=\s*True")
 _EXPERT_KEYS = {"num_experts", "num_local_experts", "n_routed_experts"}
 
 _IN_A_SCRIPT = {
@@ -55,18 +57,19 @@ _TYPED_AS: Mapping[str, Mapping[str, str]] = {
 }
 
 
-def shown_by(arguments: Arguments, model: Model, source: str) -> dict[str, object]:
+def shown_by(arguments: Arguments, model: Model, source: str, *, quantises: bool) -> dict[str, object]:
     """Those that every trainer's command shows alike. `source` is a script's code."""
     attention = arguments.text("attn_impl", "attn_implementation", "flash_attn") or ""
     optimizers = " ".join(arguments.text(name) or "" for name in ("optim", "optimizer"))
     return {
+        "quantisation": quantises or model.quantised or _QUANTISED_IN_CODE.search(source),
         "stored_quantised": model.quantised,
         "experts": _EXPERT_KEYS & {*model.config, *(model.config.get("text_config") or ())},
         "small_optimizer": re.search(r"[48]bit|adafactor|sgd", optimizers) or re.search(r"adamw?\w*_[48]bit", source),
         "flash_attention": attention.startswith(("flash", "fa"))
         or arguments.boolean("flash_attention")
         or "flash_attention_" in source,
-        "fused_loss": any(map(arguments.boolean, _FUSED_LOSSES)) or "liger" in source,
+        "fused_loss": any(map(arguments.boolean, _FUSED_LOSSES)) or _LIGER_IN_CODE.search(source),
     }
 
 

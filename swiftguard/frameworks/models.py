@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import glob
+import math
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,8 @@ from swiftguard.families import FIXED_SIZE, INTERNVL_HF, OTHER, WITHOUT_VARIABLE
 # In a config these mean one thing. As a name, `gemma3` may be a text model and `internvl` the original code.
 _BY_MODEL_TYPE = {"gemma3": FIXED_SIZE, "internvl": INTERNVL_HF}
 _LENGTH_KEYS = ("max_position_embeddings", "seq_length", "max_seq_len", "max_sequence_length", "n_positions")
+_BITS = {"float32": 32, "fp32": 32, "bfloat16": 16, "bf16": 16, "float16": 16, "fp16": 16}
+_SCALE_BITS = 0.5  # for each quantised weight: a float32 scale to a block of 64
 _QUANTISED_NAME = re.compile(r"(?i)(?<![a-z])(awq|gptq|aqlm|bnb|int[48]|[48]bit)(?![a-z])")
 
 
@@ -35,6 +39,32 @@ class Model:
             with contextlib.suppress(UserError):
                 config = read_document(Path(config_path), "the model config")
         return cls(typed, config, _weights_size(Path(path)))
+
+    @classmethod
+    def in_a_cache(cls, name: str, variables: Mapping[str, str]) -> Model:
+        """That of Hugging Face, or of ModelScope."""
+        caches = Path(variables.get("XDG_CACHE_HOME") or Path(variables.get("HOME", ""), ".cache"))
+        hub = variables.get("HF_HUB_CACHE") or Path(variables.get("HF_HOME") or caches / "huggingface", "hub")
+        scope = Path(variables.get("MODELSCOPE_CACHE") or caches / "modelscope")
+        flat = glob.escape(name.replace("/", "--"))
+        folders = [*Path(hub).glob(f"models--{flat}/snapshots/*"), *scope.glob(f"models/{flat}/snapshots/*")]
+        for root in (scope, scope / "models", scope / "hub", scope / "hub/models"):
+            folders += [root / name, root / name.replace(".", "___")]
+        found = (cls.inspect(name, str(folder)) for folder in folders if name)
+        return next((model for model in found if model.weights_size), cls(name))
+
+    def loaded_size(self, dtype: str | None, bits: int | None) -> int | None:
+        """Once its weights are cast to `dtype`, and all but the embeddings quantised to so many `bits`."""
+        stored = _BITS.get(self.dtype)
+        if not self.weights_size or stored is None or self.quantised:
+            return self.weights_size
+        count = 8 * self.weights_size // stored
+        width = _BITS.get(dtype or "", stored)
+        if bits is None:
+            return count * width // 8
+        sizes = [self.config.get(key) for key in ("vocab_size", "hidden_size")]
+        embeddings = min(count, 2 * math.prod(size if isinstance(size, int) else 0 for size in sizes))
+        return round((embeddings * width + (count - embeddings) * (bits + _SCALE_BITS)) / 8)
 
     @property
     def short_name(self) -> str:

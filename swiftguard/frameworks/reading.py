@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -33,6 +34,7 @@ OUTPUT_FLAGS = (
 
 # Versions of transformers.
 _FETCHES_WHOLE_STEPS_SINCE = (4, 46)
+_KEEPS_THE_STORED_DTYPE_SINCE = (5,)
 _SMOOTHS_OVER_THE_STEP_SINCE = (5, 15)  # a label-smoothed loss is divided by the tokens of the whole step
 
 _COUNTS_OF_ROWS = ("batch_size", "grad_accum", "eval_batch_size")
@@ -96,6 +98,8 @@ class CommandReader(ABC):
         if self._uses_fsdp:
             self.bindings["gradient_sync"] = by_side_file("gradient_sync", files, "each-batch", "each-step")
         self.job = self._read_job()
+        swift = parse_version(versions.get("ms-swift"))
+        self.job = replace(self.job, on_offer=features.on_offer(self.job.trainer, self.features, swift))
 
     @property
     def saves_on_each_node(self) -> bool:
@@ -110,13 +114,26 @@ class CommandReader(ABC):
         """Those that it uses, by their names in `features`."""
         source = self._invocation.script_source() if self.framework.is_script else ""
         found = {
-            **features.shown_by(self._arguments, self._model, source),
+            **features.shown_by(self._arguments, self._model, source, quantises=self._quantises()),
             "lora": not self.job.trains_all_weights,
-            "quantisation": self._quantises() or self._model.quantised,
             "sequence_parallel": self._topology.ranks_per_row > 1,
             "compiled": self._compiles,
         }
         return {name for name, is_used in found.items() if is_used}
+
+    def loaded_size(self) -> int | None:
+        """Of the weights on a device. A hub's model is looked for in its cache, where a launch has put it."""
+        name, arguments = self._model.name, self._arguments
+        model = self._model if self._model.weights_size else Model.in_a_cache(name, self._variables)
+        dtype = arguments.text("torch_dtype", "dtype", "model_dtype")
+        is_silent = self.job.task == "script" and not re.search("dtype|half", self._invocation.script_source())
+        if dtype is None and is_silent and (self._transformers or ()) < _KEEPS_THE_STORED_DTYPE_SINCE:
+            dtype = "float32"
+        bits = None
+        if "quantisation" in self.features:
+            is_8 = arguments.boolean("load_in_8bit") or arguments.text("quant_bits", "quantization_bit", "bits") == "8"
+            bits = 8 if is_8 else 4
+        return model.loaded_size(dtype, bits)
 
     def learn_the_model(self, job: Job, vision_names: tuple[str, ...]) -> Job:
         """From now on commands are written for the model that the trainer has named. Returns `job` with its caps."""

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from swiftguard.core import Command, DataLoss, Job, Kind, Policy, Status, Verdict
+from swiftguard.core import GIB, Command, DataLoss, Job, Kind, Policy, Status, Verdict
 from swiftguard.frameworks.file_edits import FileEdits
-from swiftguard.report import wording
+from swiftguard.report import beyond, wording
 from swiftguard.report.console import Console
 from swiftguard.report.data_loss import tell_data_loss
 from swiftguard.runtime.shared.knobs import Settings
@@ -97,7 +97,10 @@ def _name(console: Console, sentence: str, path: Path | str | None) -> None:
         console.say(sentence.format(wording.short_path(path)))
 
 
-def no_fit(console: Console, job: Job, policy: Policy, verdict: Verdict, original: Settings) -> None:
+def no_fit(
+    console: Console, job: Job, policy: Policy, verdict: Verdict, original: Settings, weights: int | None = None
+) -> None:
+    """`weights` is their size once loaded."""
     say = console.say
     if verdict.status is Status.OUT_OF_TRIALS:
         say(f"--max-trials {policy.max_trials} was reached, with settings left to try. Raise it to go on.", "red")
@@ -118,9 +121,16 @@ def no_fit(console: Console, job: Job, policy: Policy, verdict: Verdict, origina
         lean = wording.changes(verdict.settings, original)
         need = format_size(verdict.peak)
         say(f"the least memory that would fit, losing no data, is {need} for each device (predicted; {lean})")
+    elif weights and (enough := beyond.enough_for(job, original, weights)) > (verdict.limit or 0):
+        say(
+            f"its weights take {format_size(weights)}, so about {enough // GIB} GiB for each device would do, "
+            "unless its rows are very long (estimated)"
+        )
     elif verdict.limit:
         limit = format_size(verdict.limit)
         say(f"it needs at least {limit} for each device; it never got far enough to measure how much more")
+    if job.on_cuda and not (verdict.peak or job.unrehearsable):
+        say("to measure it, with no GPU, type `swiftguard size` in front of the command")
     dominant = None
     if verdict.parts:
         sizes = asdict(verdict.parts)
@@ -130,9 +140,9 @@ def no_fit(console: Console, job: Job, policy: Policy, verdict: Verdict, origina
         say(verdict.failure.advice or "")
     else:
         _held_back(console, job, policy, verdict)
-        remedies = wording.REMEDIES.get(dominant or "", "LoRA, quantisation, more or larger cards")
+        remedies = ", ".join((*beyond.remedies(job, dominant), "more or larger cards"))
         say(f"outside the search: {remedies}, or other library versions")
-    say("what to type next is in swiftguard's docs/nothing-fits.md")
+    say(f"what to type next is in {beyond.manual('nothing-fits.md')}")
     if job.versions:
         say("versions: " + ", ".join(f"{name} {version}" for name, version in job.versions.items()))
     for warning in job.warnings:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from swiftguard.core import Command, Job, MeasureRequest, Mode, Outcome, Phase, Policy, Trial, Verdict
-from swiftguard.report import wording
+from swiftguard.report import beyond, wording
 from swiftguard.report.console import Console
 from swiftguard.report.data_loss import tell_data_loss
 from swiftguard.runtime.shared.knobs import SAVERS, Settings
@@ -221,6 +221,5 @@ class Narrator:
         tell_data_loss(self.console, self._job, verdict, original)
         if verdict.parts and verdict.settings.data_limits != original.data_limits:
             dominant = "logits" if verdict.parts.logits > verdict.parts.activations else "activations"
-            self.console.say(
-                f"a long row's memory is mostly {dominant}. To keep all data, try {wording.REMEDIES[dominant]}"
-            )
+            remedies = ", ".join((*beyond.remedies(self._job, dominant), "a larger card"))
+            self.console.say(f"a long row's memory is mostly {dominant}. To keep all data, try {remedies}")

@@ -31,13 +31,6 @@ _MODES = {
     Mode.PLAN: "rehearsal",
     Mode.CONFIRM: "confirmation",
 }
-REMEDIES = {
-    "weights": "quantisation (QLoRA), a smaller model, more cards with ZeRO-3",
-    "gradients": "LoRA, more cards with ZeRO-2",
-    "optimizer": "LoRA, an 8-bit optimizer, more cards with ZeRO",
-    "activations": "installing flash attention, sequence parallelism, a larger card",
-    "logits": "a fused loss (--use_liger_kernel true), sequence parallelism, a larger card",
-}
 
 
 def value(setting: object) -> str:

@@ -114,7 +114,7 @@ def _conclude(controller: Controller, verdict: Verdict, request: Request) -> Res
         code = journal.outcomes[-1].exit_code  # None: a rehearsal reported its OOM, and was ended
         return Result(EXIT_NO_FIT if code is None else code or EXIT_HUNG, verdict, str(folder))
     if verdict.status in (Status.NO_FIT, Status.OUT_OF_TRIALS):
-        closing.no_fit(console, job, controller.policy, verdict, original)
+        closing.no_fit(console, job, controller.policy, verdict, original, controller.training.loaded_size())
         closing.where_things_are(
             console, checkpoint, recipes.destination if recipes.keeps_an_earlier_one else None, folder
         )

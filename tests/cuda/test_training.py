@@ -155,11 +155,13 @@ def test_the_least_memory_is_enough_and_near_the_need(cards, limit, flags):
 
 
 @pytest.mark.extended
-def test_a_model_that_cannot_load_needs_at_least_the_limit(cards):
+def test_a_model_that_cannot_load_is_told_a_size_that_does(cards):
     workspace = cards(80)
     workspace.write_rows("rows.jsonl", MIXED[:8])
     result = workspace.guarded("--memory-limit", "12GiB", *command(MODEL, "rows.jsonl", 1, 1))
     assert result.returncode == 123
-    assert "it needs at least 12.00 GiB" in result.stderr
+    assert "its weights take 14.19 GiB" in result.stderr
     (log,) = workspace.folder.glob(".swiftguard/runs/*/launch-*.log")
     assert "(the device holds 11.34 GiB)" in workspace.guarded("diagnose", log).stdout
+    enough = re.search(r"about (\d+) GiB for each device would do", result.stderr)[1]
+    trains_once(workspace, "--memory-limit", f"{enough}GiB", *command(MODEL, "rows.jsonl", 1, 1))
