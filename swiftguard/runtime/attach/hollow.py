@@ -22,6 +22,8 @@ _TYPE_NAMES = {"bfloat": "BF", "float": "F", "int": "I", "uint": "U"}  # in safe
 def install(folder: str) -> None:
     def load(original: Callable[..., Any], kind: Any, *args: Any, **options: Any) -> Any:
         source = args[0] if args else options.pop("pretrained_model_name_or_path")
+        if source is None:  # the caller brings the weights
+            return original(kind, source, *args[1:], **options)
         hollow = _hollow_copy(kind, source, args[1:], options, Path(tempfile.mkdtemp(dir=folder)))
         loaded = original(kind, hollow, *args[1:], **_without(options, _FILE_OPTIONS))
         model = loaded[0] if isinstance(loaded, tuple) else loaded
