@@ -16,7 +16,8 @@ from ..step.run import Stepper
 from ..step.savers import KINDS
 from ..trainers.hf import TrainerAdapter
 from ..weights import modules_of
-from .comparing import Finding
+from .comparing import Finding, why_refused
+from .packing import why_packing_is_ruled_out
 
 _ONLY_IN_EAGER = ("attn_logit_softcapping", "sinks")  # short rows may not show what leaving these out does
 
@@ -25,6 +26,7 @@ def ruled_out(adapter: TrainerAdapter, *, balances_experts: bool) -> dict[str, s
     """For each saver the reason, or an empty one."""
     trainer = adapter.trainer
     reasons = {name: kind.why_not(trainer, balances_experts=balances_experts) for name, kind in KINDS.items()}
+    reasons["packing"] = why_packing_is_ruled_out(adapter, balances_experts=balances_experts)
     reasons["attention"] = _why_attention_stays(adapter)
     if getattr(trainer, "takes_savers_from_a_file", False):  # that of a recipe of release 0.1
         return dict.fromkeys(reasons, "a recipe's file turns the savers")
@@ -49,7 +51,9 @@ def without(plan: Plan, names: Iterable[str]) -> Plan:
     plan = replace(plan, savers={name: above for name, above in plan.savers.items() if name not in gone})
     if "checkpointing" in gone:
         plan = replace(plan, checkpointing=False, vision_checkpointing=plan.vision_checkpointing and False)
-    return replace(plan, attention=False) if "attention" in gone else plan
+    if "spared_layers" in gone:
+        plan = replace(plan, spared=None)
+    return replace(plan, **dict.fromkeys(gone & {"packing", "attention"}, False))  # type: ignore[arg-type]
 
 
 def in_small_slices(plan: Plan, batch: Batch) -> Plan:
@@ -57,6 +61,7 @@ def in_small_slices(plan: Plan, batch: Batch) -> Plan:
     tokens = tokens_in(batch.inputs)
     labels = batch.inputs.get("labels")
     labelled = int((labels != IGNORED).sum()) if torch.is_tensor(labels) else tokens // 4
+    plan = replace(plan, spared=plan.spared and (tokens * 2 // 3, 1 << 30))  # layers of both kinds
     return replace(plan, savers=dict.fromkeys(plan.savers, 0), chunk=max(1, labelled // 4), tile=max(1, tokens // 4))
 
 
@@ -69,7 +74,7 @@ class SaverCheck:
         self.differences: dict[str, float] = {}
 
     def run(self, plan: Plan) -> None:
-        """All at once, since a command that fits pays too."""
+        """All at once, since the training waits for it."""
         names = [name for name, why in self.reasons.items() if not why]
         if names and not self._passes(plan, names) and len(names) > 1:
             for name in names:
@@ -83,12 +88,10 @@ class SaverCheck:
         for name in names:
             self.differences.update({} if name in unused else {name: found.difference})
             self.reasons[name] = KINDS[name].why_unused if name in unused else ""
-            if found.objection:
+            if name in self._savers.failures:
+                self.reasons[name] = self._savers.failures[name]
+            elif found.objection:
                 self.reasons[name] = why_refused(found.objection)
             elif name == "chunked_loss" and chunking.needed_whole:
                 self.reasons[name] = f"the loss or a metric needs all logits at once, for `{chunking.needed_whole[0]}`"
         return not found.objection
-
-
-def why_refused(objection: str) -> str:
-    return f"the check found that it changes this model's gradient or numbers: {objection}"
