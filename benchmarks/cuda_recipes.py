@@ -14,7 +14,8 @@ from statistics import median
 from benchmarks.results import Results, print_table
 from examples.tiny import rig
 from swiftguard.core import GIB
-from tests.emulator import Card, hollow
+from swiftguard.emulator import Card
+from tests.emulator import hollow
 from tests.emulator.workspace import EmulatedWorkspace, command
 from tests.real.checks import two_ranks
 

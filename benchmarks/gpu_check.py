@@ -20,8 +20,8 @@ from sysconfig import get_python_version
 from benchmarks.results import print_table
 from examples.tiny import rig
 from swiftguard.core import GIB
+from swiftguard.emulator import Card
 from tests.cuda import scenarios
-from tests.emulator import Card
 from tests.emulator.workspace import EmulatedWorkspace, Workspace
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -14,7 +14,7 @@ from statistics import median
 from benchmarks.results import Results, print_table
 from examples.tiny import build, rig
 from examples.tiny.rig import succeeded
-from tests.emulator import Card
+from swiftguard.emulator import Card
 from tests.emulator.workspace import EmulatedWorkspace, command
 
 HERE = Path(__file__).parent

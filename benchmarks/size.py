@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from benchmarks.results import Results, print_table
 from examples.tiny import rig
-from tests.emulator import Card, hollow
+from swiftguard.emulator import Card
+from tests.emulator import hollow
 from tests.emulator.workspace import EmulatedWorkspace, command
 
 LARGER, SMALLER = 1.03, 0.90

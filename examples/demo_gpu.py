@@ -5,7 +5,8 @@ from pathlib import Path
 
 from examples.demo import tell
 from examples.tiny import rig
-from tests.emulator import Card, hollow
+from swiftguard.emulator import Card
+from tests.emulator import hollow
 from tests.emulator.workspace import EmulatedWorkspace, command
 
 

@@ -10,8 +10,9 @@ import tempfile
 from pathlib import Path
 
 from examples.tiny import rig
+from swiftguard.emulator import Card
 from swiftguard.store.recipe import read_recipe, write_recipe
-from tests.emulator import Card, hollow
+from tests.emulator import hollow
 from tests.emulator.workspace import EmulatedWorkspace
 
 HERE = Path(__file__).resolve().parent

@@ -12,6 +12,7 @@ from typing import Any
 
 from swiftguard import frameworks
 from swiftguard.core import MIB, Command, Job, Policy, UserError
+from swiftguard.emulator import Card, Emulator, build
 from swiftguard.frameworks import TrainingCommand
 from swiftguard.frameworks.command.installation import parse_version
 from swiftguard.report import sizes
@@ -25,7 +26,6 @@ from swiftguard.store.runs import RunFolder
 from swiftguard.store.secrets import Secrets
 from swiftguard.supervise import Machine, Signals
 from swiftguard.supervise.scratch import temporary_folder
-from tests.emulator import Card, Emulator, build
 
 _CARD = Card(sizes.LARGEST // MIB)
 _MOST_CARDS = 8

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from tests.emulator import Card
+from swiftguard.emulator import Card
 from tests.emulator.workspace import EmulatedWorkspace
 
 

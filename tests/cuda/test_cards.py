@@ -10,9 +10,9 @@ import pytest
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
 from swiftguard.core import GIB, MIB
+from swiftguard.emulator import Card
+from swiftguard.emulator.cards import NO_PERMISSION
 from tests.cuda.scenarios import MIXED, MODEL, trains_once
-from tests.emulator import Card
-from tests.emulator.cards import NO_PERMISSION
 from tests.emulator.workspace import TINY, command
 from tests.fakes.machine import wait_until
 from tests.real.checks import changed, launches, two_ranks

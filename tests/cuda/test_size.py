@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from examples.tiny import rig
-from tests.emulator import Card, hollow
+from swiftguard.emulator import Card
+from tests.emulator import hollow
 from tests.emulator.workspace import command
 
 SIZE = [sys.executable, "-m", "swiftguard", "size"]

@@ -9,8 +9,8 @@ import sys
 import tempfile
 
 from swiftguard.core import MIB, UserError
+from swiftguard.emulator import Card, Emulator, build
 from swiftguard.units import format_size, parse_size
-from tests.emulator import Card, Emulator, build
 
 
 def main():

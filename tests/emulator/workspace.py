@@ -10,7 +10,8 @@ from pathlib import Path
 import yaml
 
 from examples.tiny import rig
-from tests.emulator import Emulator, build, hollow
+from swiftguard.emulator import Emulator, build
+from tests.emulator import hollow
 
 PLUGINS = Path(__file__).with_name("plugins")
 TINY = [

@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 import yaml
 
-from tests import emulator
+from swiftguard import emulator
 
 HERE = Path(__file__).parent
 MIB = 1 << 20

@@ -79,7 +79,7 @@ class Gpu:
         self.card = int(visible[int(os.environ.get("LOCAL_RANK", "0"))])
         with open(f"{STATE}/cards") as file:
             self.total = int(file.readlines()[self.card].split()[0])
-        self.ledger = ctypes.CDLL("libnvidia-ml.so.1")  # see tests/emulator/ledger.h
+        self.ledger = ctypes.CDLL("libnvidia-ml.so.1")  # see swiftguard/emulator/ledger.h
         self.ledger.free_on.restype = ctypes.c_size_t
         self.held = self.peak = 0
         self.waits_to_be_seen = waits_to_be_seen

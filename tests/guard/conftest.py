@@ -8,8 +8,8 @@ import yaml
 
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
+from swiftguard.emulator import Card
 from tests.conftest import SWIFTGUARD
-from tests.emulator import Card
 from tests.emulator.workspace import EmulatedWorkspace
 from tests.real.checks import CPU_DEEPSPEED
 

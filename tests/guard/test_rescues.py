@@ -8,7 +8,7 @@ import pytest
 
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
-from tests.emulator import Card
+from swiftguard.emulator import Card
 from tests.guard.checks import assert_same_training, everywhere, everywhere_and_in_ci, on, result_of, starts
 from tests.real.checks import NO_CHUNKS, OOM, changed, processes_in, two_ranks
 

@@ -8,7 +8,7 @@ import pytest
 
 from examples.tiny import build, rig
 from examples.tiny.rig import succeeded
-from tests.emulator import Card
+from swiftguard.emulator import Card
 from tests.guard.checks import (
     NOTE_THE_SAVERS,
     assert_same_training,

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from examples.tiny import rig
-from tests.emulator import Card
+from swiftguard.emulator import Card
 from tests.emulator.workspace import EmulatedWorkspace
 from tests.packing.conftest import SCRIPTS, with_the_source
 

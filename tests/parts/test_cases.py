@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from examples.tiny import rig
-from tests.emulator import Card
+from swiftguard.emulator import Card
 from tests.emulator.workspace import EmulatedWorkspace
 
 SCRIPTS = Path(__file__).with_name("scripts")

@@ -6,10 +6,10 @@ import psutil
 import pytest
 
 from swiftguard.core import Command, Kind
+from swiftguard.emulator.cards import GPU_IS_LOST, NO_PERMISSION, NOT_SUPPORTED
 from swiftguard.runtime.shared import cgroups
 from swiftguard.supervise import Capture, Launch, Signals
 from swiftguard.supervise.devices import Monitor
-from tests.emulator.cards import GPU_IS_LOST, NO_PERMISSION, NOT_SUPPORTED
 from tests.fakes.machine import MIB, Card, wait_until
 
 TRAIN = "--no-rehearse --recipe r.yaml swift sft --model m --gradient_checkpointing false"

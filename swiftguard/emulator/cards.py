@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from swiftguard.core import MIB
-from tests.emulator import build
+from swiftguard.emulator import build
 
 NOT_SUPPORTED, NO_PERMISSION, GPU_IS_LOST = 3, 4, 15  # NVML's errors
 _SIZES = struct.Struct("8Q")  # one for each card. The ledger begins with the peaks, then what the neighbours hold
