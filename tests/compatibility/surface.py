@@ -9,6 +9,7 @@ OPTIONS = {
     "search": SEARCH_OPTIONS,
     "replay": f"{SEARCH_OPTIONS} --workdir",
     "explain": f"{SEARCH_OPTIONS} --json --run-script",
+    "size": "--json",
     "diagnose": "--json",
     "export": "--as --output",
     "report": "--output --state-dir",

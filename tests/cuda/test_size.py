@@ -54,6 +54,30 @@ def test_a_script_is_sized_and_the_least_card_trains_it(workspace):
     rig.succeeded(workspace.guarded("--keep", "max_length", *typed))
 
 
+@pytest.mark.extended
+@pytest.mark.trainer(env="vision")
+def test_a_hubs_model_is_sized_without_its_weights(workspace):
+    cache = workspace.folder / "hub"
+    typed = command(
+        MODEL, "rows.jsonl", 1, 1, "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--model_type", "llama"
+    )
+    answer = size(workspace, f"HF_HUB_CACHE={cache}", "HF_HUB_OFFLINE=0", *typed)
+    assert answer["as_typed"]["peak_parts_gib"]["weights"] == pytest.approx(0.27, abs=0.02)
+    assert list(cache.rglob("config.json"))
+    assert sum(path.stat().st_size for path in cache.rglob("blobs/*")) < 20 << 20
+
+
+@pytest.mark.extended
+@pytest.mark.trainer(env="vision")
+def test_a_trainer_script_that_loads_on_the_host_is_sized(workspace):
+    script = ["python", rig.BUILD.with_name("train.py"), "--model_name_or_path", "bare", "--train_file", "rows.jsonl"]
+    answer = size(workspace, *script, *rig.batch(2, 1), "--output_dir", "out")
+    assert answer["as_typed"]["peak_parts_gib"]["optimizer"] == pytest.approx(2 * 3.42, abs=0.05)
+    assert answer["fast"]["changes"]["checkpointing"]
+    assert answer["as_typed"]["host_gib"] < 3
+    assert not (workspace.folder / "out").exists()
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [

@@ -79,7 +79,7 @@ def _type_name(weight: Any) -> str:
 def _hollow_copy(kind: Any, source: Any, args: tuple[Any, ...], options: Mapping[str, Any], folder: Path) -> str:
     import torch
 
-    config = options.get("config")
+    config: Any = options.get("config")
     if not hasattr(config, "to_json_file"):
         overrides = _without(options, ("config", "quantization_config", *_DTYPE_OPTIONS))
         config = kind.config_class.from_pretrained(config or source, **overrides)
