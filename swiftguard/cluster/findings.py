@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from swiftguard.cluster.plan import DEFAULT_POLICY, Pair
+from swiftguard.cluster.plan import Pair
 from swiftguard.core import Meeting
 from swiftguard.runtime.shared.codec import encode
 from swiftguard.store.files import write_atomically
@@ -30,7 +30,9 @@ class Finding:
     run: str | None = None  # the folder that `swiftguard report` takes
     log_tail: str = ""
     seconds: float = 0.0
-    node: str | None = None
+    seconds_per_step: float | None = None  # between the steps of a trial
+    tokens_per_second: float | None = None  # of the heaviest batches of a rehearsal, on one rank
+    node: str | None = None  # the names of its hosts
     devices: str | None = None
     left_out: list[str] = field(default_factory=list)  # of the job's command, since the target has no GPU
 
@@ -67,9 +69,4 @@ class Search:
         return None
 
     def _digest(self) -> str:
-        described = encode(self)
-        if self.pair.target.nodes == 1:  # as earlier releases had it
-            del described["pair"]["target"]["nodes"]
-        if self.pair.job.policy == DEFAULT_POLICY:
-            del described["pair"]["job"]["policy"]
-        return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
+        return hashlib.sha256(json.dumps(encode(self), sort_keys=True).encode()).hexdigest()[:16]

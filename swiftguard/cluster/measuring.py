@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from swiftguard.cluster.findings import Finding, Part, Search
-from swiftguard.core import Status, UserError
+from swiftguard.core import Mode, Status, UserError
 from swiftguard.nodes.links import KEY_VARIABLE
 from swiftguard.report import wording
 from swiftguard.report.console import Console
@@ -23,8 +23,9 @@ from swiftguard.run.request import Placement, Request, Result, TimedOut
 from swiftguard.shell.entry import guard
 from swiftguard.store.files import write_side_files, writing
 from swiftguard.store.logs import LaunchLog
+from swiftguard.store.progress import read_progress
 from swiftguard.store.recipe import command_of
-from swiftguard.store.runs import StateFolder, read_run
+from swiftguard.store.runs import Run, StateFolder, read_run
 from swiftguard.store.secrets import Secrets
 
 _COPY_SECONDS = 10  # a process outside the search may hold the pipe open
@@ -60,6 +61,8 @@ def measure(search: Search, environ: Mapping[str, str], part: Part | None = None
     if finding.recipe:
         write_side_files(command_of(finding.recipe, search.side_folder).files)
     run = next(reversed(StateFolder(folder).runs()), None)
+    if run and finding.status == FITS:
+        finding = _with_speed(finding, read_run(run))
     launch_log = last_launch_log(run) if run and finding.status != DOES_NOT_FIT else None
     return replace(
         finding,
@@ -70,6 +73,24 @@ def measure(search: Search, environ: Mapping[str, str], part: Part | None = None
         seconds=round(time.monotonic() - started, 1),
         devices=environ[DEVICES],
     )
+
+
+def _with_speed(finding: Finding, run: Run) -> Finding:
+    """As it was timed with the recipe's settings and plan. A rehearsal runs no whole step, and so times none."""
+    verdict = run.verdict
+    for outcome in reversed(run.outcomes):
+        trial = outcome.trial
+        is_chosen = verdict and verdict.settings in (trial.settings, outcome.resolved) and verdict.plan == trial.plan
+        if not (is_chosen and outcome.passed):
+            continue
+        if trial.mode is Mode.SHORT:
+            seconds = read_progress(run.folder).trial_speeds.get(outcome.launch)
+            return replace(finding, seconds_per_step=seconds and round(seconds, 4))
+        batches = [measure for measure in outcome.measures if measure.seconds and not measure.evaluation]
+        if trial.mode in (Mode.CONFIRM, Mode.FAST) and batches:
+            tokens = sum(row.length * row.sequences for measure in batches for row in measure.batch)
+            return replace(finding, tokens_per_second=round(tokens / sum(measure.seconds for measure in batches), 1))
+    return finding
 
 
 @contextlib.contextmanager

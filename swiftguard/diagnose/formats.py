@@ -13,18 +13,18 @@ import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from math import inf
 from typing import Any, BinaryIO
 
-import charset_normalizer
+from charset_normalizer import from_bytes
+from filetype import guess_extension
 
 from swiftguard.core import MIB, UserError
 
 Chunks = Iterator[bytes]
 
 _CHUNK = MIB
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_UNPACKERS = {b"\x28\xb5\x2f\xfd": "zstdcat", b"PK\x03\x04": "unzip -p", b"\x04\x22\x4d\x18": "lz4cat"}
+_OPENERS: dict[str, Callable[[Any], Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
+_UNPACKERS = {"zst": "zstdcat", "zip": "unzip -p", "lz4": "lz4cat", "7z": "7z e -so"}
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030"]
 _NOTEBOOK = rb'\s*\{\s*"(?:cells|metadata|nbformat)"'
 _LARGEST_NOTEBOOK = 256 * MIB
@@ -83,15 +83,14 @@ class _Reader(io.RawIOBase):
 
 def _decompressed(chunks: Chunks) -> Chunks:
     head, chunks = _peek(chunks)
-    for magic, program in _UNPACKERS.items():
-        if head.startswith(magic):
-            raise UserError(f"the log is packed. Pipe it in: {program} LOG | swiftguard diagnose -")
-    decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), None)
-    if decompress is None:
+    form = guess_extension(head)
+    if form in _UNPACKERS:
+        raise UserError(f"the log is packed. Pipe it in: {_UNPACKERS[form]} LOG | swiftguard diagnose -")
+    if form not in _OPENERS:
         yield from chunks
         return
     try:
-        with decompress(io.BufferedReader(_Reader(chunks))) as file:
+        with _OPENERS[form](io.BufferedReader(_Reader(chunks))) as file:
             yield from iter(lambda: file.read1(_CHUNK), b"")
     except EOFError:
         pass  # its writer was killed, which may be the very failure
@@ -101,10 +100,9 @@ def _decompressed(chunks: Chunks) -> Chunks:
 
 def _in_utf8(chunks: Chunks) -> Chunks:
     head, chunks = _peek(chunks)
-    # The library's own ranking takes progress bars for noise. Of the encodings that fit, the right one finds words.
-    matches = charset_normalizer.from_bytes(_whole_characters(head), cp_isolation=_ENCODINGS, threshold=inf)
-    match = max(matches, key=lambda match: str(match).count(" "), default=None)
-    if match is None or "utf_8" in match.could_be_from_charset or " " not in str(match):
+    # By default, a few long samples are judged, and a progress bar in one of them counts as the wrong encoding.
+    match = from_bytes(_whole_characters(head), steps=16, chunk_size=32, threshold=0.5, cp_isolation=_ENCODINGS).best()
+    if match is None or "utf_8" in match.could_be_from_charset:
         return itertools.chain([next(chunks).removeprefix(codecs.BOM_UTF8)], chunks)
     return (text.encode() for text in codecs.iterdecode(chunks, match.encoding, "replace"))
 

@@ -64,6 +64,10 @@ class Scanner:
         return self._progress.position or None
 
     @property
+    def total_steps(self) -> int | None:
+        return self._progress.total
+
+    @property
     def alarm(self) -> bool:
         """Whether a memory failure was reported, and training has not advanced since."""
         return self._is_current(self._memory_report_at) or any(map(self._reports_memory, self._partial.values()))
@@ -177,7 +181,7 @@ class Scanner:
             log = decode(self._excerpt(0)[0])
             setup = read_setup(self._command, log, cause.frames, cause.report, in_vision=failure.in_vision)
             failure = replace(failure, setup=setup)
-        return replace(failure, advice=advise(failure))
+        return replace(failure, advice=advise(failure, offers_guard=self._command is None))
 
     def _find_cause(self) -> Cause | None:
         # An advance need not be a recovery: a sibling rank can finish the step in which another failed, and the

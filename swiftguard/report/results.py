@@ -17,13 +17,15 @@ FILE_NAME = "results.json"
 FITS, DOES_NOT_FIT, ERROR, UNSCHEDULABLE, TIMED_OUT = "fits", "does_not_fit", "error", "unschedulable", "timed_out"
 CONCLUSIVE = (FITS, DOES_NOT_FIT)
 STATUSES = (*CONCLUSIVE, ERROR, UNSCHEDULABLE, TIMED_OUT)
-# What a recipe loses: the key of each count, that of its whole, and their words.
-LOSSES = (
-    ("rows_lost", "of_rows", "rows lost"),
-    ("tokens_lost", "of_tokens", "tokens lost"),
-    ("images_scaled", "of_images", "images scaled"),
-    ("frames_dropped", "of_frames", "frames dropped"),
-)
+SPEEDS = {"tokens_per_second": "tokens/s", "seconds_per_step": "s/step"}  # an entry has one at most
+_OF_A_NIGHT = ("date", "status", "evidence", "peak_bytes", "limit_bytes", *SPEEDS, "node")
+# What a recipe loses: for the key of each count, that of its whole, and the words for a rise.
+LOSSES = {
+    "rows_lost": ("of_rows", "loses more rows"),
+    "tokens_lost": ("of_tokens", "loses more tokens"),
+    "images_scaled": ("of_images", "scales more images"),
+    "frames_dropped": ("of_frames", "drops more frames"),
+}
 
 
 def read_results(path: Path) -> dict[str, Any]:
@@ -32,19 +34,36 @@ def read_results(path: Path) -> dict[str, Any]:
         if document["format"] > FORMAT:
             raise UserError(f"{path} has format {document['format']}. Upgrade swiftguard to read it.")
         if all(
-            isinstance(entry["job"], str) and isinstance(entry["target"], str) and entry["status"] in STATUSES
+            isinstance(entry["job"], str)
+            and isinstance(entry["target"], str)
+            and all(night["status"] in STATUSES for night in nights_of(entry))
             for entry in document["results"]
         ):
             return document
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         pass
     raise UserError(f"{path} is not the results of a night, or is damaged. Check the path, or move the file away.")
 
 
+def last_results(folder: Path) -> dict[str, Any]:
+    """Of an output folder, which may be new."""
+    return read_results(folder / FILE_NAME) if (folder / FILE_NAME).exists() else {"format": FORMAT, "results": []}
+
+
+def nights_of(entry: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Oldest first, and up to its own."""
+    return [{key: night.get(key) for key in _OF_A_NIGHT} for night in (*entry.get("history", ()), entry)]
+
+
+def is_broken(entry: Mapping[str, Any]) -> bool:
+    """It must fit, and has no recipe."""
+    return bool(entry.get("must_fit")) and entry["status"] != FITS
+
+
 def needs_attention(entry: Mapping[str, Any]) -> bool:
-    return bool(entry.get("regressed")) or entry["status"] not in CONCLUSIVE
+    return bool(entry.get("regressed")) or is_broken(entry) or entry["status"] not in CONCLUSIVE
 
 
 def counts_of(recipe: Mapping[str, Any]) -> dict[str, int | None]:
@@ -68,14 +87,14 @@ def counts_of(recipe: Mapping[str, Any]) -> dict[str, int | None]:
 def losses_of(entry: Mapping[str, Any]) -> list[str]:
     """Results of earlier releases count only rows."""
     lines = []
-    for key, whole, words in LOSSES if entry["status"] == FITS else ():
+    for key, (whole, _) in LOSSES.items() if entry["status"] == FITS else ():
+        words = key.replace("_", " ")
         count = entry.get(key, 0)
         if count is None:
             lines.append(f"{words}: not counted")
-        elif count and entry.get(whole):
-            lines.append(f"{words}: {count:,} of {entry[whole]:,} ({count / entry[whole]:.1%})")
         elif count:
-            lines.append(f"{words}: {count:,}")
+            share = f" of {entry[whole]:,} ({count / entry[whole]:.1%})" if entry.get(whole) else ""
+            lines.append(f"{words}: {count:,}{share}")
     return lines
 
 
