@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
 from math import inf
 from pathlib import Path
@@ -20,6 +21,7 @@ from swiftguard.report.console import Console
 from swiftguard.report.narration import Narrator
 from swiftguard.run.executor import ProcessExecutor
 from swiftguard.run.launch import Supervision
+from swiftguard.run.progress import ProgressKeeper
 from swiftguard.run.team import Team
 from swiftguard.size.measuring import Measurer
 from swiftguard.store.runs import RunFolder
@@ -49,12 +51,13 @@ def measure(command: Command, environ: Mapping[str, str], signals: Signals, cons
         raise UserError(f"this command cannot be sized: {reason}.")
     job = replace(training.job, on_cuda=True)
     warnings = [*job.warnings, *_doubts(training)]
-    with temporary_folder() as folder:
+    with temporary_folder() as folder, closing(ProgressKeeper(folder)) as progress:
         emulator = Emulator(folder / "cards", *[_CARD] * cards)
         environ = _on_the_cards(emulator, training, environ, console)
         policy = Policy(train=False)
         narrator = Narrator(console, job, policy)
-        shared = Supervision(environ, signals, Secrets(command, environ), RunFolder(folder), inf, narrator, Team())
+        secrets = Secrets(command, environ)
+        shared = Supervision(environ, signals, secrets, RunFolder(folder), inf, narrator, Team(), progress)
         machine = Machine(job.env)
         executor = ProcessExecutor(machine, None, shared)
         found = Measurer(training, job, executor, shared.folder, machine.gpus(None)).measure()
