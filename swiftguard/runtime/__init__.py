@@ -45,6 +45,10 @@ def activate() -> None:
         from .attach.sigterm import make_launchers_wait
 
         make_launchers_wait(hooks.notice)
+    if hooks.hollow:
+        from .attach.hollow import install
+
+        install(hooks.hollow)
     if hooks.channel:
         from .attach.hooks import Attachment
 

@@ -84,11 +84,14 @@ def main(session_folder: str, argv: list[str]) -> NoReturn:
         return servers.shared_devices(training.job, folder) if training else []
 
     try:
-        if session["action"] == "explain":
+        if session["action"] in ("explain", "size"):
             os.environ.clear()
             os.environ.update(environ)
+        if session["action"] == "explain":
             explanation = entry.explain(command, request.policy, console)
             explanation["warnings"] += clashes()
+        elif session["action"] == "size":
+            explanation = entry.size(command, console)
         else:
             for warning in clashes():
                 console.warn(warning)

@@ -6,9 +6,9 @@ import random
 import pytest
 
 from examples.tiny import build, rig
+from swiftguard.emulator import Card
 from swiftguard.runtime.shared.plan import Budget, Plan
 from swiftguard.runtime.shared.recipe_plan import RecipePlan
-from tests.emulator import Card
 from tests.emulator.workspace import TINY, EmulatedWorkspace
 from tests.packing.conftest import SCRIPTS, with_the_source, write_side_files
 

@@ -183,6 +183,7 @@ class Hooks(Message):
     stop_if_only_evaluating: bool = False
     carried: Optional[str] = None  # a folder for what the trainer's checkpoints leave out
     notice: Optional[str] = None  # a file that the supervisor makes at a SIGTERM. With it, the ranks save and stop
+    hollow: Optional[str] = None  # a folder for files without data, which take the place of every model's weights
 
 
 @dataclass(frozen=True)
