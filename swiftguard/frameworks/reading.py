@@ -50,6 +50,8 @@ _FORBIDDEN_AS = {
     "zero_stage": traits.STAGE,
     "offload": traits.OFFLOAD,
 }
+_RESETS_FSDP_SINCE = (2, 13)
+_SWIFTS_FSDP2 = {"fsdp_version": 2, "activation_checkpointing": True}  # its preset
 _FSDP_CHECKPOINTING = ("activation_checkpointing", "fsdp_activation_checkpointing")
 _INPUT_WORDS = ("data", "model", "file", "path", "config", "adapters", "plugins", "tokenizer", "folder", "system")
 
@@ -229,19 +231,28 @@ class CommandReader(ABC):
         return dtype in FLOAT32 and any(map(self._arguments.boolean, HALF_PRECISION_FLAGS))
 
     def _fsdp_checkpoints(self) -> bool:
+        return any(str(own).lower() not in FALSE_WORDS for own in self._fsdp_options(*_FSDP_CHECKPOINTING))
+
+    def _odd_fsdp(self) -> str | None:
+        """As far as the command shows. The default version differs between trainers, so the Trainer tells that."""
+        if "1" in map(str, self._fsdp_options("fsdp_version", "version")):
+            return "FSDP 1"
+        torch = parse_version(self._versions.get("torch"))
+        return "FSDP of a torch before 2.13" if torch and torch < _RESETS_FSDP_SINCE else None
+
+    def _fsdp_options(self, *keys: str) -> list[object]:
+        """The values that the launcher and the arguments give to any of these."""
         launcher = self._invocation.launcher
-        setting = launcher.setting("fsdp_activation_checkpointing") if isinstance(launcher, Accelerate) else None
-        if str(setting).lower() == "true":
-            return True
+        found: list[object] = [launcher.setting(key) for key in keys if isinstance(launcher, Accelerate)]
         for name in ("fsdp", "fsdp_config"):
             config, typed = self._arguments.mapping(name), self._arguments.text(name) or ""
             if typed.endswith(".json"):
                 file = ConfigFile.load(self._invocation.path(typed), "the FSDP config", self._arguments.problems)
                 config = file.content if file else {}
             options = config.get("fsdp_config", config)
-            if typed == "fsdp2" or (isinstance(options, dict) and any(map(options.get, _FSDP_CHECKPOINTING))):
-                return True
-        return False
+            options = _SWIFTS_FSDP2 if typed == "fsdp2" else options
+            found += map(options.get, keys) if isinstance(options, dict) else ()
+        return list(filter(None, found))
 
     def _read_job(self) -> Job:
         arguments, topology, settings = self._arguments, self._topology, Settings()
@@ -316,12 +327,13 @@ class CommandReader(ABC):
             "server_stays_taken": self._vllm_mode == "server",
             "lone_rank": is_cut_off and topology.started_outside and f"{topology.ranks} ranks ({topology.origin})",
             "nodes_cannot_meet": is_cut_off and topology.nodes > 1 and topology.rendezvous,
-            "deepspeed": self._zero.used,
+            "deepspeed": self._zero.used and not self._zero.stage and "no stage of ZeRO",
             "streams": self._streams,
             "resumes": self._resumes_from,
             "old_transformers": self._transformers and self._transformers < _FETCHES_WHOLE_STEPS_SINCE,
             "no_transformers": self._versions and "transformers" not in self._versions,
             "fsdp": self._uses_fsdp,
+            "odd_fsdp": self._uses_fsdp and self._odd_fsdp(),
             "sequence_parallel": topology.ranks_per_row > 1,
             "colocated_vllm": self._vllm_mode == "colocate",
             "data_parallel": topology.replicas > 1,

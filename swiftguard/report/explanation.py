@@ -90,10 +90,6 @@ def _search(job: Job, policy: Policy) -> str:
 def _step_guard(job: Job, policy: Policy) -> str:
     if reason := why_unguarded(job, policy):
         return f"off, since {reason}"
-    if job.streams and job.settings.zero_stage:
-        return "off, since streamed batches cannot be split, and under ZeRO no step can be done again"
-    if job.settings.zero_stage:
-        return "on: heavy batches are split before the step. Under ZeRO, an OOM in a step still costs a restart"
     if job.streams or not Candidates(job, policy).allows("batch_size", "grad_accum"):
         return "on: a step that runs out of memory is done again, but no batch is split"
     return "on: heavy batches are split, and a step that runs out of memory is done again"

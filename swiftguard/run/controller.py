@@ -200,7 +200,7 @@ class Controller:
         return any(not launch.rehearses for launch in self.journal.real_launches)
 
     def _rehearses_in_place(self, trial: Trial) -> bool:
-        if trial.work is None or trial.mode is Mode.SIZING or trial.work.launch.zero_stage or self._has_trained:
+        if trial.work is None or trial.mode is Mode.SIZING or self._has_trained:
             return False
         typed_lengths = (self.job.settings.max_length, self.resolved.original.max_length)
         if self.policy.asks_first and trial.work.launch.max_length not in typed_lengths:
@@ -231,6 +231,8 @@ class Controller:
         turned = set(spec.settings.changes_from(started))
         if live.spec.hooks.rehearse and live.spec.hooks.rehearse.turns_allocator:
             turned -= {"expandable_segments"}
+        if spec.settings.grad_accum == 1:  # pieces are always synced, so nothing is left to hold back
+            turned -= {"gradient_sync"}
         if spec.settings.split != started.split or any(KNOBS[name].needs_restart for name in turned):
             return None
         self.narrator.going_on(spec.hooks.guard.plan.budget if spec.hooks.guard else None)

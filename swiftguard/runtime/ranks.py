@@ -103,6 +103,11 @@ class Reduction:
             self._ddp._sync_buffers()
             self._ddp.require_forward_param_sync = False
 
+    @property
+    def is_due(self) -> bool:
+        """Whether DDP would itself reduce in the next backward pass."""
+        return self._ddp is not None and self._ddp.require_backward_grad_sync and not self._waits
+
     def held_back(self) -> Any:
         return self._ddp.no_sync() if self._waits else contextlib.nullcontext()
 

@@ -15,6 +15,12 @@ def modules_of(trainer: Any) -> list[Any]:
     return [module for model in models_of(trainer) for module in model.modules()]
 
 
+def shard_of(tensor: Any) -> Any:
+    """This rank's part of it: ZeRO-3 and FSDP 2 keep no more."""
+    tensor = getattr(tensor, "ds_tensor", tensor)
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def size_of(tensors: Iterable[Any]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
@@ -28,3 +34,15 @@ def plain_optimizer(trainer: Any) -> Any:
     for _ in range(3):  # accelerate and DeepSpeed each wrap it
         optimizer = getattr(optimizer, "optimizer", optimizer)
     return optimizer
+
+
+def keeps_its_state(optimizer: Any) -> bool:
+    """Whether a step would change state that it has already, or make paged state, which is never freed."""
+    states = (state for state in getattr(optimizer, "state", {}).values() if isinstance(state, dict))
+    has_some = any(hasattr(value, "shape") for state in states for value in state.values())
+    return has_some or bool(getattr(optimizer, "is_paged", False))
+
+
+def zero_the_learning_rate(optimizer: Any) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = group["lr"] and group["lr"] * 0  # it may be None, or a tensor

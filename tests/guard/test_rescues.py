@@ -152,7 +152,7 @@ def test_under_zero_the_long_row_is_on_one_rank(device, where, stage):
     flags = [*zero_flags(stage), *["--external_plugins", "gloo.py"] * device.is_card]
     command, env = device.sft("late.jsonl", 8, 2, *FAST, *flags), device.with_deepspeed()
     device.room_mib += 60  # for DeepSpeed's own buffers and threads
-    assert starts(succeeded(device.guarded(*command, env=env | two_ranks()))) == 2
+    assert starts(succeeded(device.guarded(*command, env=env | two_ranks()))) == 1
     assert device.recipe()["guard"] == {"steps_split": 2, "steps_redone": 0}, "the fastest plan regroups both"
     assert changed(device.recipe()).keys() - {"expandable_segments"} == {"batch_size", "grad_accum"}
     assert_same_training(device.folder, device.unlimited(command, env | two_ranks()))

@@ -22,7 +22,7 @@ original = accelerate.state.AcceleratorState.__init__
 
 def init(self, *args, fsdp_plugin=None, **kwargs):
     original(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
-    if fsdp_plugin is not None:
+    if fsdp_plugin := fsdp_plugin or vars(self).get("fsdp_plugin"):  # each call sets the type anew
         self.distributed_type, self.fsdp_plugin = accelerate.utils.DistributedType.FSDP, fsdp_plugin
         self.device = torch.device("cpu")  # FSDP 1 takes cpu:0 for another
 

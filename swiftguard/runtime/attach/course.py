@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Mapping
 
 from ..check.savers import ruled_out, without
-from ..plan.remedies import Switches
+from ..plan.remedies import Shortfall, Switches
+from ..redo.together import Together
 from ..shared.plan import FOR_SPEED, Plan
 from ..shared.protocol import Check, Guard
 from ..trainers.hf import TrainerAdapter
@@ -17,9 +18,16 @@ _CHECKPOINTING_DIFFERS = "the check found that it changes this model's gradient 
 
 class Course:
     def __init__(
-        self, adapter: TrainerAdapter, reporter: Reporter, guard: Guard | None, plan: Plan, check: Check
+        self,
+        adapter: TrainerAdapter,
+        reporter: Reporter,
+        guard: Guard | None,
+        plan: Plan,
+        check: Check,
+        together: Together | None = None,
     ) -> None:
-        """Without a `guard`, the plan is followed and no OOM is redone."""
+        """Without a `guard` no OOM is redone, and without `together` none that other ranks would notice."""
+        self.together = together
         self.adapter = adapter
         self.reporter = reporter
         self.guard = guard
@@ -43,6 +51,13 @@ class Course:
             refusals["pieces"] = check.why_whole or "they could not be checked"
         self.refuse(refusals)
         self.plan = replace(self.plan, weighting=weighting, keeps_width=check.keeps_width or plan.keeps_width)
+
+    def shared(self, own: Shortfall | None, plan: Plan) -> Shortfall:
+        """Ranks in lockstep keep one plan, so all answer the first one's shortfall. None: this rank had none."""
+        assert self.together is not None
+        tokens, half = next(filter(None, self.together.drain.exchange(own)))
+        is_tried = half is not None and plan.tokens is not None and half >= plan.tokens  # and another rank stayed whole
+        return Shortfall(tokens, None if is_tried else half)
 
     def refuse(self, refusals: Mapping[str, str]) -> None:
         args = self.adapter.trainer.args

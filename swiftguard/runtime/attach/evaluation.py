@@ -12,8 +12,9 @@ from ..check.comparing import Comparer
 from ..check.during import Vetter
 from ..check.observing import Observer
 from ..patches import around, replaced
-from ..plan.remedies import Remedy, Shortage
+from ..plan.remedies import Remedy, Shortage, Shortfall
 from ..redo import oom
+from ..shapes import tokens_in
 from ..shared.plan import Budget, Plan
 from ..shared.protocol import Tally
 from ..step.batches import Batch
@@ -40,7 +41,8 @@ class EvaluationGuard:
         self._stepper = Stepper(course.adapter, evaluation=True)
         self._stepper.gathers = course.check.gathers
         self._splitter = Splitter(course.adapter, self._stepper)
-        self._shortage = Shortage(trainer.args.device)
+        self._shortage = Shortage(trainer.args.device, in_lockstep=self._in_lockstep)
+        self._together = course.together if course.guard and (self._in_lockstep or self._adapter.is_sharded) else None
         self._keeper = Keeper(2 * trainer.args.world_size)
         may_split = course.plan.eval_rows or (course.guard and course.guard.may_split_evaluation)
         self._own = Plan("scaled" if may_split and not course.check.why_evaluation_whole else None)
@@ -96,29 +98,43 @@ class EvaluationGuard:
         stepper.keeps_logits = not is_loss_only
         batch = Batch(inputs, self._trainer.args.per_device_eval_batch_size, stepper.reach, self._keeper.latest)
         self._keeper.forget_all_but(self._trainer.args.world_size)
-        start = None
+        together = self._together
+        start = joint_start = None
+
+        def work() -> Any:
+            nonlocal cut
+            # A count that the ranks have given up on is made anew.
+            with self._adapter.counting_once(batch.inputs) if together else contextlib.nullcontext():
+                if not cut.is_whole or self._plan().switches:
+                    cut = self._vetted(cut, functools.partial(_call, original, model), args[1:], kwargs)
+                call = _call(original, model, is_loss_only, *args[1:], **kwargs)
+                return stepper.run_step([cut], self._plan(), call if cut.is_whole else self._processed(call))
+
         with self._adapter.counting_once(batch.inputs):
             with self._reporter.own_work():
                 self._own = self._shortage.recovered(self._own)
-                if self._reporter.is_sound and self._course.guard and not self._in_lockstep:
+                if self._reporter.is_sound and self._course.guard and (together or not self._in_lockstep):
                     start = stepper.snapshot()
+                    joint_start = together.with_shards(start) if together else None
             while True:
                 cut = self._cut(batch)
                 stepper.current = None
                 try:
-                    if not cut.is_whole or self._plan().switches:
-                        cut = self._vetted(cut, functools.partial(_call, original, model), args[1:], kwargs)
-                    call = _call(original, model, is_loss_only, *args[1:], **kwargs)
-                    call = call if cut.is_whole else self._processed(call)
-                    ((loss, results),) = stepper.run_step([cut], self._plan(), call)
+                    ((loss, results),) = together.attempt(work) if together else work()
                     break
                 except Exception as error:
-                    if start is None or not oom.is_oom(error, self._trainer.args.device):
+                    can_go_back = together.drain.is_recovering if together else start is not None
+                    if not can_go_back or not oom.is_oom(error, self._trainer.args.device):
                         raise
                     text = oom.described(error)
                     oom.release()
-                    start.restore()
-                    if not self._rescue(text, cut):
+                    if together:
+                        together.put_back(joint_start)
+                    elif start:
+                        start.restore()
+                    with together.drain.in_time() if together else contextlib.nullcontext():
+                        is_rescued = self._rescue(text, cut, is_own=not isinstance(error, oom.Elsewhere))
+                    if not is_rescued:
                         raise
         stepper.current = None
         self._is_processed = not cut.is_whole
@@ -178,19 +194,22 @@ class EvaluationGuard:
 
         return calling
 
-    def _rescue(self, text: str, cut: Cut) -> bool:
+    def _rescue(self, text: str, cut: Cut, *, is_own: bool) -> bool:
         course = self._course
         failed, piece = self._stepper.current or (cut, cut.pieces[0])
         piece = piece if failed is cut else cut.pieces[0]
         remedy = None
         with self._reporter.own_work():
-            if (tokens := self._splitter.halved(cut.batch, piece, self._plan())) is not None:
-                self._own = self._shortage.lowered(self._own, tokens)
+            shortfall = Shortfall(tokens_in(piece.inputs), self._splitter.halved(cut.batch, piece, self._plan()))
+            if self._in_lockstep:
+                shortfall = course.shared(shortfall if is_own else None, self._own)
+            if shortfall.half is not None:
+                self._own = self._shortage.lowered(self._own, shortfall.half, is_short_here=is_own)
                 remedy = Remedy(course.plan, f"in {len(self._cut(cut.batch).pieces)} pieces")
             else:
-                remedy = course.switches.turn_the_next(course.plan, piece.inputs, evaluation=True)
-            if remedy:
-                course.plan = remedy.plan
+                remedy = course.switches.turn_the_next(course.plan, shortfall.tokens, evaluation=True)
+            course.plan = remedy.plan if remedy else course.plan
+            if remedy and is_own:
                 rows = len(piece.places) or cut.batch.count
                 self._reporter.rescued(text, rows, course.plan, remedy.words, remedy.knobs, evaluation=True)
         return remedy is not None

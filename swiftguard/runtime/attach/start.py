@@ -13,7 +13,7 @@ from typing import Callable, Iterable, Iterator, NoReturn, Sequence
 import torch
 
 from .. import ranks
-from ..check.before import Checker
+from ..check.before import Checker, without_parts
 from ..check.comparing import Comparer
 from ..check.observing import Observer
 from ..check.rules import by_rule, why_flags_differ
@@ -24,8 +24,21 @@ from ..plan.rehearsal import Rehearsal
 from ..redo import oom
 from ..redo.reach import of_everything
 from ..redo.snapshot import Irreversible, Snapshot
+from ..redo.together import JointSnapshot, Together
 from ..shared.plan import FOR_SPEED, Plan
-from ..shared.protocol import Attached, Check, Failed, Fault, Guard, Reached, Rehearse, Train, Unguarded
+from ..shared.protocol import (
+    Attached,
+    Check,
+    Failed,
+    Fault,
+    GpuLimit,
+    Guard,
+    Message,
+    Reached,
+    Rehearse,
+    Train,
+    Unguarded,
+)
 from ..shared.search import Search
 from ..step.run import Stepper
 from ..step.splitter import Splitter
@@ -42,7 +55,7 @@ from .reporter import NoWayBack, Reporter
 from .sigterm import Sigterm
 from .stopping import Stopper, take_up
 from .training import TrainingGuard
-from .trials import Trials
+from .trials import Recover, Trials
 
 
 class Start:
@@ -63,6 +76,12 @@ class Start:
         self._survives_oom = not ranks.are_several()
         self._rehearsal: Rehearsal | None = None
         self._step_guard: TrainingGuard | None = None
+        self._together: Together | None = None
+
+    @property
+    def _sharing(self) -> Together | None:
+        """Before step 1, only ranks that share their state need each other to take anything back."""
+        return self._together if self._adapter.is_sharded else None
 
     @functools.cached_property
     def _comparer(self) -> Comparer:
@@ -74,10 +93,20 @@ class Start:
         return self._orders.channel
 
     def prepare(self, begin_callbacks: Callable[[], object]) -> None:
+        try:
+            self._prepare(begin_callbacks)
+        except Exception as error:
+            if self._sharing and not isinstance(error, NoWayBack):  # the other ranks may be in a step of the check
+                self._give_up()
+            raise
+
+    def _prepare(self, begin_callbacks: Callable[[], object]) -> None:
         hooks = self._hooks
         guard = self._orders.guard_of(self._trainer)
         config = hooks.rehearse if self._training == 1 else None
         plan = self._orders.plan_for(self._training, guard.plan if guard else None)
+        if (guard or config or hooks.is_trial or plan.changes_steps) and not self._adapter.why_unguarded():
+            self._together = Together.of(self._trainer, self._undo)
         why_unchecked = self._adapter.why_irreversible()
         if not (why_unchecked or guard or hooks.is_trial or plan.changes_steps):
             why_unchecked = "the run has no guard in its step"
@@ -133,7 +162,7 @@ class Start:
                 why_throwaway = "it is a trial" if self._hooks.is_trial else why_irreversible
                 surveyed = self._rehearsal.survey(survives_oom=self._survives_oom, why_throwaway=why_throwaway)
                 recover = functools.partial(self._recover, snapshot if self._survives_oom else None)
-                trials = Trials(self._trainer, self._rehearsal, self._channel.send, self._hooks.gpu_limit, recover)
+                trials = self._trials(self._rehearsal, self._channel.send, self._hooks.gpu_limit, recover)
                 self._channel.send(surveyed)
             except Exception as error:
                 self._channel.send(self._recover(None if ranks.are_several() else snapshot, error, ""))
@@ -143,11 +172,16 @@ class Start:
         self._rehearsal = None
         return request.guard
 
+    def _trials(
+        self, rehearsal: Rehearsal, tell: Callable[[Message], None], cap: GpuLimit | None, recover: Recover
+    ) -> Trials:
+        return Trials(self._trainer, rehearsal, tell, cap, recover, self._sharing if self._survives_oom else None)
+
     def _fastest(self, guard: Guard, plan: Plan) -> Plan:
         """With no supervisor to start it again, sizes are measured only where the launch would survive an OOM."""
         parts = self._allowed(guard.fast_parts)
         unsized = Plan().with_switches(dict.fromkeys({*parts} - {"spared_layers"}, True))
-        if not (parts and self._survives_oom):
+        if not (parts and self._survives_oom) or self._adapter.is_sharded:  # an OOM in its update would be final
             return unsized
         config = unsupervised.rehearsal_for(self._trainer, guard)
         with self._undone() as snapshot, contextlib.ExitStack() as rehearsing:
@@ -171,7 +205,7 @@ class Start:
                 return failed
 
             search = unsupervised.search_for(self._adapter, guard, lambda name: bool(self._allowed([name])))
-            trials = Trials(self._trainer, rehearsal, self._listener.try_to_send, None, recover)
+            trials = self._trials(rehearsal, self._listener.try_to_send, None, recover)
             found = trials.answer(search, survey, self._allowed)
         if isinstance(found, Failed):
             self._listener.try_to_send(Fault("plan for speed", found.traceback))
@@ -190,7 +224,7 @@ class Start:
         allowed["regrouping"] = check.weighting == "scaled" and not check.keeps_width and splitter.may_regroup()
         return [name for name in names if all(ranks.from_all(allowed.get(name, False)))]
 
-    def _recover(self, snapshot: Snapshot | None, caught: Exception, stage: str) -> Failed:
+    def _recover(self, snapshot: Snapshot | JointSnapshot | None, caught: Exception, stage: str) -> Failed:
         """Without a snapshot, the launch ends here."""
         error = caught.__cause__ if isinstance(caught, BrokenData) and caught.__cause__ else caught
         if isinstance(caught, BrokenData) and self._meets_every_row():
@@ -200,7 +234,7 @@ class Start:
         failed = Failed(oom.described(error), stage)
         oom.described(caught)
         with contextlib.suppress(Exception):
-            if snapshot is not None:
+            if snapshot is not None and (self._sharing is None or self._sharing.drain.is_recovering):
                 self._put_back(snapshot)
                 if self._rehearsal is not None:
                     self._rehearsal.start_anew()
@@ -219,21 +253,41 @@ class Start:
 
     def _make_check(self, plan: Plan, rows: Source | None = None, eval_rows: Source | None = None) -> None:
         adapter = self._adapter
-        if adapter.is_fsdp:
+        if adapter.is_fsdp and not self._sharing:
             self._check = self._told(by_rule(adapter, "FSDP keeps its gradients to itself"))
             self._survives_oom = False
             return
-        self._checker = Checker(self._comparer, without(Plan(checkpointing=plan.checkpointing), ["checkpointing"]))
-        with contextlib.nullcontext() if adapter.why_irreversible() else self._undone():
-            found = self._checker.check(rows)
+        checker = Checker(self._comparer, without(Plan(checkpointing=plan.checkpointing), ["checkpointing"]))
+        self._checker = checker
+
+        def check() -> Check:
+            found = checker.check(rows)
             if eval_rows is not None and not found.inconclusive:
                 guard = EvaluationGuard(Course(adapter, self._reporter, None, Plan(), found))
                 reasons = ranks.from_all(guard.why_whole(eval_rows))
                 found = replace(found, why_evaluation_whole=next(filter(None, reasons), None))
-        if self._checker.fault:
-            self._listener.try_to_send(Fault("check", self._checker.fault))
-        self._survives_oom = not any(ranks.from_all(self._comparer.observer.has_collectives))
+            return found
+
+        found = self._comparing(check, checker.after_a_failure)
+        if checker.fault:
+            self._listener.try_to_send(Fault("check", checker.fault))
+        self._survives_oom = bool(self._sharing) or not any(ranks.from_all(self._comparer.observer.has_collectives))
         self._check = self._told(found)
+
+    def _comparing(self, compare: Callable[[], Check], otherwise: Callable[[Exception], Check]) -> Check:
+        """Sharded ranks all give it up if it fails on one."""
+        if self._adapter.why_irreversible():
+            return compare()
+        with self._undone():
+            if self._sharing is None:
+                return compare()
+            try:
+                with replaced(self._sharing.drain, on_expiry=self._say_there_is_no_way_back):
+                    return self._sharing.attempt(compare, any_error=True)
+            except Exception as error:
+                if not self._sharing.drain.is_recovering:
+                    self._give_up()
+                return otherwise(error)
 
     def _check_parts(self, names: Iterable[str]) -> None:
         """Those for speed among them that have no verdict yet. All ranks must name the same."""
@@ -241,9 +295,8 @@ class Start:
         if check is None or self._checker is None:
             return
         if names := [name for name in names if name in FOR_SPEED and name not in check.savers]:
-            with contextlib.nullcontext() if self._adapter.why_irreversible() else self._undone():
-                check = self._checker.with_parts(check, names)
-            self._check = self._told(check)
+            compare = functools.partial(self._checker.with_parts, check, names)
+            self._check = self._told(self._comparing(compare, functools.partial(without_parts, check, names)))
 
     def _prove_the_undo(self) -> None:
         if self._checker is not None and not self._hooks.is_trial:
@@ -264,12 +317,13 @@ class Start:
         return check
 
     @contextlib.contextmanager
-    def _undone(self) -> Iterator[Snapshot]:
+    def _undone(self) -> Iterator[Snapshot | JointSnapshot]:
         """No callback hears of what happens inside, and nothing of it stays."""
         trainer = self._trainer
         reach = of_everything(trainer, self._adapter)
         with replaced(trainer.callback_handler, callbacks=[]):
-            snapshot = Snapshot(reach, weights=trained_weights(trainer))
+            sharing = self._sharing
+            snapshot = sharing.of_everything(reach) if sharing else Snapshot(reach, weights=trained_weights(trainer))
             try:
                 yield snapshot
             except Irreversible:
@@ -283,7 +337,7 @@ class Start:
                     if not self._hooks.is_trial:  # of which nothing is kept
                         self._give_up()
 
-    def _put_back(self, snapshot: Snapshot) -> None:
+    def _put_back(self, snapshot: Snapshot | JointSnapshot) -> None:
         self._trainer.model.zero_grad()
         snapshot.restore()
         oom.release()
@@ -299,21 +353,25 @@ class Start:
                 "model: under the command `swiftguard`, or with no guard."
             )
         self._channel.send(Fault("probe", traceback.format_exc()))
-        self._channel.send(Reached("no way back"))
+        self._say_there_is_no_way_back()
         _wait_to_be_ended()
+
+    def _say_there_is_no_way_back(self) -> None:
+        self._listener.try_to_send(Reached("no way back"))
 
     def _set_course(self, guard: Guard | None, plan: Plan, check: Check) -> None:
         """The guard is set on all ranks or on none, since it changes when they talk."""
         adapter = self._adapter
         reason = adapter.why_unguarded()
-        if guard and (reason or (check.in_lockstep and not plan.budget)):
+        can_redo = bool(self._together) or not check.in_lockstep
+        if guard and (reason or not (can_redo or plan.budget)):
             self._listener.try_to_send(Unguarded(reason or "DeepSpeed or its loss has the ranks talk within a step"))
         if guard is None and plan == Plan(training=plan.training):
             return
-        course = Course(adapter, self._reporter, None if reason else guard, plan, check)
+        course = Course(adapter, self._reporter, None if reason else guard, plan, check, self._together)
         self._orders.courses[id(self._trainer)] = course
         adapter.turn(course.plan)
-        if reason or not (plan.changes_steps or (guard and not check.in_lockstep)):
+        if reason or not (plan.changes_steps or (guard and can_redo)):
             return
         with self._reporter.own_work():
             training = TrainingGuard(course, self._comparer, self._checker.sample if self._checker else None)

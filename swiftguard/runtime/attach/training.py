@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
 import time
@@ -19,10 +20,12 @@ from ..check.during import Vetter
 from ..patches import replaced
 from ..plan import allocator
 from ..plan.proven import Proven
-from ..plan.remedies import Remedy, Shortage
+from ..plan.remedies import Remedy, Shortage, Shortfall
 from ..redo import oom
 from ..redo.snapshot import Snapshot
-from ..shapes import is_stream
+from ..redo.together import JointSnapshot, Together
+from ..shapes import is_stream, tokens_in
+from ..shared.codec import encode
 from ..shared.plan import FOR_SPEED
 from ..shared.protocol import EMERGENCY_CHECKPOINT, Fault, Pace, SavedStep, Tally
 from ..step.batches import Batch
@@ -33,6 +36,7 @@ from ..step.splitter import Splitter
 from .course import Course
 
 _STAND_IN_ROWS = 4
+_SAVE_SECONDS = 1800
 
 
 class TrainingGuard:
@@ -51,24 +55,30 @@ class TrainingGuard:
         # The first rank fetches a stream's batches for all.
         self._fetched = trainer.args.world_size if is_stream(trainer.train_dataset) else 1
         self.keeper = Keeper((trainer.args.gradient_accumulation_steps + 1) * self._fetched)
-        self._redoes = course.guard is not None and not self._in_lockstep
+        can_rewind = bool(course.together) or not self._in_lockstep
+        self._redoes = course.guard is not None and can_rewind
         # A recipe that runs alone may have no guard, but goes back on a step that a part for speed has failed.
         is_fast = any(name in FOR_SPEED for name in course.plan.switches)
-        self._rewinds = self._redoes or (is_fast and not self._in_lockstep)
+        self._rewinds = self._redoes or (is_fast and can_rewind)
+        self._together = course.together if self._rewinds else None
         # Past two ranks, another order of adding would show in the last bit of a run that is otherwise as typed.
         is_exact = trainer.args.world_size <= 2 or course.plan.changes_steps
         self._reduction = ranks.Reduction(trainer, may_wait=self._rewinds and is_exact)
-        self._shortage = Shortage(trainer.args.device)
+        self._shortage = Shortage(trainer.args.device, in_lockstep=self._in_lockstep)
         self._turns_allocator = course.guard is not None and {"expandable_segments": True} in course.guard.savers
         self._first_weight = next(weight for weight in trainer.model.parameters() if weight.requires_grad)
         self._began_at = trainer.state.global_step
         self._batches: list[Batch] = []
         self._cuts: list[Cut | None] = []  # for each micro-batch. None: its rows have gone into a later one
         self._position = 0
-        self._start: Snapshot | None = None  # None: this step cannot be done again
+        self._start: Snapshot | None = None  # None: this rank cannot do this step again on its own
+        self._joint_start: JointSnapshot | None = None
+        self._failure: Exception | None = None  # that the other ranks will hear of when they next wait for this one
         self._attempts = 0
         self._has_retried = False
         self._is_counted = False
+        self._is_vetting = False
+        self._skips_the_check = False  # in this step
         self._owes_losses = False  # this step's earlier micro-batches gave none
         self._proven = Proven(course.adapter, self._splitter)
         self._told_rows: int | None = None
@@ -97,6 +107,7 @@ class TrainingGuard:
         self._attempts = 0
         self._has_retried = False
         self._is_counted = False
+        self._skips_the_check = False
         self._owes_losses = False
         with self._reporter.own_work():
             if self._vetter is None:  # by now the callbacks have added their hooks
@@ -117,21 +128,61 @@ class TrainingGuard:
             return original(model, inputs, *args, **kwargs)
         if position == 0:
             self._begin()
-        first = position
+
+        def work(first: int) -> Any:
+            return self._on_its_own(lambda batch: original(model, batch, *args, **kwargs), inputs, first, position)
+
+        together = self._together
+        is_last = position == len(self._cuts) - 1
+        syncs = self._trainer.accelerator.sync_gradients or self._reduction.is_due
+        if together is None:
+            loss = work(position)
+        elif self._in_lockstep or is_last or syncs:
+            loss = self._with_the_others(together, work, position)
+        else:
+            loss = self._until_the_others_wait(work, position)
+        if is_last:
+            self._end()
+        return loss
+
+    def _on_its_own(self, call: Call, inputs: Any, first: int, last: int) -> Any:
+        if self._failure is not None:
+            raise self._failure
         with self._reduction.held_back():
             while True:
                 try:
-                    loss = self._run(lambda batch: original(model, batch, *args, **kwargs), inputs, first, position)
+                    loss = self._run(call, inputs, first, last)
                     break
                 except Exception as error:
-                    if not self._rescue(error):
+                    if self._in_lockstep or self._start is None or not self._rescue(error, self._start):
                         raise
                 first = 0
         if self._trainer.accelerator.sync_gradients:
             self._reduction.end_step()
-        if position == len(self._cuts) - 1:
-            self._end()
         return loss
+
+    def _until_the_others_wait(self, work: Callable[[int], Any], position: int) -> Any:
+        """After an OOM that nothing cures, the step's batches are passed over, so that all ranks can save."""
+        try:
+            return work(position)
+        except Exception as error:
+            if self._joint_start is None or not oom.is_oom(error, self._trainer.args.device):
+                raise
+            oom.described(error)
+            self._failure = error
+            return torch.zeros((), device=self._trainer.args.device)
+
+    def _with_the_others(self, together: Together, work: Callable[[int], Any], first: int) -> Any:
+        while True:
+            # The typed step may be fine where a part for speed fails.
+            is_fast = self._in_lockstep and any(name in FOR_SPEED for name in self._course.plan.switches)
+            try:
+                attempt = functools.partial(work, first)
+                return together.attempt(attempt, any_error=is_fast, reduces=self._reduction.is_due)
+            except Exception as error:
+                if not (together.drain.is_recovering and self._rescue_together(together, error)):
+                    raise
+            first = 0
 
     def _cut(self) -> None:
         course = self._course
@@ -148,17 +199,20 @@ class TrainingGuard:
 
     def _begin(self) -> None:
         self._reduction.begin_step()
-        self._start = None
+        self._start = self._joint_start = self._failure = None
         with self._reporter.own_work():
             # Older versions may begin an epoch in the middle of an optimizer step.
             if self._reporter.is_sound and self._rewinds and self._first_weight.grad is None:
                 self._start = self._stepper.snapshot()
+                self._joint_start = self._together.with_shards(self._start) if self._together else None
 
     def _run(self, call: Call, inputs: Any, first: int, last: int) -> Any:
         """The micro-batches from `first` to `last`, and the loss of the last."""
         self._stepper.current = None
-        if first == 0:
+        if first == 0 and not self._skips_the_check:
+            self._is_vetting = True
             self._vet(call)
+        self._is_vetting = False
         cuts = [cut for cut in self._cuts[first : last + 1] if cut is not None]
         if not cuts:
             self._owes_losses = True
@@ -209,49 +263,110 @@ class TrainingGuard:
         cut = self._splitter.agreed([cut], plan)[0] if self._in_lockstep else cut
         return Cut.into(batch, uneven_groups(batch.count), plan) if cut.is_whole else cut
 
-    def _rescue(self, error: Exception) -> bool:
-        """Whether the step is to be done again."""
-        start = self._start
-        if start is None or self._stepper.current is None:
-            return False
-        cut, piece = self._stepper.current
-        is_oom = oom.is_oom(error, self._trainer.args.device)
-        packing = self._stepper.packing
-        # After a refusal in this step, pieces that were cut to have no padding have run with it.
-        blames_packing = self._course.plan.packing and (packing.refusal or not is_oom)
-        blames_a_part = not (is_oom or blames_packing) and self._stepper.savers.stand_aside(self._course.plan, error)
-        if not (blames_packing or blames_a_part) and (not self._redoes or (cut.is_whole and not is_oom)):
+    def _rescue(self, error: Exception, start: Snapshot) -> bool:
+        """Whether this rank is to do the step again, while the others go on."""
+        if self._stepper.current is None or not self._is_ours(error, self._stepper.current[0]):
             return False
         text = oom.described(error)
         self._trainer.model.zero_grad()
-        self._attempts += 1
         with self._reporter.own_work():
-            flos = self._trainer.current_flos  # the loop counts a batch once
-            start.restore()
-            self._trainer.current_flos = flos
-            oom.release()
-            if blames_a_part:
+            self._put_back(start.restore)
+            if self._blame(error, text) or self._remedy(error, text, is_final=not self._together):
                 return True
-            if blames_packing:
-                packing.refuse_for(error)
-            elif not is_oom:  # a piece may have caused it, and the typed batch be fine
-                self._reporter.fault(text)
-            if blames_packing or not is_oom:
-                self._cut()
-                return True
-            self._proven.note_an_oom()
-            remedy = self._next_remedy(cut, piece)
-            rows = len(piece.places) or cut.batch.count
-            words, knobs = remedy[1:] if remedy else (None, {})
-            self._reporter.rescued(text, rows, self._course.plan, words, knobs)
-            if remedy is None and self._trainer.state.global_step > self._began_at and not ranks.are_several():
+            if not ranks.are_several():
                 self._save_the_last_step()
-            return remedy is not None
         return False
 
-    def _save_the_last_step(self) -> None:
+    def _rescue_together(self, together: Together, error: Exception) -> bool:
+        """On every rank: whether all are to do the step again."""
+        text = oom.described(error)
+        drain = together.drain
+        is_own = not isinstance(error, oom.Elsewhere)
+        self._put_back(functools.partial(together.put_back, self._joint_start))
+        with drain.in_time():
+            self._reduction.begin_step()
+            self._start = self._joint_start and self._joint_start.own
+            if self._in_lockstep:
+                goes_on = self._in_another_way(together, error, text)
+                drain.compare({"their plan": encode(self._course.plan)})
+            else:
+                goes_on = not is_own or self._remedy(error, text, is_final=True)
+            if all(drain.exchange(goes_on)):
+                return True
+        if oom.is_oom(error, self._trainer.args.device) and self._redoes:
+            with drain.in_time(_SAVE_SECONDS):
+                self._save_the_last_step(functools.partial(drain.exchange, "saved"))
+        return False
+
+    def _in_another_way(self, together: Together, error: Exception, text: str) -> bool:
+        """Whether one is left. Ranks in lockstep all take the same."""
+        exchange = together.drain.exchange
+        is_oom = all(exchange(oom.is_oom(error, self._trainer.args.device)))
+        if not is_oom or any(exchange(bool(self._course.plan.packing and self._stepper.packing.refusal))):
+            return self._without_speed(error)
+        is_in_the_check = self._is_vetting and bool(self._vetter and self._vetter.may_be_skipped)
+        if all(exchange(is_in_the_check or isinstance(error, oom.Elsewhere))):
+            self._skips_the_check = True
+            return True
+        return self._remedy(error, text, is_final=True)
+
+    def _is_ours(self, error: Exception, cut: Cut) -> bool:
+        """Whether the step might pass if it were run in another way."""
+        if oom.is_oom(error, self._trainer.args.device):
+            return self._redoes or bool(self._course.plan.packing and self._stepper.packing.refusal)
+        failures = self._stepper.savers.failures
+        is_fast = any(name in FOR_SPEED and name not in failures for name in self._course.plan.savers)
+        return self._course.plan.packing or is_fast or (self._redoes and not cut.is_whole)
+
+    def _put_back(self, restore: Callable[[], None]) -> None:
+        self._attempts += 1
+        flos = self._trainer.current_flos  # the loop counts a batch once
+        restore()
+        self._trainer.current_flos = flos
+        oom.release()
+
+    def _blame(self, error: Exception, text: str) -> bool:
+        """Whether a way of ours to run the step is the cause, and has been dropped."""
+        # After a refusal in this step, pieces that were cut to have no padding have run with it.
+        is_refused = self._course.plan.packing and self._stepper.packing.refusal
+        if oom.is_oom(error, self._trainer.args.device) and not is_refused:
+            return False
+        if not self._without_speed(error):  # a piece may have caused it, and the typed batch be fine
+            self._reporter.fault(text)
+            self._cut()
+        return True
+
+    def _without_speed(self, error: Exception) -> bool:
+        """Whether a part for speed was left to drop."""
+        if not self._course.plan.packing:
+            return self._stepper.savers.stand_aside(self._course.plan, error)
+        self._stepper.packing.refuse_for(error)
+        self._cut()
+        return True
+
+    def _remedy(self, error: Exception, text: str, *, is_final: bool) -> bool:
+        """Whether one was left for this OOM. That none is, is told only once it `is_final`."""
+        course = self._course
+        is_own = not isinstance(error, oom.Elsewhere)
+        first = next(filter(None, self._cuts))
+        cut, piece = self._stepper.current or (first, first.pieces[0])
+        half = self._splitter.halved(cut.batch, piece, course.plan) if self._reporter.is_sound and is_own else None
+        shortfall = Shortfall(tokens_in(piece.inputs), half)
+        if self._in_lockstep:
+            shortfall = course.shared(shortfall if is_own else None, course.plan)
+        self._proven.note_an_oom()
+        remedy = self._next_remedy(shortfall, is_own) if self._redoes and self._failure is None else None
+        if is_own and (remedy or is_final):
+            words, knobs = remedy[1:] if remedy else (None, {})
+            self._reporter.rescued(text, len(piece.places) or cut.batch.count, course.plan, words, knobs)
+        return remedy is not None
+
+    def _save_the_last_step(self, wait_for_all: Callable[[], object] = lambda: None) -> None:
+        """The first rank to exit ends the others."""
         assert self._course.guard is not None
         step = self._trainer.state.global_step
+        if step == self._began_at:
+            return
         folder = os.path.join(self._course.guard.save_to, f"checkpoint-{step}")
         try:
             self._adapter.save_checkpoint(self._course.guard.save_to)
@@ -259,24 +374,24 @@ class TrainingGuard:
             shutil.rmtree(folder, ignore_errors=True)
             self._reporter.listener.try_to_send(Fault(EMERGENCY_CHECKPOINT, oom.described(error)))
         else:
+            wait_for_all()
             self._reporter.listener.try_to_send(SavedStep(step, folder))
 
-    def _next_remedy(self, cut: Cut, piece: Piece) -> Remedy | None:
+    def _next_remedy(self, shortfall: Shortfall, is_own: bool) -> Remedy | None:
         """It has been applied."""
         course = self._course
         if self._turns_allocator:  # at once, since it costs nothing, and pieces of many sizes fragment memory
             self._turns_allocator = False
-            if allocator.turn_on(self._trainer):
+            if self._on_any_rank(allocator.turn_on(self._trainer)):
                 return Remedy(course.plan, "with expandable_segments", {"expandable_segments": True})
-        tokens = self._splitter.halved(cut.batch, piece, course.plan) if self._reporter.is_sound else None
-        if tokens is not None:
-            course.plan = self._shortage.lowered(course.plan, tokens)
+        if shortfall.half is not None:
+            course.plan = self._shortage.lowered(course.plan, shortfall.half, is_short_here=is_own)
             self._cut()
             return Remedy(course.plan, f"in {sum(len(own.pieces) for own in filter(None, self._cuts))} pieces")
         if not self._has_retried:
             self._has_retried = True
             return Remedy(course.plan, "with the cache emptied")
-        remedy = course.switches.turn_the_next(course.plan, piece.inputs)
+        remedy = course.switches.turn_the_next(course.plan, shortfall.tokens)
         course.plan = remedy.plan if remedy else course.plan
         return remedy
 
@@ -295,5 +410,5 @@ class TrainingGuard:
         self._times = self._times and (self._times[0], time.monotonic())
         self._batches = []
         self._cuts = []
-        self._start = None
+        self._start = self._joint_start = None
         self._stepper.current = None

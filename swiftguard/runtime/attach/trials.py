@@ -10,6 +10,7 @@ from ..plan.planner import CheckParts, Planner
 from ..plan.readings import merged, merged_survey
 from ..plan.rehearsal import Rehearsal
 from ..redo import oom
+from ..redo.together import Together
 from ..shared.protocol import Failed, Fault, GpuLimit, Message, Survey
 from ..shared.search import Finding, Mode, Reading, Search, Trial, Trying
 
@@ -29,7 +30,10 @@ class Trials:
         tell: Callable[[Message], None],
         cap: GpuLimit | None,
         recover: Recover,
+        together: Together | None,
     ) -> None:
+        """Ranks that cannot run a trial each on its own survive its OOM `together`."""
+        self._together = together
         self._trainer = trainer
         self._rehearsal = rehearsal
         self._tell = tell
@@ -68,13 +72,19 @@ class Trials:
     def _attempt(self, trial: Trial) -> tuple[Any, bool]:
         """This rank's answer or failure, and whether that is an OOM."""
         device = self._trainer.args.device
-        try:
-            alone = ranks.on_its_own(self._trainer) if self._survey.survives_oom else contextlib.nullcontext()
+        is_alone = self._survey.survives_oom and not self._together
+
+        def run() -> Any:
+            alone = ranks.on_its_own(self._trainer) if is_alone else contextlib.nullcontext()
             with alone, oom.on_the_host_too(device, self._limit):
-                return self._rehearsal.run(trial), False
+                return self._rehearsal.run(trial)
+
+        try:
+            return self._together.attempt(run, any_error=trial.mode is Mode.FAST) if self._together else run(), False
         except Exception as error:
             is_oom = oom.is_oom(error, device)
-            return self._recover(error, self._rehearsal.runner.stage), is_oom
+            failed = self._recover(error, self._rehearsal.runner.stage)
+            return None if isinstance(error, oom.Elsewhere) else failed, is_oom
 
     def _within_the_cap(self, reading: Reading) -> Reading:
         """That of --memory-limit holds only torch's allocator, and is lowered after more was taken outside it."""

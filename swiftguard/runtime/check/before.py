@@ -22,7 +22,7 @@ from ..step.batches import Batch
 from ..step.pieces import Cut
 from ..step.run import Call
 from ..trainers.hf_rows import Source
-from ..weights import trained_weights
+from ..weights import shard_of, trained_weights
 from .comparing import MOST_DRIFT, Comparer, Finding, Unmeasurable
 from .observing import Side
 from .packing import packed_finding
@@ -69,6 +69,14 @@ def _weight_of(source: Source, row: Any) -> tuple[bool, int]:
     return not shape.supervised, shape.length // 64
 
 
+def without_parts(check: Check, names: Iterable[str], error: Exception) -> Check:
+    return replace(check, savers={**check.savers, **dict.fromkeys(names, _why_unchecked(error))})
+
+
+def _why_unchecked(error: Exception) -> str:
+    return f"it could not be checked ({oom.described(error).strip().splitlines()[-1][:200]})"
+
+
 class Checker:
     def __init__(self, comparer: Comparer, typed: Plan) -> None:
         """`typed` undoes what the launch's flags have changed."""
@@ -93,10 +101,7 @@ class Checker:
         except Exception as error:
             if self._adapter.is_sharded or isinstance(error, Irreversible):  # the other ranks wait in this one's step
                 raise
-            is_oom = oom.is_oom(error, self._trainer.args.device)
-            text = oom.described(error)
-            self.fault = None if is_oom else text
-            own = by_rule(self._adapter, "there was no memory for it" if is_oom else "it failed")
+            own = self.after_a_failure(error)
         if self._first_loss is not None:
             own = replace(own, gathers=self._observer.has_gathers, has_collectives=self._observer.has_collectives)
         found: list[Check] = ranks.from_all(own)
@@ -112,6 +117,14 @@ class Checker:
             gathers=any(other.gathers for other in found),
             has_collectives=any(other.has_collectives for other in found),
         )
+
+    def after_a_failure(self, error: Exception) -> Check:
+        is_oom = oom.is_oom(error, self._trainer.args.device)
+        text = oom.described(error)
+        self.fault = None if is_oom else text
+        if self._adapter.is_sharded:  # some ranks may have got no loss, and all must prove the undo or none
+            self._first_loss = self.sample = None
+        return by_rule(self._adapter, "there was no memory for it" if is_oom else "it failed")
 
     def with_parts(self, check: Check, names: Iterable[str]) -> Check:
         """With a verdict on those too. `check` leaves out the parts for speed, which most commands never use."""
@@ -131,8 +144,8 @@ class Checker:
         except Exception as error:
             if self._adapter.is_sharded or isinstance(error, Irreversible):
                 raise
-            cause = oom.described(error).strip().splitlines()[-1][:200]
-            savers.reasons = {name: why or f"it could not be checked ({cause})" for name, why in reasons.items()}
+            unchecked = _why_unchecked(error)
+            savers.reasons = {name: why or unchecked for name, why in reasons.items()}
         everyones = ranks.from_all({**reasons, **savers.reasons})
         differences = {name: float(f"{value:.2g}") for name, value in savers.differences.items()}
         return replace(
@@ -258,7 +271,7 @@ class Checker:
         noise = torch.randn(_NOISE, generator=torch.Generator().manual_seed(0)) * 0.02
         with contextlib.ExitStack() as undo:
             for weight in trained_weights(self._trainer):
-                data = getattr(weight, "ds_tensor", weight).data  # ZeRO-3 keeps only a shard
+                data = shard_of(weight).data
                 is_adapter = len(getattr(weight, "ds_shape", weight.shape)) > 1 and data.numel() <= _LARGEST_ADAPTER
                 if is_adapter and not sample_of(data).any() and not data.any():
                     undo.callback(data.copy_, torch.zeros((), dtype=data.dtype).expand(data.shape))

@@ -83,6 +83,11 @@ class Vetter:
         self._widest = 0
         self._passed: set[str] = set()
 
+    @property
+    def may_be_skipped(self) -> bool:
+        """Whether a step may go on if no comparison finds room."""
+        return self._is_known
+
     def count_a_step(self) -> None:
         self._steps += 1
 

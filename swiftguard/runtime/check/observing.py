@@ -19,7 +19,8 @@ from ..step.pieces import Cut
 from ..step.run import Call, Stepper, Watch, joined
 from ..step.savers import head_of
 from ..trainers.authors import is_users
-from ..weights import models_of, modules_of, trained_weights
+from ..trainers.sharding import fsdp2_groups_of, fsdp2_roots_of
+from ..weights import models_of, modules_of, shard_of, trained_weights
 from .rounding import linear_layers, loss_scale, rerounded, resolution_of
 
 Calling = Callable[[Sequence[Cut]], ContextManager[Call]]  # gives the trainer's own step, ready for these batches
@@ -40,7 +41,7 @@ class Observation(NamedTuple):
 
 def sketch_of(tensor: Any) -> Any:
     """Every element is added to one of a few. That is linear, and keeps lengths and angles."""
-    flat = tensor.detach().to_dense().reshape(-1)
+    flat = shard_of(tensor).detach().to_dense().reshape(-1)
     rows, rest = divmod(len(flat), _SKETCH)
     sketch = flat[: rows * _SKETCH].view(rows, _SKETCH).sum(0, dtype=torch.float32)
     sketch[:rest] += flat[rows * _SKETCH :]
@@ -151,11 +152,13 @@ class Observer:
         """As the optimizer would find them, since a step may read or clip them. ZeRO takes them away sooner."""
         usual = [(weight, weight.grad) for weight in self._trained.values()]
         with contextlib.ExitStack() as undo:
-            if self.stepper.adapter.is_sharded:
+            if self._trainer.is_deepspeed_enabled:
                 for name, weight in self._trained.items():
                     undo.callback(weight.register_hook(_taking(name, sketches)).remove)
                 yield
                 return
+            for group in (own for root in fsdp2_roots_of(self._trainer) for own in fsdp2_groups_of(root)):
+                undo.enter_context(replaced(group, reduce_grads=True, all_reduce_grads=True))  # or none would show
             for weight, gradient in usual:
                 undo.callback(setattr, weight, "grad", gradient)
                 weight.grad = None

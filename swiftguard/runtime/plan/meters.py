@@ -13,7 +13,7 @@ import torch
 
 from ..shared.cgroups import free_memory
 from ..shared.protocol import Parts
-from ..weights import plain_optimizer, trained_weights
+from ..weights import plain_optimizer, shard_of, trained_weights
 from . import gpu_limit
 
 
@@ -159,8 +159,7 @@ def static_parts(trainer: Any, meter: Meter) -> Parts:
     resident, device = max(zip(meter.now(), meter.devices), key=lambda pair: pair[0])
 
     def size(tensor: Any) -> int:
-        tensor = getattr(tensor, "ds_tensor", tensor)  # ZeRO-3 keeps only a shard
-        tensor = getattr(tensor, "_local_tensor", tensor)  # so does FSDP2
+        tensor = shard_of(tensor)
         return int(tensor.numel() * tensor.element_size()) if tensor.device == device else 0
 
     models = [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]

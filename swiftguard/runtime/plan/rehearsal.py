@@ -11,9 +11,9 @@ from ..shared.protocol import Batch, Measure, Rehearse, Surveyed
 from ..shared.search import Mode, Trial
 from ..step.run import Stepper
 from ..trainers.hf_rows import BrokenData, Source
-from ..weights import plain_optimizer
+from ..weights import keeps_its_state, plain_optimizer
 from . import allocator
-from .meters import meter_for, state_of, static_parts
+from .meters import meter_for, static_parts
 from .readings import Answer
 from .sizing import Sizer
 from .steps import StepRunner
@@ -37,9 +37,8 @@ class Rehearsal:
             raise NotImplementedError(f"it trains on {trainer.args.device}, which is not the device being watched")
         self._adapter, self._progress = adapter, progress
         self._meter = meter_for(trainer, gpus_file)
-        # A step would change the state that an earlier training has left. A paged state is never freed, and gives way.
-        optimizer = plain_optimizer(trainer)
-        self._may_step = adapter.is_sharded or not (state_of(optimizer) or getattr(optimizer, "is_paged", False))
+        is_thrown_away = adapter.is_sharded and bool(adapter.why_irreversible())
+        self._may_step = is_thrown_away or not keeps_its_state(plain_optimizer(trainer))
         self.runner = StepRunner(stepper, self._meter, progress, may_step=self._may_step)
         self._surveyor = Surveyor(adapter, config, progress)
         self.rows = self._surveyor.train

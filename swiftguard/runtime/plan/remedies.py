@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from ..shapes import tokens_in
+from .. import ranks
 from ..shared.plan import CHUNK, SLOW_SAVERS, TILE, Plan
 from ..step.savers import KINDS, tile_for
 from ..trainers.hf import TrainerAdapter
@@ -22,26 +22,39 @@ class Remedy(NamedTuple):
     knobs: Mapping[str, Any] = {}  # that it turns
 
 
+class Shortfall(NamedTuple):
+    """Of the piece that ran out of memory."""
+
+    tokens: int
+    half: int | None  # the limit that would cut it in two
+
+
 class Shortage:
     """The sizes that OOMs have lowered, for as long as memory is that short."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Any, *, in_lockstep: bool = False) -> None:
+        """Ranks `in_lockstep` must call it alike."""
         self._device = device
+        self._in_lockstep = in_lockstep
         self._room = 0
         self._usual: Plan | None = None
 
-    def lowered(self, plan: Plan, tokens: int) -> Plan:
+    def lowered(self, plan: Plan, tokens: int, *, is_short_here: bool = True) -> Plan:
         """Half a piece would spare more layers, and so take as much, if nothing else were halved."""
         spared = plan.spared and (min(plan.spared[0] // 2, tokens), plan.spared[1] // 2)
-        self._room = room(self._device)
+        self._room = room(self._device) if is_short_here else self._room
         self._usual = self._usual or plan
         return replace(plan, tokens=tokens, spared=spared)
 
     def recovered(self, plan: Plan) -> Plan:
         usual = self._usual
-        if usual is None or room(self._device) <= self._room * _RECOVERY + _LEAST_RECOVERY:
+        if usual is None:
+            return plan
+        is_over = int(room(self._device) > self._room * _RECOVERY + _LEAST_RECOVERY)
+        if not (ranks.least([is_over], self._device)[0] if self._in_lockstep else is_over):
             return plan
         self._usual = None
+        self._room = 0
         return replace(plan, tokens=usual.tokens, spared=plan.spared and usual.spared)
 
 
@@ -52,9 +65,8 @@ class Switches:
         self._adapter = adapter
         self._left = list(offered)
 
-    def turn_the_next(self, plan: Plan, inputs: Any, *, evaluation: bool = False) -> Remedy | None:
-        """`inputs` ran out of memory."""
-        tokens = tokens_in(inputs)
+    def turn_the_next(self, plan: Plan, tokens: int, *, evaluation: bool = False) -> Remedy | None:
+        """A piece of so many `tokens` ran out of memory."""
         if plan.spared and not evaluation:
             return Remedy(replace(plan, spared=None), "with every layer checkpointed")
         if "chunked_loss" in plan.savers and plan.chunk > CHUNK:

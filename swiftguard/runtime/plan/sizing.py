@@ -11,9 +11,9 @@ import torch
 
 from ..shared.protocol import Measure
 from ..step.run import Stepper
-from ..weights import plain_optimizer, size_of, trained_weights
+from ..weights import plain_optimizer, size_of, trained_weights, zero_the_learning_rate
 from .meters import Meter, state_of
-from .steps import StepRunner, zero_the_learning_rate
+from .steps import StepRunner
 
 _SAMPLE_SHARE = 8  # the sample takes this part of the free memory at most, and each weight this part of the sample
 

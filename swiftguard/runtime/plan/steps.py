@@ -6,20 +6,17 @@ import contextlib
 import functools
 from typing import Any, Callable, Iterator
 
+from ..redo.together import outside_the_attempt, without_effect
 from ..shared.plan import Plan
 from ..shared.protocol import Measure
 from ..step.batches import Batch
 from ..step.pieces import Cut
 from ..step.run import Call, Stepper
+from ..weights import zero_the_learning_rate
 from .measurement import Measurement
 from .meters import Meter
 
 _MOST_SKIPPED_STEPS = 24  # DeepSpeed skips float16 steps, and makes no state, until its loss scale has come down
-
-
-def zero_the_learning_rate(optimizer: Any) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = group["lr"] and group["lr"] * 0  # it may be None, or a tensor
 
 
 class StepRunner:
@@ -55,14 +52,14 @@ class StepRunner:
             with self._measuring() if position == measured else self._measuring_step(steps_inside):
                 self.run(self._whole(inputs), call, is_last=is_last)
         self.stage = "optimizer"
-        with self._measuring_step(True):
+        with outside_the_attempt(), self._measuring_step(True):
             if self._may_step:
                 self._step_without_effect()
             self._model.zero_grad()
         self.stage = "forward"
 
     def run(self, cut: Cut, call: Call, *, is_last: bool) -> Any:
-        with self._adapter.micro_batch(is_last=is_last):
+        with self._adapter.micro_batch(is_last=is_last), without_effect(self._trainer):
             return self._stepper.run_step([cut], self.plan, call)[0]
 
     def _whole(self, inputs: Any) -> Cut:
@@ -96,7 +93,7 @@ class StepRunner:
     def gather_state(self) -> None:
         self.stage = "save"
         self._progress("gathering the state for a save")
-        with self._measuring_step(True):
+        with outside_the_attempt(), self._measuring_step(True):
             self._adapter.gather_state()
 
     def _measuring(self) -> Measurement:

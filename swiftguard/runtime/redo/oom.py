@@ -16,8 +16,18 @@ from ..shared.oom_messages import BROKEN_CONTEXT, IN_A_LIBRARY, ON_A_DEVICE, ON_
 _TORCHS_OWN = getattr(torch.cuda, "OutOfMemoryError", ())  # since torch 1.13
 
 
+class Elsewhere(RuntimeError):
+    """The failure of another rank, for which this one has given up its step too."""
+
+    def __init__(self, text: str, is_oom: bool) -> None:
+        super().__init__(text)
+        self.is_oom = is_oom
+
+
 def is_oom(error: BaseException, device: Any) -> bool:
     """Whether it is a failed allocation, or came of one. The host's counts only where `device` is the CPU."""
+    if isinstance(error, Elsewhere):
+        return error.is_oom
     links = [(link, f"{type(link).__name__}: {link}") for link in _chain(error)]
     if any(says(text, BROKEN_CONTEXT) for _, text in links):
         return False
@@ -28,6 +38,12 @@ def is_oom(error: BaseException, device: Any) -> bool:
         elif isinstance(link, _TORCHS_OWN) or says(text, *ON_A_DEVICE, IN_A_LIBRARY):
             return True
     return False
+
+
+def is_from_a_collective(error: BaseException) -> bool:
+    """Whether it was raised while one was issued, or waited for."""
+    line = traceback.extract_tb(error.__traceback__)[-1].line or ""
+    return ".wait(" in line or "self._originals[" in line
 
 
 def _chain(error: BaseException) -> list[BaseException]:

@@ -13,6 +13,7 @@ from typing import Any, Callable, Iterable, Iterator
 import numpy as np
 import torch
 
+from ..weights import shard_of
 from .reach import GENERATORS, SEQUENCES, Reach, assign, entries
 
 _MOST_ITEMS = 10_000  # of a larger container, only a list's growth is undone
@@ -25,7 +26,7 @@ class Irreversible(Exception):
 
 
 def sample_of(tensor: Any) -> Any:
-    flat = tensor.detach().reshape(-1)
+    flat = shard_of(tensor).detach().reshape(-1)
     return flat[:: len(flat) // _MOST_SAMPLED + 1 | 1].clone()
 
 
@@ -77,7 +78,7 @@ class Snapshot:
             if value.flags.writeable and value.size <= _MOST_ITEMS:
                 self._undo.append(functools.partial(np.copyto, value, value.copy()))
         elif torch.is_tensor(value) and not isinstance(value, torch.nn.Parameter):
-            self._note_tensor(value)
+            self._note_tensor(shard_of(value))
         elif isinstance(value, (*SEQUENCES, set)):
             if len(value) <= _MOST_ITEMS:
                 self._undo.append(functools.partial(_refill, value, list(value)))

@@ -47,14 +47,14 @@ class ChunkedLoss(Saver):
 
     def _head(self, head: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         step = self._step
-        least = 0 if step.is_zero3 else min(CHUNK, step.chunking.size)
+        least = 0 if step.gathers_weights else min(CHUNK, step.chunking.size)
         is_long = len(args) == 1 and not kwargs and positions_in(args[0]) > least
         is_plain = type(head) is torch.nn.Linear and "forward" not in vars(head)
-        if not is_long or (step.is_zero3 and not is_plain):
+        if not is_long or (step.gathers_weights and not is_plain):
             return call(*args, **kwargs)
         (hidden,) = args
         weights: Any = None if any(weight.requires_grad for weight in head.parameters()) else ()
-        if step.is_zero3:  # ranks need different numbers of slices, so those run on a copy of the gathered weights
+        if step.gathers_weights:  # ranks differ in their number of slices, so those run on a copy of the weights
             with replaced(head, forward=lambda own: (own.view_as(own), *map(torch.clone, _weights_of(head)))):
                 hidden, *weights = call(hidden)
             call = torch.nn.functional.linear

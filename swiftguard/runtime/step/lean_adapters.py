@@ -53,7 +53,7 @@ class LeanAdapters(Saver):
         self._note_its_use()
         rows = inputs.reshape(-1, inputs.shape[-1])
         result = base(rows)  # of flat rows it is no view, which autograd would copy to change it
-        is_ours = type(base) is torch.nn.Linear and not self._step.is_zero3  # no other code holds the result
+        is_ours = type(base) is torch.nn.Linear and not self._step.gathers_weights  # no other code holds the result
 
         def add(low: Any) -> Any:
             weight = second.weight.to(low.dtype).t()

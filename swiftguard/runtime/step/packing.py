@@ -21,6 +21,7 @@ from ..patches import around, replaced
 from ..redo import oom
 from ..shapes import IGNORED
 from ..trainers.authors import package_of
+from ..trainers.sharding import gathers_its_weights
 from ..weights import models_of, modules_of
 from .attention import PackedMask, attend, has_kernel, is_causal
 
@@ -79,11 +80,6 @@ def _has_usual_attention(decoder: Any) -> bool:
     kind = str(decoder.config._attn_implementation)
     is_known = kind == "sdpa" or kind.startswith("flash_attention")
     return kind == "eager" or (is_known and package_of(_attentions().get(kind)) == "transformers")
-
-
-def _is_partitioned(decoder: Any) -> bool:
-    """By ZeRO-3."""
-    return any(hasattr(weight, "ds_id") for weight in decoder.parameters())
 
 
 def _registered(table: Any, name: str, wrapper: Callable[..., Any]) -> Any:
@@ -198,7 +194,7 @@ class Packing:
                 if not self.refusal or self._is_watched:
                     return output
                 del output
-        if layout and not self._is_watched and ranks.are_several() and _is_partitioned(decoder):
+        if layout and not self._is_watched and ranks.are_several() and gathers_its_weights(decoder):
             # A second pass would gather weights out of step with the other ranks, and hang them.
             advice = "Run with `--keep packing`, or take `packing` out of the recipe's plan."
             raise RuntimeError(f"swiftguard: packing cannot go on, since {self.refusal}. {advice}")

@@ -199,7 +199,7 @@ class Stepper:
     def _synced_if(self, is_last: bool) -> Iterator[None]:
         accelerator = self.trainer.accelerator
         syncs = accelerator.sync_gradients
-        is_plain = is_last or self.trainer.is_deepspeed_enabled
+        is_plain = is_last or self.adapter.is_sharded  # or FSDP would hold the whole gradients
         accelerator.gradient_state._set_sync_gradients(syncs and is_last)
         try:
             with contextlib.nullcontext() if is_plain else accelerator.no_sync(self.trainer.model_wrapped):

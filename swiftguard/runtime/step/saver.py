@@ -20,7 +20,7 @@ class Step:
 
     plan: Plan
     keeps_logits: bool
-    is_zero3: bool
+    gathers_weights: bool
     chunking: Chunking
     used: set[str]
     trainer: Any

@@ -13,6 +13,7 @@ import torch
 from ..offload.host_memory import HostStore, Pinned
 from ..patches import replaced
 from ..shared.plan import CHUNK, FOR_SPEED, TILE, Plan
+from ..trainers.sharding import gathers_its_weights
 from ..weights import models_of
 from . import fused_layers, lean_adapters  # noqa: F401 (they define savers)
 from .chunked_loss import head_of as head_of
@@ -63,12 +64,12 @@ class TiledMlp(Saver):
         plan = self._step.plan
         positions = positions_in(args[0]) if len(args) == 1 and not kwargs else 0
         count = -(-positions // tile_for(plan, positions)) if positions > plan.savers[self.name] else 1
-        if self._step.is_zero3 and positions:  # each tile gathers the weights, so all ranks run as many
+        if self._step.gathers_weights and positions:  # each tile gathers the weights, so all ranks run as many
             count = _on_any_rank(count, args[0].device)
         if count < 2:
             return forward(*args, **kwargs)
         self._note_its_use()
-        if self._step.is_zero3:  # a rank that began again would gather more often than the others
+        if self._step.gathers_weights:  # a rank that began again would gather more often than the others
             return in_tiles(forward, args[0], count)
         return self._or_as_typed(lambda: in_tiles(forward, args[0], count), lambda: forward(*args))
 
@@ -121,7 +122,7 @@ class SparedLayers(Saver):
         tokens = positions_in(hidden)
         if not (tokens and torch.is_grad_enabled()):
             return original(function, *args, **kwargs)
-        if not step.is_zero3:
+        if not step.gathers_weights:
             self._spared = step.plan.layers_spared(count, tokens)
         elif number == 0:  # a layer that is run again gathers its weights again, which all ranks must join
             self._spared = step.plan.layers_spared(count, _on_any_rank(tokens, hidden.device))
@@ -151,9 +152,9 @@ class Savers:
         self.chunking.size = plan.chunk
         kinds = [kind for name, kind in KINDS.items() if name in plan.switches and name not in self.failures]
         models = models_of(self._trainer) if kinds else []
-        is_zero3 = any(hasattr(weight, "ds_id") for model in models for weight in model.parameters())
+        gathers_weights = any(map(gathers_its_weights, models))
         shared = self.chunking, self.used, self._trainer, self.layers, self.failures, self._memory
-        savers = [kind(Step(plan, keeps_logits, is_zero3, *shared)) for kind in kinds]
+        savers = [kind(Step(plan, keeps_logits, gathers_weights, *shared)) for kind in kinds]
         with contextlib.ExitStack() as undo:
             for model, saver in itertools.product(models, savers):
                 for module, name, wrapper in saver.safe_patches(model):

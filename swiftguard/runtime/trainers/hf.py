@@ -15,8 +15,9 @@ from ..shapes import is_stream
 from ..shared.plan import Plan
 from ..shared.protocol import Resolved
 from ..shared.traits import GUARD, UNDO, Traits, why_not
-from ..weights import models_of, modules_of
+from ..weights import keeps_its_state, models_of, modules_of, plain_optimizer
 from . import rollouts
+from .sharding import odd_deepspeed, odd_fsdp
 
 if TYPE_CHECKING:
     from .hf_rows import Source
@@ -68,10 +69,12 @@ class TrainerAdapter:
             getattr(weight, "_post_accumulate_grad_hooks", None) for weight in trainer.model.parameters()
         )
         return {
-            "deepspeed": trainer.is_deepspeed_enabled,
+            "deepspeed": odd_deepspeed(trainer),
+            "keeps_its_state": trainer.is_deepspeed_enabled and keeps_its_state(plain_optimizer(trainer)),
             "streams": is_stream(trainer.train_dataset),
             "old_transformers": not hasattr(trainer, "get_batch_samples"),
             "fsdp": self.is_fsdp,
+            "odd_fsdp": odd_fsdp(trainer),
             "data_parallel": args.n_gpu > 1,
             "counts_batches": self._steps_by_count(),
             "compiled": args.torch_compile or hasattr(trainer.model, "_orig_mod"),

@@ -49,7 +49,7 @@ def case_an_oom_takes_back_what_was_for_speed():
     plan = on("chunked_loss", "tiled_mlp", spared=(1000, 8000), chunk=2048)
     assert Shortage(DEVICE).lowered(plan, 2000).spared == (500, 4000)
     switches = Switches(stepper.adapter, [])
-    while remedy := switches.turn_the_next(plan, {"input_ids": torch.zeros(1, 9000)}):
+    while remedy := switches.turn_the_next(plan, 9000):
         plan = remedy.plan
     assert plan == on("chunked_loss", "tiled_mlp", chunk=256, tile=512)
 
