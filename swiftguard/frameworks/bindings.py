@@ -10,6 +10,7 @@ from swiftguard.frameworks.command.arguments import Arguments
 from swiftguard.frameworks.command.files import SideFiles
 from swiftguard.frameworks.command.invocation import Invocation
 from swiftguard.runtime.shared.knobs import Settings
+from swiftguard.runtime.shared.recipe_plan import RecipePlan
 from swiftguard.side_files.plans import plans_in
 
 
@@ -55,13 +56,16 @@ def count(arguments: Arguments, *names: str, default: Any, always: bool = False)
 
 
 def by_side_file(name: str, files: Mapping[str, str], on: Any = True, off: Any = False) -> Binding:
-    """A saver, or FSDP's gradient_sync: the trainer has no flag for it."""
+    """A saver, streamed_layers, or FSDP's gradient_sync: the trainer has no flag for it."""
 
     def write(draft: Draft, wanted: Any) -> None:
         draft.savers += [name] * (wanted == on)
 
-    plans = plans_in(files).values()
-    if any(plan.sync_each_batch if name == "gradient_sync" else name in plan.step.switches for plan in plans):
+    def is_on(plan: RecipePlan) -> object:
+        fields = {"gradient_sync": plan.sync_each_batch, "streamed_layers": plan.step.streamed_layers}
+        return fields.get(name, name in plan.step.switches)
+
+    if any(map(is_on, plans_in(files).values())):
         return Binding(on, "a side file", why_fixed="it is already on", in_trainer=False)
     return Binding(off, write=write, in_trainer=False)
 

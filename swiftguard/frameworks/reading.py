@@ -34,6 +34,7 @@ OUTPUT_FLAGS = (
 
 # Versions of transformers.
 _FETCHES_WHOLE_STEPS_SINCE = (4, 46)
+_STREAMED_SINCE = (5,)
 _KEEPS_THE_STORED_DTYPE_SINCE = (5,)
 _SMOOTHS_OVER_THE_STEP_SINCE = (5, 15)  # a label-smoothed loss is divided by the tokens of the whole step
 
@@ -52,6 +53,8 @@ _FORBIDDEN_AS = {
 }
 _RESETS_FSDP_SINCE = (2, 13)
 _SWIFTS_FSDP2 = {"fsdp_version": 2, "activation_checkpointing": True}  # its preset
+_WITH_A_REFERENCE = ("dpo", "kto")
+_OWN_LOADERS = ("LLaMA-Factory", "Axolotl")
 _FSDP_CHECKPOINTING = ("activation_checkpointing", "fsdp_activation_checkpointing")
 _INPUT_WORDS = ("data", "model", "file", "path", "config", "adapters", "plugins", "tokenizer", "folder", "system")
 
@@ -93,7 +96,7 @@ class CommandReader(ABC):
         files = invocation.command.files
         self.bindings = {
             "expandable_segments": allocator.bind(self._variables),
-            **{name: by_side_file(name, files) for name in IN_STEP_SAVERS},
+            **{name: by_side_file(name, files) for name in (*IN_STEP_SAVERS, "streamed_layers")},
             **dict.fromkeys(FOR_SPEED, Binding(None)),  # only a plan turns them
             **self._zero.bind(),
             **self._bind(),
@@ -306,7 +309,7 @@ class CommandReader(ABC):
             weights_size=self._model.weights_size,
         )
         job = self._describe(self._with_zero_offer(job))
-        job = replace(job, fixed={**self._useless_savers(job), **job.fixed})
+        job = replace(job, fixed={**self._useless_savers(job), **self._unstreamed(job, found), **job.fixed})
         warnings = (*job.warnings, *(f"{problem}." for problem in arguments.problems))
         return replace(job, unsearchable=next(iter(arguments.problems), job.unsearchable), warnings=warnings)
 
@@ -315,6 +318,18 @@ class CommandReader(ABC):
         if job.why_unguarded:
             return dict.fromkeys(SAVERS, job.why_unguarded)
         return {"activation_offload": "the run is in host memory already"} if self._visible == 0 else {}
+
+    def _unstreamed(self, job: Job, found: traits.Traits) -> dict[str, str]:
+        has_a_reference = self._objective in _WITH_A_REFERENCE
+        own = {
+            "nothing_frozen": job.trains_all_weights and not has_a_reference,
+            "quantised": self._quantises() or self._model.quantised,
+            "several_cards": found.get("spread_model") and (self._visible or 0) > 1,
+            "older_loader": (self._transformers or ()) < _STREAMED_SINCE,
+            "own_loader": job.variant in _OWN_LOADERS and job.variant,
+        }
+        reason = why_not(traits.STREAM | traits.GUARD, {**found, **own})
+        return {"streamed_layers": reason} if reason else {}
 
     def _traits(self) -> dict[str, object]:
         """By their names in the table of traits. A framework adds its own."""
@@ -327,7 +342,8 @@ class CommandReader(ABC):
             "server_stays_taken": self._vllm_mode == "server",
             "lone_rank": is_cut_off and topology.started_outside and f"{topology.ranks} ranks ({topology.origin})",
             "nodes_cannot_meet": is_cut_off and topology.nodes > 1 and topology.rendezvous,
-            "deepspeed": self._zero.used and not self._zero.stage and "no stage of ZeRO",
+            "deepspeed": self._zero.used,
+            "odd_deepspeed": self._zero.used and not self._zero.stage and "no stage of ZeRO",
             "streams": self._streams,
             "resumes": self._resumes_from,
             "old_transformers": self._transformers and self._transformers < _FETCHES_WHOLE_STEPS_SINCE,

@@ -81,8 +81,8 @@ class TrainingCommand(CommandReader):
         parsed = self.job.settings
         original = original or parsed
         anew = anew and self.goes_on_from is not None
-        if settings.trains_like(original):  # the arguments stay as they were typed
-            asked = parsed if settings == original else parsed.with_allocator_of(settings)
+        if settings.asks_like(original):  # the arguments stay as they were typed
+            asked = parsed if settings == original else settings.with_arguments_of(parsed)
             return self._edited(asked, side_dir, trial, resume, plan, anew)
         command = self._edited(self._by_arguments(settings, original), side_dir, trial, resume, plan, anew)
         changes = self._changes_in_code(settings, original)
@@ -152,7 +152,7 @@ class TrainingCommand(CommandReader):
     def edits_to_the_file(self, settings: Settings, side_dir: Path, original: Settings) -> FileEdits | None:
         """What `render` changes, for someone who would rather edit their own config. None if they have none."""
         draft = self._draft(self._by_arguments(settings, original), self.job.world_size, side_dir)
-        self._write_knobs(draft, in_trainer=not (self.job.set_in_code or settings.trains_like(original)))
+        self._write_knobs(draft, in_trainer=not (self.job.set_in_code or settings.asks_like(original)))
         return file_edits.between(self._arguments, draft.arguments)
 
     def _by_arguments(self, settings: Settings, original: Settings) -> Settings:
@@ -178,7 +178,7 @@ class TrainingCommand(CommandReader):
         draft = self._draft(settings, job.world_size, side_dir)
         if anew:
             draft.arguments.remove("resume_from_checkpoint")
-        in_trainer = not job.set_in_code and bool(trial or resume or not settings.trains_like(job.settings))
+        in_trainer = not job.set_in_code and bool(trial or resume or not settings.asks_like(job.settings))
         self._write_knobs(draft, in_trainer=in_trainer)
         if trial:
             for name, value in _TRACKERS_OFF.items():

@@ -157,7 +157,7 @@ def _held_back(console: Console, job: Job, policy: Policy, verdict: Verdict) -> 
     say = console.say
     at_rest = verdict.failure is not None and verdict.failure.phase in STATIC_PHASES
     knobs = (
-        ("zero_stage", "offload")
+        ("zero_stage", "streamed_layers", "offload")
         if at_rest
         else ("batch_size", "checkpointing", "zero_stage", "offload", "max_pixels", "max_frames", "max_length")
     )

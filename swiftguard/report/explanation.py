@@ -133,6 +133,8 @@ def _would_try(job: Job, policy: Policy) -> list[str]:
         if sharding.zero_stage:
             step = f"ZeRO-{sharding.zero_stage}{' with offload' if sharding.offload else ''}"
             steps.setdefault("offload" if sharding.offload else "zero_stage", []).append(step)
+        elif "streamed_layers" in changed:
+            steps["streamed_layers"] = ["streamed_layers: the frozen weights of some layers in host memory"]
         elif "offload" in changed:
             steps["offload"] = ["the optimizer in host memory"]
         else:

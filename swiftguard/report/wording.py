@@ -61,6 +61,8 @@ def fast_plan(plan: Plan) -> str:
         parts.insert(0, f"{whose} rows in pieces of up to {plan.budget.costs[0][0]:,} tokens")
     if plan.spared:
         parts.append(f"no layer checkpointed up to {plan.spared[0]:,} tokens")
+    if plan.streamed_layers:
+        parts.append(f"no more than {plan.streamed_layers} of the layers streamed")
     return ", ".join(parts)
 
 

@@ -170,7 +170,7 @@ class Controller:
 
     def _started(self, live: LiveLaunch) -> Settings:
         started = live.spec.settings
-        is_as_typed = started.trains_like(self.job.settings)
+        is_as_typed = started.asks_like(self.job.settings)
         return as_resolved(started, self.job, self.resolved.original) if is_as_typed else started
 
     def _launch(self, trial: Trial) -> LiveLaunch:

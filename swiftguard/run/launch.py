@@ -118,7 +118,10 @@ class ProcessLaunch:
                 narrator.unguarded(unguarded.reason)
             if spec.trial.work and self.process.scanner.step and not self._has_reached("transformers"):
                 narrator.unguarded("the probe has met no transformers.Trainer")
-            is_ignored = trainers.settings_of(trainers.searched()) not in (None, spec.settings)
+            taken = trainers.settings_of(trainers.searched()) or spec.settings
+            if spec.settings.asks_like(self._job.settings):  # whose arguments may be only a guess
+                taken = taken.with_arguments_of(spec.settings)
+            is_ignored = taken != spec.settings
             if self._has_reached("no way back") or (is_ignored and not spec.settings.trains_like(self._job.settings)):
                 self.process.kill()
 

@@ -126,7 +126,7 @@ class RunCheckpoints:
             self._remove_stops(before=newest.step)
             if self.layout.marker != TRAINER_STATE:  # no other checkpoint dictates a batch size
                 return newest
-            is_as_typed = settings.trains_like(original)  # whose batch size may be only a guess
+            is_as_typed = settings.asks_like(original)  # whose batch size may be only a guess
             return replace(newest, path=checkpoints.linked_copy(newest.path, copies, None if is_as_typed else batch))
         if reached or ((cut_short := self.journal.cut_short) and not cut_short.rehearses):
             narrator.starting_again(reached)

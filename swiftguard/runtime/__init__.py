@@ -84,11 +84,14 @@ def follow(side_file: str) -> None:
 
     from .attach.arguments import override_arguments, sync_each_batch
     from .attach.hooks import Attachment
+    from .patches import after_import
     from .shared.protocol import Hooks
     from .shared.recipe_plan import RecipePlan
 
     with open(os.path.join(os.path.dirname(side_file), PLAN_FILE), "rb") as file:
         plan = RecipePlan.from_data(json.load(file))
+    if plan.step.streamed_layers:
+        after_import("transformers.modeling_utils", _stream_layers)
     if not RecipePlan(plan.step).is_empty:
         _attachment = _attachment or Attachment(Hooks())
         _attachment.stored.append(plan.step)
@@ -100,6 +103,12 @@ def follow(side_file: str) -> None:
         return _run_hidden_sitecustomize(side_file)
     except Exception as error:  # Python goes on after that too
         print(f"Error in sitecustomize: {error!r}", file=sys.stderr)
+
+
+def _stream_layers(modeling_utils: Any) -> None:
+    from .attach.streaming import install  # which needs torch
+
+    install(modeling_utils)
 
 
 def _run_hidden_sitecustomize(own: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from swiftguard.core import Phase, Trial
-from swiftguard.runtime.shared.knobs import DATA_KNOBS, fast_parts
+from swiftguard.runtime.shared.knobs import DATA_KNOBS, Settings, fast_parts
 from swiftguard.runtime.shared.search import Reading, Search
 from swiftguard.search.guarding import why_unguarded
 from swiftguard.search.history import History, may_cure
@@ -31,7 +31,11 @@ def search_for(history: History, trial: Trial) -> Search:
         history.policy.if_asked,
         job.truncation,
         {knob: (caps.start, caps.step) for knob in knobs if (caps := candidates.caps(knob, 1 << 60))},
-        tuple(reading for reading in readings if reading.trial.settings.zero == launch.zero),
+        tuple(reading for reading in readings if _keeps_its_state_like(reading.trial.settings, launch)),
         job.on_cpu,
         fast_parts=() if why_unguarded(job, history.policy) else fast_parts(candidates.allows),
     )
+
+
+def _keeps_its_state_like(settings: Settings, launch: Settings) -> bool:
+    return settings.zero == launch.zero and settings.streamed_layers == launch.streamed_layers

@@ -16,7 +16,7 @@ Found = Trial | Settings | None  # the trial to run next, the settings that were
 SWITCHES = [
     name
     for name, knob in KNOBS.items()
-    if (knob.on or getattr(Settings, name) is False) and name not in ("expandable_segments", "offload")
+    if (knob.on or getattr(Settings, name) is False) and name not in ("expandable_segments", "streamed_layers", "offload")
 ]
 SCALING_KNOBS = ("max_pixels", "max_frames")  # they keep every example and label
 _BEFORE_SHARDING = [name for name in takewhile(lambda name: name != "zero_stage", KNOBS) if name in SWITCHES]
@@ -109,7 +109,10 @@ class Candidates:
         return switched if base.has(name) and self.allows(*switched.changes_from(base)) else base
 
     def _sharded(self, base: Settings) -> list[Settings]:
-        """`base`, then the higher ZeRO stages or tensor-parallel sizes, then offload."""
+        """`base`, then the higher ZeRO stages or tensor-parallel sizes, then streaming, then offload."""
+        if base.streamed_layers:  # which goes with none of the others
+            return [base]
+        streamed = [] if base.zero_stage else [self._switched_on(base, "streamed_layers")]
         stages = [stage for stage in self.job.zero_stages if stage > base.zero_stage and self.allows("zero_stage")]
         # One rank gains nothing from a higher stage, but needs one to offload.
         stage_is_free = "zero_stage" not in (*self.policy.keep, *self.frozen)
@@ -123,7 +126,7 @@ class Candidates:
             if stage == base.zero_stage or (stage > base.zero_stage and stage_is_free)
             if base.offload or self.allows("offload")
         ]
-        return list(dict.fromkeys([base, *sharded, *split, *offloaded]))
+        return list(dict.fromkeys([base, *sharded, *split, *streamed, *offloaded]))
 
     def caps(self, knob: str, above: int) -> range:
         """The values of a data knob, from its floor up to just under `above`."""

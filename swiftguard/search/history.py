@@ -37,14 +37,14 @@ def original_settings(job: Job, outcomes: Sequence[Outcome]) -> Settings:
     """What the typed command means: the trainer's own word where there is one, else what parsing found."""
     for outcome in outcomes:
         launch = outcome.trial.launch
-        if outcome.resolved and launch.trains_like(job.settings):
-            return outcome.resolved if launch == job.settings else outcome.resolved.with_allocator_of(job.settings)
+        if outcome.resolved and launch.asks_like(job.settings):
+            return outcome.resolved if launch == job.settings else job.settings.with_arguments_of(outcome.resolved)
     return job.settings
 
 
 def as_resolved(launch: Settings, job: Job, original: Settings) -> Settings:
     """What a launch of the typed arguments turned out to be."""
-    return original if launch == job.settings else original.with_allocator_of(launch)
+    return original if launch == job.settings else launch.with_arguments_of(original)
 
 
 def rejects_expandable(job: Job, outcome: Outcome) -> bool:
@@ -82,7 +82,8 @@ def may_cure(candidate: Settings, failed: Settings, failure: Failure) -> bool:
         # Under ZeRO and in Megatron, loading includes the optimizer's copy of the weights, which offload moves.
         offloads = (failed.zero_stage > 0 or failed.has("tensor_parallel")) and candidate.offload > failed.offload
         splits = (candidate.tensor_parallel or 1) > (failed.tensor_parallel or 1)
-        return offloads or splits or (candidate.zero_stage == 3 and failed.zero_stage < 3)
+        streams = candidate.streamed_layers > failed.streamed_layers
+        return offloads or splits or streams or (candidate.zero_stage == 3 and failed.zero_stage < 3)
     saved = candidate.saves_over(failed)
     if candidate.zero_stage != failed.zero_stage:
         saved |= Saves.STATE  # a lower stage counts too, since a higher one can need more
@@ -124,7 +125,7 @@ class History:
         self.recorded = outcomes
         resolved = list(outcomes)  # with the typed settings as the trainer resolved them
         for position, outcome in enumerate(outcomes):
-            if outcome.trial.launch.trains_like(job.settings) and job.settings != self.original:
+            if outcome.trial.launch.asks_like(job.settings) and job.settings != self.original:
                 launch = as_resolved(outcome.trial.launch, job, self.original)
                 work = outcome.trial.work and replace(outcome.trial.work, launch=launch)
                 resolved[position] = replace(outcome, trial=replace(outcome.trial, settings=launch, work=work))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from swiftguard.core import DataLoss, Job, Kind, Mode, Outcome, Policy, Status, Trial, Verdict
+from swiftguard.core import DataLoss, Job, Kind, Mode, Outcome, Phase, Policy, Status, Trial, Verdict
 from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.search.guarding import why_throwaway
 from swiftguard.search.history import History, is_searchable, original_settings, rejects_expandable
@@ -71,7 +71,7 @@ def _search(history: History) -> Trial | Verdict:
     rehearse_first = policy.rehearse and history.can_rehearse and not must_wait
     if job.unsearchable or (policy.train and not history.outcomes and not rehearse_first):
         return Trial(Mode.REAL, job.settings, "as typed")
-    if job.set_in_code and real_runs and real_runs[0].resolved is None:
+    if job.set_in_code and real_runs and real_runs[0].resolved is None and not _may_stream(history):
         return Verdict(Status.FAILED, job.settings, failure=real_runs[0].failure)
     if trial := again(history):
         return trial
@@ -80,6 +80,15 @@ def _search(history: History) -> Trial | Verdict:
     if rehearse_first and (not real_runs or typed_first) and len(real_runs) < 2:
         return Rehearsal(history).plan()
     return bisect(history, _base(history))
+
+
+def _may_stream(history: History) -> bool:
+    """Whether a script that ran out before it had a Trainer may get one so, which is to show its arguments."""
+    first, *later = history.real_runs
+    is_at_load = first.failure is not None and first.failure.phase is Phase.LOAD
+    may_ask = not later and history.policy.rehearse and history.can_rehearse and not history.job.why_throwaway
+    is_known = any(outcome.resolved for outcome in history.valid)
+    return is_at_load and history.candidates.allows("streamed_layers") and (may_ask or is_known)
 
 
 def _base(history: History) -> Settings:

@@ -1,4 +1,4 @@
-"""What another ZeRO stage, or offload, would do to the parts that were measured under one."""
+"""What another ZeRO stage, streaming or offload would do to the parts that were measured under one."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ def model_state(parts: Parts, measured: Settings, sharding: Settings, ranks: int
     """The optimizer state, gradients and weights that one device would keep."""
 
     def kept(of: Settings) -> list[float]:
+        if of.streamed_layers:  # at best
+            return [1, 1, 0]
         if of.offload:
             return [0, 0, of.zero_stage != 3]
         return [1 / ranks if of.zero_stage >= stage else 1 for stage in (1, 2, 3)]

@@ -75,6 +75,7 @@ KEYS: dict[str, Callable[[Value], Any]] = {
     "checkpointing": _switch,
     "vision_checkpointing": _switch,
     "spared": _spared,
+    "streamed_layers": lambda value: "all" if value.text().lower() == "all" else _count(value),
     "arguments": _arguments,
     "sync_each_batch": _switch,
     "training": _count,

@@ -127,6 +127,8 @@ def _as_planned(settings: Settings, command: Command, fast: Plan | None) -> Sett
         for name in plan.step.switches:
             if name in KNOBS and name not in for_speed and getattr(settings, name) in (None, False):
                 settings = settings.switched_on(name)
+        if plan.step.streamed_layers:
+            settings = settings.switched_on("streamed_layers")
         if plan.sync_each_batch:
             settings = settings.switched_on("gradient_sync")
     return settings

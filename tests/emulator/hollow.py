@@ -17,6 +17,7 @@ MODELS = {  # with the number of key and value heads last. The first Qwen is wri
     "qwen-7b": (151936, 4096, 11008, 32, 32, 32),
     "qwen2.5-7b": (152064, 3584, 18944, 28, 28, 4),
     "qwen2.5-14b": (152064, 5120, 13824, 48, 40, 8),
+    "qwen2.5-32b": (152064, 5120, 27648, 64, 40, 8),
 }
 WORDS = string.ascii_lowercase  # with the space before it, each letter is one token
 TEMPLATE_TOKENS = 35

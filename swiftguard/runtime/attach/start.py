@@ -18,6 +18,7 @@ from ..check.comparing import Comparer
 from ..check.observing import Observer
 from ..check.rules import by_rule, why_flags_differ
 from ..check.savers import without
+from ..offload import streamers
 from ..patches import around, replaced
 from ..plan import allocator
 from ..plan.rehearsal import Rehearsal
@@ -45,7 +46,7 @@ from ..step.splitter import Splitter
 from ..trainers.hf import TrainerAdapter
 from ..trainers.hf_rows import BrokenData, Source
 from ..weights import trained_weights
-from . import unsupervised
+from . import streaming, unsupervised
 from .carrying import Carrier
 from .channel import Channel
 from .course import Course
@@ -107,6 +108,8 @@ class Start:
         plan = self._orders.plan_for(self._training, guard.plan if guard else None)
         if (guard or config or hooks.is_trial or plan.changes_steps) and not self._adapter.why_unguarded():
             self._together = Together.of(self._trainer, self._undo)
+        if not config:  # a rehearsal begins with all
+            streamers.turn(plan.streamed_layers)
         why_unchecked = self._adapter.why_irreversible()
         if not (why_unchecked or guard or hooks.is_trial or plan.changes_steps):
             why_unchecked = "the run has no guard in its step"
@@ -371,6 +374,8 @@ class Start:
         course = Course(adapter, self._reporter, None if reason else guard, plan, check, self._together)
         self._orders.courses[id(self._trainer)] = course
         adapter.turn(course.plan)
+        if plan.streamed_layers:
+            streaming.tell_the_cost(plan.streamed_layers)
         if reason or not (plan.changes_steps or (guard and can_redo)):
             return
         with self._reporter.own_work():

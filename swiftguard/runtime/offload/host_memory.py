@@ -11,8 +11,12 @@ import torch
 
 from ..shared.cgroups import free_memory
 
-_MOST_TAKEN = 0.8  # of what the host has free
+MOST_TAKEN = 0.8  # of what the host has free
 _BLOCK = 16 << 20  # torch rounds pinned memory up to a power of two and keeps it, so equal blocks waste least
+
+
+def free_for_a_rank() -> int:
+    return free_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 class Pinned:
@@ -116,8 +120,7 @@ class HostStore:
         if latest := self._latest():
             latest.let_go()
         if self._room is None:
-            ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-            self._room = (free_memory() / ranks + self._pinned.most) * _MOST_TAKEN
+            self._room = (free_for_a_rank() + self._pinned.most) * MOST_TAKEN
         taken = sum(parcel.size for parcel in self._parcels) + hidden.numel() * hidden.element_size()
         if taken > self._room:
             return None

@@ -30,6 +30,7 @@ class _Device(NamedTuple):
 
 
 _CARD = _Device(2048, 16384, 512)
+_STREAMING = _Device(8192, 8192, 4096)  # each piece fetches the weights, and a larger one leaves fewer resident
 _CPU = _Device(256, 1024, 32)
 
 
@@ -37,11 +38,13 @@ class _Passed(NamedTuple):
     cost: BatchCost
     peak: int
     reach: int  # the tokens that would fill the room, if all that it took grew with them
+    work: MeasureRequest
 
 
 class Fast(NamedTuple):
     plan: Plan
     peak: int
+    work: MeasureRequest  # that has this peak
 
 
 class FastPlanner:
@@ -57,7 +60,7 @@ class FastPlanner:
         self._parts = parts
         self._run = run
         self._data = side.data
-        self._device = _CPU if forecast.search.on_cpu else _CARD
+        self._device = _CPU if forecast.search.on_cpu else _STREAMING if settings.streamed_layers else _CARD
         # A model that fills most of the device leaves no headroom to any piece.
         self._room = max(forecast.room, min(peak, forecast.limit - (forecast.limit - side.resident) / 4))
         self._most = max(self._room, peak)
@@ -70,7 +73,7 @@ class FastPlanner:
         self._base = Plan(chunk=self._slice(peak)).with_switches(dict.fromkeys({*parts} - {"spared_layers"}, True))
 
     def find(self) -> Fast | None:
-        spares = self._settings.checkpointing and "spared_layers" in self._parts
+        spares = self._settings.checkpointing and "spared_layers" in self._parts and not self._settings.streamed_layers
         first = replace(self._base, spared=_ALL_SPARED if spares else None)
         piece = self._largest_piece(first, self._ample())
         if not spares or piece is None:
@@ -87,6 +90,17 @@ class FastPlanner:
             ways.insert(0, (low, max(low, checkpointed.reach)))
         found = (self._confirmed(replace(self._base, spared=way), piece) for way in dict.fromkeys(ways))
         return next(filter(None, found), None)
+
+    def with_resident_layers(self, fast: Fast) -> Fast:
+        """All was measured with every layer streamed. Those that the room then left can hold come back."""
+        sizes = self._forecast.survey.resident_sizes
+        spare = self._forecast.room - fast.peak - (fast.peak - self._resident) * (self._stranded - 1)
+        count = next((count for count in range(1, len(sizes)) if sizes[count] <= spare), len(sizes) - 1)
+        plan = replace(fast.plan, streamed_layers=count)
+        passed = self._measure(plan, fast.work) if count < len(sizes) - 1 else None
+        if passed is None:
+            return fast._replace(plan=replace(plan, streamed_layers=len(sizes) - 1))
+        return Fast(plan, passed.peak, fast.work)
 
     def _slice(self, peak: int) -> int:
         size = int(self._forecast.limit * _SLICE_SHARE) // (_BYTES_PER_LOGIT * (self._forecast.survey.vocabulary or 1))
@@ -145,7 +159,8 @@ class FastPlanner:
             piece = self._measure(plan, self._piece(piece.cost.tokens))
             if piece is None or piece.peak > self._most:
                 return None
-        return Fast(plan, max(passed.peak, piece.peak if piece else 0))
+        highest = piece if piece and piece.peak > passed.peak else passed
+        return Fast(plan, highest.peak, highest.work)
 
     def _limits(self, cost: BatchCost) -> tuple[int, ...]:
         """What takes no memory of its own under this plan must not keep rows apart."""
@@ -166,7 +181,7 @@ class FastPlanner:
             cost = self._cost(measure.batch)
             rise = max(1, max(measure.peaks) - self._resident) * self._stranded
             reach = int(cost.tokens * max(0, self._room - self._resident) / rise)
-            passed.append(_Passed(cost, max(max(own.peaks) for own in reading.measures), reach))
+            passed.append(_Passed(cost, max(max(own.peaks) for own in reading.measures), reach, work))
         return min(passed, key=lambda own: own.reach)
 
     def _cost(self, rows: Batch) -> BatchCost:

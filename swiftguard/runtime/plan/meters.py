@@ -11,7 +11,8 @@ from typing import Any, Union
 
 import torch
 
-from ..shared.cgroups import free_memory
+from ..offload.host_memory import free_for_a_rank
+from ..offload.streamed_tensor import StreamedTensor
 from ..shared.protocol import Parts
 from ..weights import plain_optimizer, shard_of, trained_weights
 from . import gpu_limit
@@ -137,7 +138,7 @@ def most_on_the_host() -> int:
     """What this process has, and could still get."""
     limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
     with open("/proc/self/statm") as file:
-        most = _data_segment(file.fileno()) + free_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        most = _data_segment(file.fileno()) + free_for_a_rank()
     return most if limit == resource.RLIM_INFINITY else min(most, limit)
 
 
@@ -159,6 +160,8 @@ def static_parts(trainer: Any, meter: Meter) -> Parts:
     resident, device = max(zip(meter.now(), meter.devices), key=lambda pair: pair[0])
 
     def size(tensor: Any) -> int:
+        if isinstance(tensor, StreamedTensor) and tensor.matrix.on_card is None:
+            return 0
         tensor = shard_of(tensor)
         return int(tensor.numel() * tensor.element_size()) if tensor.device == device else 0
 

@@ -12,12 +12,12 @@ from typing import Callable, Collection, Optional, Sequence
 
 from ..shared.cost import cost_of
 from ..shared.knobs import DATA_KNOBS, Saves, Settings
-from ..shared.plan import Budget
+from ..shared.plan import Budget, Plan
 from ..shared.protocol import Survey
 from ..shared.search import NO_BATCH, Finding, Mode, Need, Reading, Search, Trial
 from .budget import budget_for, saves_above
 from .caps import Caps
-from .fastest import FastPlanner
+from .fastest import Fast, FastPlanner
 from .forecast import MARGIN, Forecast
 from .scaling import next_heavier, next_measurement, whole_measurement
 
@@ -89,15 +89,22 @@ class Planner:
         if settings is None or finding.peak is None:
             return finding
         is_as_typed = replace(settings, eval_batch_size=original.eval_batch_size).trains_like(original)
-        if (is_as_typed and not self._search.policy.fastest) or not self._parts:
+        streams = self._may_be_fast and settings.streamed_layers and self._survey.resident_sizes
+        if (is_as_typed and not self._search.policy.fastest) or not (self._parts or streams):
             return finding
         confirmed = self._confirmed[settings]
         peak = confirmed.peak or 0
-        fast = FastPlanner(self._forecast, settings, peak, self._parts, lambda trial: self._run(trial, None)).find()
+        planner = FastPlanner(self._forecast, settings, peak, self._parts, lambda trial: self._run(trial, None))
+        fast = planner.find() if self._parts else None
+        if streams and confirmed.trial.work:
+            fast = planner.with_resident_layers(fast or Fast(Plan(), peak, confirmed.trial.work))
         if fast is None:
             return finding
         excess = (finding.limit or 0) - (confirmed.limit or 0)
-        return replace(finding, plan=fast.plan, peak=max(finding.peak, fast.peak + excess))
+        parts = finding.parts
+        if parts and (count := fast.plan.streamed_layers):
+            parts = replace(parts, weights=parts.weights + self._survey.resident_sizes[count])
+        return replace(finding, plan=fast.plan, peak=max(finding.peak, fast.peak + excess), parts=parts)
 
     def _choose(self, options: Sequence[Settings]) -> Settings | None:
         """The first that is predicted to fit, with its eval batch. Headroom yields to slowness, and to data."""

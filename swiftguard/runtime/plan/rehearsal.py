@@ -29,7 +29,7 @@ class Rehearsal:
         """`plan` is a recipe's, on top of which the trials turn their knobs."""
         adapter = stepper.adapter
         self._stepper = stepper
-        self._plan = replace(plan, spared=None, chunk=CHUNK)  # these two were for the memory of another day
+        self._plan = replace(plan, spared=None, chunk=CHUNK, streamed_layers=None)  # for another day's memory
         self._trainer = trainer = adapter.trainer
         if trainer.args.n_gpu > 1:
             raise NotImplementedError("torch.nn.DataParallel cannot be rehearsed")

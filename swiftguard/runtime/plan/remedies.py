@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from .. import ranks
-from ..shared.plan import CHUNK, SLOW_SAVERS, TILE, Plan
+from ..shared.plan import ALL_LAYERS, CHUNK, SLOW_SAVERS, TILE, Plan
 from ..step.savers import KINDS, tile_for
 from ..trainers.hf import TrainerAdapter
 from .meters import room
@@ -69,6 +69,8 @@ class Switches:
         """A piece of so many `tokens` ran out of memory."""
         if plan.spared and not evaluation:
             return Remedy(replace(plan, spared=None), "with every layer checkpointed")
+        if plan.may_stream_more:
+            return Remedy(replace(plan, streamed_layers=ALL_LAYERS), "with every layer streamed")
         if "chunked_loss" in plan.savers and plan.chunk > CHUNK:
             return Remedy(replace(plan, chunk=CHUNK), "with smaller slices of the logits")
         for name in SLOW_SAVERS:

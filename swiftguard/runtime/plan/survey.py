@@ -9,6 +9,7 @@ from typing import Any, Callable, Iterator
 
 import numpy as np
 
+from ..offload import streamers
 from ..shared.cost import divisors, eval_sizes, positions
 from ..shared.protocol import Batch, Parts, Rehearse, Split, Survey
 from ..trainers.hf import TrainerAdapter
@@ -58,6 +59,7 @@ class Surveyor:
             self._adapter.has_eager_attention(),
             steps=self._steps(),
             vocabulary=self._adapter.vocabulary(),
+            resident_sizes=streamers.resident_sizes(),
         )
 
     def _sizes(self) -> list[int]:

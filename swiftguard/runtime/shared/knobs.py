@@ -14,6 +14,8 @@ from .plan import FAST_SAVERS, SAVER_FACTS
 
 T = TypeVar("T")
 
+_IN_NO_ARGUMENT = ("expandable_segments", "streamed_layers")  # they hold before the trainer has read any
+
 
 class Tier(IntEnum):
     SAME_RESULT = 1
@@ -112,6 +114,9 @@ class Settings:
     gradient_sync: Optional[str] = _optional(
         place=35, on="each-batch", saves=Saves.TRAINING, needs_restart=False, survives_resume=True
     )
+    streamed_layers: bool = knob(  # how many is in the plan
+        False, place=15, tier=Tier.SLOW, saves=Saves.STATE, needs_restart=True, survives_resume=True
+    )
     if TYPE_CHECKING:  # the savers that the supervisor reads by name
         chunked_loss: bool = False
         tiled_mlp: bool = False
@@ -172,6 +177,9 @@ class Settings:
     def with_allocator_of(self, other: Settings) -> Settings:
         return replace(self, expandable_segments=other.expandable_segments)
 
+    def with_arguments_of(self, other: Settings) -> Settings:
+        return other.with_values_of(self, _IN_NO_ARGUMENT)
+
     def saves_over(self, other: Settings) -> Saves:
         """The memory of which at least one knob saves more than in `other`."""
         return _saves_over(self, other)
@@ -186,6 +194,10 @@ class Settings:
     def trains_like(self, other: Settings) -> bool:
         """Equal but for the allocator, which changes no argument and no result."""
         return self.changes_from(other).keys() <= {"expandable_segments"}
+
+    def asks_like(self, other: Settings) -> bool:
+        """Equal in all that the trainer's arguments say."""
+        return self.with_arguments_of(other) == self
 
     def changes_from(self, original: Settings) -> dict[str, tuple[Any, Any]]:
         old = vars(original)

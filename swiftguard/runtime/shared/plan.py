@@ -5,6 +5,7 @@ from typing import Any, Mapping, NamedTuple, Optional, Tuple
 
 CHUNK = 256  # positions in a slice of the logits. A batch with no more is left alone
 TILE = 512  # likewise for an MLP, whose tiles grow with the batch up to `Plan.tile`
+ALL_LAYERS = 1 << 20  # of a model whose depth is not known yet
 
 
 class SaverFacts(NamedTuple):
@@ -63,6 +64,7 @@ class Plan:
     # The most tokens in a piece at which no layer is checkpointed, and those from which all are. None: always all.
     spared: Optional[Tuple[int, int]] = None
     vision_checkpointing: Optional[bool] = None
+    streamed_layers: Optional[int] = None  # whose frozen matrices wait on the host. With any, models load so
     training: int = 1  # the script's call of Trainer.train that it is for
 
     @property
@@ -79,7 +81,11 @@ class Plan:
     @property
     def fills_memory(self) -> bool:
         """Whether it spends on speed the memory that its settings leave free."""
-        return bool(self.spared or (self.budget and self.budget.costs))
+        return bool(self.spared or (self.budget and self.budget.costs) or self.may_stream_more)
+
+    @property
+    def may_stream_more(self) -> bool:
+        return self.streamed_layers not in (None, ALL_LAYERS)
 
     def layers_spared(self, layers: int, tokens: int) -> int:
         """As many as keep `a * tokens + b * tokens * spared` at what it is at both ends."""
@@ -96,6 +102,7 @@ class Plan:
             packing=self.packing or bool(knobs.get("packing")),
             attention=self.attention or knobs.get("attention") == "sdpa",
             spared=self.spared or ((0, 0) if knobs.get("spared_layers") else None),
+            streamed_layers=self.streamed_layers or (ALL_LAYERS if knobs.get("streamed_layers") else None),
             **{name: knobs[name] for name in ("checkpointing", "vision_checkpointing") if name in knobs},
         )
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Dict, Mapping
 
 from .codec import encode
-from .plan import TILE, Budget, Plan
+from .plan import ALL_LAYERS, TILE, Budget, Plan
 
 SPLIT = ("per_device_train_batch_size", "gradient_accumulation_steps")
 DRIVERS = ("tokens", "attention", "logits", "pixels", "vision_attention")  # as in `BatchCost.drivers`
@@ -27,6 +27,8 @@ class RecipePlan:
         budget["costs"] = tuple(tuple(cost[name] for name in DRIVERS) for cost in budget.get("costs", ()))
         if values.get("spared"):
             values["spared"] = tuple(values["spared"][name] for name in SPARED)
+        if values.get("streamed_layers") == "all":
+            values["streamed_layers"] = ALL_LAYERS
         if "tiled_mlp" in values.get("savers", ()):
             values.setdefault("tile", TILE)  # a plan that names no size was measured with the smallest
         return cls(Plan(budget=Budget(**budget) if any(budget.values()) else None, **values), **own)
@@ -42,6 +44,8 @@ class RecipePlan:
         budget = step.pop("budget") or encode(Budget())
         budget["costs"] = [dict(zip(DRIVERS, cost)) for cost in budget["costs"]]
         step["spared"] = step["spared"] and dict(zip(SPARED, step["spared"]))
+        if step["streamed_layers"] == ALL_LAYERS:
+            step["streamed_layers"] = "all"
         return {**budget, **step, "arguments": encode(self.arguments), "sync_each_batch": self.sync_each_batch}
 
     @property

@@ -21,6 +21,7 @@ STAGE = 1 << 7  # another stage of ZeRO
 OFFLOAD = 1 << 8
 WIDTH = 1 << 9  # more tensor parallelism
 RESUME = 1 << 10  # going on from one of its checkpoints
+STREAM = 1 << 11  # streamed_layers, which needs all that the guard does
 ZERO = STAGE | OFFLOAD
 
 _FLAGS_GO_FURTHER = "under ZeRO only flags can change the batch, and they may reach a further Trainer of the script"
@@ -82,7 +83,8 @@ TRAITS = {
         "without dataset_shuffle, the micro-batch decides which of the last rows Megatron never trains on",
     ),
     # Its state.
-    "deepspeed": (UNDO, "DeepSpeed's state cannot be put back with {}"),
+    "deepspeed": (STREAM, "DeepSpeed places the weights itself"),
+    "odd_deepspeed": (UNDO, "DeepSpeed's state cannot be put back with {}"),
     "keeps_its_state": (UNDO, "DeepSpeed would step an optimizer whose state cannot be put back"),
     "streams": (UNDO, "streamed data cannot be rewound"),
     "resumes": (UNDO, "the run resumes from a checkpoint"),
@@ -93,12 +95,12 @@ TRAITS = {
     "old_swift": (GUARD, "ms-swift is older than 3.0"),
     "badam": (GUARD, "BAdam changes which weights are trained as it steps"),
     "old_transformers": (GUARD, "transformers is older than 4.46"),
-    "fsdp": (ZERO, "the run uses FSDP"),
+    "fsdp": (ZERO | STREAM, "the run uses FSDP"),
     "odd_fsdp": (GUARD, "the run uses {}"),
     "sequence_parallel": (REHEARSAL | GUARD, "sequence parallelism spreads each row over ranks"),
     "counts_steps_by_batch": (BATCH, "batch_size is set, from which Axolotl counts its steps"),
     "packs_by_batch": (REHEARSAL | BATCH, "sample_packing fills each micro-batch from bins of its own size"),
-    "colocated_vllm": (REHEARSAL, "vLLM takes turns with the trainer on each device"),
+    "colocated_vllm": (REHEARSAL | STREAM, "vLLM takes turns with the trainer on each device"),
     "data_parallel": (REHEARSAL | GUARD, "DataParallel spreads each batch over several GPUs"),
     "counts_batches": (GUARD, "under its accelerate, DeepSpeed would count each piece as a batch"),
     "compiled": (GUARD, "its model is compiled with torch.compile"),
@@ -133,13 +135,19 @@ TRAITS = {
     "no_process_group": (ZERO, "accelerate starts no process group here"),
     "float32_weights": (ZERO, "DeepSpeed would cast the float32 weights to 16 bits"),
     "needs_whole_weights": (ZERO, "ZeRO flattens the weights, and the {} optimizer may need them whole"),
-    "on_the_host": (OFFLOAD, "the run is in host memory already"),
+    "on_the_host": (OFFLOAD | STREAM, "the run is in host memory already"),
     "other_optimizer": (OFFLOAD, "offload would replace the {} optimizer with one of DeepSpeed's"),
     "one_rank": (STAGE, "one rank has none to share its state with"),
     "further_trainer": (ZERO, _FLAGS_GO_FURTHER),
     "megatron_fsdp": (OFFLOAD | WIDTH, "the run uses Megatron's FSDP"),
     "no_distributed_adam": (OFFLOAD, "Megatron offloads only its distributed Adam"),
     "widest": (WIDTH, "no larger size divides both the ranks and the attention heads"),
+    # Streaming its weights.
+    "nothing_frozen": (STREAM, "all weights are trained, and only frozen ones can be streamed"),
+    "quantised": (STREAM, "quantised weights cannot be streamed"),
+    "several_cards": (STREAM, "one process may spread the model over several devices"),
+    "older_loader": (STREAM, "it needs transformers 5"),
+    "own_loader": (STREAM, "{} loads and patches its model in ways of its own"),
     # Its checkpoints.
     "saves_no_optimizer": (RESUME, "with no_save_optim, a checkpoint holds no optimizer"),
     "rereads_its_stream": (RESUME, "Megatron would read the streamed rows again from their start"),

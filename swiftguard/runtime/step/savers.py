@@ -109,10 +109,10 @@ class SparedLayers(Saver):
 
     @classmethod
     def why_not(cls, trainer: Any, *, balances_experts: bool) -> str:
-        return "" if _main_layers(trainer.model) else "the model's layers are not checkpointed one by one"
+        return "" if main_stack(trainer.model) else "the model's layers are not checkpointed one by one"
 
     def patches(self, model: Any) -> Iterator[Patch]:
-        layers = [own for own in self._remembered(model, lambda: _main_layers(model)) if _CHECKPOINT in vars(own)]
+        layers = [own for own in self._remembered(model, lambda: main_stack(model)) if _CHECKPOINT in vars(own)]
         for number, layer in enumerate(layers):
             yield layer, _CHECKPOINT, functools.partial(self._checkpoint, number, len(layers))
 
@@ -183,8 +183,8 @@ def _on_any_rank(count: int, device: Any) -> int:
     return int(most)
 
 
-def _main_layers(model: Any) -> list[Any]:
-    """Those of the language model, whose positions are the piece's tokens."""
+def main_stack(model: Any) -> Any:
+    """The layers of the language model, whose positions are the piece's tokens."""
     in_towers = {part for tower in _outermost(model, _TOWER_NAMES) for part in tower.modules()}
     lists = (own for own in model.modules() if isinstance(own, torch.nn.ModuleList) and own not in in_towers)
     stacks = [own for own in lists if all(hasattr(layer, "gradient_checkpointing") for layer in own)]
@@ -192,7 +192,7 @@ def _main_layers(model: Any) -> list[Any]:
     def size(stack: Any) -> int:
         return sum(getattr(weight, "ds_numel", weight.numel()) for weight in stack.parameters())
 
-    return list(max(stacks, key=size, default=()))
+    return max(stacks, key=size, default=())
 
 
 def _frozen_towers(model: Any) -> list[Any]:

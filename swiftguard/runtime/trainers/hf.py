@@ -10,6 +10,7 @@ import sys
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
+from ..offload import streamers
 from ..patches import replaced
 from ..shapes import is_stream
 from ..shared.plan import Plan
@@ -69,7 +70,7 @@ class TrainerAdapter:
             getattr(weight, "_post_accumulate_grad_hooks", None) for weight in trainer.model.parameters()
         )
         return {
-            "deepspeed": odd_deepspeed(trainer),
+            "odd_deepspeed": odd_deepspeed(trainer),
             "keeps_its_state": trainer.is_deepspeed_enabled and keeps_its_state(plain_optimizer(trainer)),
             "streams": is_stream(trainer.train_dataset),
             "old_transformers": not hasattr(trainer, "get_batch_samples"),
@@ -170,6 +171,7 @@ class TrainerAdapter:
             "eval_batch_size": args.per_device_eval_batch_size,
             "checkpointing": self._as_launched[0],
             "zero_stage": int(plugin.zero_stage) if plugin is not None else 0,
+            "streamed_layers": bool(streamers.LOADED),
         }
         return Resolved(settings, args.world_size, os.path.abspath(args.output_dir))
 
@@ -276,6 +278,7 @@ class TrainerAdapter:
 
     def turn(self, plan: Plan) -> None:
         """The model's own switches. They stay so until another plan."""
+        streamers.turn(plan.streamed_layers)
         enabled = self.checkpoints_under(plan)
         vision = self._as_launched[1] if plan.vision_checkpointing is None else plan.vision_checkpointing
         if enabled != self._checkpointing[0] or self._checkpointing[1] not in (None, vision):

@@ -138,9 +138,10 @@ class Rehearsal:
         if not launches or launches[0] != self._baseline or self._baseline not in self._history.surveys:
             return [launch for launch in launches if launch in self._history.surveys] or launches[:1]
         worthwhile = [launch for launch in launches[1:] if self._gain(launch) > self._limit * _WORTH_A_LAUNCH]
-        on_device = [launch for launch in worthwhile if not launch.offload][-1:]
+        streamed = [launch for launch in worthwhile if launch.streamed_layers]
+        on_device = [launch for launch in worthwhile if not (launch.offload or launch.streamed_layers)][-1:]
         first = [launch for launch in on_device if self._gain(launch) > self._limit / 4]
-        return list(dict.fromkeys([*first, self._baseline, *on_device, *worthwhile[-1:]]))
+        return list(dict.fromkeys([*first, self._baseline, *on_device, *streamed, *worthwhile[-1:]]))
 
     def _may_suffice(self, launch: Settings, with_room: bool) -> bool:
         """Hopeful on purpose: a wrong yes costs a launch, a wrong no may cost data."""
@@ -154,7 +155,7 @@ class Rehearsal:
             # The optimizer's state is only an estimate, so it may rule out any stage but the highest.
             highest = max(other.zero_stage for other in self._launches if other.offload == launch.offload)
             state = model_state(survey.parts, self._baseline, launch, history.job.data_parallel)
-            return state <= self._limit or launch.zero_stage == highest
+            return state <= self._limit or (launch.zero_stage == highest and not launch.streamed_layers)
         budget = self._limit * (1 - history.policy.headroom * with_room)
         return self._gain(launch) > self._limit * 0.01 and (peak or 0) - self._gain(launch) <= budget
 
@@ -165,6 +166,8 @@ class Rehearsal:
         return sharding_gain(parts, self._baseline, launch, history.job.data_parallel)
 
     def _why_launch(self, launch: Settings) -> str:
+        if launch.streamed_layers and self._is_hopeless(self._baseline):
+            return "the weights do not fit"
         if launch != self._baseline:
             return "no smaller batch is enough"
         is_fragmented = any(failure.is_fragmentation for _, failure in self._history.ooms)

@@ -58,7 +58,7 @@ def case_an_error_gives_the_typed_step_and_is_not_tried_again():
     faults = {
         "chunked_loss": "slices.EarlyGradient.apply",
         "lean_adapters": "lean_adapters._dropped",
-        "spared_layers": "savers._main_layers",
+        "spared_layers": "savers.main_stack",
         "tiled_mlp": "savers.in_tiles",
     }
     for name, target in faults.items():

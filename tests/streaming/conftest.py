@@ -1,0 +1,1 @@
+from tests.cuda.conftest import cards  # noqa: F401
