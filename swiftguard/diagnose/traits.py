@@ -114,6 +114,7 @@ def _of_rollouts(seen: Evidence, trainer: str | None, task: str, losses: list[st
     return {
         "generates": task.upper(),
         "evaluates_samples": True,
+        "unknown_rollouts": rollout_rules.unknown_step(package, version, task),
         "unlisted": loss != "bnpo" and (is_unlisted or rollout_rules.unlisted(package, version, task, loss)),
         **rollout_rules.traits_of_options(task, seen.option),
     }

@@ -275,6 +275,7 @@ class CommandReader(ABC):
             bindings["expandable_segments"] = replace(segments, why_fixed="it conflicts with vLLM's own memory pool")
         max_steps = arguments.integer("max_steps", minimum=None) or 0
         resume, found = self._resumes_from, self._traits()
+        found["guarded_rollouts"] = not why_not(traits.GUARD, found) and found.get("generates")
         reasons = {knob: binding.why_fixed for knob, binding in bindings.items()}
         reasons |= {knob: reasons[knob] or why_not(change, found) for knob, change in _FORBIDDEN_AS.items()}
         job = Job(
@@ -361,6 +362,7 @@ class CommandReader(ABC):
             **({} if self._zero.supplies_optimizer else optimizers.traits_of(arguments)),
             **objectives.traits_of(task, self._losses, arguments, self._variables),
             **(self._traits_of_rollouts() if task in objectives.GENERATING_TASKS else {}),
+            "shared_rollouts": (topology.ranks > 1 or self._zero.used) and objectives.GENERATING_TASKS.get(task),
             "no_deepspeed": is_inspected and "deepspeed" not in self._versions and not self._zero.used,
             "no_process_group": isinstance(launcher, Accelerate) and not launcher.distributes and topology.ranks == 1,
             "float32_weights": self._deepspeed_casts_weights and not self._zero.used,
@@ -370,7 +372,7 @@ class CommandReader(ABC):
 
     def _traits_of_rollouts(self) -> dict[str, object]:
         """For a task that generates. A framework overrides it where `rollout_rules` lists its trainers."""
-        return {"unlisted": self._objective.upper()}
+        return dict.fromkeys(("unlisted", "unknown_rollouts"), self._objective.upper())
 
     def _warnings(self) -> list[str]:
         flags = dict.fromkeys(name for binding in self.bindings.values() for name in binding.flags)

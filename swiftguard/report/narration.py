@@ -134,9 +134,8 @@ class Narrator:
                 f"that it is the same training could not be measured, since {check.inconclusive}. "
                 "Only changes that are known to keep this kind of loss are made"
             )
-        elif is_split:
-            difference = check.differences["flags" if by_flags else "pieces"]
-            say(f"checked: a split batch gives the typed loss and gradient, to {difference:.0e}")
+        elif is_split and (way := "flags" if by_flags else "pieces") in check.differences:
+            say(f"checked: a split batch gives the typed loss and gradient, to {check.differences[way]:.0e}")
         if is_split and not by_flags:
             say("the trainer's own smaller batch would train otherwise, so the recipe carries a plan that splits it")
 

@@ -6,8 +6,9 @@ from typing import Any, Iterable
 
 
 def models_of(trainer: Any) -> list[Any]:
-    """The trained model and its reference, without what DeepSpeed or DDP wrap them in."""
-    models = (trainer.model, getattr(trainer, "ref_model", None))
+    """The trained model and its reference or GKD's teacher, without what DeepSpeed or DDP wrap them in."""
+    teacher = getattr(trainer, "teacher_model", None) if hasattr(trainer, "generalized_jsd_loss") else None
+    models = (trainer.model, getattr(trainer, "ref_model", None), teacher)
     return [getattr(model, "_modules", {}).get("module", model) for model in models if model is not None]
 
 

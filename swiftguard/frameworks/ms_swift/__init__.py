@@ -27,7 +27,7 @@ from swiftguard.frameworks.pitfalls import idle_quantisation
 from swiftguard.frameworks.reading import FLOAT32, HALF_PRECISION_FLAGS, NO_VISION_TOWER
 from swiftguard.frameworks.writing import TrainerConfig, TrainingCommand, TrialRun
 from swiftguard.frameworks.zero import Zero
-from swiftguard.runtime.shared.rollout_rules import unlisted
+from swiftguard.runtime.shared.rollout_rules import unknown_step, unlisted
 
 SUBCOMMANDS = ("sft", "pt", "rlhf", *history.RLHF_SHORTCUTS)
 
@@ -342,6 +342,7 @@ class SwiftCommand(TrainingCommand):
     def _traits_of_rollouts(self) -> dict[str, object]:
         version, loss = self._versions.get("ms-swift"), " ".join(self._losses) or "grpo"
         found = objectives.traits_of_rollouts(self._objective, self._arguments)
+        found["unknown_rollouts"] = unknown_step("ms-swift", version, self._objective)
         return found | {"unlisted": unlisted("ms-swift", version, self._objective, loss)}
 
     def _write_trial(self, draft: Invocation, trial: TrialRun) -> None:

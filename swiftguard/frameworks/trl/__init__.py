@@ -18,7 +18,7 @@ from swiftguard.frameworks.command.topology import Topology, count_devices
 from swiftguard.frameworks.hf_trainer import TRL_CONFIG, TRL_TRAINER, ScriptCommand, source_of
 from swiftguard.frameworks.pitfalls import idle_quantisation
 from swiftguard.frameworks.trl import launching
-from swiftguard.runtime.shared.rollout_rules import unlisted
+from swiftguard.runtime.shared.rollout_rules import unknown_step, unlisted
 
 SUBCOMMANDS = ("sft", "dpo", "kto", "reward", "grpo", "rloo", "distillation")
 
@@ -78,11 +78,12 @@ class TrlCommand(ScriptCommand):
     def _traits_of_rollouts(self) -> dict[str, object]:
         """What a script sets in its code is judged in its Trainer, by the same rules."""
         task, version = self._objective, self._versions.get("trl")
+        found: dict[str, object] = {"unknown_rollouts": unknown_step("trl", version, task)}
         if self._set_in_code:
-            return {"unlisted": unlisted("trl", version, task, None)}
+            return found | {"unlisted": unlisted("trl", version, task, None)}
+        found |= objectives.traits_of_rollouts(task, self._arguments)
         if self._model_has_a_router_loss and task in ("grpo", "rloo"):
-            return {"router_loss": True}
-        found = objectives.traits_of_rollouts(task, self._arguments)
+            return found | {"router_loss": True}
         return found | {"unlisted": unlisted("trl", version, task, " ".join(self._losses) or "dapo")}
 
     @property

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator
 from ..patches import after_import, arguments_among, around, wrap
 from ..shared.plan import Plan
 from ..shared.protocol import Fault, Hooks, Reached, Resume
-from ..trainers import adapter_for
+from ..trainers import adapter_for, rollouts
 from .orders import Orders
 from .reporter import NoWayBack
 
@@ -116,7 +116,14 @@ class Attachment(Orders):
     def _evaluation_loop(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as undo:
             with self._own_work():
-                if course := self.courses.get(id(trainer)) or self._course_outside_a_training(trainer):
+                course = self.courses.get(id(trainer)) or self._course_outside_a_training(trainer)
+                if course and rollouts.generates(trainer):  # a step that is run again would generate again
+                    if id(trainer) not in self.courses and course.adapter.has_guarded_rollouts():
+                        from ..step.run import Stepper
+                        from .rollouts import RolloutGuard
+
+                        undo.enter_context(RolloutGuard(course, Stepper(course.adapter)).scoring())
+                elif course:
                     from .evaluation import EvaluationGuard
 
                     guard = self._evaluations.get(id(trainer)) or EvaluationGuard(course)

@@ -16,6 +16,7 @@ from .. import ranks
 from ..check.before import Checker, without_parts
 from ..check.comparing import Comparer
 from ..check.observing import Observer
+from ..check.rollouts import RolloutChecker
 from ..check.rules import by_rule, why_flags_differ
 from ..check.savers import without
 from ..offload import streamers
@@ -53,6 +54,7 @@ from .course import Course
 from .evaluation import EvaluationGuard
 from .orders import Orders
 from .reporter import NoWayBack, Reporter
+from .rollouts import RolloutGuard
 from .sigterm import Sigterm
 from .stopping import Stopper, take_up
 from .training import TrainingGuard
@@ -110,7 +112,7 @@ class Start:
             self._together = Together.of(self._trainer, self._undo)
         if not config:  # a rehearsal begins with all
             streamers.turn(plan.streamed_layers)
-        why_unchecked = self._adapter.why_irreversible()
+        why_unchecked = self._why_unchecked()
         if not (why_unchecked or guard or hooks.is_trial or plan.changes_steps):
             why_unchecked = "the run has no guard in its step"
         if why_unchecked:  # a rehearsal may still measure it
@@ -260,12 +262,14 @@ class Start:
             self._check = self._told(by_rule(adapter, "FSDP keeps its gradients to itself"))
             self._survives_oom = False
             return
-        checker = Checker(self._comparer, without(Plan(checkpointing=plan.checkpointing), ["checkpointing"]))
+        generates = adapter.has_guarded_rollouts()
+        typed = without(Plan(checkpointing=plan.checkpointing), ["checkpointing"])
+        checker = RolloutChecker(self._comparer) if generates else Checker(self._comparer, typed)
         self._checker = checker
 
         def check() -> Check:
             found = checker.check(rows)
-            if eval_rows is not None and not found.inconclusive:
+            if eval_rows is not None and not (found.inconclusive or generates):
                 guard = EvaluationGuard(Course(adapter, self._reporter, None, Plan(), found))
                 reasons = ranks.from_all(guard.why_whole(eval_rows))
                 found = replace(found, why_evaluation_whole=next(filter(None, reasons), None))
@@ -274,12 +278,17 @@ class Start:
         found = self._comparing(check, checker.after_a_failure)
         if checker.fault:
             self._listener.try_to_send(Fault("check", checker.fault))
-        self._survives_oom = bool(self._sharing) or not any(ranks.from_all(self._comparer.observer.has_collectives))
+        is_on_its_own = not (generates or any(ranks.from_all(self._comparer.observer.has_collectives)))
+        self._survives_oom = bool(self._sharing) or is_on_its_own
         self._check = self._told(found)
+
+    def _why_unchecked(self) -> str | None:
+        """The check of a trainer that generates runs made-up completions, and so can be undone."""
+        return None if self._adapter.has_guarded_rollouts() else self._adapter.why_irreversible()
 
     def _comparing(self, compare: Callable[[], Check], otherwise: Callable[[Exception], Check]) -> Check:
         """Sharded ranks all give it up if it fails on one."""
-        if self._adapter.why_irreversible():
+        if self._why_unchecked():
             return compare()
         with self._undone():
             if self._sharing is None:
@@ -377,6 +386,10 @@ class Start:
         if plan.streamed_layers:
             streaming.tell_the_cost(plan.streamed_layers)
         if reason or not (plan.changes_steps or (guard and can_redo)):
+            return
+        if adapter.has_guarded_rollouts():
+            weighting = getattr(self._checker, "weighting", None)
+            self._undo.enter_context(RolloutGuard(course, self._comparer.observer.stepper, weighting).training())
             return
         with self._reporter.own_work():
             training = TrainingGuard(course, self._comparer, self._checker.sample if self._checker else None)

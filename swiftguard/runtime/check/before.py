@@ -95,7 +95,7 @@ class Checker:
         """Ranks may differ by rounding, or by an OOM, so all take the verdict that allows least."""
         try:
             with self._observer.quietly():
-                own = self._check(source or self._adapter.rows(self._trainer.get_train_dataloader()))
+                own = self._check(source)
         except Unmeasurable as error:
             own = by_rule(self._adapter, str(error))
         except Exception as error:
@@ -168,8 +168,8 @@ class Checker:
         if not math.isclose(loss, self._first_loss, rel_tol=min(1e-6 + 4 * self._comparer.noise.loss, MOST_DRIFT)):
             raise Irreversible(f"the same batch gave a loss of {self._first_loss:.6g} before, and now {loss:.6g}")
 
-    def _check(self, source: Source) -> Check:
-        batch = self._first_that_runs(source)
+    def _check(self, source: Source | None) -> Check:
+        batch = self._first_that_runs(source or self._adapter.rows(self._trainer.get_train_dataloader()))
         with self._adapters_off_zero():
             typed = self._side([Cut.whole(batch)], self._typed)
             sketches = typed.take(1)[0].sketches

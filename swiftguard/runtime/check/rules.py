@@ -50,7 +50,7 @@ def why_flags_differ(adapter: TrainerAdapter, weighting: str | None, steps: floa
     trainer = adapter.trainer
     args = trainer.args
     if rollouts.generates(trainer):  # its loader fetches a whole generation, whatever the micro-batch
-        return None
+        return why_not(BATCH, rollouts.traits_of(trainer))
     by_strategy = re.search("length|rebalance", str(getattr(args, "train_sampling_strategy", "")))
     traits = {
         "drops_last": args.dataloader_drop_last,

@@ -13,7 +13,7 @@ def traits_of(task: str | None, losses: Sequence[str], number: Callable[[str, fl
         has_likelihood_term = task == "orpo" or (task == "dpo" and ("sft" in losses or number("rpo_alpha", 0) != 0))
     return {
         **{loss: loss in losses for loss in ("online_contrastive", "bnpo", "bco_pair")},
-        **{own: task == own for own in ("kto", "ppo", "gkd")},
+        **{own: task == own for own in ("kto", "ppo")},
         "aot": {"aot", "aot_pair", "aot_unpaired"}.intersection(losses),
         "likelihood_term": has_likelihood_term and str(task).upper(),
     }

@@ -1,6 +1,6 @@
 """Where a trainer that generates gives the typed gradient at a smaller micro-batch with more accumulation.
 
-No check runs such a step, so only what is listed here may change. The supervisor asks with a command's flags, and the
+No check runs a generation, so only what is listed here may change. The supervisor asks with a command's flags, and the
 runtime with a live Trainer's arguments. tests/real/test_rollouts.py trains each loss on each of its versions.
 """
 
@@ -32,6 +32,21 @@ RULES = (
     Rule("trl", "gkd", (None,), (1, 20), (1, 20)),
 )
 
+# The steps that the guard can take apart, so as to redo one without generating again.
+GUARDED = (
+    Rule("ms-swift", "grpo", (None,), (4, 6), (4, 6)),
+    Rule("ms-swift", "gkd", (None,), (4, 6), (4, 6)),
+    Rule("trl", "grpo", (None,), (0, 29), (1, 20)),
+    Rule("trl", "gkd", (None,), (0, 29), (1, 20)),
+)
+
+
+def unknown_step(package: str, version: str | None, method: str) -> str | None:
+    """Its name, unless the guard knows it. Without a version, that is left to the live Trainer."""
+    rules = [rule for rule in GUARDED if (rule.package, rule.method) == (package, method)]
+    is_known = any(version is None or _covers(rule, version) for rule in rules)
+    return None if is_known else f"{method.upper()} of {package} {version or ''}".rstrip()
+
 
 def unlisted(package: str, version: str | None, method: str, loss: str | None) -> str | None:
     """The name of what no rule covers, if none does.
@@ -49,7 +64,7 @@ def unlisted(package: str, version: str | None, method: str, loss: str | None) -
 
 
 def traits_of_options(method: str, option: Options) -> dict[str, object]:
-    """Those that tie the rows of a micro-batch together."""
+    """Those that tie the rows of a micro-batch together, or keep the guard out of the step."""
     quantile = option("top_entropy_quantile")
     return {
         "entropy_quantile": isinstance(quantile, (int, float)) and quantile < 1,
@@ -60,6 +75,8 @@ def traits_of_options(method: str, option: Options) -> dict[str, object]:
         "sdar": option("sdar_loss_coef"),
         "chord": option("chord_sft_dataset"),
         "multi_turn": option("multi_turn_scheduler"),
+        "vllm_rollouts": option("use_vllm"),
+        "remote_teacher": option("teacher_model_server") or option("use_teacher_api"),
         "liger_rollouts": option("use_liger_kernel") or option("use_liger_loss"),
     }
 

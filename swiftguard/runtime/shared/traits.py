@@ -55,9 +55,9 @@ TRAITS = {
     "aot": (BATCH, "AOT sorts the rewards within each micro-batch"),
     "kto": (BATCH, "KTO estimates its KL baseline from the micro-batch"),
     "router_loss": (BATCH, "the router's auxiliary loss balances the experts within each micro-batch"),
-    # No check runs a step that generates, so only `rollout_rules` can vouch for one.
-    "own_rollouts": (BATCH, "{} generates in a step of its own"),
-    "own_method": (BATCH, "{}"),
+    # No check runs a generation, so only `rollout_rules` can vouch for one.
+    "own_rollouts": (BATCH | GUARD, "{} generates in a step of its own"),
+    "own_method": (BATCH | GUARD, "{}"),
     "unlisted": (BATCH, "{} is not known to give the same gradient at another micro-batch"),
     "entropy_quantile": (BATCH, "top_entropy_quantile takes its threshold from the micro-batch"),
     "parallel_rollouts": (
@@ -68,9 +68,9 @@ TRAITS = {
     "samples_by_batch": (BATCH, "GKD samples its answers for each micro-batch"),
     "entropy_bonus": (BATCH, "the entropy bonus is a mean over each micro-batch's tokens"),
     "sdar": (BATCH, "SDAR's term is a mean over each micro-batch's tokens"),
-    "chord": (BATCH, "CHORD draws rows of its own for each micro-batch"),
-    "multi_turn": (BATCH, "a multi-turn rollout may give micro-batches of unequal size"),
-    "liger_rollouts": (BATCH, "Liger's loss is not known to be the same at another micro-batch"),
+    "chord": (BATCH | GUARD, "CHORD draws rows of its own for each micro-batch"),
+    "multi_turn": (BATCH | GUARD, "a multi-turn rollout may give micro-batches of unequal size"),
+    "liger_rollouts": (BATCH | GUARD, "Liger's loss is not known to be the same at another micro-batch, or redone"),
     # Megatron's losses and its sampler.
     "expert_capacity": (BATCH, "an expert's capacity, and so the tokens that are dropped, follow the micro-batch"),
     "z_loss": (BATCH, "the router's z-loss is averaged over each micro-batch"),
@@ -111,9 +111,13 @@ TRAITS = {
     "other_device": (GUARD, "it trains on {}"),
     "no_transformers": (REHEARSAL | GUARD, "its environment has no transformers"),
     "ppo": (SEARCH | GUARD, "PPO runs its own training loop"),
-    "gkd": (GUARD, "GKD has its own training step, which may generate"),
-    "generates": (GUARD, "{} generates inside the training step"),
+    "unknown_rollouts": (GUARD, "{} generates in a step that the guard does not know"),
+    "vllm_rollouts": (GUARD, "it generates with vLLM, beside which the guard has never run"),
+    "remote_teacher": (GUARD, "its teacher is a server, beside which the guard has never run"),
+    "shared_rollouts": (GUARD, "{} generates on several ranks or under ZeRO, where none can redo a step alone"),
+    "generates": (UNDO, "{} generates inside the training step"),
     "trains_on_samples": (REHEARSAL, "{}'s batches depend on what the model generates"),
+    "guarded_rollouts": (REHEARSAL, "the guard takes {}'s micro-batches as its step makes them"),
     "evaluates_samples": (
         EVAL_BATCH,
         "another evaluation batch would draw other samples, or weigh their tokens otherwise",

@@ -12,6 +12,7 @@ from ..patches import replaced
 from ..shapes import IGNORED
 from ..shared.plan import CHUNK
 from ..trainers.authors import callbacks_and_hooks, package_of, wrote_the_loss
+from . import distillation
 from .logits import LazyLogits, as_now
 from .saver import Patch, Saver, is_hooked
 from .slices import positions_in
@@ -38,11 +39,13 @@ class ChunkedLoss(Saver):
             ("swift", "get_per_token_logps", self._log_probabilities),
             ("swift", "_compute_acc", self._accuracy),
             ("trl", "compute_loss", self._loss_of_trl),
+            ("swift", "_compute_jsd_loss", functools.partial(self._distilled, distillation.of_swift)),
+            ("trl", "generalized_jsd_loss", functools.partial(self._distilled, distillation.of_trl)),
         ):
             if package_of(getattr(trainer, name, None)) == package:
                 yield trainer, name, wrapper
         file = sys.modules.get(getattr(type(trainer), "compute_loss", type).__module__)
-        if package_of(getattr(file, "entropy_from_logits", None)) == "trl":
+        if package_of(getattr(file, "entropy_from_logits", None)) in ("trl", "swift"):
             yield file, "entropy_from_logits", self._entropy
 
     def _head(self, head: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +62,8 @@ class ChunkedLoss(Saver):
                 hidden, *weights = call(hidden)
             call = torch.nn.functional.linear
         elif is_plain and not is_hooked(head):
-            weights = _weights_of(head)
+            # An offloaded teacher leaves the device before its logits are read.
+            weights = [own if torch.is_grad_enabled() else own.detach() for own in _weights_of(head)]
             call = torch.nn.functional.linear
 
         def lazily() -> LazyLogits:
@@ -89,8 +93,13 @@ class ChunkedLoss(Saver):
         with replaced(logits, wanted=logits.only_at(labels.roll(-1, -1) != IGNORED)):  # type: ignore[union-attr]
             return original(outputs, labels, *args, **kwargs)
 
+    def _distilled(self, sliced: Callable[..., Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._or_as_typed(lambda: sliced(original, *args, **kwargs), lambda: original(*args, **kwargs))
+
     def _entropy(self, original: Callable[..., Any], logits: Any, *args: Any, **kwargs: Any) -> Any:
-        is_a_metric = isinstance(logits, LazyLogits) and not (torch.is_grad_enabled() and logits.requires_grad)
+        """ms-swift builds a graph for it, and then only logs it or compares it with a threshold."""
+        has_gradient = torch.is_grad_enabled() and logits.requires_grad and package_of(original) != "swift"
+        is_a_metric = isinstance(logits, LazyLogits) and not has_gradient
         return logits.metric("entropy").to(logits.dtype) if is_a_metric else original(logits, *args, **kwargs)
 
     def _loss_of_trl(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:

@@ -134,6 +134,10 @@ class LazyLogits:
             return self._at(self.positions[..., None][index][..., 0]) if self._picks_positions(index) else None
         if name in ("split", "chunk") and not self._is_last(args[1] if len(args) > 1 else kwargs.get("dim", 0)):
             return tuple(self._at(part[..., 0]) for part in function(self.positions[..., None], *args, **kwargs))
+        if name == "div_":  # what these were sliced from stays as it was, which the check would see if that were read
+            divided = self.deferred(torch.Tensor.div, (self, *args), kwargs)
+            vars(self).update(vars(self if divided is None else divided))
+            return None if divided is None else self
         if name == "cross_entropy":
             return self._cross_entropy(function, *args, **kwargs)
         if name in _TOTALS and not args and not kwargs:
@@ -200,6 +204,17 @@ class LazyLogits:
             found = {"log_softmax": normalised, "label": label, "logsumexp": label - normalised, "sum": total}
             source._note(needed, labels, mean=total / self.sample.shape[-1], **found, **dict(zip(metrics, along)))
             return found[name].to(self.dtype, copy=True)[..., None]
+
+    def mean_with(self, other: LazyLogits, mean: Callable[[Any, Any], Any]) -> Any:
+        """Of a function that gives the `mean` over a slice of these and of the `other`. Each is one row of positions."""
+        hidden, head, weights, then = other.hidden, other.head, other.weights or (), other.then
+
+        def of_a_slice(logits: Any, rows: Any) -> tuple[Any]:
+            return (mean(logits, then(head(_rows_of(hidden, rows), *weights))).float().expand(len(rows)),)
+
+        with replaced(self.chunking, size=max(1, self.chunking.size // 2)):  # since there are two of everything
+            everywhere = torch.ones_like(self.positions, dtype=torch.bool)
+            return self._reduced(of_a_slice, everywhere, other.positions, is_summed=True)[0].mean()
 
     def _cross_entropy(self, function: Any, target: Any, reduction: str = "mean", **options: Any) -> Any:
         is_unusual = any(options.get(name) is not None for name in ("weight", "size_average", "reduce"))

@@ -69,6 +69,7 @@ class TrainerAdapter:
         steps_in_backward = "lomo" in str(args.optim).lower() or any(
             getattr(weight, "_post_accumulate_grad_hooks", None) for weight in trainer.model.parameters()
         )
+        generates = rollouts.generates(trainer)
         return {
             "odd_deepspeed": odd_deepspeed(trainer),
             "keeps_its_state": trainer.is_deepspeed_enabled and keeps_its_state(plain_optimizer(trainer)),
@@ -84,8 +85,13 @@ class TrainerAdapter:
             "static_graph": getattr(trainer.model_wrapped, "static_graph", False),
             "split_by_a_file": getattr(trainer, "splits_its_batches", False),  # of release 0.1
             "other_device": args.device.type not in ("cpu", "cuda") and args.device,
-            "generates": rollouts.generates(trainer) and "its Trainer",
+            "generates": generates and "its Trainer",
+            "shared_rollouts": generates and (args.world_size > 1 or self.is_sharded) and "its Trainer",
+            **(rollouts.traits_of(trainer) if generates else {}),
         }
+
+    def has_guarded_rollouts(self) -> bool:
+        return rollouts.generates(self.trainer) and not self.why_unguarded()
 
     def why_unguarded(self) -> str | None:
         return why_not(GUARD, self.traits())

@@ -1,4 +1,4 @@
-"""Trainers that generate in their step: telling one, and whether its micro-batch may change."""
+"""Trainers that generate in their step: telling one, and what may change in it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import sys
 from types import CodeType
 from typing import Any, Iterator
 
-from ..shared.rollout_rules import traits_of_options, unlisted
+from ..shared.rollout_rules import traits_of_options, unknown_step, unlisted
 from ..shared.traits import Traits
 
 _PACKAGES = {"trl": "trl", "swift": "ms-swift"}
@@ -22,34 +22,38 @@ _SHAPE_THE_GRADIENT = (
     *_STEP,
     *("_compute_loss", "_compute_loss_single", "_compute_loss_and_metrics", "generalized_jsd_loss"),
     *("_get_per_token_logps_and_entropies", "_generate_and_score_completions", "_prepare_batch_inputs"),
-    *("get_train_dataloader", "_get_train_sampler"),
+    *("get_train_dataloader", "_get_train_sampler", "_compute_jsd_loss"),
 )
 
 
 def generates(trainer: Any) -> bool:
     """It is built on one of the libraries' trainers that do, or the code of its step calls `generate`."""
-    return _library_trainer(trainer) is not None or "generate" in _names_in_the_step(type(trainer))
+    return kind_of(trainer) is not None or "generate" in _names_in_the_step(type(trainer))
 
 
 def traits_of(trainer: Any) -> Traits:
-    """For a trainer that generates: those that keep its batch as typed."""
-    found, name = _library_trainer(trainer), type(trainer).__name__
+    """For a trainer that generates: those that keep its batch as typed, or the guard out of its step."""
+    found, name = kind_of(trainer), type(trainer).__name__
     if found is None:
         return {"own_rollouts": name}
-    library, method = found.groups()
+    package, method = found
+    version = sys.modules["swift" if package == "ms-swift" else package].__version__
     replaced = next((own for own in _SHAPE_THE_GRADIENT if not _is_the_librarys(trainer, own)), None)
-    by_swift = library == "swift" and _option(trainer, "router_aux_loss_coef")
+    by_swift = package == "ms-swift" and _option(trainer, "router_aux_loss_coef")
     return {
         "own_method": replaced and f"{name} has its own {replaced}",
         "router_loss": getattr(trainer, "aux_loss_enabled", False) or by_swift,
-        "unlisted": unlisted(_PACKAGES[library], sys.modules[library].__version__, method, _loss(trainer)),
+        "unlisted": unlisted(package, version, method, _loss(trainer)),
+        "unknown_rollouts": unknown_step(package, version, method),
         **traits_of_options(method, lambda option: _option(trainer, option)),
     }
 
 
-def _library_trainer(trainer: Any) -> re.Match[str] | None:
+def kind_of(trainer: Any) -> tuple[str, str] | None:
+    """The package and the method of the library's trainer that it is built on, if that generates."""
     modules = (kind.__module__ for kind in type(trainer).__mro__)
-    return next(filter(None, map(_GENERATING_MODULE.fullmatch, modules)), None)
+    found = next(filter(None, map(_GENERATING_MODULE.fullmatch, modules)), None)
+    return (_PACKAGES[found[1]], found[2]) if found else None
 
 
 def _option(trainer: Any, name: str) -> Any:

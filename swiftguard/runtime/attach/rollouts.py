@@ -1,0 +1,212 @@
+"""The guard for GRPO and GKD. What was generated and rewarded is kept, and only what follows from it is redone."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from dataclasses import replace
+from typing import Any, Callable, Iterator, NamedTuple
+
+from ..patches import around, replaced, wrap
+from ..plan import allocator
+from ..plan.remedies import Remedy, Shortage, Switches
+from ..redo import oom
+from ..redo.reach import Reach
+from ..redo.snapshot import Snapshot
+from ..shapes import tokens_in, width_of
+from ..shared.protocol import Tally
+from ..step.batches import Batch
+from ..step.pieces import Cut
+from ..step.run import Call, Stepper
+from ..step.saver import why_it_fails
+from ..trainers.rollout_steps import step_of
+from .course import Course
+
+_NOTHING = Reach({}, frozenset(), 0)  # its snapshot holds only the random states
+
+
+class _MicroBatch(NamedTuple):
+    batch: Batch
+    call: Call
+    randomness: Snapshot  # from after its generation
+
+
+class RolloutGuard:
+    def __init__(self, course: Course, stepper: Stepper, weighting: str | None = None) -> None:
+        """`weighting` is that under which the check's pieces agreed."""
+        self._course = course
+        self._adapter = adapter = course.adapter
+        self._trainer = adapter.trainer
+        self._reporter = course.reporter
+        self._stepper = stepper
+        self._step = step_of(adapter.trainer)
+        guard, reasons = course.guard, course.check.savers
+        # Nothing is compared later, so the check's word is the last, also where it could measure nothing.
+        course.refuse({name: reasons[name] for name in course.plan.switches if reasons.get(name)})
+        course.plan = replace(course.plan, weighting=weighting if guard and guard.may_split else None)
+        offered = [knobs for knobs in (guard.savers if guard else ()) if all(reasons.get(own) == "" for own in knobs)]
+        # Slices come before pieces: they serve the passes without a gradient too, and draw no other random numbers.
+        self._before_pieces = Switches(adapter, [knobs for knobs in offered if "chunked_loss" in knobs])
+        self._after_pieces = Switches(adapter, [knobs for knobs in offered if "chunked_loss" not in knobs])
+        self._turns_allocator = guard is not None and {"expandable_segments": True} in guard.savers
+        self._shortage = Shortage(adapter.trainer.args.device)
+        self._kept: list[_MicroBatch] = []  # of this optimizer step
+        self._is_running = False
+        self._has_looked = False
+        self._tally = Tally()
+        self._has_retried = False
+
+    def scoring(self) -> contextlib.AbstractContextManager[None]:
+        """Guards the passes without a gradient: those of a rollout, and of an evaluation."""
+        return around(self._trainer, **{self._step.scoring: self._score})
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        base = sys.modules["transformers.trainer"].Trainer
+        usual = base.training_step
+        wrap(base, "training_step", self._train)
+        try:
+            with self.scoring():
+                yield
+        finally:
+            base.training_step = usual
+
+    def _score(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._is_running:
+            return original(*args, **kwargs)
+        randomness = Snapshot(_NOTHING)
+        keeps_logits = self._step.keeps_logits(*args, **kwargs)
+        while True:
+            try:
+                with self._stepper.savers.patched(self._course.plan, keeps_logits=keeps_logits):
+                    return original(*map(_copied, args), **kwargs)
+            except Exception as error:
+                if not self._rescue(error, randomness, None):
+                    raise
+
+    def _train(
+        self, original: Callable[..., Any], trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if trainer is not self._trainer:
+            return original(trainer, model, inputs, *args, **kwargs)
+
+        def learn(prepared: Any) -> Any:
+            with replaced(self, _is_running=True):
+                return self._step.learn(lambda own: original(trainer, model, own, *args, **kwargs), prepared)
+
+        prepared = self._step.prepared(model, inputs)
+        start = None
+        with self._reporter.own_work():
+            start = self._keep(prepared, lambda flat: learn(self._step.nested(flat)))
+        loss = self._with_rescues(start) if start and self._reporter.is_sound else learn(prepared)
+        if trainer.accelerator.sync_gradients:
+            self._end()
+        return loss
+
+    def _keep(self, prepared: Any, call: Call) -> Snapshot:
+        if not self._has_looked:  # by now the callbacks have added their hooks
+            self._has_looked = True
+            self._stepper.look_again()
+        if not self._kept:
+            self._course.plan = self._shortage.recovered(self._course.plan)
+        batch = Batch(self._step.flattened(prepared), self._trainer.args.per_device_train_batch_size, _NOTHING)
+        self._kept.append(_MicroBatch(batch, call, Snapshot(_NOTHING)))
+        return self._stepper.snapshot() if self._course.guard else self._kept[-1].randomness
+
+    def _with_rescues(self, start: Snapshot) -> Any:
+        """A backward pass that fails spoils the step's gradient, so the earlier micro-batches run again too."""
+        *earlier, last = self._kept
+        is_redone = False
+        while True:
+            self._stepper.current = None
+            try:
+                for own in earlier if is_redone else ():
+                    own.randomness.restore()
+                    with self._adapter.micro_batch(is_last=False):
+                        self._run(own)
+                if is_redone:
+                    start.restore()  # which also takes back what those have logged again
+                return self._run(last)
+            except Exception as error:
+                if self._stepper.current is None or not self._rescue(error, start, self._stepper.current[0]):
+                    raise
+            is_redone = True
+
+    def _run(self, own: _MicroBatch) -> Any:
+        cut = self._cut(own.batch)
+        (loss,) = self._stepper.run_step([cut], self._course.plan, own.call)
+        if not cut.is_whole:
+            self._tally = replace(self._tally, split=1, rows=min(_rows_in(cut), self._tally.rows or own.batch.count))
+        return loss
+
+    def _cut(self, batch: Batch) -> Cut:
+        plan = self._course.plan
+        if plan.tokens is None or tokens_in(batch.inputs) <= plan.tokens or not self._may_cut(batch):
+            return Cut.whole(batch)
+        size = max(1, plan.tokens // width_of(batch.inputs))
+        places = range(batch.count)
+        return Cut.into(batch, [places[first : first + size] for first in places[::size]], plan)
+
+    def _may_cut(self, batch: Batch) -> bool:
+        return bool(self._course.plan.weighting and batch.count > 1 and batch.can_slice)
+
+    def _rescue(self, error: Exception, start: Snapshot, cut: Cut | None) -> bool:
+        """Whether to try again. There is no `cut` in a pass without a gradient."""
+        args = self._trainer.args
+        is_oom = oom.is_oom(error, args.device)
+        if self._course.guard is None or not (is_oom or (cut and not cut.is_whole)):
+            return False
+        text = oom.described(error)
+        if cut is not None:
+            self._trainer.model.zero_grad()
+        with self._reporter.own_work():
+            start.restore()
+            oom.release()
+            if not is_oom:  # a piece may have caused it, and the typed batch be fine
+                self._course.refuse({"pieces": why_it_fails(error)})
+                self._course.plan = replace(self._course.plan, weighting=None)
+                return True
+            remedy = self._next_remedy(cut)
+            words, knobs = remedy[1:] if remedy else (None, {})
+            self._course.plan = remedy.plan if remedy else self._course.plan
+            is_evaluation = cut is None and not self._trainer.model.training
+            typed_rows = args.per_device_eval_batch_size if is_evaluation else args.per_device_train_batch_size
+            rows = _rows_in(cut) if cut and not cut.is_whole else typed_rows
+            self._reporter.rescued(text, rows, self._course.plan, words, knobs, is_evaluation)
+            self._tally = replace(self._tally, redone=self._tally.redone or int(not is_evaluation))
+            return remedy is not None
+        return False
+
+    def _next_remedy(self, cut: Cut | None) -> Remedy | None:
+        plan = self._course.plan
+        if self._turns_allocator:
+            self._turns_allocator = False
+            if allocator.turn_on(self._trainer):
+                return Remedy(plan, "with expandable_segments", {"expandable_segments": True})
+        if not self._has_retried:  # a generation leaves its cache behind
+            self._has_retried = True
+            return Remedy(plan, "with the cache emptied")
+        tokens = tokens_in(cut.pieces[0].inputs) if cut else 0
+        if remedy := self._before_pieces.turn_the_next(plan, tokens, evaluation=cut is None):
+            return remedy
+        if cut and _rows_in(cut) > 1 and self._may_cut(cut.batch):
+            return Remedy(self._shortage.lowered(plan, tokens // 2), "in smaller pieces")
+        return self._after_pieces.turn_the_next(plan, tokens, evaluation=cut is None)
+
+    def _end(self) -> None:
+        if self._tally.split or self._tally.redone:
+            self._reporter.count(self._tally)
+        self._tally = Tally(rows=self._tally.rows)
+        self._kept = []
+        self._has_retried = False
+        self._stepper.current = None
+
+
+def _rows_in(cut: Cut) -> int:
+    """In its first piece, which is its largest."""
+    return len(cut.pieces[0].places) or cut.batch.count
+
+
+def _copied(value: Any) -> Any:
+    """A loss may cut its labels in place."""
+    return {key: _copied(own) for key, own in value.items()} if type(value) is dict else value

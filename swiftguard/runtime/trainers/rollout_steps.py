@@ -1,0 +1,175 @@
+"""The steps of GRPO and GKD, taken apart: making a micro-batch, which happens once, and learning from it."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import sys
+from typing import Any, Callable, Mapping
+
+import torch
+
+from ..patches import replaced
+from ..shapes import IGNORED
+from . import rollouts
+
+_NESTED = "as the trainer holds it"
+_PROMPT = 4  # tokens of a stand-in's row
+_TOKENS = 48  # of all its completions, unless that leaves a row too few
+_LEAST_TOKENS = 8
+_STALENESS = 0.7  # of a log-probability. It is far from where a ratio is clipped, so rounding clips no other token
+
+
+class RolloutStep:
+    scoring: str  # the method that runs a model outside the step's loss, and neither generates nor rewards
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def prepared(self, model: Any, inputs: Any) -> Any:
+        """The next micro-batch, as `training_step` would get it. This may generate, and call the rewards."""
+        model.train()
+        if callable(getattr(self._trainer.optimizer, "train", None)):
+            self._trainer.optimizer.train()
+        return self._trainer._prepare_inputs(inputs)
+
+    def learn(self, step: Callable[[Any], Any], prepared: Any) -> Any:
+        """`step` is transformers' own `training_step`, below the subclasses that count steps or generate in theirs."""
+        with replaced(self._trainer, _prepare_inputs=lambda own: own):
+            return step(prepared)
+
+    def flattened(self, prepared: Mapping[str, Any]) -> dict[str, Any]:
+        """One mapping of tensors, which can be measured and cut like any batch."""
+        flat: dict[str, Any] = {}
+        keys = {}
+        for outer, part in prepared.items():
+            for inner, value in _entries(part).items() if _is_nested(part) else [(None, part)]:
+                name = inner or outer
+                keys[outer, inner] = f"{name} of {outer}" if name in flat else name
+                flat[keys[outer, inner]] = value
+
+        def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+            result = {outer: copy.copy(part) for outer, part in prepared.items() if _is_nested(part)}
+            for (outer, inner), key in keys.items():
+                (_entries(result[outer]) if inner else result)[inner or outer] = values[key]
+            return result
+
+        return {**flat, _NESTED: nested}
+
+    def nested(self, flat: Mapping[str, Any]) -> Any:
+        """New each time, since a loss may cut its labels in place."""
+        return flat[_NESTED](flat)
+
+    def keeps_logits(self, *args: Any, **kwargs: Any) -> bool:
+        """Whether `scoring` returns them, for these arguments."""
+        return False
+
+    def count_of(self, prepared: Any) -> Any:
+        """What the Trainer's loop would pass as `num_items_in_batch`."""
+        return self._trainer._get_num_items_in_batch([prepared], self._trainer.args.device)
+
+    def stand_in(self) -> dict[str, Any]:
+        """A micro-batch of short, made-up completions of unequal length. Nothing is generated or rewarded for it."""
+        args = self._trainer.args
+        rows = args.per_device_train_batch_size
+        width = _PROMPT + max(_LEAST_TOKENS, _TOKENS // rows)
+        vocabulary = self._trainer.model.get_input_embeddings().num_embeddings
+        # Special tokens, such as an image's, are among the first and the last.
+        ids = torch.randint(100, 1000, (rows, width), generator=torch.Generator().manual_seed(0)) % vocabulary
+        lengths = width - torch.arange(rows) * 3 % (_LEAST_TOKENS - 1)
+        mask = torch.arange(width) < lengths[:, None]
+        return self._made_of(ids.to(args.device), mask.long().to(args.device))
+
+    def _made_of(self, ids: Any, mask: Any) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class _Grpo(RolloutStep):
+    scoring = "_get_per_token_logps_and_entropies"
+
+    def _signals(self, *scored: Any) -> dict[str, Any]:
+        """Advantages of both signs, and an older policy that clips another share of each row."""
+        with torch.no_grad():
+            own = getattr(self._trainer, self.scoring)(self._trainer.model, *scored)[0]
+        rows, columns = (torch.arange(size, device=own.device) for size in own.shape)
+        old = own + torch.where(columns % (rows[:, None] % 4 + 3) == 0, -_STALENESS, _STALENESS).to(own.dtype)
+        advantages = torch.where(rows % 2 == 0, 1.0 + rows % 3, -0.25)
+        return {"old_per_token_logps": old, "ref_per_token_logps": old, "advantages": advantages}
+
+
+class _SwiftGrpo(_Grpo):
+    def _made_of(self, ids: Any, mask: Any) -> dict[str, Any]:
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        answered = mask[:, _PROMPT:].bool()
+        lengths = answered.sum(1)
+        batch = sys.modules["swift.rl_core.data"].GRPOBatch(
+            answered, lengths < 0, lengths, num_items_in_batch=lengths.sum(), logits_to_keep=answered.shape[1]
+        )
+        vars(batch).update(self._signals(dict(inputs), batch))
+        batch.advantages = batch.advantages[:, None] * answered
+        return {"model_inputs": inputs, "grpo_batch": batch}
+
+
+class _TrlGrpo(_Grpo):
+    def flattened(self, prepared: Mapping[str, Any]) -> dict[str, Any]:
+        tokens = torch.cat([prepared["prompt_ids"], prepared["completion_ids"]], 1)
+        return {**super().flattened(prepared), "input_ids": tokens}
+
+    def _made_of(self, ids: Any, mask: Any) -> dict[str, Any]:
+        return {
+            "prompt_ids": ids[:, :_PROMPT],
+            "prompt_mask": mask[:, :_PROMPT],
+            "completion_ids": ids[:, _PROMPT:],
+            "completion_mask": mask[:, _PROMPT:],
+            "num_items_in_batch": mask[:, _PROMPT:].sum(),
+            **self._signals(ids, mask, ids.shape[1] - _PROMPT),
+        }
+
+
+class _SwiftGkd(RolloutStep):
+    scoring = "compute_loss"
+
+    def _made_of(self, ids: Any, mask: Any) -> dict[str, Any]:
+        module = sys.modules["swift.rlhf_trainers.gkd_trainer"]
+        inputs = _labelled(ids, mask)
+        batch = module.GKDBatch(data_source=module.DataSource.DATASET)
+        return {"model_inputs": inputs, "gkd_batch": batch, "teacher_model_inputs": dict(inputs)}
+
+
+class _TrlGkd(RolloutStep):
+    scoring = "prediction_step"
+
+    def keeps_logits(self, *args: Any, **kwargs: Any) -> bool:
+        return not (args[2] if len(args) > 2 else kwargs["prediction_loss_only"])
+
+    def _made_of(self, ids: Any, mask: Any) -> dict[str, Any]:
+        return {**_labelled(ids, mask), "prompts": ids[:, :_PROMPT]}
+
+
+_STEPS = {
+    ("ms-swift", "grpo"): _SwiftGrpo,
+    ("ms-swift", "gkd"): _SwiftGkd,
+    ("trl", "grpo"): _TrlGrpo,
+    ("trl", "gkd"): _TrlGkd,
+}
+
+
+def step_of(trainer: Any) -> RolloutStep:
+    """For a trainer that generates, and whose traits allow the guard."""
+    kind = rollouts.kind_of(trainer)
+    assert kind is not None
+    return _STEPS[kind](trainer)
+
+
+def _labelled(ids: Any, mask: Any) -> dict[str, Any]:
+    labels = ids.masked_fill(mask == 0, IGNORED)
+    labels[:, :_PROMPT] = IGNORED
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+
+
+def _is_nested(part: Any) -> bool:
+    return isinstance(part, Mapping) or dataclasses.is_dataclass(part)
+
+
+def _entries(part: Any) -> Any:
+    return part if isinstance(part, Mapping) else vars(part)
