@@ -16,7 +16,8 @@ Found = Trial | Settings | None  # the trial to run next, the settings that were
 SWITCHES = [
     name
     for name, knob in KNOBS.items()
-    if (knob.on or getattr(Settings, name) is False) and name not in ("expandable_segments", "streamed_layers", "offload")
+    if (knob.on or getattr(Settings, name) is False)
+    and name not in ("expandable_segments", "streamed_layers", "offload")
 ]
 SCALING_KNOBS = ("max_pixels", "max_frames")  # they keep every example and label
 _BEFORE_SHARDING = [name for name in takewhile(lambda name: name != "zero_stage", KNOBS) if name in SWITCHES]

@@ -25,12 +25,19 @@ EVALUATED = {"short": "evaluation", "eval_strategy": "steps", "eval_steps": 1, "
 TAKEN = {"longest": 24, "short": "backward", "room": 400, "max_steps": 3}
 DROPOUT = {
     SWIFT: {"lora_dropout": 0.3},
-    **dict.fromkeys((OLD_TRL, NEW_TRL), {"model_init_kwargs": {"attention_dropout": 0.3}}),
+    OLD_TRL: {"model_init_kwargs": {"attention_dropout": 0.3}},
+    NEW_TRL: {"model_init_kwargs": {"attention_dropout": 0.3}},
 }
 SPLIT = {
     **GRPO,
-    **{"longest": 60, "short": "learning", "room": 110, "savers": [], "beta": 0.1, "num_iterations": 2},
-    **{"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1},
+    "longest": 60,
+    "short": "learning",
+    "room": 110,
+    "savers": [],
+    "beta": 0.1,
+    "num_iterations": 2,
+    "per_device_train_batch_size": 4,
+    "gradient_accumulation_steps": 1,
 }
 
 IN_SLICES = {
@@ -58,8 +65,11 @@ REDONE = {
     trainer: {
         "grpo-taken": {**GRPO, **TAKEN, **DROPOUT[trainer], "beta": 0.1, "samples": True},
         "grpo-taken-between": {
-            **{**GRPO, **TAKEN, **DROPOUT[trainer]},
-            **{"per_device_train_batch_size": 2, "steps_per_generation": 1},
+            **GRPO,
+            **TAKEN,
+            **DROPOUT[trainer],
+            "per_device_train_batch_size": 2,
+            "steps_per_generation": 1,
         },
         "gkd-taken": {**GKD, **TAKEN, "lmbda": 1.0},
     }
@@ -83,7 +93,12 @@ IN_PIECES = {
     for trainer, losses in SPLITTING.items()
 }
 IN_PIECES[NEW_TRL]["pieces-gkd"] = {
-    **{**GKD, "longest": 30, "short": "learning", "room": 170, "savers": [], "lmbda": 0.0},
+    **GKD,
+    "longest": 30,
+    "short": "learning",
+    "room": 170,
+    "savers": [],
+    "lmbda": 0.0,
     "per_device_train_batch_size": 4,
 }
 NEVER_IN_PIECES = {

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from examples.tiny import rig
 from tests.emulator import Card
 from tests.emulator.workspace import EmulatedWorkspace
 
@@ -19,7 +18,9 @@ ROOT = SCRIPTS.parents[2]
 def test_it_holds(case, once):
     def run(folder):
         argv = ["python", "-X", "faulthandler", ROOT / "tests/parts/scripts/run_cases.py", "weights"]
-        result = EmulatedWorkspace(folder, Card(8192), shapes=False).plain(*argv, env={"PYTHONPATH": f"{ROOT}:{SCRIPTS}"})
+        result = EmulatedWorkspace(folder, Card(8192), shapes=False).plain(
+            *argv, env={"PYTHONPATH": f"{ROOT}:{SCRIPTS}"}
+        )
         (folder / "result.json").write_text(json.dumps([result.returncode, result.stdout, result.stderr]))
 
     code, output, errors = json.loads((once(["streamed weights"], run) / "result.json").read_text())

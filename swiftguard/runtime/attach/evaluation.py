@@ -99,7 +99,9 @@ class EvaluationGuard:
         batch = Batch(inputs, self._trainer.args.per_device_eval_batch_size, stepper.reach, self._keeper.latest)
         self._keeper.forget_all_but(self._trainer.args.world_size)
         together = self._together
-        start = joint_start = None
+        start = None
+        joint_start = None
+        cut: Cut
 
         def work() -> Any:
             nonlocal cut

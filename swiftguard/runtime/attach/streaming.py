@@ -27,7 +27,8 @@ _warn = logging.getLogger("swiftguard").warning
 def install(modeling_utils: Any) -> None:
     model = modeling_utils.PreTrainedModel
     if not (hasattr(modeling_utils, "LoadStateDictConfig") and hasattr(modeling_utils, "_get_device_map")):
-        return _refuse("this version of transformers loads its weights in another way")
+        _refuse("this version of transformers loads its weights in another way")
+        return
     wrap(model, "_load_pretrained_model", _load)
     model._load_pretrained_model = staticmethod(model._load_pretrained_model)
     wrap(modeling_utils, "_get_device_map", _device_map)
@@ -59,7 +60,9 @@ def _device_map(original: Callable[..., Any], model: Any, asked: Any, most: Any,
     return original(model, {"": 0} if is_one_card and not quantiser and main_stack(model) else asked, most, quantiser)
 
 
-def _load(original: Callable[..., Any], model: Any, state: Any, files: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+def _load(
+    original: Callable[..., Any], model: Any, state: Any, files: Any, config: Any, *args: Any, **kwargs: Any
+) -> Any:
     """`model` has no values yet. All but the matrices go where they were sent, and are initialised as typed."""
     stack = main_stack(model)
     places = {torch.device("meta" if own == "disk" else own) for own in (config.device_map or {"": "cpu"}).values()}

@@ -92,6 +92,6 @@ class RolloutChecker(Checker):
             base = sys.modules["transformers.trainer"].Trainer
             return base.training_step(trainer, trainer.model_wrapped, prepared, count)
 
-        with replaced(trainer, current_gradient_accumulation_steps=1), self._padded():
-            with self._adapter.micro_batch(is_last=False):
-                yield lambda inputs: self._step.learn(step, self._step.nested(inputs))
+        is_alone = replaced(trainer, current_gradient_accumulation_steps=1)
+        with is_alone, self._padded(), self._adapter.micro_batch(is_last=False):
+            yield lambda inputs: self._step.learn(step, self._step.nested(inputs))

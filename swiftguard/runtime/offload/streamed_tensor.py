@@ -65,7 +65,8 @@ class StreamedTensor(torch.Tensor):  # type: ignore[misc,unused-ignore]
     def data(self, value: Any) -> None:
         """torch's own would take the new shape, and leave the old values."""
         if value.device != self.device:
-            return become(self, value)
+            become(self, value)
+            return
         if not isinstance(value, StreamedTensor):
             value = StreamedTensor.of(Matrix(self.matrix.streamer, self.matrix.layer, value))
         torch.Tensor.data.__set__(self, value)

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from .visits import Streamer
-
-LOADED: weakref.WeakSet[Streamer] = weakref.WeakSet()
+LOADED: weakref.WeakSet[Any] = weakref.WeakSet()  # each a `visits.Streamer`
 
 
 def turn(count: int | None) -> None:

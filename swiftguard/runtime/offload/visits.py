@@ -105,7 +105,9 @@ class Streamer:
 
     def resident_size(self, count: int) -> int:
         streamed = self._spread(count)
-        return sum(own.host.nbytes for number, layer in enumerate(self.layers) if number not in streamed for own in layer)
+        return sum(
+            own.host.nbytes for number, layer in enumerate(self.layers) if number not in streamed for own in layer
+        )
 
     def turn(self, count: int) -> None:
         if min(count, len(self.layers)) == len(self._streamed):

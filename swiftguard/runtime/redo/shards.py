@@ -148,7 +148,7 @@ class Noted:
 
 def _copies_from(level: list[Any]) -> list[tuple[Any, Any]]:
     """Of every container that these lead to, and of the attributes of DeepSpeed's objects, whose names drift."""
-    copies = []
+    copies: list[tuple[Any, Any]] = []
     seen = set()
     for value in level:  # which grows
         if id(value) in seen:

@@ -1,4 +1,4 @@
-"""GKD's loss in slices. The trainer's own function gets one slice of the student's and the teacher's logits at a time."""
+"""GKD's loss in slices. The trainer's own function gets the student's and the teacher's logits a slice at a time."""
 
 from __future__ import annotations
 

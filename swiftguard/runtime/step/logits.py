@@ -206,7 +206,7 @@ class LazyLogits:
             return found[name].to(self.dtype, copy=True)[..., None]
 
     def mean_with(self, other: LazyLogits, mean: Callable[[Any, Any], Any]) -> Any:
-        """Of a function that gives the `mean` over a slice of these and of the `other`. Each is one row of positions."""
+        """`mean` gives that of a slice of these and of the `other`. Each is one row of positions."""
         hidden, head, weights, then = other.hidden, other.head, other.weights or (), other.then
 
         def of_a_slice(logits: Any, rows: Any) -> tuple[Any]:

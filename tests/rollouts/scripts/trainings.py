@@ -1,6 +1,6 @@
 """python trainings.py PACKAGE CASES: each case trains alone, and under the guard in little memory.
 
-CASES is JSON, with the keywords of `train` by name. Each run is a fork, so that the imports are paid for once. It leaves
+CASES is JSON, with the keywords of `train` by name. Each run is a fork, so imports are paid for once. It leaves
 its gradients, its log and what `sampling` notes in NAME/alone or NAME/guarded, and the guard's events in the latter.
 """
 
@@ -129,7 +129,7 @@ def in_trl(method, options, run):
 
 
 def train(is_guarded, method, longest, short=None, room=None, savers=("chunked_loss",), samples=False, **options):
-    """`short` says when memory is, and `room` how many MiB are then left. With `samples`, the model really generates."""
+    """`short` says when memory is, and `room` how many MiB are left. With `samples`, the model really generates."""
     sampling.LONGEST["tokens"] = longest
     vars(APART).update(short=is_guarded and short, room=room, step=0, gradients=[])
     if samples:

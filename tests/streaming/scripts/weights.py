@@ -135,9 +135,8 @@ def case_autocast_and_inference_mode_give_the_same():
 
 def case_adapters_that_read_or_change_their_base_give_the_same():
     for options in ({"use_dora": True}, {"init_lora_weights": "pissa"}, {"init_lora_weights": "olora"}):
-        with mock.patch("torch.linalg.svd", on_the_cpu(torch.linalg.svd)):
-            with mock.patch("torch.linalg.qr", on_the_cpu(torch.linalg.qr)):
-                resident, streamed = (adapted(model, **options) for model in pair())
+        with mock.patch.multiple(torch.linalg, svd=on_the_cpu(torch.linalg.svd), qr=on_the_cpu(torch.linalg.qr)):
+            resident, streamed = (adapted(model, **options) for model in pair())
         assert len(matrices(streamed)) == 7 * DEPTH
         assert_equal(step(streamed), step(resident))
 
@@ -150,7 +149,7 @@ def on_the_cpu(function):
 def case_a_merged_model_is_saved_as_the_resident_one_and_its_files_stay():
     stored = {name: own.clone() for name, own in load_file("llama/model.safetensors").items()}
     for is_safe in (False, True):
-        for name, model in zip(("resident", "streamed"), map(adapted, pair())):
+        for name, model in zip(("resident", "streamed"), map(adapted, pair()), strict=True):
             step(model)
             merged = model.merge_and_unload(safe_merge=is_safe)
             merged.save_pretrained(name)
