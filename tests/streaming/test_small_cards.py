@@ -6,8 +6,9 @@ import pytest
 
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
+from swiftguard.emulator import Card
 from tests.cuda.scenarios import assert_peak_holds
-from tests.emulator import Card, hollow
+from tests.emulator import hollow
 from tests.emulator.workspace import TINY, command
 from tests.guard.checks import assert_same_training, starts
 from tests.streaming.adapters import assert_same_adapter

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.emulator import Card
+from swiftguard.emulator import Card
 from tests.emulator.workspace import EmulatedWorkspace
 
 SCRIPTS = Path(__file__).with_name("scripts")
