@@ -150,7 +150,7 @@ def test_explain_trains_nothing_and_imports_nothing_heavy(machine):
         ("--no-rehearse", "", "none, since --no-rehearse", "on: heavy batches are split, and"),
         ("--no-step-guard", "", "in a launch of its own", "off, since --no-step-guard"),
         ("--keep batch_size", "", "in the real launch", "on: a step that runs out of memory is done again, but no"),
-        ("", "--deepspeed zero2", "in a launch of its own", "on: heavy batches are split before the step"),
+        ("", "--deepspeed zero2", "in the real launch", "on: heavy batches are split, and"),
         ("", "--streaming true", "in a launch of its own", "on: a step that runs out of memory is done again, but no"),
         ("", "--torch_compile true", "in a launch of its own", "off, since"),
     ],

@@ -15,7 +15,7 @@ def test_a_trait_forbids_only_what_its_row_says_and_only_if_it_holds():
 
 
 def test_the_order_of_the_table_chooses_the_reason():
-    assert "FSDP" in why_not(GUARD, {"compiled": True, "fsdp": True})
+    assert "FSDP" in why_not(GUARD, {"compiled": True, "odd_fsdp": "FSDP 1"})
 
 
 def test_a_value_goes_into_its_reason_as_it_is():

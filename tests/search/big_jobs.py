@@ -33,8 +33,8 @@ class MegatronWorld(World):
         gradients = self.trained // size
         return replace(parts, weights=parts.weights // size, gradients=gradients, optimizer=parts.optimizer // 4)
 
-    def measure(self, settings, batch, evaluation=False):
-        measure = super().measure(settings, batch, evaluation)
+    def measure(self, settings, batch, evaluation=False, plan=None):
+        measure = super().measure(settings, batch, evaluation, plan)
         recomputes = settings.recompute == "full" and not evaluation
         taken = (measure.peaks[0] - self.resident(settings)) // settings.tensor_parallel // (4 if recomputes else 1)
         return replace(measure, peaks=(self.resident(settings) + taken,))

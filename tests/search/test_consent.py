@@ -90,8 +90,8 @@ def test_the_percent_that_accepts_a_loss(rows, of, percent):
 class CoarseWorld(World):
     """Its heap grows in large steps, so light batches all read alike."""
 
-    def measure(self, settings, batch, evaluation=False):
-        exact = super().measure(settings, batch, evaluation)
+    def measure(self, settings, batch, evaluation=False, plan=None):
+        exact = super().measure(settings, batch, evaluation, plan)
         return replace(exact, peaks=(max(exact.peaks[0], exact.resident[0] + 150 * MIB),))
 
 

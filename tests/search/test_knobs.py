@@ -51,8 +51,8 @@ BISECTED = {
 
 
 class FsdpWorld(World):
-    def measure(self, settings, batch, evaluation=False):
-        found = super().measure(settings, batch, evaluation)
+    def measure(self, settings, batch, evaluation=False, plan=None):
+        found = super().measure(settings, batch, evaluation, plan)
         whole_gradients = 12 * GIB * (settings.grad_accum > 1 and settings.gradient_sync == "each-step")
         return replace(
             found, peaks=(found.peaks[0] + whole_gradients,), resident=(found.resident[0] + whole_gradients,)

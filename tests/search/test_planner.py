@@ -182,7 +182,7 @@ def test_no_launch_goes_to_a_stage_whose_model_state_alone_is_too_large():
     world = World(job_of(LEAN, ranks=8), [100] * 16, weights=16 * GIB, trained=16 * GIB)
     result = search(world, Policy())
     assert changes(result, world) == {"zero_stage": 3}
-    assert result.launches == 3
+    assert result.launches == 2
 
 
 def test_headroom_yields_to_data():
