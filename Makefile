@@ -11,7 +11,7 @@ LOCKS ?= $(basename $(notdir $(wildcard tests/envs/*.in)))
 PYTEST := $(BIN)/pytest -n 3 --dist load --maxschedchunk 1 --durations 15
 LATER := trainer(env='swift2') or trainer(env='swift3') or extended
 
-.PHONY: demo demo-gpu test quick lint test-versions lock gpu-check gpu-wheels bench bench-speed bench-cuda bench-size bench-savers bench-checks bench-rehearsal bench-overhead bench-preemption recipes dist FORCE
+.PHONY: demo demo-gpu test quick lint test-versions lock gpu-check gpu-wheels bench bench-speed bench-cuda bench-size bench-savers bench-checks bench-rehearsal bench-overhead bench-preemption bench-sharded recipes dist FORCE
 
 demo: .venv/installed $(call trainers,swift4)
 	$(BIN)/python -m examples.demo
@@ -84,6 +84,9 @@ bench-overhead: .venv/installed
 bench-preemption: .venv/installed $(call trainers,swift4)
 	$(BIN)/python -m benchmarks.preemption $(ARGS)
 
+bench-sharded: .venv/installed $(call trainers,swift4)
+	$(BIN)/python -m benchmarks.sharded $(ARGS)
+
 recipes: .venv/installed $(call trainers,swift4 vision)
 	$(BIN)/python -m recipes.regenerate $(ARGS)
 
@@ -97,12 +100,13 @@ dist: .venv/installed
 
 # Not environments, but folders that a test adds to one: DeepSpeed to the CUDA one, and the others to swift4.
 # torchaudio's compiled parts do not load beside the CPU build of torch, and LLaMA-Factory only imports it.
-LAYERS := deepspeed trl bitsandbytes llamafactory axolotl
+LAYERS := deepspeed deepspeed-oldest trl bitsandbytes llamafactory axolotl
 $(call trainers,deepspeed): $(call trainers,vision)
 $(call trainers,$(filter-out deepspeed,$(LAYERS))): $(call trainers,swift4)
+$(call trainers,deepspeed-oldest): BUILD_FLAGS := --no-build-isolation # its setup.py imports torch
 $(call trainers,$(LAYERS)): $(SWIFTGUARD_ENVS)/%/lock.txt: tests/envs/%.txt FORCE
 	@cmp -s $< $@ || { set -ex; rm -rf $(@D); DS_ACCELERATOR=cpu $(dir $(filter %/lock.txt,$^))bin/pip install \
-		--quiet --no-deps --no-compile --target $(@D) -r $<; rm -f $(@D)/torchaudio/lib/*.so; cp $< $@; }
+		--quiet --no-deps --no-compile $(BUILD_FLAGS) --target $(@D) -r $<; rm -f $(@D)/torchaudio/lib/*.so; cp $< $@; }
 
 # By content, not by date, since a fresh clone is always newer. The second install is for a machine whose build of
 # torch needs more than the CPU build that was locked.

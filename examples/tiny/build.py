@@ -64,7 +64,7 @@ def save_text_model(folder, *, hidden=96, layers=3, vocabulary=VOCABULARY):
     save_tokenizer(folder, vocabulary, TEXT_SPECIALS)
 
 
-def save_vision_model(folder):
+def save_vision_model(folder, *, layers=2, intermediate=64):
     import torch
     from transformers import Qwen2VLConfig, Qwen2VLForConditionalGeneration
 
@@ -72,8 +72,8 @@ def save_vision_model(folder):
     text = {
         "vocab_size": QWEN_VL_VOCABULARY,
         "hidden_size": 32,
-        "intermediate_size": 64,
-        "num_hidden_layers": 2,
+        "intermediate_size": intermediate,
+        "num_hidden_layers": layers,
         "num_attention_heads": 2,
         "num_key_value_heads": 2,
         "max_position_embeddings": 32_768,

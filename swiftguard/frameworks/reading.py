@@ -321,10 +321,16 @@ class CommandReader(ABC):
         return {"activation_offload": "the run is in host memory already"} if self._visible == 0 else {}
 
     def _unstreamed(self, job: Job, found: traits.Traits) -> dict[str, str]:
+        arguments = self._arguments
+        is_another_kind = (
+            arguments.text("quantization_bit", "quant_bits", "bits") not in (None, "4")
+            or arguments.text("quant_method") not in (None, "bnb")
+            or arguments.boolean("load_in_8bit")
+        )
         has_a_reference = self._objective in _WITH_A_REFERENCE
         own = {
             "nothing_frozen": job.trains_all_weights and not has_a_reference,
-            "quantised": self._quantises() or self._model.quantised,
+            "odd_quantisation": self._model.quantised or (self._quantises() and is_another_kind),
             "several_cards": found.get("spread_model") and (self._visible or 0) > 1,
             "older_loader": (self._transformers or ()) < _STREAMED_SINCE,
             "own_loader": job.variant in _OWN_LOADERS and job.variant,

@@ -9,6 +9,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 WITHOUT_DEPENDENCIES = {
     "deepspeed",
+    "deepspeed-oldest",
     "trl",
     "bitsandbytes",
     "llamafactory",

@@ -6,10 +6,11 @@ import pytest
 
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
-from tests.guard.checks import assert_same_training, on, starts
-from tests.guard.test_rescues import FAST, rescues, zero_flags
+from tests.guard.checks import FAST, assert_same_training, on, rescues, starts, zero_flags
 from tests.real.checks import processes_in, two_ranks
 from tests.real.test_fsdp import CPU_FSDP
+
+pytestmark = pytest.mark.extended
 
 STEPS = 6
 TAKEN = {"TAKE": "5:forward", "TAKE_STEPS": "2", "TAKE_RANK": "1", "TAKE_ALL_BUT_MIB": "150", **rig.NO_HEAP}
@@ -18,7 +19,6 @@ FSDP2 = {"fsdp_version": 2, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "cpu_r
 
 def preparing(device):
     def prepare(folder):
-        device.patch_deepspeed(folder)
         (folder / "cpu_fsdp.py").write_text(CPU_FSDP)
         (folder / "fsdp.json").write_text(json.dumps({"fsdp": "full_shard auto_wrap", "fsdp_config": FSDP2}))
         imports = "import os, note_weights\nif 'TAKE' in os.environ: import take_memory\n"
@@ -27,7 +27,7 @@ def preparing(device):
         (folder / "fsdp_script.py").write_text("import cpu_fsdp\n" + (folder / "script.py").read_text())
 
     prepare(device.folder)
-    device.more_host_mib = 900
+    device.room_mib = 900
     return prepare
 
 
@@ -72,7 +72,6 @@ def test_it_starts_once_as_typed_and_loses_no_step_when_memory_is_taken(device, 
     command = command_for(device, trainer, sharding)
     unlimited = device.unlimited(command, environment(device, sharding), prepare)
     result = succeeded(device.guarded(*command, env=environment(device, sharding) | TAKEN))
-    print(*(line for line in result.stderr.splitlines() if line.startswith("swiftguard")), sep="\n")
     assert starts(result) == 1
     assert "swiftguard: warning" not in result.stderr
     assert min(rescues(result)) == "step 5"

@@ -38,6 +38,10 @@ class Run:
         return {(event["logged"], name): value for event in logs for name, value in event["numbers"].items()}
 
     @property
+    def losses(self):
+        return {key: value for key, value in self.numbers.items() if key[1] in ("loss", "eval_loss", "grad_norm")}
+
+    @property
     def said(self):
         return "\n".join(event["said"] for event in self.events("said"))
 

@@ -1,6 +1,8 @@
 """Real ms-swift on emulated cards that cannot hold the model."""
 
+import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -11,36 +13,61 @@ from tests.cuda.scenarios import assert_peak_holds
 from tests.emulator import hollow
 from tests.emulator.workspace import TINY, command
 from tests.guard.checks import assert_same_training, starts
+from tests.real.checks import two_ranks
 from tests.streaming.adapters import assert_same_adapter
 
 pytestmark = [pytest.mark.trainer(env="vision"), pytest.mark.extended]
 SCRIPTS = Path(__file__).with_name("scripts")
-SMALL = Card(1400, context_mib=1092)  # leaves 180 MiB, and the tall model takes 184
 EVERY_TWO_STEPS = ["--eval_strategy", "steps", "--eval_steps", 2, "--save_strategy", "steps", "--save_steps", 2]
-TALL = [*TINY, "--model", "./tall", "--dataset", "rows.jsonl", "--val_dataset", "held-out.jsonl", *rig.batch(2, 1)]
-TALL += [*EVERY_TWO_STEPS, "--learning_rate", "1e-3", "--lora_rank", 2]
 
 
-def with_the_tall_model(workspace):
+class Kind(NamedTuple):
+    flags: str
+    room_mib: int = 180  # the tall model takes 184
+    data: str = ""
+    task: str = "sft"
+    ranks: int = 1
+
+    def command(self):
+        data = ["--dataset", f"rows{self.data}.jsonl", "--val_dataset", f"held-out{self.data}.jsonl"]
+        rest = [*EVERY_TWO_STEPS, *rig.batch(2 // self.ranks, 1), "--learning_rate", "1e-3", "--lora_rank", 2]
+        plugins = ["--external_plugins", "plain_bitsandbytes.py", *(["gloo.py"] if self.ranks > 1 else [])]
+        return ["swift", self.task, *TINY[2:], *data, *rest, *self.flags.split(), *plugins]
+
+
+KINDS = {
+    "sft": Kind("--model ./tall"),
+    "dpo": Kind("--model ./tall --rlhf_type dpo", data="-pairs", task="rlhf"),
+    "qlora": Kind("--model ./taller --quant_method bnb --quant_bits 4", room_mib=100),
+    "vision": Kind("--model ./tall-vl --model_type qwen2_vl --template qwen2_vl", room_mib=230, data="-images"),
+    "ddp": Kind("--model ./tall --ddp_backend gloo", ranks=2),
+}
+
+
+def with_the_tall_models(workspace):
     rig.link_output(workspace.folder, SCRIPTS / "tall.py", env=rig.environment("vision"))
+    shutil.copy(SCRIPTS / "plain_bitsandbytes.py", workspace.folder)
     return workspace
 
 
-def test_it_is_the_resident_training_through_a_redone_step_and_a_resume(cards):
-    resident, small = (with_the_tall_model(cards(card, shapes=False)) for card in (8, SMALL))
-    succeeded(resident.plain(*TALL))
-    result = succeeded(small.guarded("--recipe", "r.yaml", "--headroom", 3, *TALL))
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_it_is_the_resident_training_through_a_redone_step_and_a_resume(cards, kind):
+    card = Card(1400, context_mib=1272 - kind.room_mib)  # transformers cannot load onto one of under 1.2 GiB
+    resident, small = (with_the_tall_models(cards(*[own] * kind.ranks, shapes=False)) for own in (8, card))
+    env = {"PYTHONPATH": str(rig.ENVS / "bitsandbytes"), **(two_ranks() if kind.ranks > 1 else {})}
+    succeeded(resident.plain(*kind.command(), env=env))
+    result = succeeded(small.guarded("--recipe", "r.yaml", "--headroom", 3, *kind.command(), env=env))
     recipe = small.recipe()
     assert starts(result) == 2
-    assert 1 < recipe["plan"]["streamed_layers"] < 12
+    assert recipe["settings"]["streamed_layers"]
     assert_same_training(small.folder, resident.folder, 1e-5)
     (wanted,) = resident.folder.glob("out/*/checkpoint-4")
     assert_same_adapter(*small.folder.glob("out/*/checkpoint-4"), wanted, 1e-5)
 
     (checkpoint,) = small.folder.glob("out/*/checkpoint-2")
-    again = ["--output_dir", "again", "--resume_from_checkpoint", checkpoint]
-    again += ["--external_plugins", SCRIPTS / "fill_the_card.py"]
-    result = succeeded(small.plain(*recipe["command"], *again, env=recipe["env"]))
+    again = [SCRIPTS / "fill_the_card.py", "--output_dir", "again", "--resume_from_checkpoint", checkpoint]
+    plugins = kind.command()[kind.command().index("--external_plugins") :]
+    result = succeeded(small.plain(*recipe["command"], *plugins, *again, env=env | recipe["env"]))
     assert "step 4 ran out of memory, and is done again with every layer streamed" in result.stderr
     assert_same_adapter(*small.folder.glob("again/*/checkpoint-4"), wanted, 1e-5)
 

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from examples.tiny import rig
 from swiftguard.emulator import Card
 from tests.emulator.workspace import EmulatedWorkspace
 
 SCRIPTS = Path(__file__).with_name("scripts")
 ROOT = SCRIPTS.parents[2]
+BITSANDBYTES = rig.ENVS / "bitsandbytes"
 
 
 @pytest.mark.trainer(env="vision")
@@ -19,7 +21,7 @@ def test_it_holds(case, once):
     def run(folder):
         argv = ["python", "-X", "faulthandler", ROOT / "tests/parts/scripts/run_cases.py", "weights"]
         result = EmulatedWorkspace(folder, Card(8192), shapes=False).plain(
-            *argv, env={"PYTHONPATH": f"{ROOT}:{SCRIPTS}"}
+            *argv, env={"PYTHONPATH": f"{ROOT}:{SCRIPTS}:{BITSANDBYTES}"}
         )
         (folder / "result.json").write_text(json.dumps([result.returncode, result.stdout, result.stderr]))
 

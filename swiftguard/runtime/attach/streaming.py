@@ -5,16 +5,17 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
+import sys
 from typing import Any, Callable
 from unittest import mock
 
 import torch
 
-from ..offload import streamers
+from ..offload import four_bit, streamers
 from ..offload.streamed_tensor import StreamedTensor, become
 from ..offload.visits import Matrix, Streamer
 from ..offload.weight_store import STORE, is_mapped, on_the_host
-from ..patches import after_import, wrap
+from ..patches import after_import, replaced, wrap
 from ..step.savers import main_stack
 from ..weights import models_of
 
@@ -57,7 +58,12 @@ def _refuse(reason: str) -> None:
 def _device_map(original: Callable[..., Any], model: Any, asked: Any, most: Any, quantiser: Any) -> Any:
     """`auto` would leave on the host what one card cannot hold, in a way that no Trainer can train."""
     is_one_card = isinstance(asked, str) and torch.cuda.device_count() == 1
-    return original(model, {"": 0} if is_one_card and not quantiser and main_stack(model) else asked, most, quantiser)
+    is_streamed = is_one_card and _takes(quantiser) and main_stack(model)
+    return original(model, {"": 0} if is_streamed else asked, most, quantiser)
+
+
+def _takes(quantiser: Any) -> bool:
+    return quantiser is None or four_bit.can_stream(quantiser)
 
 
 def _load(
@@ -68,7 +74,7 @@ def _load(
     places = {torch.device("meta" if own == "disk" else own) for own in (config.device_map or {"": "cpu"}).values()}
     device = places.pop()
     reasons = {
-        "the weights are quantised": config.hf_quantizer is not None,
+        "its quantisation is not the 4 bits of a recent bitsandbytes": not _takes(config.hf_quantizer),
         "the model is spread over several devices": places or device.type not in ("cpu", "cuda"),
         f"{type(model).__name__} has no list of layers that can be checkpointed": not stack,
     }
@@ -78,18 +84,30 @@ def _load(
     setattr(stack, _MARK, True)
     if device.type == "cpu":  # they are streamed once it is moved
         return original(model, state, files, config, *args, **kwargs)
-    matrices = {id(weight) for weight in stack.parameters() if weight.ndim > 1}
-    names = [name for name, weight in model.named_parameters() if id(weight) in matrices]
-    config = dataclasses.replace(config, device_map={"": device, **dict.fromkeys(names, "cpu")})
+    if config.hf_quantizer:
+        hook = _streaming_once_quantised(stack, device)
+    else:
+        hook = _spare_the_host
+        matrices = {id(weight) for weight in stack.parameters() if weight.ndim > 1}
+        names = [name for name, weight in model.named_parameters() if id(weight) in matrices]
+        config = dataclasses.replace(config, device_map={"": device, **dict.fromkeys(names, "cpu")})
     # One weight at a time, or those that are cast would pile up before the hook saw them.
     in_turn = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
-    with in_turn, torch.nn.modules.module.register_module_parameter_registration_hook(_spare_the_host):
+    no_warm_up = replaced(sys.modules["transformers.modeling_utils"], caching_allocator_warmup=lambda *_, **__: None)
+    with in_turn, no_warm_up, torch.nn.modules.module.register_module_parameter_registration_hook(hook):
         result = original(model, state, files, config, *args, **kwargs)
     _stream(stack, device)
     return result
 
 
-def _spare_the_host(module: Any, name: str, weight: Any) -> None:
+def _streaming_once_quantised(stack: Any, device: Any) -> Callable[[Any, str, Any], Any]:
+    """Each weight is quantised on the card as typed, and leaves before the next comes."""
+    streamer = Streamer(torch.empty(0, device=device).device, len(stack))
+    layers = {module: number for number, layer in enumerate(stack) for module in layer.modules()}
+    return lambda module, _, weight: four_bit.streamed(weight, streamer, layers[module]) if module in layers else None
+
+
+def _spare_the_host(module: Any, name: str, weight: Any, /) -> None:
     if weight is not None and weight.device.type == "cpu" and not is_mapped(weight):
         weight.data = on_the_host(weight)
 

@@ -22,16 +22,14 @@ class StreamedTensor(torch.Tensor):  # type: ignore[misc,unused-ignore]
     matrix: Matrix
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    @staticmethod
-    def of(matrix: Matrix, like: Any = None) -> Any:
+    @classmethod
+    def of(cls, matrix: Matrix, like: Any = None) -> Any:
         """With the shape, strides and type of `like`, or else whole."""
         offset = 0 if like is None else like.storage_offset()
         like = matrix.host if like is None else like
         layout = {"strides": like.stride(), "storage_offset": offset, "dtype": like.dtype}
         with torch.inference_mode(False):  # a view of a weight has a version, in any mode
-            tensor = torch.Tensor._make_wrapper_subclass(
-                StreamedTensor, like.shape, device=matrix.streamer.device, **layout
-            )
+            tensor = torch.Tensor._make_wrapper_subclass(cls, like.shape, device=matrix.streamer.device, **layout)
         tensor.matrix = matrix
         return tensor
 
@@ -44,7 +42,7 @@ class StreamedTensor(torch.Tensor):  # type: ignore[misc,unused-ignore]
             raise NotImplementedError(f"swiftguard cannot apply {operation} to a weight of streamed_layers")
         if operation._schema.is_mutable:
             return _written(operation, args, kwargs)
-        args, kwargs = tree_map_only(cls, cls.on_card, (args, kwargs))
+        args, kwargs = tree_map_only(StreamedTensor, StreamedTensor.on_card, (args, kwargs))
         return operation(*args, **kwargs)
 
     def on_card(self) -> Any:
@@ -80,7 +78,7 @@ class StreamedTensor(torch.Tensor):  # type: ignore[misc,unused-ignore]
         return self.on_host().tolist()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = StreamedTensor.of(copy.deepcopy(self.matrix, memo), self)
+        twin = self.of(copy.deepcopy(self.matrix, memo), self)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin.requires_grad_(self.requires_grad)
 
@@ -92,7 +90,8 @@ class StreamedTensor(torch.Tensor):  # type: ignore[misc,unused-ignore]
 
 def become(weight: Any, value: Any) -> None:
     """Streamed or plain, as `value` is. It stays the same object, which an optimizer or a tied module may hold."""
-    other = torch.nn.Parameter(value, weight.requires_grad)
+    is_a_weight = issubclass(type(value), torch.nn.Parameter)  # of a library's own kind
+    other = value if is_a_weight else torch.nn.Parameter(value, weight.requires_grad)
     vars(other).update({name: own for name, own in vars(weight).items() if name not in _OWN})
     torch.utils.swap_tensors(weight, other)
 

@@ -148,7 +148,7 @@ TRAITS = {
     "widest": (WIDTH, "no larger size divides both the ranks and the attention heads"),
     # Streaming its weights.
     "nothing_frozen": (STREAM, "all weights are trained, and only frozen ones can be streamed"),
-    "quantised": (STREAM, "quantised weights cannot be streamed"),
+    "odd_quantisation": (STREAM, "of quantised weights, only those that bitsandbytes makes in 4 bits are streamed"),
     "several_cards": (STREAM, "one process may spread the model over several devices"),
     "older_loader": (STREAM, "it needs transformers 5"),
     "own_loader": (STREAM, "{} loads and patches its model in ways of its own"),

@@ -6,6 +6,7 @@ import gc
 import io
 from unittest import mock
 
+import plain_bitsandbytes  # noqa: F401  # isort: skip
 import peft
 import torch
 import transformers
@@ -23,6 +24,10 @@ LOADS = {
     "llama": (transformers.AutoModelForCausalLM, {}),
     "cast": (transformers.AutoModelForCausalLM, {"dtype": torch.bfloat16}),
     "classifier": (transformers.AutoModelForSequenceClassification, {}),
+    "4-bit": (
+        transformers.AutoModelForCausalLM,
+        {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)},
+    ),
 }
 
 
@@ -100,6 +105,23 @@ def case_the_gradient_is_the_resident_one_however_layers_are_checkpointed():
             streamers.turn(count)
             assert_equal(step(streamed), step(resident))
             assert len(on_the_card(streamed)) == DEPTH - count + min(count, 2)
+
+
+def case_4_bit_weights_are_streamed_copied_and_moved_back():
+    resident, streamed = map(adapted, pair("4-bit"))
+    assert len(matrices(streamed)) == 7 * DEPTH
+    assert on_the_card(streamed) == []
+    for model in (streamed.to("cuda"), copy.deepcopy(streamed)):
+        assert_equal(step(model), step(resident))
+        assert len(on_the_card(model)) == 2
+    assert_equal(streamed.state_dict(), resident.state_dict())
+    assert_equal(streamed.cpu().state_dict(), resident.state_dict())
+    assert matrices(streamed) == []
+
+
+def case_4_bit_weights_merge_as_resident_ones():
+    resident, streamed = (adapted(model).merge_and_unload() for model in pair("4-bit"))
+    assert_equal(streamed.state_dict(), resident.state_dict())
 
 
 def case_each_layer_is_there_before_its_turn_and_comes_once_a_pass():
