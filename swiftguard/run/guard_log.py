@@ -81,8 +81,11 @@ class GuardLog:
     def added_to(self, outcome: Outcome, training: int) -> Outcome:
         """What the check put back did not run, and so neither passed nor failed."""
         refused = self._needs[training].refused
-        # Its sizes were for all of its parts, and a row that has failed alone did so without them.
-        plan = None if refused or self._needs[training].failed_at_one_row else outcome.trial.plan
+        plan = outcome.trial.plan
+        if plan and outcome.passed:  # what is left of it may be all that made the run fit
+            plan = replace(plan, budget=None if "batch_size" in refused else plan.budget).without(refused)
+        elif refused or self._needs[training].failed_at_one_row:  # a row that has failed alone did so without it
+            plan = None
         trial = replace(outcome.trial, settings=_with(outcome.trial.settings, refused), plan=plan)
         outcome = replace(outcome, trial=trial, resolved=outcome.resolved and _with(outcome.resolved, refused))
         settings = outcome.resolved or outcome.trial.settings

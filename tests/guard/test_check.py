@@ -76,12 +76,25 @@ def test_such_a_loss_gets_a_saver_that_keeps_its_batch_whole(device, where):
 
 
 @on("swift4")
-@pytest.mark.parametrize(("env", "knob"), [({}, "batch_size"), ({"CLASS_WEIGHT": "9"}, "checkpointing")])
-def test_a_classifier_is_split_unless_its_classes_are_weighted(device, where, env, knob):
+@pytest.mark.parametrize(
+    ("env", "options", "knobs"),
+    [
+        ({}, [], {"batch_size"}),
+        ({"CLASS_WEIGHT": "9"}, ["--keep", "packing"], {"checkpointing"}),
+        (
+            {"CLASS_WEIGHT": "9"},
+            [],
+            set(),
+        ),  # pieces are refused in mid-run, and packing alone fits
+    ],
+    ids=["plain", "weighted", "weighted and packed"],
+)
+def test_a_classifier_is_split_unless_its_classes_are_weighted(device, where, env, options, knobs):
     command = ["python", "classifier.py", *device.script("late.jsonl", 12, 1, "--model_name_or_path", "layered")[2:]]
     losses = result_of((device.unlimited(command, env) / "stdout").read_text())["losses"]
-    assert result_of(succeeded(device.guarded(*command, env=env)).stdout)["losses"] == pytest.approx(losses, abs=1e-4)
-    assert changed(device.recipe()).keys() - {"grad_accum"} == {knob}
+    result = succeeded(device.guarded(*options, *command, env=env))
+    assert result_of(result.stdout)["losses"] == pytest.approx(losses, abs=1e-4)
+    assert changed(device.recipe()).keys() - {"grad_accum"} == knobs
     assert result_of(device.alone(env).stdout)["losses"] == pytest.approx(losses, abs=1e-4)
 
 
@@ -112,7 +125,8 @@ def test_checkpointing_that_was_rehearsed_runs_in_the_recipe_under_ddp(device, w
     launcher = f"torchrun --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {two_ranks()['MASTER_PORT']}".split()
     env = {"PARTLY_FROZEN": "1"}
     device.room_mib = 230
-    result = succeeded(device.guarded(*NO_CHUNKS, *launcher, *script[1:], "--ddp_backend", "gloo", env=env))
+    options = [*NO_CHUNKS, "--headroom", "3"]
+    result = succeeded(device.guarded(*options, *launcher, *script[1:], "--ddp_backend", "gloo", env=env))
     assert changed(device.recipe()) == {"checkpointing": True}
     assert {trial["kind"] for trial in device.recipe()["trials"]} == {"rehearsal"}
     assert result_of(device.alone(env).stdout)["losses"] == pytest.approx(result_of(result.stdout)["losses"], abs=1e-4)

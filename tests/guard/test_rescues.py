@@ -65,7 +65,7 @@ def test_orpo_is_not_split(device, where):
 @on("swift4")
 def test_two_ranks_whose_loss_gathers_a_value_for_each_row(device, where):
     command = device.rlhf("dpo", "pairs.jsonl", 4, 1, *FAST, "--ddp_backend", "gloo")
-    assert starts(succeeded(device.guarded(*command, env=two_ranks()))) == 1
+    assert starts(succeeded(device.guarded("--keep", "packing", *command, env=two_ranks()))) == 1
     assert device.recipe()["guard"]["steps_split"] > 0
     assert_same_training(device.folder, device.unlimited(command, two_ranks()))
 
@@ -132,12 +132,10 @@ def test_a_rank_of_three_is_checked_and_redone_alone_while_ddp_reduces_by_itself
     assert_same_training(device.folder, device.unlimited(command, two_ranks() | three))
 
 
-@on("swift4", "vision")
+@on("swift4", "vision", extended=["swift4", "vision"])
 def test_a_hundred_rescues_leak_nothing(device, where):
     env = {"TAKE": " ".join(f"{step}:{'forward' if step % 2 else 'backward'}" for step in range(3, 111))}
-    command = device.sft(
-        "even.jsonl", 12 if device.is_card else 4, 1, "--max_steps", "110", "--external_plugins", NEIGHBOUR
-    )
+    command = device.sft("even.jsonl", 12, 1, "--max_steps", "110", "--external_plugins", NEIGHBOUR)
     result = succeeded(device.guarded("--no-rehearse", *command, env=env | {"TAKE_ALL_BUT_MIB": "10"}))
     assert starts(result) == 1
     assert len(rescues(result)) >= 100

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -139,6 +140,7 @@ def test_trl_logs_the_same_metrics(device, where, kind):
 @on("vision")
 def test_tiles_and_checkpoints_in_host_memory_give_the_same_losses(device, where):
     command = device.sft("long-4000.jsonl", 1, 2, *FAST, "--model", "./wide")
+    device.room_mib = 150
     result = succeeded(device.guarded("--no-rehearse", *command))
     recipe = device.recipe()
     assert starts(result) == 1
@@ -181,7 +183,7 @@ for name, seconds in (("short.mp4", 2), ("long.mp4", 24)):
 """
 
 
-@on("vision")
+@on("vision", extended=["vision"])
 def test_a_video_that_fits_only_with_fewer_frames(device, where):
     """Its name is in no table, so the trainer must say that it takes images, and which variable caps its frames."""
     rig.lay_out(device.folder, "vision")
@@ -197,8 +199,8 @@ def test_a_video_that_fits_only_with_fewer_frames(device, where):
     result = succeeded(device.guarded("--keep", "attention", *command))
     recipe = device.recipe()
     frames = recipe["settings"]["max_frames"]
-    lossless = dict.fromkeys(["chunked_loss", "detached_tower", "tiled_mlp", "activation_offload"], True)
-    assert savers(recipe) == lossless | {"max_frames": frames}
+    assert re.search(r"OOM .* with chunked_loss, detached_tower, tiled_mlp, activation_offload", result.stderr)
+    assert savers(recipe) == {"max_frames": frames}, "the tower's attention is the peak, which no saver lowers"
     assert recipe["env"]["FPS_MAX_FRAMES"] == str(frames)
     assert recipe["data_loss_kinds"] == {"frames_dropped": 48 - frames, "frames": 60}
     assert rows_lost(recipe) == (0, 4)

@@ -97,8 +97,9 @@ class World:
         def share(size, stage):
             return size // self.job.world_size if settings.zero_stage >= stage else size
 
+        is_streamed = settings.streamed_layers and "streamed_layers" in self.savers
         return Parts(
-            weights=0 if settings.offload and settings.zero_stage == 3 else share(self.weights, 3),
+            weights=0 if is_streamed or (settings.offload and settings.zero_stage == 3) else share(self.weights, 3),
             gradients=0 if settings.offload else share(self.trained, 2),
             optimizer=0 if settings.offload else self.saved(share(4 * self.trained, 1), settings, Saves.STATE),
             runtime=RUNTIME,

@@ -72,6 +72,9 @@ def worlds():
         if name == "gradient_sync":
             yield name, under_fsdp(1, 2)
             continue
+        if name == "streamed_layers":
+            yield name, World(job_of(Settings(), offers=OTHER_SWITCHES), rows(3000), weights=20 * GIB, savers=(name,))
+            continue
         if name in OWN:
             typed, facts, device = OWN[name]
             yield name, World(job_of(typed, offers=OTHER_SWITCHES, **facts), savers=(), **device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Mapping
 
-from ..check.savers import ruled_out, without
+from ..check.savers import ruled_out
 from ..plan.remedies import Shortfall, Switches
 from ..redo.together import Together
 from ..shared.plan import FOR_SPEED, Plan
@@ -69,7 +69,7 @@ class Course:
         for name, reason in refusals.items():
             why = f"in pieces, {reason}" if name == "pieces" else reason
             self.reporter.refused(typed.get(name, {name: False}), why)
-        self.plan = without(self.plan, refusals)
+        self.plan = self.plan.without(refusals)
 
     def learn(self, refusals: Mapping[str, str], differences: Mapping[str, float]) -> None:
         """Tells the supervisor where a comparison in the run has gone beyond the check before step 1."""

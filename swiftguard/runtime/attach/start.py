@@ -18,7 +18,6 @@ from ..check.comparing import Comparer
 from ..check.observing import Observer
 from ..check.rollouts import RolloutChecker
 from ..check.rules import by_rule, why_flags_differ
-from ..check.savers import without
 from ..offload import streamers
 from ..patches import around, replaced
 from ..plan import allocator
@@ -263,7 +262,7 @@ class Start:
             self._survives_oom = False
             return
         generates = adapter.has_guarded_rollouts()
-        typed = without(Plan(checkpointing=plan.checkpointing), ["checkpointing"])
+        typed = Plan(checkpointing=plan.checkpointing).without(["checkpointing"])
         checker = RolloutChecker(self._comparer) if generates else Checker(self._comparer, typed)
         self._checker = checker
 

@@ -28,7 +28,7 @@ from .before import uneven_groups
 from .comparing import Comparer, Finding, NotFinite, Unmeasurable, why_refused
 from .observing import Calling, Side
 from .packing import packed_finding
-from .savers import in_small_slices, without
+from .savers import in_small_slices
 
 _SHORT = 64  # tokens in a row
 _CHEAP = 48  # tokens in the shortened batch that each step gets
@@ -106,7 +106,7 @@ class Vetter:
         self._calling = calling
         with self._observer.quietly():
             why = self._why_not_packed(cut, plan) if plan.packing and is_thorough else None
-            verdict = self._verdict(cut, without(plan, ["packing"] if why else []), is_thorough)
+            verdict = self._verdict(cut, plan.without(["packing"] if why else []), is_thorough)
             verdict.refusals.update({"packing": why} if why else {})
         verdict = _allowing_least(ranks.from_all(verdict)) if self._in_lockstep else verdict
         if verdict.differences or not self._stepper.trainer.args.fp16:  # else it may have overflowed, and is still due
@@ -121,7 +121,7 @@ class Vetter:
         if batch is None:
             rows = sorted(self._splitter.shapes(cut.batch, plan), key=_heaviness)
             batch = _part(cut.batch, rows[:2], plan) if len(rows) > 2 else cut.batch
-        plain = without(plan, set(plan.switches) - self._proven)
+        plain = plan.without(set(plan.switches) - self._proven)
         typed = Side(self._observer, [Cut.whole(batch)], plain, self._calling)
         packed = Side(self._observer, [Cut.whole(batch)], replace(plain, packing=True), self._calling)
         try:
@@ -148,13 +148,13 @@ class Vetter:
             return Verdict(plan, {}, dict.fromkeys(names, found.difference))
         refusals = {}
         for name in switches:
-            alone = self._finding(Cut.whole(cut.batch), without(plan, {*switches} - {name}), False, is_hasty=True)
+            alone = self._finding(Cut.whole(cut.batch), plan.without({*switches} - {name}), False, is_hasty=True)
             if alone and alone.objection:
                 refusals[name] = why_refused(alone.objection)
         if cut.is_whole:
             refusals = refusals or dict.fromkeys(switches, why_refused(found.objection))
-            return Verdict(without(plan, refusals), refusals, {})
-        plan = without(plan, refusals)
+            return Verdict(plan.without(refusals), refusals, {})
+        plan = plan.without(refusals)
         for other in self._other_ways(plan, skips_this_one=not refusals):
             recut = self._splitter.cut(cut.batch, other)
             recut = Cut.into(cut.batch, _groups(cut), other) if recut.is_whole and cut.batch.can_slice else recut
@@ -241,7 +241,7 @@ class Vetter:
         if not is_thorough and len(groups) > 2:  # each in its turn against the rest
             own = groups[self._steps % len(groups)]
             groups = [own, [place for place in range(batch.count) if place not in own]]
-        typed_plan = without(plan, set(plan.switches) - self._proven)
+        typed_plan = plan.without(set(plan.switches) - self._proven)
         changed = Cut.whole(batch) if cut.is_whole else Cut.into(batch, groups, plan)
         return Pair(Cut.whole(batch), typed_plan, changed, in_small_slices(plan, batch), is_short=True)
 
@@ -312,4 +312,4 @@ def _allowing_least(verdicts: Sequence[Verdict]) -> Verdict:
     if len({verdict.plan.weighting for verdict in verdicts}) > 1:
         refusals.setdefault("pieces", "the ranks' pieces agree under different weights")
         plan = replace(plan, weighting=None)
-    return Verdict(without(plan, refusals), refusals, verdicts[0].differences)
+    return Verdict(plan.without(refusals), refusals, verdicts[0].differences)

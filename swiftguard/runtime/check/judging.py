@@ -101,7 +101,7 @@ def judge(
     errors = {}
     paths = (path for seen in (*typed, *changed) for path in seen.changes if is_the_trainings(path[-1]))
     for path in dict.fromkeys(paths) if changed[0].batches == 1 else ():
-        own, tolerance = _errors(path, typed, changed, rule_for)
+        own, tolerance = _errors(path, typed, changed, rule_for, _LEAST_OF_A_NUMBER * max(1, scale))
         errors[path] = {rule: error for rule, error in own.items() if error <= tolerance + slack}
         gaps.append((min(own.values()) / (tolerance + slack), f"the number `{name_of(path)}`", min(own.values())))
     excess, what, gap = max(gaps, key=lambda own: np.nan_to_num(own[0], nan=np.inf))
@@ -134,9 +134,17 @@ def _spread(sides: Sequence[Any]) -> Any:
 
 
 def _errors(
-    path: Path, typed: Sequence[Observation], changed: Sequence[Observation], rule_for: Callable[[Path, Change], str]
+    path: Path,
+    typed: Sequence[Observation],
+    changed: Sequence[Observation],
+    rule_for: Callable[[Path, Change], str],
+    least_gap: float,
 ) -> tuple[dict[str, float], float]:
-    """The relative error of each rule, and what noise allows."""
+    """The relative error of each rule, and what noise allows.
+
+    A number near zero may be the difference of two large ones, as DPO's margin is. It has their rounding, which is too
+    coarse to show as noise. So the best rule may miss by `least_gap`, as the loss may.
+    """
 
     def under(side: Sequence[Observation], rule: str | None) -> list[Any]:
         changes = [(seen.changes.get(path), seen.is_whole) for seen in side]
@@ -155,6 +163,7 @@ def _errors(
             errors[rule] = float(np.nan_to_num(np.linalg.norm(_gap(sides)) / scale, nan=np.inf))
             if errors[rule] == min(errors.values()):
                 tolerance = _FOR_A_NUMBER * float(np.linalg.norm(_spread(sides)) / scale)
+                tolerance = max(tolerance, errors[rule] if errors[rule] * scale <= least_gap else 0)
     return errors or {KEPT: np.inf if is_list else 0.0}, tolerance  # what takes the batch's shape is a cache
 
 

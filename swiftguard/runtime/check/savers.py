@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Callable, Iterable
+from typing import Callable
 
 import torch
 
@@ -44,16 +44,6 @@ def _why_attention_stays(adapter: TrainerAdapter) -> str:
         model._supports_sdpa and getattr(model, "_can_set_attn_implementation", bool)() for model in models
     )
     return "" if can_switch else "this model cannot be switched to sdpa once it is loaded"
-
-
-def without(plan: Plan, names: Iterable[str]) -> Plan:
-    gone = set(names).intersection(plan.switches)
-    plan = replace(plan, savers={name: above for name, above in plan.savers.items() if name not in gone})
-    if "checkpointing" in gone:
-        plan = replace(plan, checkpointing=False, vision_checkpointing=plan.vision_checkpointing and False)
-    if "spared_layers" in gone:
-        plan = replace(plan, spared=None)
-    return replace(plan, **dict.fromkeys(gone & {"packing", "attention"}, False))  # type: ignore[arg-type]
 
 
 def in_small_slices(plan: Plan, batch: Batch) -> Plan:

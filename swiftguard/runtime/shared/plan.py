@@ -1,7 +1,7 @@
 """How a step is run, as data. Python 3.8 evaluates these annotations."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Mapping, NamedTuple, Optional, Tuple
+from typing import Any, Iterable, Mapping, NamedTuple, Optional, Tuple
 
 CHUNK = 256  # positions in a slice of the logits. A batch with no more is left alone
 TILE = 512  # likewise for an MLP, whose tiles grow with the batch up to `Plan.tile`
@@ -105,6 +105,16 @@ class Plan:
             streamed_layers=self.streamed_layers or (ALL_LAYERS if knobs.get("streamed_layers") else None),
             **{name: knobs[name] for name in ("checkpointing", "vision_checkpointing") if name in knobs},
         )
+
+    def without(self, names: Iterable[str]) -> "Plan":
+        """Those of its switches."""
+        gone = set(names).intersection(self.switches)
+        plan = replace(self, savers={name: above for name, above in self.savers.items() if name not in gone})
+        if "checkpointing" in gone:
+            plan = replace(plan, checkpointing=False, vision_checkpointing=plan.vision_checkpointing and False)
+        if "spared_layers" in gone:
+            plan = replace(plan, spared=None)
+        return replace(plan, **dict.fromkeys(gone & {"packing", "attention"}, False))  # type: ignore[arg-type]
 
     def over(self, earlier: "Plan") -> "Plan":
         """All that either changes."""

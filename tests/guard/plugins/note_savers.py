@@ -1,4 +1,4 @@
-"""An ms-swift plugin for a recipe that runs alone: prints each training batch's tokens, and the savers that it used."""
+"""An ms-swift plugin for a recipe that runs alone: prints each batch's largest piece in tokens, and its savers."""
 
 import json
 
@@ -9,7 +9,7 @@ def run_step(self, cuts, plan, call, watch=None, original=Stepper.run_step):
     if watch is not None or self.evaluation:
         return original(self, cuts, plan, call, watch)
     self.savers.used.clear()
-    tokens = cuts[0].batch.inputs["input_ids"].numel()
+    tokens = max(piece.inputs["input_ids"].numel() for piece in cuts[0].pieces)
     losses = original(self, cuts, plan, call)
     print("used", json.dumps([tokens, sorted(self.savers.used)]))
     return losses

@@ -1,7 +1,7 @@
 """Imported by a trainer: memory is taken away for a while, as a neighbour would take it.
 
 TAKE lists when, as `step:phase` (forward, backward or eval), on the rank TAKE_RANK. Each time it comes back after
-TAKE_STEPS steps. All that is free is taken, but for TAKE_ALL_BUT_MIB on the CPU and one segment on a card.
+TAKE_STEPS steps. All that is free is taken, but for TAKE_ALL_BUT_MIB on the CPU and two pages on a card.
 `memory.jsonl` gets what the process holds at the end of each step.
 """
 
@@ -34,7 +34,7 @@ class Neighbour(transformers.TrainerCallback):
             NOW.until = self.step + STEPS - (phase != "eval")
             if torch.cuda.is_initialized():
                 torch.cuda.empty_cache()
-                NOW.held = torch.empty(torch.cuda.mem_get_info()[0] - (24 << 20), dtype=torch.uint8, device="cuda")
+                NOW.held = torch.empty(torch.cuda.mem_get_info()[0] - (44 << 20), dtype=torch.uint8, device="cuda")
             else:
                 resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + LEFT, LIMIT[1]))
 

@@ -147,7 +147,7 @@ def waits_in(stepper, plan):
 def examine(trainer):
     stepper = stepper_of(trainer)
     checker = Checker(Comparer(Observer(stepper, lambda _: None)), Plan())
-    check = checker.check(None)
+    check = checker.with_parts(checker.check(None), ["packing"])
     assert not (checker.fault or check.inconclusive), checker.fault or check.inconclusive
     if check.savers["packing"]:
         return {"refusal": check.savers["packing"]}
