@@ -29,6 +29,12 @@ def ddp_of(trainer: Any) -> Any:
     return model if isinstance(model, torch.nn.parallel.DistributedDataParallel) else None
 
 
+def rebuild_buckets(ddp: Any) -> None:
+    """DDP does so once, on all ranks together, after its first round."""
+    if ddp.reducer._rebuild_buckets():
+        ddp._has_rebuilt_buckets = True
+
+
 def collectives_so_far() -> int:
     return int(torch.distributed.group.WORLD._get_sequence_number_for_group()) if are_several() else 0
 
@@ -97,11 +103,16 @@ class Reduction:
         """What DDP shares in a step's first forward pass, since that may be a check's, or be run again."""
         if self._ddp is None:
             return
-        if self._ddp.reducer._rebuild_buckets():
-            self._ddp._has_rebuilt_buckets = True
+        rebuild_buckets(self._ddp)
         if self._ddp.will_sync_module_buffers():
             self._ddp._sync_buffers()
             self._ddp.require_forward_param_sync = False
+
+    def begin_again(self) -> None:
+        """After a step that all ranks gave up. They got unequally far, so only some would share the buffers again."""
+        if self._ddp is not None:
+            self._ddp.require_forward_param_sync = False
+        self.begin_step()
 
     @property
     def is_due(self) -> bool:

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.trainer(env="swift4")
 EVERY_STEP = [1, 2, 3, 4, 5, 6]
 KINDS = """
     zero1 zero2 zero3 fsdp2 ddp+large zero2+offload zero3+offload zero2+lora zero3+lora+checkpointing fsdp2+lora
-    zero2+dpo zero3+dpo+lora fsdp2+dpo ddp+dpo oldest+zero2 oldest+zero3
+    zero2+dpo zero3+dpo+lora fsdp2+dpo ddp+dpo ddp+large+checkpointing oldest+zero2 oldest+zero3
 """.split()  # noqa: SIM905
 IN_CI = ("zero3+lora+checkpointing",)
 # Memory is short on rank 1 in the evaluation after step 4, and in the last backward pass of step 5.
@@ -42,7 +42,7 @@ def test_what_fits_stays_bit_for_bit(runs):
 
 
 def test_an_oom_at_any_allocation_ends_with_the_undisturbed_weights(runs):
-    assert runs["seeded"].launches, runs["seeded"].output
+    assert runs["seeded"].launches == 1, runs["seeded"].output
     assert len(runs["seeded"].events("fault")) >= len(EVERY_STEP)
     assert runs["seeded"].weights == runs["alone"].weights
 
@@ -52,7 +52,7 @@ def test_when_memory_is_taken_from_one_rank_every_step_runs_once(runs):
     assert taken.launches == 1, taken.output
     assert taken.steps == EVERY_STEP
     assert "step 5 ran out of memory" in taken.said
-    assert "the evaluation after step 4 ran out of memory" in taken.said
+    assert "an evaluation ran out of memory" in taken.said
     assert taken.losses == pytest.approx(runs["alone-without-dropout"].losses, abs=1e-4)
 
 

@@ -284,7 +284,7 @@ class TrainingGuard:
         is_own = not isinstance(error, oom.Elsewhere)
         self._put_back(functools.partial(together.put_back, self._joint_start))
         with drain.in_time():
-            self._reduction.begin_step()
+            self._reduction.begin_again()
             self._start = self._joint_start and self._joint_start.own
             if self._in_lockstep:
                 goes_on = self._in_another_way(together, error, text)

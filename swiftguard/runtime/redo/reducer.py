@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 import torch
 
+from .. import ranks
 from ..patches import around
 from .drain import Drain
 
@@ -44,6 +45,7 @@ class Reducer:
 
     def stand_in(self) -> None:
         """A whole round, after which DDP expects no gradient."""
+        ranks.rebuild_buckets(self._ddp)  # or it would note the order of the gradients twice
         outputs = [weight.view_as(weight) for weight in self._weights]
         self._ddp.reducer.prepare_for_forward()
         self._ddp.reducer.prepare_for_backward(outputs if self._ddp.find_unused_parameters else [])

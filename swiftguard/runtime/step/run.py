@@ -167,7 +167,7 @@ class Stepper:
             self.packing.note_a_piece(piece.inputs, inputs)
         if self.evaluation or (cut.is_whole and is_last and watch is None and not plan.checkpointing):
             return call(inputs)
-        with self._as_loud_as_typed(cut, piece), self._weighted(piece, plan, watch), self._synced_if(is_last):
+        with self._as_loud_as_typed(cut, piece), self._weighted(piece, plan, watch), self._synced_if(is_last, cut):
             return call(inputs)
 
     @contextlib.contextmanager
@@ -196,10 +196,12 @@ class Stepper:
                     yield buffer
 
     @contextlib.contextmanager
-    def _synced_if(self, is_last: bool) -> Iterator[None]:
+    def _synced_if(self, is_last: bool, cut: Cut) -> Iterator[None]:
         accelerator = self.trainer.accelerator
         syncs = accelerator.sync_gradients
-        is_plain = is_last or self.adapter.is_sharded  # or FSDP would hold the whole gradients
+        # FSDP holds whole gradients until it syncs, so pieces always do. A batch that is redone whole adds up as typed.
+        is_as_typed = syncs and cut.is_whole
+        is_plain = is_last or self.trainer.is_deepspeed_enabled or (self.adapter.is_fsdp and not is_as_typed)
         accelerator.gradient_state._set_sync_gradients(syncs and is_last)
         try:
             with contextlib.nullcontext() if is_plain else accelerator.no_sync(self.trainer.model_wrapped):

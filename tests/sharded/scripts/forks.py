@@ -6,6 +6,7 @@ there is one, as the supervisor would. `result.json` gets how many were needed, 
 
 import contextlib
 import dataclasses
+import faulthandler
 import functools
 import gc
 import hashlib
@@ -22,6 +23,7 @@ import traceback
 from pathlib import Path
 
 os.environ |= {"DS_ACCELERATOR": "cpu", "TQDM_DISABLE": "1"}
+os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # the oldest DeepSpeed pickles its own classes
 
 import accelerate.state
 import datasets
@@ -40,6 +42,7 @@ from swiftguard.runtime.attach import start  # noqa: F401  # so that no fork com
 from swiftguard.runtime.redo import drain, shards
 from swiftguard.runtime.shared.knobs import KNOBS
 
+LONGEST = 100  # tokens of a row. The rows that the check shortens are well under half of that
 KEEP_ALL = list(KNOBS)
 OOM = "DefaultCPUAllocator: can't allocate memory: you tried to allocate 1 bytes."
 KINDS = transformers.Trainer, transformers.LlamaForCausalLM, trl.DPOTrainer, peft.LoraConfig
@@ -98,9 +101,10 @@ class Faults(transformers.TrainerCallback, logging.Handler):
                     raise RuntimeError(OOM)
 
         def hook(module, _, output):
-            trip("forward" if module.training else "evaluation", len(output))
+            rows = output.shape[:-1].numel() / (LONGEST + 2) / (1 + NOW.case.has("dpo"))
+            trip("forward" if module.training else "evaluation", rows)
             if output.requires_grad:
-                output.register_hook(lambda gradient: trip("backward", len(gradient)))
+                output.register_hook(lambda _: trip("backward", rows))
 
         def before_the_update(*_):
             trip("update", 1)
@@ -159,6 +163,11 @@ def count_allocations():
         NOW.is_updating = True
         return original(engine)
 
+    def rewind(*args, original=shards.Shards.rewind):
+        NOW.fails_at = None  # a second rank's fault that the step never reached
+        original(*args)
+
+    shards.Shards.rewind = rewind
     transformers.Trainer.training_step = functools.wraps(transformers.Trainer.training_step)(training_step)
     deepspeed.DeepSpeedEngine.step = update
 
@@ -229,7 +238,8 @@ def trainer_for(case):
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
     dice = random.Random(0)
-    texts = [[dice.randrange(2, 211) for _ in range(dice.randrange(5, 14))] for _ in range(480)]
+    lengths = (dice.randint(LONGEST - 10, LONGEST) // (1 + case.has("dpo")) for _ in range(480))
+    texts = [[dice.randrange(2, 211) for _ in range(length)] for length in lengths]
     if not case.has("dpo"):
         rows = [{"input_ids": ids, "labels": ids} for ids in texts]
         collator = transformers.DataCollatorForSeq2Seq(tokenizer)
@@ -291,7 +301,8 @@ def launch(case, number):
         os.chdir(case.name)
         for stream in (1, 2):
             os.dup2(os.open(f"log-{number}-{rank}.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
-        signal.alarm(60 + 10 * case.steps)
+        faulthandler.register(signal.SIGALRM, chain=True)
+        signal.alarm(30 + 10 * case.steps)
         try:
             train(case)
         except BaseException:
