@@ -13,7 +13,17 @@ from tests.sharded import cases
 
 STEPS = 15
 SETUPS = {
-    2: ("zero1", "zero2+offload", "zero2+dpo", "zero3", "zero3+lora+checkpointing", "fsdp2", "ddp+large"),
+    2: (
+        "zero1",
+        "zero2+offload",
+        "zero2+dpo",
+        "zero3",
+        "zero3+lora+checkpointing",
+        "fsdp2",
+        "ddp+large",
+        "ddp+dpo",
+        "zero2+bf16",
+    ),
     3: ("zero2", "zero3", "zero3+dpo+lora", "fsdp2+lora"),
 }
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from examples.tiny import rig
+from examples.tiny import build, rig
 from examples.tiny.rig import succeeded
 from tests.guard.checks import FAST, assert_same_training, on, rescues, starts, zero_flags
 from tests.real.checks import processes_in, two_ranks
@@ -13,7 +13,7 @@ from tests.real.test_fsdp import CPU_FSDP
 pytestmark = pytest.mark.extended
 
 STEPS = 6
-TAKEN = {"TAKE": "5:forward", "TAKE_STEPS": "2", "TAKE_RANK": "1", "TAKE_ALL_BUT_MIB": "150", **rig.NO_HEAP}
+TAKEN = {"TAKE": "5:forward", "TAKE_STEPS": "2", "TAKE_RANK": "1", "TAKE_ALL_BUT_MIB": "48", **rig.NO_HEAP}
 FSDP2 = {"fsdp_version": 2, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "cpu_ram_efficient_loading": False}
 
 
@@ -21,6 +21,8 @@ def preparing(device):
     def prepare(folder):
         (folder / "cpu_fsdp.py").write_text(CPU_FSDP)
         (folder / "fsdp.json").write_text(json.dumps({"fsdp": "full_shard auto_wrap", "fsdp_config": FSDP2}))
+        rows = map(json.loads, (folder / "even.jsonl").read_text().splitlines())
+        build.save_rows(folder / "even-pairs.jsonl", [{**row, "rejected_response": "w100 w101"} for row in rows])
         imports = "import os, note_weights\nif 'TAKE' in os.environ: import take_memory\n"
         (folder / "plugin.py").write_text(imports)
         (folder / "script.py").write_text(imports + (folder / "train.py").read_text())
@@ -37,13 +39,14 @@ def command_for(device, trainer, sharding):
     if trainer == "script":
         script = "fsdp_script.py" if sharding == "fsdp2" else "script.py"
         flags += ["--fsdp", "true", "--fsdp_config", json.dumps(FSDP2)] if sharding == "fsdp2" else []
-        launcher = ["torchrun", "--nproc_per_node", "2", "--master_port", "0", "--master_addr", "127.0.0.1"]
-        return [*launcher, script, *device.script("short.jsonl", 12, 2, *flags)[2:]]
+        launcher = (
+            f"torchrun --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {two_ranks()['MASTER_PORT']}".split()
+        )
+        return [*launcher, script, *device.script("even.jsonl", 12, 2, *flags)[2:]]
     flags += ["--external_plugins", "plugin.py", *(["cpu_fsdp.py", "--fsdp", "fsdp.json"] * (sharding == "fsdp2"))]
     if trainer == "dpo":
-        flags += ["--max_length", "100"]  # without the long pair
-        return ["swift", "rlhf", "--rlhf_type", "dpo", *device.sft("pairs.jsonl", 4, 1, *flags)[2:]]
-    return device.sft("short.jsonl", 12, 2, *flags)
+        return ["swift", "rlhf", "--rlhf_type", "dpo", *device.sft("even-pairs.jsonl", 12, 1, *flags)[2:]]
+    return device.sft("even.jsonl", 12, 2, *flags)
 
 
 def environment(device, sharding):

@@ -31,7 +31,8 @@ class Kind(NamedTuple):
     def command(self):
         data = ["--dataset", f"rows{self.data}.jsonl", "--val_dataset", f"held-out{self.data}.jsonl"]
         rest = [*EVERY_TWO_STEPS, *rig.batch(2 // self.ranks, 1), "--learning_rate", "1e-3", "--lora_rank", 2]
-        plugins = ["--external_plugins", "plain_bitsandbytes.py", *(["gloo.py"] if self.ranks > 1 else [])]
+        rest += ["--adam_epsilon", "1e-4"]  # or Adam would blow up the rounding of a gradient that is nearly zero
+        plugins = ["--external_plugins", "gloo.py"]
         return ["swift", self.task, *TINY[2:], *data, *rest, *self.flags.split(), *plugins]
 
 
@@ -46,7 +47,8 @@ KINDS = {
 
 def with_the_tall_models(workspace):
     rig.link_output(workspace.folder, SCRIPTS / "tall.py", env=rig.environment("vision"))
-    shutil.copy(SCRIPTS / "plain_bitsandbytes.py", workspace.folder)
+    (workspace.folder / "site").mkdir()  # ms-swift imports bitsandbytes before any plugin
+    shutil.copy(SCRIPTS / "plain_bitsandbytes.py", workspace.folder / "site/sitecustomize.py")
     return workspace
 
 
@@ -54,7 +56,7 @@ def with_the_tall_models(workspace):
 def test_it_is_the_resident_training_through_a_redone_step_and_a_resume(cards, kind):
     card = Card(1400, context_mib=1272 - kind.room_mib)  # transformers cannot load onto one of under 1.2 GiB
     resident, small = (with_the_tall_models(cards(*[own] * kind.ranks, shapes=False)) for own in (8, card))
-    env = {"PYTHONPATH": str(rig.ENVS / "bitsandbytes"), **(two_ranks() if kind.ranks > 1 else {})}
+    env = {"PYTHONPATH": f"site:{rig.ENVS / 'bitsandbytes'}", **(two_ranks() if kind.ranks > 1 else {})}
     succeeded(resident.plain(*kind.command(), env=env))
     result = succeeded(small.guarded("--recipe", "r.yaml", "--headroom", 3, *kind.command(), env=env))
     recipe = small.recipe()
@@ -65,8 +67,8 @@ def test_it_is_the_resident_training_through_a_redone_step_and_a_resume(cards, k
     assert_same_adapter(*small.folder.glob("out/*/checkpoint-4"), wanted, 1e-5)
 
     (checkpoint,) = small.folder.glob("out/*/checkpoint-2")
-    again = [SCRIPTS / "fill_the_card.py", "--output_dir", "again", "--resume_from_checkpoint", checkpoint]
-    plugins = kind.command()[kind.command().index("--external_plugins") :]
+    again = ["--output_dir", "again", "--resume_from_checkpoint", checkpoint]
+    plugins = ["--external_plugins", "gloo.py", SCRIPTS / "fill_the_card.py"]
     result = succeeded(small.plain(*recipe["command"], *plugins, *again, env=env | recipe["env"]))
     assert "step 4 ran out of memory, and is done again with every layer streamed" in result.stderr
     assert_same_adapter(*small.folder.glob("again/*/checkpoint-4"), wanted, 1e-5)

@@ -1,4 +1,4 @@
-"""Imported by a trainer on the emulated card: bitsandbytes uses its operators in plain torch, not its kernels."""
+"""For the emulated card: bitsandbytes uses its operators in plain torch, not its kernels."""
 
 import os
 import sys
