@@ -1,7 +1,8 @@
-"""Imported by ms-swift: it times what the guard wraps, from inside and from outside, and writes `steps.json`."""
+"""Imported by ms-swift: it takes the CPU time of what the guard wraps, inside and outside, and writes `steps.json`."""
 
 import collections
 import json
+import sys
 import time
 from pathlib import Path
 
@@ -11,23 +12,24 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 seconds = collections.Counter()
 
 
+def timed(function, side):
+    def call(*args, **kwargs):
+        began = time.thread_time()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            seconds[side] += time.thread_time() - began
+
+    return call
+
+
 def time_the_calls(trainer, side):
-    def timed(function):
-        def call(*args, **kwargs):
-            began = time.perf_counter()
-            try:
-                return function(*args, **kwargs)
-            finally:
-                seconds[side] += time.perf_counter() - began
-
-        return call
-
     for owner, name in (
         (trainer, "training_step"),
         (trainer, "get_batch_samples"),
         (_BaseDataLoaderIter, "__next__"),
     ):
-        setattr(owner, name, timed(getattr(owner, name)))
+        setattr(owner, name, timed(getattr(owner, name), side))
 
 
 class Outside(transformers.TrainerCallback):
@@ -36,11 +38,14 @@ class Outside(transformers.TrainerCallback):
 
     def on_train_begin(self, *_, **__):
         time_the_calls(self.trainer, "outside")
+        drain = sys.modules["_swiftguard_probe.redo.drain"].Drain  # on several ranks, it works inside the step too
+        drain.issue = timed(drain.issue, "outside")
+        drain.commit = timed(drain.commit, "outside")
         seconds.clear()
-        self.began = time.perf_counter()
+        self.began = time.thread_time()
 
     def on_step_end(self, *_, **__):
-        now = time.perf_counter()
+        now = time.thread_time()
         self.steps.append({"guard": seconds["outside"] - seconds["inside"], "step": now - self.began})
         seconds.clear()
         self.began = now

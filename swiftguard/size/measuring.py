@@ -68,7 +68,8 @@ class Measurer:
 
     def _leanest(self, *kept: str) -> Settings:
         history = self._history(*kept)
-        return history.candidates.leanest(history.candidates.shardings(history.baseline)[0])
+        typed, *others = history.candidates.shardings(history.baseline)
+        return history.candidates.leanest(next((own for own in others if own.streamed_layers), typed))
 
     def _size(self, settings: Settings) -> Size | None:
         """None if even the emulated card is too small."""
@@ -83,7 +84,9 @@ class Measurer:
             *_, last = self._live.plan(search)
         finding = last.finding
         if last.passed and finding and finding.peak and finding.parts:
-            return Size(settings, finding.peak, finding.parts, host.peak)
+            # The check has pinned the weights by now, and on an emulated card that touches no page.
+            streamed = max(self._history().surveys[launch].resident_sizes, default=0) * self._job.world_size
+            return Size(settings, finding.peak, finding.parts, host.peak + streamed)
         if not (last.passed or (last.failure and last.failure.kind is Kind.GPU_OOM)):
             raise self._error(last)
         self._close()

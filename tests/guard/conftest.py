@@ -76,8 +76,11 @@ class Device:
         argv = [*command, "--external_plugins", *plugins, "call_guard.py"]
         return self.run(argv, {"PYTHONPATH": str(ROOT)} | (env or {}))
 
-    def with_deepspeed(self):
+    def with_deepspeed(self, *, is_oldest=False):
         """The variables for it."""
+        if is_oldest:
+            self._is_cold = True  # a warm process may have imported the other
+            return {"PYTHONPATH": f"patch:{rig.ENVS / 'deepspeed-oldest'}"}
         if not self.is_card:
             return {"PYTHONPATH": "patch"}
         self._is_cold = True  # transformers has already found that this environment has no DeepSpeed

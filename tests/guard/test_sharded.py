@@ -38,7 +38,7 @@ def command_for(device, trainer, sharding):
     flags += [] if sharding == "fsdp2" else zero_flags(int(sharding[-1]))
     if trainer == "script":
         script = "fsdp_script.py" if sharding == "fsdp2" else "script.py"
-        flags += ["--fsdp", "true", "--fsdp_config", json.dumps(FSDP2)] if sharding == "fsdp2" else []
+        flags += ["--fsdp", "full_shard", "--fsdp_config", json.dumps(FSDP2)] if sharding == "fsdp2" else []
         launcher = (
             f"torchrun --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {two_ranks()['MASTER_PORT']}".split()
         )
@@ -50,7 +50,7 @@ def command_for(device, trainer, sharding):
 
 
 def environment(device, sharding):
-    return two_ranks() | ({} if sharding == "fsdp2" else device.with_deepspeed())
+    return two_ranks() | ({} if sharding == "fsdp2" else device.with_deepspeed(is_oldest="oldest" in sharding))
 
 
 def digests(folder, rank):
@@ -68,7 +68,7 @@ def assert_the_same(device, trainer, unlimited):
 
 
 @on("swift4")
-@pytest.mark.parametrize("sharding", ["zero2", "zero3", "fsdp2"])
+@pytest.mark.parametrize("sharding", ["zero2", "zero3", "fsdp2", "oldest-zero2"])
 @pytest.mark.parametrize("trainer", ["sft", "dpo", "script"])
 def test_it_starts_once_as_typed_and_loses_no_step_when_memory_is_taken(device, where, trainer, sharding):
     prepare = preparing(device)

@@ -7,8 +7,10 @@ import pytest
 from examples.tiny import rig
 from tests.conftest import Trainer
 from tests.fakes.nodes import free_ports
+from tests.guard.checks import zero_flags
 from tests.real.checks import (
     ACCEPTED,
+    CPU_DEEPSPEED,
     LIMIT,
     NO_CHUNKS,
     assert_same_losses,
@@ -78,6 +80,19 @@ def guard(nodes, spelling, options=(), flags=()):
 def test_a_long_row_on_one_node_is_split_in_the_first_launch(nodes, unlimited):
     first, said = guard(nodes, by_swift)
     assert "launch 2" not in said
+    assert_same_losses(first, unlimited)
+
+
+def test_under_zero_a_step_is_redone_on_both_nodes(nodes, unlimited):
+    for node in nodes:
+        (node.folder / "sitecustomize.py").write_text(CPU_DEEPSPEED)
+
+    def under_zero(place, port):
+        return ["DS_ACCELERATOR=cpu", "PYTHONPATH=.", *by_swift(place, port)]
+
+    first, said = guard(nodes, under_zero, ["--no-rehearse"], zero_flags(2))
+    assert "launch 2" not in said
+    assert first.recipe()["guard"]["steps_redone"] == 1
     assert_same_losses(first, unlimited)
 
 
