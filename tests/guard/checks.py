@@ -16,7 +16,7 @@ def on(*names, extended=()):
     return pytest.mark.parametrize("where", [pytest.param(name, marks=own) for name, own in marks.items()])
 
 
-everywhere = on("swift4", "swift3", "vision")
+everywhere = on("swift4", "swift3", "vision", extended=["vision"])  # the card computes at half the speed
 
 
 def starts(result):

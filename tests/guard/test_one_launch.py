@@ -84,7 +84,7 @@ def test_dpo(device, where):
     assert_bit_for_bit(device, device.rlhf("dpo", "pairs.jsonl", 1, 4, *RANDOM, "--max_steps", "3"))
 
 
-@on("vision")
+@on("vision", extended=["vision"])
 def test_images(device, where):
     model = ["--model", "./tiny-vl", "--model_type", "qwen2_vl", "--template", "qwen2_vl", "--freeze_vit", "false"]
     command = device.sft("images.jsonl", 2, 2, *RANDOM, *model, "--max_steps", "3")

@@ -70,7 +70,7 @@ def test_two_ranks_whose_loss_gathers_a_value_for_each_row(device, where):
     assert_same_training(device.folder, device.unlimited(command, two_ranks()))
 
 
-@on("vision")
+@on("vision", extended=["vision"])
 def test_images(device, where):
     model = ["--model", "./tiny-vl", "--model_type", "qwen2_vl", "--template", "qwen2_vl", "--freeze_vit", "false"]
     command = device.sft("images.jsonl", 4, 1, *FAST, *rig.IN_ORDER, *model, "--use_logits_to_keep", "false")
@@ -81,7 +81,7 @@ def test_images(device, where):
     assert_same_training(device.folder, device.unlimited(command, env, lambda folder: rig.lay_out(folder, "vision")))
 
 
-@everywhere
+@on("swift4", "swift3", "vision")
 def test_memory_is_taken_away_in_mid_run(device, where):
     command = device.sft("even.jsonl", 12, 2, *FAST, "--num_train_epochs", "4")
     env = {"TAKE": "3:forward", "TAKE_STEPS": "3"}
@@ -120,6 +120,15 @@ def test_the_library_rescues_one_of_two_ranks_likewise(device, where):
 
 
 @on("swift4")
+def test_the_library_follows_the_fastest_plan_when_asked(device, where):
+    command = device.sft("late.jsonl", 6, 2, *FAST)
+    result = succeeded(device.under_the_library(command, env={"FASTEST": "1"}))
+    assert rescues(result) == set()
+    assert "0% of the positions were padding" in result.stderr
+    assert_same_training(device.folder, device.unlimited(command))
+
+
+@on("swift4")
 def test_a_rank_of_three_is_checked_and_redone_alone_while_ddp_reduces_by_itself(device, where):
     """DDP builds its buckets anew in the second step's first forward pass."""
     flags = "--ddp_backend gloo --ddp_find_unused_parameters false --num_train_epochs 4"
@@ -145,7 +154,7 @@ def test_a_hundred_rescues_leak_nothing(device, where):
 
 
 @on("swift4", "vision", extended=["vision"])
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [2, pytest.param(3, marks=pytest.mark.extended)])
 def test_under_zero_the_long_row_is_on_one_rank(device, where, stage):
     flags = [*zero_flags(stage), *["--external_plugins", "gloo.py"] * device.is_card]
     command, env = device.sft("late.jsonl", 8, 2, *FAST, *flags), device.with_deepspeed()
@@ -156,7 +165,7 @@ def test_under_zero_the_long_row_is_on_one_rank(device, where, stage):
     assert_same_training(device.folder, device.unlimited(command, env | two_ranks()))
 
 
-@on("swift4", "vision")
+@on("swift4", "vision", extended=["vision"])
 def test_one_row_that_is_too_much_gets_checkpointing_in_the_same_step(device, where):
     command = device.script("long-4000.jsonl", 1, 1, "--model_name_or_path", "layered")
     result = succeeded(device.guarded("--no-rehearse", *command))

@@ -52,7 +52,7 @@ def add_saver(recipe, saver):
     path.write_text(json.dumps(plan))
 
 
-@everywhere
+@on("swift4", "swift3", "vision")
 def test_a_row_that_is_too_long(device, where):
     command = device.sft(LONG, 1, 2, *FAST)
     assert starts(succeeded(device.guarded(*command))) == 1
@@ -75,7 +75,10 @@ def test_a_pair_that_is_too_long(device, where):
 @on("swift4")
 @pytest.mark.parametrize(
     "kind",
-    ["pt", "orpo", "loss_scale", "a tuned head", "full", "bfloat16", "evaluation", "two ranks", "two ranks, dpo"],
+    [
+        *("orpo", "loss_scale", "a tuned head", "full", "evaluation", "two ranks, dpo"),
+        *(pytest.param(kind, marks=pytest.mark.extended) for kind in ("pt", "bfloat16", "two ranks")),
+    ],
 )
 def test_other_kinds_of_training(device, where, kind):
     flags = {
@@ -97,7 +100,7 @@ def test_other_kinds_of_training(device, where, kind):
     assert_kept(device, command, metrics=metrics, env=env and two_ranks(), rounding=2**-8 * (kind == "bfloat16"))
 
 
-@on("swift4", "vision")
+@on("swift4", "vision", extended=["vision"])
 @pytest.mark.parametrize("phase", ["step 3", "the evaluation after step 2"])
 def test_the_guard_turns_one_on_in_mid_run(device, where, phase):
     command = device.sft(LONG, 1, 2, *FAST, *(LONG_EVALUATION if "evaluation" in phase else rig.IN_ORDER))
@@ -109,7 +112,7 @@ def test_the_guard_turns_one_on_in_mid_run(device, where, phase):
 
 
 @on("swift4")
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.extended), 3])
 def test_under_zero_the_long_row_is_on_one_rank(device, where, stage):
     command, env = device.sft(LONG, 1, 2, *FAST, *zero_flags(stage)), device.with_deepspeed()
     device.room_mib += 60  # for DeepSpeed's own buffers and threads

@@ -32,15 +32,16 @@ class Kind(NamedTuple):
         data = ["--dataset", f"rows{self.data}.jsonl", "--val_dataset", f"held-out{self.data}.jsonl"]
         rest = [*EVERY_TWO_STEPS, *rig.batch(2 // self.ranks, 1), "--learning_rate", "1e-3", "--lora_rank", 2]
         rest += ["--adam_epsilon", "1e-4"]  # or Adam would blow up the rounding of a gradient that is nearly zero
-        plugins = ["--external_plugins", "gloo.py"]
-        return ["swift", self.task, *TINY[2:], *data, *rest, *self.flags.split(), *plugins]
+        return ["swift", self.task, *TINY[2:], *data, *rest, *self.flags.split(), "--external_plugins", "gloo.py"]
 
 
 KINDS = {
     "sft": Kind("--model ./tall"),
     "dpo": Kind("--model ./tall --rlhf_type dpo", data="-pairs", task="rlhf"),
     "qlora": Kind("--model ./taller --quant_method bnb --quant_bits 4", room_mib=100),
-    "vision": Kind("--model ./tall-vl --model_type qwen2_vl --template qwen2_vl", room_mib=230, data="-images"),
+    "vision": Kind(
+        "--model ./tall-vl --model_type qwen2_vl --template qwen2_vl --lora_rank 1", room_mib=280, data="-images"
+    ),
     "ddp": Kind("--model ./tall --ddp_backend gloo", ranks=2),
 }
 
@@ -57,6 +58,7 @@ def test_it_is_the_resident_training_through_a_redone_step_and_a_resume(cards, k
     card = Card(1400, context_mib=1272 - kind.room_mib)  # transformers cannot load onto one of under 1.2 GiB
     resident, small = (with_the_tall_models(cards(*[own] * kind.ranks, shapes=False)) for own in (8, card))
     env = {"PYTHONPATH": f"site:{rig.ENVS / 'bitsandbytes'}", **(two_ranks() if kind.ranks > 1 else {})}
+    env["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # or so small a card would get a launch to try that
     succeeded(resident.plain(*kind.command(), env=env))
     result = succeeded(small.guarded("--recipe", "r.yaml", "--headroom", 3, *kind.command(), env=env))
     recipe = small.recipe()

@@ -13,7 +13,7 @@ from examples.tiny import build
 folder = Path(sys.argv[1])
 build.save_text_model(folder / "tall", hidden=512, layers=12, vocabulary=2048)
 build.save_text_model(folder / "taller", hidden=512, layers=48, vocabulary=2048)
-build.save_vision_model(folder / "tall-vl", layers=12, intermediate=49_152)
+build.save_vision_model(folder / "tall-vl", layers=24, intermediate=49_152)
 Image.new("RGB", (56, 56), "teal").save(folder / "dot.png")
 rng = random.Random(0)
 for name, count in (("rows", 8), ("held-out", 2)):
