@@ -29,6 +29,13 @@ def ddp_of(trainer: Any) -> Any:
     return model if isinstance(model, torch.nn.parallel.DistributedDataParallel) else None
 
 
+def has_own_rules(ddp: Any) -> bool:
+    """For reducing gradients. Frozen weights that it ignores, as streamed ones, have none."""
+    ignored = getattr(ddp, "parameters_to_ignore", ())
+    trained = (name for name, weight in ddp.module.named_parameters() if weight.requires_grad)
+    return bool(getattr(ddp, "_comm_hooks", None)) or any(name in ignored for name in trained)
+
+
 def rebuild_buckets(ddp: Any) -> None:
     """DDP does so once, on all ranks together, after its first round."""
     if ddp.reducer._rebuild_buckets():
@@ -85,8 +92,8 @@ class Reduction:
         for weight, end in zip(weights, itertools.accumulate(size_of([weight]) for weight in weights)):
             buckets.setdefault((weight.dtype, weight.device, end // _BUCKET_BYTES), []).append(weight)
         self._buckets = list(buckets.values())
-        has_own_rules = ddp is None or getattr(ddp, "_comm_hooks", None) or getattr(ddp, "parameters_to_ignore", None)
-        self._waits = may_wait and not has_own_rules and trained < max(_SMALL_BYTES, everything * _SMALL_SHARE)
+        may_wait = may_wait and ddp is not None and not has_own_rules(ddp)
+        self._waits = may_wait and trained < max(_SMALL_BYTES, everything * _SMALL_SHARE)
 
     @contextlib.contextmanager
     def watched(self, on_its_way: Callable[[], None]) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Real ms-swift on emulated cards that cannot hold the model."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,6 +69,8 @@ def test_it_is_the_resident_training_through_a_redone_step_and_a_resume(cards, k
     (wanted,) = resident.folder.glob("out/*/checkpoint-4")
     assert_same_adapter(*small.folder.glob("out/*/checkpoint-4"), wanted, 1e-5)
 
+    if kind.ranks > 1:  # peft reads a checkpoint onto the first card, where every rank then has a context
+        small.emulator.install(replace(card, mib=2 * card.mib), card)
     (checkpoint,) = small.folder.glob("out/*/checkpoint-2")
     again = ["--output_dir", "again", "--resume_from_checkpoint", checkpoint]
     plugins = ["--external_plugins", "gloo.py", SCRIPTS / "fill_the_card.py"]

@@ -25,8 +25,7 @@ class Reducer:
     @staticmethod
     def takes(ddp: Any) -> bool:
         """A hook may keep state of its own, and gradients that are views of a bucket share their version."""
-        has_own_rules = getattr(ddp, "_comm_hooks", None) or getattr(ddp, "parameters_to_ignore", None)
-        return not (has_own_rules or ddp.gradient_as_bucket_view)
+        return not (ranks.has_own_rules(ddp) or ddp.gradient_as_bucket_view)
 
     def watching(self, accelerator: Any) -> contextlib.AbstractContextManager[None]:
         return around(accelerator, backward=self._backward)
