@@ -11,7 +11,7 @@ LOCKS ?= $(basename $(notdir $(wildcard tests/envs/*.in)))
 PYTEST := $(BIN)/pytest -n 3 --dist load --maxschedchunk 1 --durations 15
 LATER := trainer(env='swift2') or trainer(env='swift3') or extended
 
-.PHONY: demo demo-gpu test quick lint test-versions lock gpu-check gpu-wheels bench bench-speed bench-cuda bench-size bench-savers bench-checks bench-rehearsal bench-overhead bench-preemption bench-sharded recipes dist FORCE
+.PHONY: demo demo-gpu test quick lint test-versions lock gpu-check gpu-wheels bench bench-speed bench-cuda bench-size bench-savers bench-checks bench-rehearsal bench-overhead bench-preemption bench-sharded bench-work recipes dist FORCE
 
 demo: .venv/installed $(call trainers,swift4)
 	$(BIN)/python -m examples.demo
@@ -59,6 +59,9 @@ bench-speed:
 	@if $(PYTHON) -c 'import torch; assert torch.cuda.is_available()' 2> /dev/null; then python=$(PYTHON); \
 	else $(MAKE) --no-print-directory .venv/installed $(call trainers,swift4 vision) && python=$(BIN)/python; fi; \
 	$$python -m benchmarks.speed $(ARGS)
+
+bench-work: .venv/installed $(call trainers,vision)
+	$(BIN)/python -m benchmarks.work $(ARGS)
 
 bench-cuda: .venv/installed $(call trainers,vision)
 	$(BIN)/python -m benchmarks.cuda_recipes $(ARGS)

@@ -79,7 +79,7 @@ def cost(folder, ranks):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--signals", type=int, default=50, help="for each of the two groups")
+    parser.add_argument("--signals", type=int, default=25, help="for each of the two groups")
     parser.add_argument("--only", choices=[*SETUPS, "cost"])
     parser.add_argument("--results", type=Path, help="a file that keeps them, so that a later call goes on")
     options = parser.parse_args()

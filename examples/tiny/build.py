@@ -1,6 +1,6 @@
 """Build tiny random models and data sets that run out of memory for real. Downloads nothing.
 
-Run it with the trainer's Python: `python build.py FOLDER [text|vision|large|deep|narrow]`.
+Run it with the trainer's Python: `python build.py FOLDER [text|vision|large|deep]`.
 Every word is one token, so a row's length is its word count plus the chat template.
 """
 
@@ -24,7 +24,6 @@ TEXT_SPECIALS = {0: "<|endoftext|>", 1: "<|im_start|>", 2: "<|im_end|>"}
 SHAPES = {  # hidden size and layers of the models with a small vocabulary
     "large": (1024, 4),  # optimizer state is the peak of its full fine-tune
     "deep": (256, 6),  # activations are the peak
-    "narrow": (64, 6),  # a small batch wastes time on overhead, as it does on a GPU
 }
 WORDS = [f"w{number}" for number in range(100, 2000)]
 

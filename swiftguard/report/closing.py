@@ -146,7 +146,7 @@ def no_fit(
         _held_back(console, job, policy, verdict)
         remedies = ", ".join((*beyond.remedies(job, dominant), "more or larger cards"))
         say(f"outside the search: {remedies}, or other library versions")
-    say(f"what to type next is in {beyond.manual('nothing-fits.md')}")
+    say(f"what to type next is in {beyond.manual('messages.md')}")
     if job.versions:
         say("versions: " + ", ".join(f"{name} {version}" for name, version in job.versions.items()))
     for warning in job.warnings:

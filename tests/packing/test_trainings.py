@@ -25,7 +25,7 @@ GROUPS = {
     ("swift4", "extended", "bitsandbytes"): ["qlora:packed"],
     ("vision", "extended"): ["images:packed", "images:recipe"],
 }
-# On several ranks these are merged by the tokens of all: see "Limits" in docs/check.md.
+# On several ranks these are merged by the tokens of all: see "Limits" in docs/guard.md.
 MEANS_OF_EACH_RANK = ("logits/chosen", "logits/rejected")
 
 

@@ -28,7 +28,7 @@ def test_the_wheel_and_the_sdist_hold_every_file_of_the_package(dist):
     files = [path for path in ROOT.glob("swiftguard/**/*") if path.is_file() and "__pycache__" not in path.parts]
     wanted = {str(path.relative_to(ROOT)) for path in files if path.suffix != ".pth"}
     with zipfile.ZipFile(next(dist.glob("*.whl"))) as wheel, tarfile.open(next(dist.glob("*.tar.gz"))) as sdist:
-        assert wanted | {"swiftguard.pth", "swiftguard/py.typed", "swiftguard/docs/nothing-fits.md"} <= set(
+        assert wanted | {"swiftguard.pth", "swiftguard/py.typed", "swiftguard/docs/messages.md"} <= set(
             wheel.namelist()
         )
         assert wanted <= {name.partition("/")[2] for name in sdist.getnames()}
