@@ -20,7 +20,7 @@ def streamed(weight: Any, streamer: Streamer, layer: int) -> Any:
     """What takes the place of a weight that has just been quantised. None for any other."""
     if not getattr(weight, "bnb_quantized", False) or isinstance(weight, StreamedTensor):
         return None
-    result = _streamed_kind(type(weight)).of(Matrix(streamer, layer, weight.data))
+    result = _streamed_kind(weight.__class__).of(Matrix(streamer, layer, weight.data))
     vars(result).update(vars(weight))
     return result
 
