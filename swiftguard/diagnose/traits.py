@@ -17,9 +17,7 @@ _LOSSES = r"(\[[^\]]{0,99}\]|\w+(?: \w+){0,9})"
 _IN_BATCH_NEGATIVES = Sign(r"(?i)infonce|MultipleNegatives|GISTEmbed|/FlagEmbedding/|modeling_\w*clip\.py.*_loss")
 _ROUTER_LOSS = Sign("load_balancing_loss", r"""(?:load_balancing_loss|'aux_loss)'?: '?[0.]*[1-9]""")
 _WHOLE_WEIGHTS = r"muon|galore|apollo|adafactor|lomo"
-_SHARED = Sign(
-    r"/deepspeed/|/fsdp/", rf"\[rank\d+\]|NPROC_PER_NODE=(?!1\b)|deepspeed{IS}(?!None|null)\S|fsdp{IS}\w*(?:2|shard)"
-)
+_FSDP = Sign(r"/fsdp/", rf"fsdp{IS}\w*(?:2|shard)")
 
 _SIGNS = {
     "odd_fsdp": Sign(r"/fsdp/(?:fully_sharded_data_parallel|_runtime_utils|_flat_param)\.py", rf"fsdp{IS}full_shard"),
@@ -118,7 +116,7 @@ def _of_rollouts(seen: Evidence, trainer: str | None, task: str, losses: list[st
     return {
         "generates": task.upper(),
         "evaluates_samples": True,
-        "shared_rollouts": seen.shows(_SHARED) and task.upper(),
+        "shared_rollouts": seen.shows(_FSDP) and task.upper(),
         "unknown_rollouts": rollout_rules.unknown_step(package, version, task),
         "unlisted": loss != "bnpo" and (is_unlisted or rollout_rules.unlisted(package, version, task, loss)),
         **rollout_rules.traits_of_options(task, seen.option),

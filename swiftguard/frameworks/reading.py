@@ -345,12 +345,13 @@ class CommandReader(ABC):
         launcher = self._invocation.launcher
         is_cut_off = topology.meeting is None
         is_inspected = self._versions.keys() & {"ms-swift", "transformers"}
+        has_no_stage = self._zero.used and not self._zero.stage
         return {
             "server_stays_taken": self._vllm_mode == "server",
             "lone_rank": is_cut_off and topology.started_outside and f"{topology.ranks} ranks ({topology.origin})",
             "nodes_cannot_meet": is_cut_off and topology.nodes > 1 and topology.rendezvous,
             "deepspeed": self._zero.used,
-            "odd_deepspeed": self._zero.used and not self._zero.stage and "no stage of ZeRO",
+            "odd_deepspeed": has_no_stage and "no stage of ZeRO",
             "streams": self._streams,
             "resumes": self._resumes_from,
             "old_transformers": self._transformers and self._transformers < _FETCHES_WHOLE_STEPS_SINCE,
@@ -368,7 +369,7 @@ class CommandReader(ABC):
             **({} if self._zero.supplies_optimizer else optimizers.traits_of(arguments)),
             **objectives.traits_of(task, self._losses, arguments, self._variables),
             **(self._traits_of_rollouts() if task in objectives.GENERATING_TASKS else {}),
-            "shared_rollouts": (topology.ranks > 1 or self._zero.used) and objectives.GENERATING_TASKS.get(task),
+            "shared_rollouts": (self._uses_fsdp or has_no_stage) and objectives.GENERATING_TASKS.get(task),
             "no_deepspeed": is_inspected and "deepspeed" not in self._versions and not self._zero.used,
             "no_process_group": isinstance(launcher, Accelerate) and not launcher.distributes and topology.ranks == 1,
             "float32_weights": self._deepspeed_casts_weights and not self._zero.used,

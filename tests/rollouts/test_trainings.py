@@ -9,12 +9,16 @@ import pytest
 from examples.tiny import rig
 from swiftguard.runtime.shared.protocol import Check, Fault, Rescued, Tally, Unguarded, read
 from tests.conftest import Trainer
-
-pytestmark = pytest.mark.trainer(env="swift4")
+from tests.real.checks import CPU_DEEPSPEED
 
 SCRIPT = Path(__file__).with_name("scripts") / "trainings.py"
-TRAINERS = {"ms-swift-4.6": ("ms-swift", None), "trl-0.29": ("trl", None), "trl-1.20": ("trl", "trl")}
-SWIFT, OLD_TRL, NEW_TRL = TRAINERS
+TRAINERS = {  # the package, its environment, and what is layered over that
+    "ms-swift-4.6": ("ms-swift", "swift4"),
+    "ms-swift-3.12": ("ms-swift", "swift3", "deepspeed"),
+    "trl-0.29": ("trl", "swift4"),
+    "trl-1.20": ("trl", "swift4", "trl"),
+}
+SWIFT, OLD_SWIFT, OLD_TRL, NEW_TRL = TRAINERS
 OF_THE_MACHINE = ("time", "second", "speed", "memory")
 
 LONG = {"longest": 500, "short": "always", "room": 170}
@@ -25,6 +29,7 @@ EVALUATED = {"short": "evaluation", "eval_strategy": "steps", "eval_steps": 1, "
 TAKEN = {"longest": 24, "short": "backward", "room": 400, "max_steps": 3}
 DROPOUT = {
     SWIFT: {"lora_dropout": 0.3},
+    OLD_SWIFT: {"lora_dropout": 0.3},
     OLD_TRL: {"model_init_kwargs": {"attention_dropout": 0.3}},
     NEW_TRL: {"model_init_kwargs": {"attention_dropout": 0.3}},
 }
@@ -61,6 +66,12 @@ IN_SLICES = {
         "gkd-evaluated": {**GKD, **LONG, **EVALUATED, "lmbda": 0.0, "longest": 150},
     },
 }
+IN_SLICES[OLD_SWIFT] = {name: case for name, case in IN_SLICES[SWIFT].items() if name != "gkd-top-k"}
+# The second of two ranks is short of memory. Stage 0 is DDP.
+for own in IN_SLICES.values():
+    for name, stage in (("grpo", 2), ("grpo-adapter-off", 0), ("grpo-reference", 3), ("gkd", 3)):
+        if name in own:
+            own[f"{name}-stage{stage}"] = {**own[name], "ranks": 2, "zero": stage}
 REDONE = {
     trainer: {
         "grpo-taken": {**GRPO, **TAKEN, **DROPOUT[trainer], "beta": 0.1, "samples": True},
@@ -75,6 +86,11 @@ REDONE = {
     }
     for trainer in TRAINERS
 }
+for own in REDONE.values():
+    between = {**own["grpo-taken-between"], "beta": 0.1, "short": "scoring"}
+    for name, case in {"grpo-scoring": between, **own}.items():
+        for stage in (0, 2, 3) if name == "grpo-taken" else (3,):
+            own[f"{name}-stage{stage}"] = {**case, "ranks": 2, "zero": stage}
 FITTING = {
     trainer: {
         "grpo-fits": {**GRPO, **DROPOUT[trainer], "longest": 16, "beta": 0.1, "samples": True},
@@ -84,10 +100,16 @@ FITTING = {
 }
 SPLITTING = {
     SWIFT: ("grpo", "sapo", "dr_grpo", "dapo", "cispo"),
+    OLD_SWIFT: ("grpo", "sapo", "dr_grpo"),
     OLD_TRL: ("grpo", "sapo", "dr_grpo", "dapo", "cispo"),
     NEW_TRL: ("grpo", "sapo", "dr_grpo", "dapo", "cispo", "luspo", "vespo"),
 }
-WHOLE = {SWIFT: ("bnpo", "fipo", "real"), OLD_TRL: ("bnpo", "luspo"), NEW_TRL: ("bnpo",)}
+WHOLE = {
+    SWIFT: ("bnpo", "fipo", "real"),
+    OLD_SWIFT: ("bnpo", "dapo", "cispo"),
+    OLD_TRL: ("bnpo", "luspo"),
+    NEW_TRL: ("bnpo",),
+}
 IN_PIECES = {
     trainer: {f"pieces-{loss}": {**SPLIT, "loss_type": loss} for loss in losses}
     for trainer, losses in SPLITTING.items()
@@ -106,6 +128,7 @@ NEVER_IN_PIECES = {
     for trainer, losses in WHOLE.items()
 }
 NEVER_IN_PIECES[SWIFT]["whole-gkd"] = {**IN_PIECES[NEW_TRL]["pieces-gkd"], "room": 30}
+NEVER_IN_PIECES[OLD_SWIFT]["whole-gkd"] = NEVER_IN_PIECES[SWIFT]["whole-gkd"]
 NEVER_IN_PIECES[OLD_TRL]["whole-gkd"] = NEVER_IN_PIECES[SWIFT]["whole-gkd"]
 NEVER_IN_PIECES[NEW_TRL]["whole-quantile"] = {**SPLIT, "top_entropy_quantile": 0.5, "room": 30}
 
@@ -135,7 +158,7 @@ class Pair:
     def assert_same_training(self, tolerance):
         assert max(self.distances) <= tolerance
         assert self.events((Fault, Unguarded)) == []
-        for name in ("generated", "rewarded"):
+        for name in ("generated", "rewarded", "generated1", "rewarded1"):
             alone, guarded = self.noted(name)
             assert guarded == alone
         (alone,), (guarded,) = self.noted("logged")
@@ -153,7 +176,10 @@ def _numbers(entry):
 
 def each(kind):
     cases = [(trainer, name) for trainer, own in kind.items() for name in own]
-    marked = [pytest.param(own, id="-".join(own), marks=[] if own in IN_CI else pytest.mark.extended) for own in cases]
+    marked = []
+    for own in cases:
+        marks = [pytest.mark.trainer(env=TRAINERS[own[0]][1]), *([] if own in IN_CI else [pytest.mark.extended])]
+        marked.append(pytest.param(own, id="-".join(own), marks=marks))
     return pytest.mark.parametrize("pair", marked, indirect=True)
 
 
@@ -164,12 +190,13 @@ def pair(request, once):
     selected = (getattr(item, "callspec", None) for item in request.session.items if item.path == request.path)
     names = sorted(own.params["pair"][1] for own in selected if own and own.params["pair"][0] == trainer)
     cases = {key: case for kind in KINDS for key, case in kind[trainer].items() if key in names}
-    package, layer = TRAINERS[trainer]
-    path = os.pathsep.join([str(SCRIPT.parents[3]), *([str(rig.ENVS / layer)] if layer else [])])
+    package, environment, *layers = TRAINERS[trainer]
 
     def train(folder):
-        env = rig.NO_HEAP | {"PYTHONPATH": path}
-        rig.succeeded(Trainer(folder, "swift4").plain("python", SCRIPT, package, json.dumps(cases), env=env))
+        (folder / "cpu_deepspeed.py").write_text(CPU_DEEPSPEED)
+        path = os.pathsep.join(map(str, [SCRIPT.parents[3], folder, *(rig.ENVS / layer for layer in layers)]))
+        env = rig.NO_HEAP | {"PYTHONPATH": path, "DS_ACCELERATOR": "cpu"}
+        rig.succeeded(Trainer(folder, environment).plain("python", SCRIPT, package, json.dumps(cases), env=env))
 
     return Pair(once(["rollouts", trainer, names], train) / name)
 
@@ -183,7 +210,8 @@ def test_logits_that_do_not_fit_are_computed_in_slices(pair):
 @each(REDONE)
 def test_a_step_is_redone_without_generating_or_rewarding_again(pair):
     pair.assert_same_training(0)
-    assert [(tally.step, tally.redone) for tally in pair.events(Tally)] == [(1, 1)]
+    assert [(tally.step, tally.redone) for tally in pair.events(Tally) if tally.rank == 0] == [(1, 1)]
+    assert len(pair.events(Rescued)) == 1
 
 
 @each(FITTING)

@@ -7,13 +7,17 @@ import sys
 from dataclasses import replace
 from typing import Any, Callable, Iterator, NamedTuple
 
+from .. import ranks
 from ..patches import around, replaced, wrap
 from ..plan import allocator
-from ..plan.remedies import Remedy, Shortage, Switches
+from ..plan.remedies import Remedy, Shortage, Shortfall, Switches
 from ..redo import oom
 from ..redo.reach import Reach
+from ..redo.shards import Noted
 from ..redo.snapshot import Snapshot
+from ..redo.together import JointSnapshot
 from ..shapes import tokens_in, width_of
+from ..shared.codec import encode
 from ..shared.protocol import Tally
 from ..step.batches import Batch
 from ..step.pieces import Cut
@@ -50,7 +54,12 @@ class RolloutGuard:
         self._after_pieces = Switches(adapter, [knobs for knobs in offered if "chunked_loss" not in knobs])
         self._turns_allocator = guard is not None and {"expandable_segments": True} in guard.savers
         self._shortage = Shortage(adapter.trainer.args.device)
+        # Their losses gather, so several ranks go back only together.
+        self._together = course.together if guard else None
+        self._reduction = ranks.Reduction(adapter.trainer, may_wait=False)
         self._kept: list[_MicroBatch] = []  # of this optimizer step
+        self._shards: Noted | None = None  # as they were before the first of those
+        self._is_spoilt = False  # the gradient that those have given is gone
         self._is_running = False
         self._has_looked = False
         self._tally = Tally()
@@ -76,10 +85,15 @@ class RolloutGuard:
             return original(*args, **kwargs)
         randomness = Snapshot(_NOTHING)
         keeps_logits = self._step.keeps_logits(*args, **kwargs)
+        self._note_the_shards()
+
+        def work() -> Any:
+            with self._stepper.savers.patched(self._course.plan, keeps_logits=keeps_logits):
+                return original(*map(_copied, args), **kwargs)
+
         while True:
             try:
-                with self._stepper.savers.patched(self._course.plan, keeps_logits=keeps_logits):
-                    return original(*map(_copied, args), **kwargs)
+                return self._attempt(work)
             except Exception as error:
                 if not self._rescue(error, randomness, None):
                     raise
@@ -95,13 +109,29 @@ class RolloutGuard:
                 return self._step.learn(lambda own: original(trainer, model, own, *args, **kwargs), prepared)
 
         prepared = self._step.prepared(model, inputs)
+        if self._together and not self._kept:
+            self._reduction.begin_step()
+        self._note_the_shards()
         start = None
         with self._reporter.own_work():
             start = self._keep(prepared, lambda flat: learn(self._step.nested(flat)))
-        loss = self._with_rescues(start) if start and self._reporter.is_sound else learn(prepared)
+        if start and (self._reporter.is_sound or self._together):
+            loss = self._with_rescues(start)
+        else:
+            loss = self._attempt(lambda: learn(prepared), reduces=self._reduction.is_due)
         if trainer.accelerator.sync_gradients:
             self._end()
         return loss
+
+    def _attempt(self, work: Callable[[], Any], *, reduces: bool = False) -> Any:
+        return self._together.attempt(work, reduces=reduces) if self._together else work()
+
+    def _note_the_shards(self) -> None:
+        """They can be put back only to where they hold no gradient."""
+        if self._together and not self._kept:
+            self._shards = None
+            with self._reporter.own_work():
+                self._shards = self._together.shards.note()
 
     def _keep(self, prepared: Any, call: Call) -> Snapshot:
         if not self._has_looked:  # by now the callbacks have added their hooks
@@ -116,21 +146,25 @@ class RolloutGuard:
     def _with_rescues(self, start: Snapshot) -> Any:
         """A backward pass that fails spoils the step's gradient, so the earlier micro-batches run again too."""
         *earlier, last = self._kept
-        is_redone = False
-        while True:
-            self._stepper.current = None
-            try:
-                for own in earlier if is_redone else ():
+
+        def work() -> Any:
+            if self._is_spoilt:
+                for own in earlier:
                     own.randomness.restore()
                     with self._adapter.micro_batch(is_last=False):
                         self._run(own)
-                if is_redone:
-                    start.restore()  # which also takes back what those have logged again
-                return self._run(last)
+                start.restore()  # which also takes back what those have logged again
+                self._is_spoilt = False
+            return self._run(last)
+
+        while True:
+            self._stepper.current = None
+            try:
+                return self._attempt(work, reduces=self._reduction.is_due)
             except Exception as error:
-                if self._stepper.current is None or not self._rescue(error, start, self._stepper.current[0]):
+                current = self._stepper.current
+                if not self._rescue(error, start, current[0] if current else Cut.whole(last.batch)):
                     raise
-            is_redone = True
 
     def _run(self, own: _MicroBatch) -> Any:
         cut = self._cut(own.batch)
@@ -152,13 +186,15 @@ class RolloutGuard:
 
     def _rescue(self, error: Exception, start: Snapshot, cut: Cut | None) -> bool:
         """Whether to try again. There is no `cut` in a pass without a gradient."""
-        args = self._trainer.args
-        is_oom = oom.is_oom(error, args.device)
+        if self._together:
+            return self._together.drain.is_recovering and self._rescue_together(error, start, cut)
+        is_oom = oom.is_oom(error, self._trainer.args.device)
         if self._course.guard is None or not (is_oom or (cut and not cut.is_whole)):
             return False
         text = oom.described(error)
         if cut is not None:
             self._trainer.model.zero_grad()
+            self._is_spoilt = True
         with self._reporter.own_work():
             start.restore()
             oom.release()
@@ -166,27 +202,48 @@ class RolloutGuard:
                 self._course.refuse({"pieces": why_it_fails(error)})
                 self._course.plan = replace(self._course.plan, weighting=None)
                 return True
-            remedy = self._next_remedy(cut)
-            words, knobs = remedy[1:] if remedy else (None, {})
-            self._course.plan = remedy.plan if remedy else self._course.plan
-            is_evaluation = cut is None and not self._trainer.model.training
-            typed_rows = args.per_device_eval_batch_size if is_evaluation else args.per_device_train_batch_size
-            rows = _rows_in(cut) if cut and not cut.is_whole else typed_rows
-            self._reporter.rescued(text, rows, self._course.plan, words, knobs, is_evaluation)
-            self._tally = replace(self._tally, redone=self._tally.redone or int(not is_evaluation))
-            return remedy is not None
+            return self._remedy(text, cut, _tokens_of(cut))
         return False
 
-    def _next_remedy(self, cut: Cut | None) -> Remedy | None:
+    def _rescue_together(self, error: Exception, start: Snapshot, cut: Cut | None) -> bool:
+        """On every rank, with the same remedy."""
+        together = self._together
+        assert together is not None
+        text = None if isinstance(error, oom.Elsewhere) else oom.described(error)
+        together.put_back(self._shards and JointSnapshot(together, self._shards, start))
+        self._is_spoilt = bool(self._kept)
+        oom.release()
+        with together.drain.in_time():
+            self._reduction.begin_again()
+            shortfall = self._course.shared(Shortfall(_tokens_of(cut), None) if text else None, self._course.plan)
+            goes_on = self._remedy(text, cut, shortfall.tokens)
+            together.drain.compare({"their plan": encode(self._course.plan), "their remedy": goes_on})
+        return goes_on
+
+    def _remedy(self, text: str | None, cut: Cut | None, tokens: int) -> bool:
+        """Whether one was left. A rank that has only waited for the one that failed has no `text`."""
+        args = self._trainer.args
+        remedy = self._next_remedy(cut, tokens)
+        words, knobs = remedy[1:] if remedy else (None, {})
+        self._course.plan = remedy.plan if remedy else self._course.plan
+        is_evaluation = cut is None and not self._trainer.model.training
+        typed_rows = args.per_device_eval_batch_size if is_evaluation else args.per_device_train_batch_size
+        rows = _rows_in(cut) if cut and not cut.is_whole else typed_rows
+        if text:
+            self._reporter.rescued(text, rows, self._course.plan, words, knobs, is_evaluation)
+        self._tally = replace(self._tally, redone=self._tally.redone or int(not is_evaluation))
+        return remedy is not None
+
+    def _next_remedy(self, cut: Cut | None, tokens: int) -> Remedy | None:
         plan = self._course.plan
         if self._turns_allocator:
             self._turns_allocator = False
-            if allocator.turn_on(self._trainer):
+            is_turned = allocator.turn_on(self._trainer)
+            if any(self._together.drain.exchange(is_turned)) if self._together else is_turned:
                 return Remedy(plan, "with expandable_segments", {"expandable_segments": True})
         if not self._has_retried:  # a generation leaves its cache behind
             self._has_retried = True
             return Remedy(plan, "with the cache emptied")
-        tokens = tokens_in(cut.pieces[0].inputs) if cut else 0
         if remedy := self._before_pieces.turn_the_next(plan, tokens, evaluation=cut is None):
             return remedy
         if cut and _rows_in(cut) > 1 and self._may_cut(cut.batch):
@@ -200,6 +257,10 @@ class RolloutGuard:
         self._kept = []
         self._has_retried = False
         self._stepper.current = None
+
+
+def _tokens_of(cut: Cut | None) -> int:
+    return tokens_in(cut.pieces[0].inputs) if cut else 0
 
 
 def _rows_in(cut: Cut) -> int:

@@ -82,8 +82,8 @@ class Start:
 
     @property
     def _sharing(self) -> Together | None:
-        """Before step 1, only ranks that share their state need each other to take anything back."""
-        return self._together if self._adapter.is_sharded else None
+        """Before step 1, most ranks that do not share their state can take anything back on their own."""
+        return self._together if self._together and self._adapter.checks_together() else None
 
     @functools.cached_property
     def _comparer(self) -> Comparer:

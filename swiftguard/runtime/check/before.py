@@ -99,7 +99,7 @@ class Checker:
         except Unmeasurable as error:
             own = by_rule(self._adapter, str(error))
         except Exception as error:
-            if self._adapter.is_sharded or isinstance(error, Irreversible):  # the other ranks wait in this one's step
+            if self._adapter.checks_together() or isinstance(error, Irreversible):
                 raise
             own = self.after_a_failure(error)
         if self._first_loss is not None:
@@ -122,7 +122,7 @@ class Checker:
         is_oom = oom.is_oom(error, self._trainer.args.device)
         text = oom.described(error)
         self.fault = None if is_oom else text
-        if self._adapter.is_sharded:  # some ranks may have got no loss, and all must prove the undo or none
+        if self._adapter.checks_together():  # some ranks may have got no loss, and all must prove the undo or none
             self._first_loss = self.sample = None
         return by_rule(self._adapter, "there was no memory for it" if is_oom else "it failed")
 
@@ -142,7 +142,7 @@ class Checker:
                 if packs:
                     savers.reasons["packing"] = self._why_not_packed(self.sample, typed, plan, savers.differences)
         except Exception as error:
-            if self._adapter.is_sharded or isinstance(error, Irreversible):
+            if self._adapter.checks_together() or isinstance(error, Irreversible):
                 raise
             unchecked = _why_unchecked(error)
             savers.reasons = {name: why or unchecked for name, why in reasons.items()}

@@ -49,13 +49,15 @@ class RolloutChecker(Checker):
         with self._adapters_off_zero():
             batch = self._stand_in()
             typed = self._side([Cut.whole(batch)], self._typed)
-            if not any(own.any() for own in typed.take(1)[0].sketches.values()):
+            if self._observer.any_rank(not any(own.any() for own in typed.take(1)[0].sketches.values())):
                 raise Unmeasurable("the typed gradient is zero")
             is_tied = self._adapter.balances_experts() or self._comparer.is_added_aside(typed)
             compare = functools.partial(self._switched, batch, typed)
             savers = SaverCheck(self._stepper, compare, self._reasons(is_tied=is_tied))
             savers.run(self._typed)
-            pieces = self._weigh_pieces(batch, typed) if ruled.by_flags and batch.count > 1 and not is_tied else {}
+            # Ranks would have to cut alike, and each has completions of other lengths.
+            may_cut = ruled.by_flags and batch.count > 1 and not (is_tied or self._adapter.checks_together())
+            pieces = self._weigh_pieces(batch, typed) if may_cut else {}
         differences = {name: float(f"{value:.2g}") for name, value in {**pieces, **savers.differences}.items()}
         # `why_flags_differ` has the rule's reason, if the batch must stay.
         return replace(ruled, by_flags=True, inconclusive=None, savers=savers.reasons, differences=differences)

@@ -19,6 +19,7 @@ from .snapshot import sample_of
 _CONTAINERS = (dict, list, set, collections.deque)
 _WITH_STATE = ("deepspeed.runtime", "deepspeed.utils.timer")
 _COUNTERS = ("global_steps", "skipped_steps", "micro_steps", "micro_step_id", "loss_scale")
+_HOOKS = ("forward_hooks", "backward_hooks")  # a generation takes ZeRO-3's off and adds new ones, and that stands
 _COUNTS_OF_A_MODULE = ("applied_pre_backward_ref_cnt", "ds_grads_remaining")
 
 
@@ -68,6 +69,8 @@ class Shards:
                 weight.grad_accum = None
         self._release(noted)
         for container, kept in noted.copies:
+            if isinstance(kept, dict):
+                kept.update({name: container[name] for name in _HOOKS if name in container})
             if not _is_as(container, kept):
                 container.clear()
                 (container.update if isinstance(container, (dict, set)) else container.extend)(kept)

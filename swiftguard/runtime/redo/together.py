@@ -31,16 +31,20 @@ class Together:
         ddp = ranks.ddp_of(trainer)
         self._reducer = Reducer(ddp, self.drain) if ddp is not None else None
 
-    @classmethod
-    def of(cls, trainer: Any, undo: contextlib.ExitStack) -> Together | None:
-        """Until `undo` is closed. None, on every rank, where steps are not or cannot be taken back together."""
-        global _current
+    @staticmethod
+    def takes(trainer: Any) -> bool:
         ddp = ranks.ddp_of(trainer)
         if trainer.is_deepspeed_enabled or getattr(trainer, "is_fsdp_enabled", False):
             is_known = not (odd_deepspeed(trainer) or odd_fsdp(trainer))
         else:
             is_known = ddp is not None and ranks.are_several() and Reducer.takes(ddp)
-        if not is_known or not hasattr(torch.distributed.distributed_c10d, "_resolve_process_group"):
+        return is_known and hasattr(torch.distributed.distributed_c10d, "_resolve_process_group")
+
+    @classmethod
+    def of(cls, trainer: Any, undo: contextlib.ExitStack) -> Together | None:
+        """Until `undo` is closed. None, on every rank, where steps are not or cannot be taken back together."""
+        global _current
+        if not cls.takes(trainer):
             return None
         _current = together = cls(trainer)
         undo.callback(_forget)

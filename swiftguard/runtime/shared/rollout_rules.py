@@ -36,6 +36,8 @@ RULES = (
 GUARDED = (
     Rule("ms-swift", "grpo", (None,), (4, 6), (4, 6)),
     Rule("ms-swift", "gkd", (None,), (4, 6), (4, 6)),
+    Rule("ms-swift", "grpo", (None,), (3, 12), (3, 12)),
+    Rule("ms-swift", "gkd", (None,), (3, 12), (3, 12)),
     Rule("trl", "grpo", (None,), (0, 29), (1, 20)),
     Rule("trl", "gkd", (None,), (0, 29), (1, 20)),
 )

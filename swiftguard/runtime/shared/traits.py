@@ -114,7 +114,7 @@ TRAITS = {
     "unknown_rollouts": (GUARD, "{} generates in a step that the guard does not know"),
     "vllm_rollouts": (GUARD, "it generates with vLLM, beside which the guard has never run"),
     "remote_teacher": (GUARD, "its teacher is a server, beside which the guard has never run"),
-    "shared_rollouts": (GUARD, "{} generates on several ranks or under ZeRO, where none can redo a step alone"),
+    "shared_rollouts": (GUARD, "{} generates under FSDP, or on ranks that cannot take a step back together"),
     "generates": (UNDO, "{} generates inside the training step"),
     "trains_on_samples": (REHEARSAL, "{}'s batches depend on what the model generates"),
     "guarded_rollouts": (REHEARSAL, "the guard takes {}'s micro-batches as its step makes them"),

@@ -40,13 +40,14 @@ class ChunkedLoss(Saver):
             ("swift", "_compute_acc", self._accuracy),
             ("trl", "compute_loss", self._loss_of_trl),
             ("swift", "_compute_jsd_loss", functools.partial(self._distilled, distillation.of_swift)),
+            ("swift", "generalized_jsd_loss", functools.partial(self._distilled, distillation.of_swift3)),
             ("trl", "generalized_jsd_loss", functools.partial(self._distilled, distillation.of_trl)),
         ):
             if package_of(getattr(trainer, name, None)) == package:
                 yield trainer, name, wrapper
-        file = sys.modules.get(getattr(type(trainer), "compute_loss", type).__module__)
-        if package_of(getattr(file, "entropy_from_logits", None)) in ("trl", "swift"):
-            yield file, "entropy_from_logits", self._entropy
+        for file in {sys.modules.get(kind.__module__) for kind in type(trainer).__mro__}:
+            if package_of(getattr(file, "entropy_from_logits", None)) in ("trl", "swift"):
+                yield file, "entropy_from_logits", self._entropy
 
     def _head(self, head: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         step = self._step

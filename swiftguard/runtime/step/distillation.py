@@ -21,6 +21,18 @@ def of_swift(original: Callable[..., Any], student: Any, teacher: Any, labels: A
     return _mean_of(mean, student, teacher.full_logits, *masks)
 
 
+def of_swift3(original: Callable[..., Any], student_logits: Any, teacher_logits: Any, **options: Any) -> Any:
+    """For its `generalized_jsd_loss`, which gets only the labelled positions. None where it must run as typed."""
+    if "labels" in options:
+        return None
+
+    def mean(ours: Any, theirs: Any, _: Any) -> Any:
+        return original(ours, theirs, **options)
+
+    everywhere = torch.ones(student_logits.shape[:-1], dtype=torch.bool, device="cpu")
+    return _mean_of(mean, student_logits, teacher_logits, everywhere, everywhere)
+
+
 def of_trl(original: Callable[..., Any], student_logits: Any, teacher_logits: Any, labels: Any, **options: Any) -> Any:
     """For `generalized_jsd_loss`. None where it must run as typed."""
     count = options.pop("num_items_in_batch", None)

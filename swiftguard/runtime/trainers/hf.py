@@ -86,12 +86,24 @@ class TrainerAdapter:
             "split_by_a_file": getattr(trainer, "splits_its_batches", False),  # of release 0.1
             "other_device": args.device.type not in ("cpu", "cuda") and args.device,
             "generates": generates and "its Trainer",
-            "shared_rollouts": generates and (args.world_size > 1 or self.is_sharded) and "its Trainer",
+            "shared_rollouts": generates and not self._can_redo_rollouts() and "its Trainer",
             **(rollouts.traits_of(trainer) if generates else {}),
         }
 
+    def _can_redo_rollouts(self) -> bool:
+        from ..redo.together import Together
+
+        trainer = self.trainer
+        is_alone = trainer.args.world_size == 1 and not self.is_sharded
+        is_wrapped = trainer.model_wrapped is not trainer.model  # until then, only the arguments tell
+        return is_alone or not (self.is_fsdp or (is_wrapped and not Together.takes(trainer)))
+
     def has_guarded_rollouts(self) -> bool:
         return rollouts.generates(self.trainer) and not self.why_unguarded()
+
+    def checks_together(self) -> bool:
+        """Whether a rank that left a step of the check would leave the others waiting in it."""
+        return self.is_sharded or (self.trainer.args.world_size > 1 and self.has_guarded_rollouts())
 
     def why_unguarded(self) -> str | None:
         return why_not(GUARD, self.traits())

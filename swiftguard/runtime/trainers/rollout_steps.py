@@ -110,6 +110,20 @@ class _SwiftGrpo(_Grpo):
         return {"model_inputs": inputs, "grpo_batch": batch}
 
 
+class _Swift3Grpo(_Grpo):
+    def _made_of(self, ids: Any, mask: Any) -> dict[str, Any]:
+        answered = mask[:, _PROMPT:].bool()
+        inputs = {
+            "input_ids": ids,
+            "attention_mask": mask,
+            "completion_mask": answered,
+            "truncated_mask": answered.sum(1) < 0,
+            "logits_to_keep": answered.shape[1],
+            "num_items_in_batch": answered.sum(),
+        }
+        return {**inputs, **self._signals(inputs)}
+
+
 class _TrlGrpo(_Grpo):
     def flattened(self, prepared: Mapping[str, Any]) -> dict[str, Any]:
         tokens = torch.cat([prepared["prompt_ids"], prepared["completion_ids"]], 1)
@@ -136,6 +150,13 @@ class _SwiftGkd(RolloutStep):
         return {"model_inputs": inputs, "gkd_batch": batch, "teacher_model_inputs": dict(inputs)}
 
 
+class _Swift3Gkd(RolloutStep):
+    scoring = "compute_loss"
+
+    def _made_of(self, ids: Any, mask: Any) -> dict[str, Any]:
+        return _labelled(ids, mask)
+
+
 class _TrlGkd(RolloutStep):
     scoring = "prediction_step"
 
@@ -149,6 +170,8 @@ class _TrlGkd(RolloutStep):
 _STEPS = {
     ("ms-swift", "grpo"): _SwiftGrpo,
     ("ms-swift", "gkd"): _SwiftGkd,
+    ("ms-swift 3", "grpo"): _Swift3Grpo,
+    ("ms-swift 3", "gkd"): _Swift3Gkd,
     ("trl", "grpo"): _TrlGrpo,
     ("trl", "gkd"): _TrlGkd,
 }
@@ -158,7 +181,10 @@ def step_of(trainer: Any) -> RolloutStep:
     """For a trainer that generates, and whose traits allow the guard."""
     kind = rollouts.kind_of(trainer)
     assert kind is not None
-    return _STEPS[kind](trainer)
+    package, method = kind
+    if package == "ms-swift" and sys.modules["swift"].__version__.startswith("3."):
+        package = "ms-swift 3"
+    return _STEPS[package, method](trainer)
 
 
 def _labelled(ids: Any, mask: Any) -> dict[str, Any]:

@@ -22,8 +22,8 @@ _NOT_REWOUND = {
 
 
 def engines_of(trainer: Any) -> list[Any]:
-    """DeepSpeed's, of the trained model and then of its reference."""
-    models = (trainer.model_wrapped, getattr(trainer, "ref_model", None))
+    """DeepSpeed's, of the trained model and then of its reference or teacher."""
+    models = (trainer.model_wrapped, getattr(trainer, "ref_model", None), getattr(trainer, "teacher_model", None))
     return [model for model in models if hasattr(type(model), "zero_optimization_stage")]
 
 

@@ -13,9 +13,14 @@ import transformers
 LONGEST = {"tokens": int(os.environ.get("LONGEST", "16"))}
 
 
+def rank():
+    """For the name of a file. The first has none."""
+    return os.environ.get("RANK", "0").lstrip("0")
+
+
 def note(name, value):
     """In a file, where no step that is redone can take it back."""
-    with open(f"{name}.jsonl", "a") as file:
+    with open(f"{name}{rank()}.jsonl", "a") as file:
         print(json.dumps(value), file=file)
 
 

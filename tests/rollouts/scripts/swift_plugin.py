@@ -1,6 +1,10 @@
 """For ms-swift's --external_plugins."""
 
 from sampling import Reward
-from swift.rewards import orms
+
+try:
+    from swift.rewards import orms
+except ImportError:  # ms-swift 3
+    from swift.plugin import orms
 
 orms["noted"] = Reward
