@@ -210,7 +210,7 @@ class RolloutGuard:
         together = self._together
         assert together is not None
         text = None if isinstance(error, oom.Elsewhere) else oom.described(error)
-        together.put_back(self._shards and JointSnapshot(together, self._shards, start))
+        together.put_back(JointSnapshot(together, self._shards, start) if self._shards else None)
         self._is_spoilt = bool(self._kept)
         oom.release()
         with together.drain.in_time():
