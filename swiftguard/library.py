@@ -30,5 +30,6 @@ def guard(trainer: Trainer, *, keep: str | Iterable[str] = (), fastest: bool = F
         may_split_evaluation="eval_batch_size" not in kept,
         savers=tuple(knobs for knobs in Settings().switches_in_a_step(on_cuda=True) if kept.isdisjoint(knobs)),
         fast_parts=fast_parts(lambda *knobs: kept.isdisjoint(knobs)) if fastest else (),
+        rehearses_rollouts=True,
     )
     return trainer

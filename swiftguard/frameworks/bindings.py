@@ -82,5 +82,14 @@ def attention(arguments: Arguments, name: str, meanings: Mapping[str | None, str
     return Binding(typed if typed in ("eager", "sdpa") else None, arguments.origin(name), write, (name,), why_fixed)
 
 
+def named_switch(arguments: Arguments, name: str, *, is_on: bool, on: Any = True, off: Any = False) -> Binding:
+    """For a knob whose values are "on" and "off"."""
+
+    def write(draft: Draft, wanted: str) -> None:
+        draft.arguments.set(name, on if wanted == "on" else off)
+
+    return Binding("on" if is_on else "off", arguments.origin(name), write, (name,))
+
+
 def switch(arguments: Arguments, *names: str, default: Any) -> Binding:
     return flag(arguments, *names, value=arguments.boolean(arguments.given(*names) or names[-1], default))

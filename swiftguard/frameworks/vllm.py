@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from swiftguard.frameworks.bindings import Binding, Draft, flag
+from swiftguard.frameworks.bindings import Binding, Draft, flag, named_switch
 from swiftguard.frameworks.command.arguments import Arguments
 
 GENERATING_TASKS = ("grpo", "gkd")
+_SYNC_PARTS = 16  # ms-swift drops those that get no layer
 _SWIFT_OFFLOADS = ("offload_model", "offload_optimizer")
 
 
@@ -24,11 +23,16 @@ def bind_in_swift(arguments: Arguments) -> dict[str, Binding]:
     return {"vllm_memory": _share(arguments, 0.9), "vllm_sleep": sleep}
 
 
+def bind_the_sync(arguments: Arguments) -> Binding:
+    name = "move_model_batches"
+    typed = arguments.integer(name) or 1
+    return named_switch(arguments, name, is_on=typed >= _SYNC_PARTS, on=_SYNC_PARTS, off=typed)
+
+
 def bind_in_trl(arguments: Arguments) -> dict[str, Binding]:
     """TRL cannot move the trainer out of the way."""
     name = "vllm_enable_sleep_mode"
-    sleep = flag(arguments, name, value="on" if arguments.boolean(name) else "off")
-    sleep = replace(sleep, write=lambda draft, wanted: draft.arguments.set(name, wanted == "on"))
+    sleep = named_switch(arguments, name, is_on=arguments.boolean(name))
     return {"vllm_memory": _share(arguments, 0.3), "vllm_sleep": sleep}
 
 

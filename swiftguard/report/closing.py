@@ -161,7 +161,8 @@ def _held_back(console: Console, job: Job, policy: Policy, verdict: Verdict) -> 
         if at_rest
         else ("batch_size", "checkpointing", "zero_stage", "offload", "max_pixels", "max_frames", "max_length")
     )
-    for knob in (*knobs, *filter(job.settings.has, ("tensor_parallel", "vllm_memory", "vllm_sleep"))):
+    optional = ("tensor_parallel", "sync_in_parts", "vllm_memory", "vllm_sleep", "teacher_offload")
+    for knob in (*knobs, *filter(job.settings.has, optional)):
         reason = wording.why_kept(knob, job, policy)
         has_control = {"max_pixels": job.pixel_control, "max_frames": job.frame_control}.get(knob, True)
         if reason and (has_control or knob in policy.keep):

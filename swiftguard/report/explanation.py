@@ -32,6 +32,8 @@ _SWITCHES = {
     "tiled_mlp": "tiled_mlp: the MLPs a slice of a long row at a time",
     "activation_offload": "activation_offload: a long row's checkpoints in host memory",
     "recompute": "recompute: full, each layer again in the backward pass",
+    "sync_in_parts": "sync_in_parts: the weights for vLLM a few layers at a time, if gathering them fails",
+    "teacher_offload": "teacher_offload: the teacher in host memory between its passes",
     "vllm_sleep": "vllm_sleep: vLLM and the trainer leave the device to each other",
 }
 _MEANINGS = {

@@ -20,8 +20,9 @@ _TURNED_BY_THE_GUARD = (*SAVERS, "checkpointing", "vision_checkpointing", "expan
 def report_of(outcome: Outcome, hide: Callable[[str], str], **facts: Any) -> Report:
     failure = outcome.failure
     has_lost_a_peer = bool(_LOST_A_PEER.search(failure.message if failure else outcome.unprobed or ""))
+    setup = Setup(uses=failure.setup.uses if failure else ())  # which tell the place of an OOM
     report = Report(
-        failure=failure and replace(failure, message=hide(failure.message), advice=None, setup=Setup()),
+        failure=failure and replace(failure, message=hide(failure.message), advice=None, setup=setup),
         unprobed=outcome.unprobed and hide(outcome.unprobed),
         has_resolved=outcome.resolved is not None,
         has_checked=outcome.check is not None,

@@ -113,7 +113,8 @@ class Specs:
         savers = tuple(knobs for knobs in settings.switches_in_a_step(on_cuda=resolved.job.on_cuda) if allows(*knobs))
         check = None if resolved.is_remembered else resolved.check
         may_split = allows("batch_size", "grad_accum") and not (check and check.why_whole)
-        return Guard(may_split, allows("eval_batch_size"), savers, str(self.folder.saved(number)), check, plan)
+        guard = Guard(may_split, allows("eval_batch_size"), savers, str(self.folder.saved(number)), check, plan)
+        return replace(guard, rehearses_rollouts=self.policy.rehearse)
 
     def _rehearse(self, settings: Settings, has_evaluated: bool) -> Rehearse:
         job = self.resolved.job

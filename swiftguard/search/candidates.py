@@ -113,7 +113,9 @@ class Candidates:
         """`base`, then the higher ZeRO stages or tensor-parallel sizes, then streaming, then offload."""
         if base.streamed_layers:  # which goes with none of the others
             return [base]
-        streamed = [] if base.zero_stage else [self._switched_on(base, "streamed_layers")]
+        resident = base.with_values_of(self.job.settings, ["teacher_offload"])  # a teacher's layers are streamed too
+        may_stream = not base.zero_stage and self.allows("streamed_layers")
+        streamed = [resident.switched_on("streamed_layers")] if may_stream else []
         stages = [stage for stage in self.job.zero_stages if stage > base.zero_stage and self.allows("zero_stage")]
         # One rank gains nothing from a higher stage, but needs one to offload.
         stage_is_free = "zero_stage" not in (*self.policy.keep, *self.frozen)

@@ -170,6 +170,27 @@ def test_no_second_launch_meets_a_server_that_may_keep_the_first_ones_adapter(wo
 
 
 @pytest.mark.parametrize(
+    ("line", "knob", "flag", "value"),
+    [
+        (f"{GRPO} --vllm_mode server", "sync_in_parts", "move_model_batches", "16"),
+        (f"{GRPO} --vllm_mode colocate --move_model_batches 2", "sync_in_parts", "move_model_batches", "16"),
+        ("swift rlhf --rlhf_type gkd --teacher_model t", "teacher_offload", "offload_teacher_model", "true"),
+    ],
+)
+def test_the_knobs_of_rollouts_are_ms_swifts_own_flags(work, line, knob, flag, value):
+    training = work.read(line)
+    wanted = training.job.settings.switched_on(knob)
+    assert getattr(training.job.settings, knob) == "off"
+    assert written(work, training, wanted)[flag] == value
+    assert work.reread(training.render(wanted, work.side)).settings == wanted
+
+
+def test_grpo_without_vllm_has_neither_of_those_knobs(work):
+    settings = work.job("swift rlhf --rlhf_type grpo").settings
+    assert (settings.sync_in_parts, settings.teacher_offload) == (None, None)
+
+
+@pytest.mark.parametrize(
     ("line", "share", "sleep"),
     [(f"{GRPO} --vllm_mode colocate", 0.9, "off"), (f"{GRPO} --vllm_mode server", None, None),
      (f"{RLHF} gkd --vllm_mode colocate --sleep_level 2 --vllm_gpu_memory_utilization 0.4", 0.4, "vllm-only"),

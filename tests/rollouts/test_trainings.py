@@ -131,9 +131,21 @@ NEVER_IN_PIECES[SWIFT]["whole-gkd"] = {**IN_PIECES[NEW_TRL]["pieces-gkd"], "room
 NEVER_IN_PIECES[OLD_SWIFT]["whole-gkd"] = NEVER_IN_PIECES[SWIFT]["whole-gkd"]
 NEVER_IN_PIECES[OLD_TRL]["whole-gkd"] = NEVER_IN_PIECES[SWIFT]["whole-gkd"]
 NEVER_IN_PIECES[NEW_TRL]["whole-quantile"] = {**SPLIT, "top_entropy_quantile": 0.5, "room": 30}
+MAY_GROW = {"longest": 16, "allowed": 1500, "short": "from the start", "room": 500}
+REHEARSED = {
+    trainer: {
+        "grpo-may-grow": {**GRPO, **MAY_GROW, "beta": 0.1},
+        "grpo-may-grow-stage3": {**GRPO, **MAY_GROW, "beta": 0.1, "ranks": 2, "zero": 3, "room": 900},
+        "gkd-may-grow": {**GKD, **MAY_GROW, "lmbda": 1.0},
+    }
+    for trainer in (SWIFT, OLD_SWIFT, OLD_TRL)
+}
+REHEARSED_IN_VAIN = {
+    SWIFT: {f"{name}-too-far": {**case, "savers": [], "lora_dropout": 0.3} for name, case in REHEARSED[SWIFT].items()}
+}
 
-KINDS = (IN_SLICES, REDONE, FITTING, IN_PIECES, NEVER_IN_PIECES)
-IN_CI = {(SWIFT, "grpo-adapter-off"), (SWIFT, "gkd-taken")}
+KINDS = (REHEARSED, REHEARSED_IN_VAIN, IN_SLICES, REDONE, FITTING, IN_PIECES, NEVER_IN_PIECES)
+IN_CI = {(SWIFT, "grpo-adapter-off"), (SWIFT, "gkd-taken"), (SWIFT, "grpo-may-grow")}
 
 
 class Pair:
@@ -148,6 +160,10 @@ class Pair:
     def events(self, kind):
         lines = (line for path in self._folder.glob("guarded/events-*") for line in path.read_text().splitlines())
         return [message for message in (read(line).message for line in lines) if isinstance(message, kind)]
+
+    @property
+    def output(self):
+        return (self._folder / "guarded/output").read_text()
 
     @property
     def distances(self):
@@ -205,6 +221,20 @@ def pair(request, once):
 def test_logits_that_do_not_fit_are_computed_in_slices(pair):
     pair.assert_same_training(1e-4)
     assert {"chunked_loss": True} in [rescued.knobs for rescued in pair.events(Rescued)]
+
+
+@each(REHEARSED)
+def test_what_the_longest_completion_needs_is_on_from_the_start(pair):
+    pair.assert_same_training(1e-4)
+    assert [(rescued.step, rescued.knobs) for rescued in pair.events(Rescued)] == [(0, {"chunked_loss": True})]
+    assert pair.events(Tally) == []
+
+
+@each(REHEARSED_IN_VAIN)
+def test_a_completion_that_nothing_would_fit_leaves_the_run_as_typed(pair):
+    pair.assert_same_training(0)
+    assert pair.events(Rescued) == []
+    assert "tokens would not fit in any way" in pair.output
 
 
 @each(REDONE)

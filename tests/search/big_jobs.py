@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from swiftguard.core import GIB, Failure, Kind, Phase
+from swiftguard.core import GIB, Failure, Kind, Phase, Setup
 from swiftguard.runtime.shared.knobs import Settings
 from tests.search.simulation import World, job_of
 
@@ -51,6 +51,7 @@ class MegatronWorld(World):
 @dataclass
 class VllmWorld(World):
     vllm_needs: int = 4 * GIB  # for its weights and the least cache
+    gathered: int = 0  # by the weight sync, unless that is in parts
 
     def failure(self, settings, peak, phase, step=None):
         is_beside = settings.vllm_sleep == "off" and phase is not Phase.LOAD
@@ -65,4 +66,15 @@ class VllmWorld(World):
             return replace(refusal, message=NO_CACHE)
         if settings.vllm_sleep == "vllm-only" and share + self.resident(settings) > self.limit:
             return replace(refusal, phase=Phase.GENERATE, step=1, message="out of memory at cumem_allocator.cpp")
+        if self.gathered > self.limit and settings.sync_in_parts != "on":
+            return replace(refusal, phase=Phase.GENERATE, setup=Setup(uses=("weight_sync",)))
         return super().at_rest(settings)
+
+
+@dataclass
+class TeacherWorld(World):
+    teacher: int = 8 * GIB
+
+    def failure(self, settings, peak, phase, step=None):
+        is_resident = settings.teacher_offload == "off" and phase is not Phase.LOAD
+        return super().failure(settings, peak + is_resident * self.teacher, phase, step)

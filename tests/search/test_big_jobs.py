@@ -5,8 +5,11 @@ from dataclasses import replace
 import pytest
 
 from swiftguard.core import GIB, Mode, Policy, Status
+from swiftguard.runtime.shared.knobs import Settings
+from swiftguard.search.candidates import Candidates
 from tests.search.big_jobs import BESIDE_VLLM, MEGATRON, MegatronWorld, VllmWorld, megatron_job, vllm_job
 from tests.search.executor import search
+from tests.search.simulation import OTHER_SWITCHES, job_of
 
 FOUR_ROWS = replace(MEGATRON, batch_size=4)
 
@@ -86,3 +89,20 @@ def test_a_sleeping_vllm_is_not_blamed_for_an_oom_in_training():
     world = VllmWorld(vllm_job(replace(BESIDE_VLLM, vllm_sleep="vllm-only")), [9000] * 16)
     result = search(world, Policy())
     assert (result.verdict.status, [outcome.trial.mode for outcome in result.outcomes]) == (Status.NO_FIT, [Mode.REAL])
+
+
+@pytest.mark.parametrize(("gathered", "wanted"), [(30, {"sync_in_parts": "on"}), (0, {"batch_size": 2})])
+def test_the_weights_are_gathered_in_parts_only_after_an_oom_there(gathered, wanted):
+    job = vllm_job(replace(BESIDE_VLLM, batch_size=4, sync_in_parts="off"))
+    assert changes(VllmWorld(job, [100 if gathered else 800] * 16, gathered=gathered * GIB)) == wanted
+
+
+def test_a_teacher_is_never_both_offloaded_and_streamed():
+    job = job_of(Settings(teacher_offload="off"), offers=OTHER_SWITCHES)
+    candidates = Candidates(job, Policy())
+    setups = [*candidates.setups(job.settings), *candidates.shardings(job.settings)]
+    assert {(own.teacher_offload, own.streamed_layers) for own in setups} == {
+        ("off", False),
+        ("on", False),
+        ("off", True),
+    }

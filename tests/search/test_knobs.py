@@ -12,7 +12,7 @@ from swiftguard.runtime.shared.plan import FOR_SPEED
 from swiftguard.search.asking import search_for
 from swiftguard.search.candidates import SWITCHES as SEARCHED
 from swiftguard.search.history import History
-from tests.search.big_jobs import MegatronWorld, VllmWorld, megatron_job, vllm_job
+from tests.search.big_jobs import BESIDE_VLLM, MegatronWorld, TeacherWorld, VllmWorld, megatron_job, vllm_job
 from tests.search.executor import reading_of, search
 from tests.search.simulation import FRAMES, OTHER_SWITCHES, PER_TOKEN, QWEN, World, job_of
 
@@ -47,7 +47,10 @@ BISECTED = {
     "tensor_parallel": MegatronWorld(megatron_job(), rows(40_000)),
     "vllm_memory": VllmWorld(vllm_job(), rows(4000)),
     "vllm_sleep": VllmWorld(vllm_job(), rows(4000), vllm_needs=12 * GIB),
+    "teacher_offload": TeacherWorld(vllm_job(Settings(teacher_offload="off")), rows(4000), teacher=10 * GIB),
 }
+# Its OOM comes before any step.
+IN_THE_SYNC = VllmWorld(vllm_job(replace(BESIDE_VLLM, sync_in_parts="off")), rows(100), gathered=30 * GIB)
 
 
 class FsdpWorld(World):
@@ -68,6 +71,9 @@ def worlds():
     for name, knob in KNOBS.items():
         if name in BISECTED:
             yield name, BISECTED[name]
+            continue
+        if name == "sync_in_parts":
+            yield name, IN_THE_SYNC
             continue
         if name == "gradient_sync":
             yield name, under_fsdp(1, 2)
@@ -143,7 +149,7 @@ def test_it_is_left_alone(name, world, rehearse, how):
     assert not any(name in changed(world, outcome.trial.settings) for outcome in result.outcomes)
 
 
-@EVERY_KNOB
+@pytest.mark.parametrize(("name", "world"), [case for case in CASES if case[1] is not IN_THE_SYNC])
 def test_after_a_checkpoint_it_changes_only_if_that_survives_it(name, world):
     result = search(replace(world, saves_every=2), Policy(rehearse=False, max_trials=60))
     assert result.outcomes[0].checkpoint
@@ -154,7 +160,7 @@ def test_after_a_checkpoint_it_changes_only_if_that_survives_it(name, world):
 
 
 @pytest.mark.parametrize(
-    ("name", "world"), [case for case in CASES if KNOBS[case[0]].changes_memory_model and case[0] not in BISECTED]
+    ("name", "world"), [case for case in CASES if KNOBS[case[0]].changes_memory_model and not case[1].job.unrehearsable]
 )
 def test_a_prediction_uses_no_measurement_at_another_value(name, world):
     result = search(world, Policy(train=False))

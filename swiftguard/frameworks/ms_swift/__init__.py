@@ -13,7 +13,7 @@ from pathlib import Path
 from swiftguard.core import Job
 from swiftguard.families import Family, find_frame_control
 from swiftguard.frameworks import objectives, vllm
-from swiftguard.frameworks.bindings import Binding, Draft, attention, count, flag, switch
+from swiftguard.frameworks.bindings import Binding, Draft, attention, count, flag, named_switch, switch
 from swiftguard.frameworks.command.installation import Version, parse_version
 from swiftguard.frameworks.command.invocation import RANK_COUNT_VARIABLES, Invocation
 from swiftguard.frameworks.command.topology import Topology, count_devices, options_in, torchrun_topology
@@ -33,6 +33,7 @@ SUBCOMMANDS = ("sft", "pt", "rlhf", *history.RLHF_SHORTCUTS)
 
 _ENTRY_FILE = re.compile(r"(?:^|[/.])swift[/.]cli[/.](_megatron[/.])?(sft|pt|rlhf|main)(?:\.py)?$")
 _ENTRY_CALL = re.compile(r"\b(megatron_)?(sft|pt|pretrain|rlhf)_main\(\)")
+_TEACHER_OFFLOAD = "offload_teacher_model"
 _CAPS = ("max_pixels", "max_frames")
 # 2.x puts the model type between the output folder and its versions.
 CHECKPOINTS = CheckpointLayout(r"v\d+-\d{8}-\d{6}", ("v*-*-*", "*/v*-*-*"))
@@ -203,7 +204,23 @@ class SwiftCommand(TrainingCommand):
             "checkpointing": self._bind_checkpointing(),
             "vision_checkpointing": self._bind_vision_checkpointing(),
             **(vllm.bind_in_swift(arguments) if self._vllm_mode == "colocate" else {}),
+            **self._bind_rollouts(),
         }
+
+    def _bind_rollouts(self) -> dict[str, Binding]:
+        arguments = self._arguments
+        bindings: dict[str, Binding] = {}
+        if self._entry.program != "swift" or not self._at(history.HAS_ROLLOUT_KNOBS):
+            return bindings
+        if self._vllm_mode:
+            bindings["sync_in_parts"] = vllm.bind_the_sync(arguments)
+        if self._objective == "gkd" and arguments.given("teacher_model") and self._visible != 0:
+            bindings["teacher_offload"] = named_switch(arguments, _TEACHER_OFFLOAD, is_on=self._offloads_teacher)
+        return bindings
+
+    @property
+    def _offloads_teacher(self) -> bool:
+        return self._arguments.boolean(_TEACHER_OFFLOAD)
 
     def _bind_caps(self, family: Family | None, names: Iterable[str | None], *, is_known: bool) -> dict[str, Binding]:
         utils = parse_version(self._versions.get("qwen-vl-utils"))
@@ -334,6 +351,7 @@ class SwiftCommand(TrainingCommand):
             "server_stays_taken": has_a_server and not self._at(history.RECONNECTS_TO_SERVER),
             "model_in_checkpoint": arguments.given("resume_from_checkpoint") and names_no_model,
             "old_swift": self._is_2,
+            "offloads_teacher": self._offloads_teacher,
             # It calls the smoother itself, without the step's token count.
             "smooths_each_batch": arguments.number("label_smoothing_factor", 0) > 0,
             "spread_model": self._splits_model or arguments.given("device_map", "device_map_config"),

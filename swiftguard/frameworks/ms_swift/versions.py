@@ -44,6 +44,7 @@ DEFAULT_ROWS_GRPO: History[int | None] = (((), None), ((3, 2, 2), 16), ((3, 7), 
 DEFAULT_VLLM_MODE: History[str | None] = (((), None), ((3, 5), "colocate"))
 # At its start, it ends what an earlier launch left open on a rollout server.
 RECONNECTS_TO_SERVER: History[bool] = (((), False), ((3, 10), True))
+HAS_ROLLOUT_KNOBS: History[bool] = (((), False), ((3, 12), True))  # sync_in_parts and teacher_offload
 SENDS_ADAPTER_AT_START: History[bool] = (((), False), ((4, 2), True))  # to the server
 VALIDATION_SPLIT: History[tuple[str, float]] = (
     ((), ("dataset_test_ratio", 0.01)),

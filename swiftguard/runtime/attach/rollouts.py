@@ -64,6 +64,22 @@ class RolloutGuard:
         self._has_looked = False
         self._tally = Tally()
         self._has_retried = False
+        self._is_rehearsing = False
+
+    def rehearse(self, made_up: contextlib.AbstractContextManager[tuple[Any, Call]]) -> None:
+        """Runs that micro-batch, and keeps the remedies that it needs. The caller takes back all else."""
+
+        def learn(inputs: Any) -> Any:
+            with replaced(self, _is_running=True):
+                return call(inputs)
+
+        self._has_retried = True  # no generation has left a cache
+        with replaced(self, _is_rehearsing=True, _has_looked=True), self.scoring(), made_up as (prepared, call):
+            self._with_rescues(self._begin(prepared, learn))
+        if self._tally.rows:
+            self._reporter.count(Tally(rows=self._tally.rows))
+        self._tally = Tally(rows=self._tally.rows)
+        self._end()
 
     def scoring(self) -> contextlib.AbstractContextManager[None]:
         """Guards the passes without a gradient: those of a rollout, and of an evaluation."""
@@ -109,12 +125,9 @@ class RolloutGuard:
                 return self._step.learn(lambda own: original(trainer, model, own, *args, **kwargs), prepared)
 
         prepared = self._step.prepared(model, inputs)
-        if self._together and not self._kept:
-            self._reduction.begin_step()
-        self._note_the_shards()
         start = None
         with self._reporter.own_work():
-            start = self._keep(prepared, lambda flat: learn(self._step.nested(flat)))
+            start = self._begin(prepared, lambda flat: learn(self._step.nested(flat)))
         if start and (self._reporter.is_sound or self._together):
             loss = self._with_rescues(start)
         else:
@@ -124,7 +137,9 @@ class RolloutGuard:
         return loss
 
     def _attempt(self, work: Callable[[], Any], *, reduces: bool = False) -> Any:
-        return self._together.attempt(work, reduces=reduces) if self._together else work()
+        return (
+            self._together.attempt(work, any_error=self._is_rehearsing, reduces=reduces) if self._together else work()
+        )
 
     def _note_the_shards(self) -> None:
         """They can be put back only to where they hold no gradient."""
@@ -133,7 +148,10 @@ class RolloutGuard:
             with self._reporter.own_work():
                 self._shards = self._together.shards.note()
 
-    def _keep(self, prepared: Any, call: Call) -> Snapshot:
+    def _begin(self, prepared: Any, call: Call) -> Snapshot:
+        if self._together and not self._kept:
+            self._reduction.begin_step()
+        self._note_the_shards()
         if not self._has_looked:  # by now the callbacks have added their hooks
             self._has_looked = True
             self._stepper.look_again()

@@ -46,7 +46,7 @@ from ..step.splitter import Splitter
 from ..trainers.hf import TrainerAdapter
 from ..trainers.hf_rows import BrokenData, Source
 from ..weights import trained_weights
-from . import streaming, unsupervised
+from . import longest_completion, streaming, unsupervised
 from .carrying import Carrier
 from .channel import Channel
 from .course import Course
@@ -387,8 +387,7 @@ class Start:
         if reason or not (plan.changes_steps or (guard and can_redo)):
             return
         if adapter.has_guarded_rollouts():
-            weighting = getattr(self._checker, "weighting", None)
-            self._undo.enter_context(RolloutGuard(course, self._comparer.observer.stepper, weighting).training())
+            self._undo.enter_context(self._guard_of_rollouts(course).training())
             return
         with self._reporter.own_work():
             training = TrainingGuard(course, self._comparer, self._checker.sample if self._checker else None)
@@ -399,6 +398,18 @@ class Start:
             self._undo.enter_context(
                 around(self._trainer, get_batch_samples=training.fetch, training_step=training.step)
             )
+
+    def _guard_of_rollouts(self, course: Course) -> RolloutGuard:
+        checker = self._checker if isinstance(self._checker, RolloutChecker) else None
+        weighting = checker.weighting if checker else None
+        new = functools.partial(RolloutGuard, course, self._comparer.observer.stepper, weighting)
+        guard = new()
+        is_wanted = course.guard and course.guard.rehearses_rollouts
+        if not (is_wanted and checker and all(ranks.from_all(checker.sample is not None and not checker.fault))):
+            return guard
+        is_fit = longest_completion.rehearse(guard, course, checker, self._undone)
+        self._prove_the_undo()
+        return guard if is_fit else new()
 
 
 def _wait_to_be_ended() -> NoReturn:

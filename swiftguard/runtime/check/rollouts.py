@@ -76,9 +76,16 @@ class RolloutChecker(Checker):
                 return {"pieces": found.difference}
         return {}
 
-    def _stand_in(self) -> Batch:
+    @contextlib.contextmanager
+    def made_up(self, length: int) -> Iterator[tuple[Any, Call]]:
+        """A micro-batch with completions of that length, and the step for it."""
+        batch = self._stand_in(length)
+        with self._calling([Cut.whole(batch)]) as call:
+            yield self._step.nested(batch.inputs), call
+
+    def _stand_in(self, length: int = 0) -> Batch:
         with self._padded():
-            inputs = self._step.flattened(self._step.stand_in())
+            inputs = self._step.flattened(self._step.stand_in(length))
         return Batch(inputs, self._trainer.args.per_device_train_batch_size, self._stepper.reach)
 
     def _padded(self) -> contextlib.AbstractContextManager[None]:

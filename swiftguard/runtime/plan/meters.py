@@ -17,6 +17,8 @@ from ..shared.protocol import Parts
 from ..weights import plain_optimizer, shard_of, trained_weights
 from . import gpu_limit
 
+UNLIMITED = 1 << 60
+
 
 def _address_space() -> tuple[int, int]:
     """The most that it has ever been, and how much of it is now not data. Some sandboxes give no peak."""
@@ -131,7 +133,7 @@ def room(device: Any) -> int:
     with open("/proc/self/statm") as file:
         used = _data_segment(file.fileno())
     limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
-    return 1 << 60 if limit == resource.RLIM_INFINITY else limit - used
+    return UNLIMITED if limit == resource.RLIM_INFINITY else limit - used
 
 
 def most_on_the_host() -> int:

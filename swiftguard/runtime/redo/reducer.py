@@ -22,11 +22,6 @@ class Reducer:
         self._weights = [weight for weight in ddp.module.parameters() if weight.requires_grad]
         self._before: list[tuple[Any, int]] | None = None  # each gradient and its version, while a round is on
 
-    @staticmethod
-    def takes(ddp: Any) -> bool:
-        """A hook may keep state of its own, and gradients that are views of a bucket share their version."""
-        return not (ranks.has_own_rules(ddp) or ddp.gradient_as_bucket_view)
-
     def watching(self, accelerator: Any) -> contextlib.AbstractContextManager[None]:
         return around(accelerator, backward=self._backward)
 

@@ -7,11 +7,9 @@ import hashlib
 from dataclasses import replace
 from typing import Any, Callable, Iterator, NamedTuple
 
-import torch
-
 from .. import ranks
 from ..patches import around, replaced
-from ..trainers.sharding import odd_deepspeed, odd_fsdp
+from ..trainers.sharding import can_go_back_together
 from ..weights import plain_optimizer, trained_weights, zero_the_learning_rate
 from . import oom
 from .drain import Doubt, Drain, Result, StandIns
@@ -31,20 +29,11 @@ class Together:
         ddp = ranks.ddp_of(trainer)
         self._reducer = Reducer(ddp, self.drain) if ddp is not None else None
 
-    @staticmethod
-    def takes(trainer: Any) -> bool:
-        ddp = ranks.ddp_of(trainer)
-        if trainer.is_deepspeed_enabled or getattr(trainer, "is_fsdp_enabled", False):
-            is_known = not (odd_deepspeed(trainer) or odd_fsdp(trainer))
-        else:
-            is_known = ddp is not None and ranks.are_several() and Reducer.takes(ddp)
-        return is_known and hasattr(torch.distributed.distributed_c10d, "_resolve_process_group")
-
     @classmethod
     def of(cls, trainer: Any, undo: contextlib.ExitStack) -> Together | None:
         """Until `undo` is closed. None, on every rank, where steps are not or cannot be taken back together."""
         global _current
-        if not cls.takes(trainer):
+        if not can_go_back_together(trainer):
             return None
         _current = together = cls(trainer)
         undo.callback(_forget)

@@ -107,6 +107,8 @@ class Settings:
     # Megatron's: none, selective, partial (of the layers, or of their inputs) or full.
     recompute: Optional[str] = _optional(place=82, on="full", saves=Saves.TRAINING, survives_resume=True)
     tensor_parallel: Optional[int] = _optional(place=84, saves=Saves.BATCHES | Saves.STATE)
+    # Whether ms-swift gathers the weights for vLLM a few layers at a time: off or on.
+    sync_in_parts: Optional[str] = _optional(place=88, on="on", saves=Saves.NOTHING, survives_resume=True)
     vllm_memory: Optional[float] = _optional(place=90, saves=Saves.VLLM, lower_is_leaner=True, survives_resume=True)
     # off, vllm-only, or on: the trainer also waits in host memory while vLLM is awake, if it can.
     vllm_sleep: Optional[str] = _optional(place=92, on="on", saves=Saves.VLLM, survives_resume=True)
@@ -116,6 +118,10 @@ class Settings:
     )
     streamed_layers: bool = knob(  # how many is in the plan
         False, place=15, tier=Tier.SLOW, saves=Saves.STATE, needs_restart=True, survives_resume=True
+    )
+    # Whether ms-swift keeps a teacher in host memory between its passes: off or on.
+    teacher_offload: Optional[str] = _optional(
+        place=17, on="on", tier=Tier.SLOW, saves=Saves.STATE, survives_resume=True
     )
     if TYPE_CHECKING:  # the savers that the supervisor reads by name
         chunked_loss: bool = False

@@ -165,6 +165,7 @@ class Guard:
     check: Optional[Check] = None  # of an earlier launch, for one that cannot make its own before step 1
     plan: Plan = field(default_factory=Plan)  # to begin with
     fast_parts: Tuple[str, ...] = ()  # with any, it finds the fastest plan before step 1, and needs no supervisor
+    rehearses_rollouts: bool = False  # it tries the longest completion of GRPO or GKD before step 1
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,7 @@ TRAITS = {
     "shared_rollouts": (GUARD, "{} generates under FSDP, or on ranks that cannot take a step back together"),
     "generates": (UNDO, "{} generates inside the training step"),
     "trains_on_samples": (REHEARSAL, "{}'s batches depend on what the model generates"),
-    "guarded_rollouts": (REHEARSAL, "the guard takes {}'s micro-batches as its step makes them"),
+    "guarded_rollouts": (REHEARSAL, "{}'s rows are generated, and the guard tries only its longest allowed completion"),
     "evaluates_samples": (
         EVAL_BATCH,
         "another evaluation batch would draw other samples, or weigh their tokens otherwise",
@@ -150,6 +150,7 @@ TRAITS = {
     "nothing_frozen": (STREAM, "all weights are trained, and only frozen ones can be streamed"),
     "odd_quantisation": (STREAM, "of quantised weights, only those that bitsandbytes makes in 4 bits are streamed"),
     "several_cards": (STREAM, "one process may spread the model over several devices"),
+    "offloads_teacher": (STREAM, "offload_teacher_model moves the teacher's weights itself"),
     "older_loader": (STREAM, "it needs transformers 5"),
     "own_loader": (STREAM, "{} loads and patches its model in ways of its own"),
     # Its checkpoints.

@@ -18,7 +18,7 @@ from ..shared.protocol import Resolved
 from ..shared.traits import GUARD, UNDO, Traits, why_not
 from ..weights import keeps_its_state, models_of, modules_of, plain_optimizer
 from . import rollouts
-from .sharding import odd_deepspeed, odd_fsdp
+from .sharding import can_go_back_together, odd_deepspeed, odd_fsdp
 
 if TYPE_CHECKING:
     from .hf_rows import Source
@@ -91,12 +91,10 @@ class TrainerAdapter:
         }
 
     def _can_redo_rollouts(self) -> bool:
-        from ..redo.together import Together
-
         trainer = self.trainer
         is_alone = trainer.args.world_size == 1 and not self.is_sharded
         is_wrapped = trainer.model_wrapped is not trainer.model  # until then, only the arguments tell
-        return is_alone or not (self.is_fsdp or (is_wrapped and not Together.takes(trainer)))
+        return is_alone or not (self.is_fsdp or (is_wrapped and not can_go_back_together(trainer)))
 
     def has_guarded_rollouts(self) -> bool:
         return rollouts.generates(self.trainer) and not self.why_unguarded()

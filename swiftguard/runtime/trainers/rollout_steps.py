@@ -11,6 +11,7 @@ import torch
 
 from ..patches import replaced
 from ..shapes import IGNORED
+from ..weights import models_of
 from . import rollouts
 
 _NESTED = "as the trainer holds it"
@@ -68,11 +69,23 @@ class RolloutStep:
         """What the Trainer's loop would pass as `num_items_in_batch`."""
         return self._trainer._get_num_items_in_batch([prepared], self._trainer.args.device)
 
-    def stand_in(self) -> dict[str, Any]:
-        """A micro-batch of short, made-up completions of unequal length. Nothing is generated or rewarded for it."""
+    def longest_completion(self) -> int | None:
+        """In tokens. None if there is no limit, or nothing is generated."""
+        args = self._trainer.args
+        samples = getattr(args, "lmbda", 1) or getattr(args, "seq_kd", False)
+        allowed = getattr(args, "max_completion_length", None) or getattr(args, "max_new_tokens", None)
+        if not (samples and allowed):
+            return None
+        # A position beyond a table of them is an error from which a card does not recover.
+        configs = [model.config.get_text_config() for model in models_of(self._trainer)]
+        positions = filter(None, (getattr(config, "max_position_embeddings", None) for config in configs))
+        return int(min([allowed, *(own - _PROMPT for own in positions)]))
+
+    def stand_in(self, length: int = 0) -> dict[str, Any]:
+        """A micro-batch of made-up completions of unequal length, by default short. Nothing is generated."""
         args = self._trainer.args
         rows = args.per_device_train_batch_size
-        width = _PROMPT + max(_LEAST_TOKENS, _TOKENS // rows)
+        width = _PROMPT + max(_LEAST_TOKENS, length or _TOKENS // rows)
         vocabulary = self._trainer.model.get_input_embeddings().num_embeddings
         # Special tokens, such as an image's, are among the first and the last.
         ids = torch.randint(100, 1000, (rows, width), generator=torch.Generator().manual_seed(0)) % vocabulary

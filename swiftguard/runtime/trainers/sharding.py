@@ -6,6 +6,8 @@ import re
 import sys
 from typing import Any
 
+from .. import ranks
+
 _OLDEST_DEEPSPEED = (0, 14, 5)
 _ZERO_OPTIMIZERS = ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3")
 # Attributes of the engine or its optimizer. Each keeps tensors or files that a failed step would leave changed.
@@ -42,6 +44,18 @@ def gathers_its_weights(model: Any) -> bool:
     """Under ZeRO-3 and FSDP 2, every rank must call each of its layers as often as the others."""
     has_shards = any(hasattr(weight, "ds_id") for weight in model.parameters())
     return has_shards or any(hasattr(type(module), "_get_fsdp_state") for module in model.modules())
+
+
+def can_go_back_together(trainer: Any) -> bool:
+    ddp = ranks.ddp_of(trainer)
+    if trainer.is_deepspeed_enabled or getattr(trainer, "is_fsdp_enabled", False):
+        is_known = not (odd_deepspeed(trainer) or odd_fsdp(trainer))
+    elif ddp is not None and ranks.are_several():
+        # A hook may keep state of its own, and gradients that are views of a bucket share their version.
+        is_known = not (ranks.has_own_rules(ddp) or ddp.gradient_as_bucket_view)
+    else:
+        return False
+    return is_known and hasattr(sys.modules["torch.distributed.distributed_c10d"], "_resolve_process_group")
 
 
 def odd_deepspeed(trainer: Any) -> str | None:

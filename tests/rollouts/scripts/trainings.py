@@ -15,6 +15,7 @@ import socket
 import sys
 import threading
 import traceback
+from dataclasses import replace
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -120,7 +121,7 @@ def in_swift(method, options, run):
     model = {"model": TINY, "model_type": "llama", "template": "qwen", "torch_dtype": "float32", "lora_dropout": 0}
     data = {"dataset": [rows], "use_hf": True, "check_model": False, "dataloader_num_workers": 0}
     SwiftRLHF.train = lambda _, trainer: run(trainer)
-    arguments = {**model, **data, **own, "max_completion_length": longest, **options}
+    arguments = {**model, **data, **own, "max_completion_length": options.pop("allowed", longest), **options}
     SwiftRLHF(SwiftRLHF.args_class(rlhf_type=method, **arguments)).main()
 
 
@@ -128,14 +129,15 @@ def in_trl(method, options, run):
     from datasets import Dataset
 
     longest = sampling.LONGEST["tokens"]
+    allowed = options.pop("allowed", longest)
     module = import_module("trl.experimental.gkd" if method == "gkd" else "trl")
     if method == "gkd":
         rows = [{"messages": own} for own in messages(longest)]
-        own = {"max_new_tokens": longest, "max_length": 4 * longest}
+        own = {"max_new_tokens": allowed, "max_length": 4 * longest}
         parts = {"teacher_model": transformers.AutoModelForCausalLM.from_pretrained(TEACHER, dtype=torch.float32)}
     else:
         rows = [{"prompt": f"count {row}"} for row in range(16)]
-        own = {"max_completion_length": longest, "num_generations": 2}
+        own = {"max_completion_length": allowed, "num_generations": 2}
         parts = {"reward_funcs": sampling.reward}
     trainer = getattr(module, f"{method.upper()}Trainer")(
         model=TINY,
@@ -149,7 +151,10 @@ def in_trl(method, options, run):
 
 
 def train(is_guarded, method, longest, short=None, room=None, savers=("chunked_loss",), samples=False, **options):
-    """`short` says when memory is, and `room` how many MiB are left. With `samples`, the model really generates."""
+    """`short` says when memory is, and `room` how many MiB are left. With `samples`, the model really generates.
+
+    Completions have `longest` tokens. The option `allowed` is the trainer's limit, where that is more.
+    """
     sampling.LONGEST["tokens"] = longest
     is_last_rank = int(os.environ.get("RANK", "0")) == int(os.environ.get("WORLD_SIZE", "1")) - 1
     vars(APART).update(short=is_guarded and is_last_rank and short, room=room, step=0, gradients={})
@@ -162,7 +167,9 @@ def train(is_guarded, method, longest, short=None, room=None, savers=("chunked_l
         trainer.model.get_input_embeddings().register_forward_pre_hook(before_a_pass)
         if is_guarded:
             guard = Guard(True, True, tuple({name: True} for name in savers), "saved", plan=SMALL_SLICES)
-            Attachment(Hooks(channel=os.getcwd())).guard(trainer, guard)
+            Attachment(Hooks(channel=os.getcwd())).guard(trainer, replace(guard, rehearses_rollouts=True))
+        if APART.short == "from the start":
+            leave(room)
         trainer.train()
         sampling.note("logged", trainer.state.log_history)
         torch.save([*map(torch.cat, APART.gradients.values())], f"gradients{sampling.rank()}.pt")
