@@ -240,8 +240,9 @@ def test_other_changes_are_not_called_the_same_training(flags, frames, remedy):
         (swift("--rlhf_type gkd", LOSS), True),
         ("{'loss': 0.1, 'reward_std': 0.4}\n" + traceback((*SCRIPT, *BACKWARD)), True),
         (swift("--rlhf_type grpo --use_vllm true", LOSS), False),
-        (swift("--rlhf_type grpo --deepspeed zero2", LOSS), False),
-        (swift("--rlhf_type grpo", LOSS).replace("Traceback", "[rank1]: Traceback"), False),
+        (swift("--rlhf_type grpo --deepspeed zero2", LOSS), True),
+        (swift("--rlhf_type grpo --fsdp fsdp2", LOSS), False),
+        (swift("--rlhf_type grpo", LOSS).replace("Traceback", "[rank1]: Traceback"), True),
         (experimental("gold", LOSS), False),
         (swift("--fsdp fsdp2", LOSS), True),
         (swift("--fsdp full_shard", LOSS), False),
@@ -253,7 +254,7 @@ def test_other_changes_are_not_called_the_same_training(flags, frames, remedy):
         (traceback([("/work/loop.py", "forward", "self.mlp(x)")]), False),
         ("swiftguard: launch 1\n" + swift("", LOSS), False),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_the_guard_is_offered_only_where_it_works(text, is_offered):
     assert (OFFER in diagnose_text(text).advice) is is_offered

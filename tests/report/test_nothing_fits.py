@@ -85,4 +85,4 @@ def test_the_advice_is_in_the_trainers_flags_and_leaves_out_what_is_in_use(closi
 
 def test_the_page_that_it_names_can_be_opened(closing_words):
     page = re.search(r"what to type next is in (.*)", closing_words("swift sft --model model"))[1]
-    assert Path(page).read_text().startswith("# When nothing fits")
+    assert "\n## Nothing fits\n" in Path(page).read_text()

@@ -6,8 +6,6 @@ import re
 import sys
 from typing import Any
 
-from .. import ranks
-
 _OLDEST_DEEPSPEED = (0, 14, 5)
 _ZERO_OPTIMIZERS = ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3")
 # Attributes of the engine or its optimizer. Each keeps tensors or files that a failed step would leave changed.
@@ -47,6 +45,8 @@ def gathers_its_weights(model: Any) -> bool:
 
 
 def can_go_back_together(trainer: Any) -> bool:
+    from .. import ranks  # which needs torch
+
     ddp = ranks.ddp_of(trainer)
     if trainer.is_deepspeed_enabled or getattr(trainer, "is_fsdp_enabled", False):
         is_known = not (odd_deepspeed(trainer) or odd_fsdp(trainer))
