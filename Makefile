@@ -11,7 +11,7 @@ LOCKS ?= $(basename $(notdir $(wildcard tests/envs/*.in)))
 PYTEST := $(BIN)/pytest -n 3 --dist load --maxschedchunk 1 --durations 15
 LATER := trainer(env='swift2') or trainer(env='swift3') or extended
 
-.PHONY: demo demo-gpu test quick lint test-versions lock gpu-check gpu-wheels bench bench-speed bench-cuda bench-size bench-savers bench-checks bench-rehearsal bench-overhead bench-preemption bench-sharded bench-work recipes dist FORCE
+.PHONY: demo demo-gpu test quick lint test-versions lock gpu-check gpu-wheels bench bench-speed bench-cuda bench-size bench-savers bench-checks bench-rehearsal bench-overhead bench-preemption bench-rollouts bench-sharded bench-work recipes dist FORCE
 
 demo: .venv/installed $(call trainers,swift4)
 	$(BIN)/python -m examples.demo
@@ -86,6 +86,9 @@ bench-overhead: .venv/installed
 
 bench-preemption: .venv/installed $(call trainers,swift4)
 	$(BIN)/python -m benchmarks.preemption $(ARGS)
+
+bench-rollouts: .venv/installed $(call trainers,vision)
+	$(BIN)/python -m benchmarks.rollouts $(ARGS)
 
 bench-sharded: .venv/installed $(call trainers,swift4)
 	$(BIN)/python -m benchmarks.sharded $(ARGS)

@@ -9,7 +9,6 @@ import faulthandler
 import json
 import os
 import resource
-import shutil
 import signal
 import socket
 import sys
@@ -24,7 +23,6 @@ import psutil
 import sampling
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from swiftguard.runtime.attach.hooks import Attachment
@@ -243,15 +241,8 @@ def compare(folder):
         path.unlink()
 
 
-def make_a_teacher():
-    shutil.copytree(TINY, TEACHER, dirs_exist_ok=True)
-    torch.manual_seed(1)
-    weights = {name: w + 0.05 * torch.randn_like(w) for name, w in load_file(f"{TINY}/model.safetensors").items()}
-    save_file(weights, f"{TEACHER}/model.safetensors", {"format": "pt"})
-
-
 package, cases = sys.argv[1:]
-make_a_teacher()
+import_module("teacher")
 torch.Tensor.backward = backward
 modules = ["transformers.models.llama.modeling_llama"]
 if package == "trl":
