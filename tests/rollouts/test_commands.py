@@ -16,7 +16,7 @@ from tests.real.checks import CPU_DEEPSPEED, OOM, changed, two_ranks
 pytestmark = pytest.mark.extended
 
 SCRIPTS = Path(__file__).with_name("scripts")
-LONGEST = 1200
+LONGEST = 3000
 LIMIT_MIB = 2800
 COMMON = [*rig.batch(1, 2), *f"--max_steps 2 --max_completion_length {LONGEST} --output_dir out".split()]
 SWIFT = ["swift", "rlhf", *rig.TEXT, "--dataset", "short.jsonl", "--external_plugins", "swift_plugin.py"]
