@@ -9,6 +9,7 @@ from examples.tiny import build
 folder, draw = Path(sys.argv[1]), random.Random(1)
 build.save_text_model(folder / "small", hidden=32, layers=1, vocabulary=8192)  # logits are the peak
 build.save_text_model(folder / "layered", hidden=64, layers=6, vocabulary=2048)  # activations are
+build.save_text_model(folder / "deep", hidden=64, layers=14, vocabulary=2048)  # by more than a heap varies
 build.save_text_model(folder / "wide", hidden=256, layers=2, vocabulary=2048)  # one MLP's are
 build.save_rows(folder / "short.jsonl", build.short_rows(draw, 24))
 build.save_rows(folder / "even.jsonl", [build.chat(draw, 4, draw.randint(50, 60)) for _ in range(48)])

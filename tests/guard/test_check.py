@@ -121,12 +121,11 @@ def test_a_resume_in_the_second_epoch_takes_the_right_rows(device, where):
 @on("swift4", "swift3")
 def test_checkpointing_that_was_rehearsed_runs_in_the_recipe_under_ddp(device, where):
     """Mismatch e: no input gradients, and a weight that is never used."""
-    script = device.script("long-4000.jsonl", 1, 2, "--model_name_or_path", "layered")
+    script = device.script("long-4000.jsonl", 1, 2, "--model_name_or_path", "deep")
     launcher = f"torchrun --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {two_ranks()['MASTER_PORT']}".split()
     env = {"PARTLY_FROZEN": "1"}
-    device.room_mib = 230
-    options = [*NO_CHUNKS, "--headroom", "3"]
-    result = succeeded(device.guarded(*options, *launcher, *script[1:], "--ddp_backend", "gloo", env=env))
+    device.room_mib = 330
+    result = succeeded(device.guarded(*NO_CHUNKS, *launcher, *script[1:], "--ddp_backend", "gloo", env=env))
     assert changed(device.recipe()) == {"checkpointing": True}
     assert {trial["kind"] for trial in device.recipe()["trials"]} == {"rehearsal"}
     assert result_of(device.alone(env).stdout)["losses"] == pytest.approx(result_of(result.stdout)["losses"], abs=1e-4)
