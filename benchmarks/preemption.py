@@ -23,6 +23,7 @@ STEPS = 48
 COMMON = ["--max_steps", STEPS, "--dataloader_num_workers", 1, "--save_strategy", "steps", "--save_steps", 10]
 SCRIPT = [*COMMON, "--eval_strategy", "steps", "--eval_steps", 7, "--save_total_limit", 1]
 SWIFT = [*COMMON, "--per_device_train_batch_size", 1, "--gradient_accumulation_steps", 2]
+SWIFT += ["--split_dataset_ratio", 0.1, "--eval_strategy", "steps", "--eval_steps", 7]
 SETUPS = {
     "one rank": {"script": (SCRIPT, {}), "ms-swift": (SWIFT, {"swift": True})},
     "ZeRO": {

@@ -55,6 +55,17 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 @contextlib.contextmanager
+def around_a_method(kind: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Like `wrap`, for a while, and for every instance."""
+    usual = getattr(kind, name)
+    wrap(kind, name, wrapper)
+    try:
+        yield
+    finally:
+        setattr(kind, name, usual)
+
+
+@contextlib.contextmanager
 def replaced(owner: Any, **values: Any) -> Iterator[None]:
     """Attributes of an object, for a while. One that it only inherited is inherited again afterwards."""
     own = {name: vars(owner)[name] for name in values if name in vars(owner)}

@@ -50,7 +50,8 @@ def finish(job, unbroken, *options, **how):
 
 
 def test_a_signal_to_every_process_loses_no_step(make):
-    job, unbroken = make(*EVALUATES, "--dataloader_num_workers", 1, "--logging_steps", 3)
+    workers = ["--dataloader_num_workers", 1, "--dataloader_persistent_workers", "true"]
+    job, unbroken = make(*EVALUATES, *workers, "--logging_steps", 3)
     job.start("--no-rehearse", pace=0.05, pool=2)
     job.wait_until(lambda: job.step() >= 3)
     assert "nothing to resume" in job.said

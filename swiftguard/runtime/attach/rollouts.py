@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Callable, Iterator, NamedTuple
 
 from .. import ranks
-from ..patches import around, replaced, wrap
+from ..patches import around, around_a_method, replaced
 from ..plan import allocator
 from ..plan.remedies import Remedy, Shortage, Shortfall, Switches
 from ..redo import oom
@@ -88,13 +88,8 @@ class RolloutGuard:
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
         base = sys.modules["transformers.trainer"].Trainer
-        usual = base.training_step
-        wrap(base, "training_step", self._train)
-        try:
-            with self.scoring():
-                yield
-        finally:
-            base.training_step = usual
+        with around_a_method(base, "training_step", self._train), self.scoring():
+            yield
 
     def _score(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._is_running:

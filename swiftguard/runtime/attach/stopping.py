@@ -17,9 +17,10 @@ from dataclasses import asdict, dataclass
 from typing import Any, Callable, NoReturn
 
 import torch
+from torch.utils.data import DataLoader
 
 from .. import ranks
-from ..patches import around, replaced
+from ..patches import around, around_a_method, replaced
 from ..redo import oom
 from ..redo.snapshot import Snapshot
 from ..shared.protocol import STOPPED_FOLDER, Reached, Stopped
@@ -256,6 +257,7 @@ def take_up(trainer: Any, checkpoint: str, undo: contextlib.ExitStack) -> None:
     left = LeftToDo()
     with contextlib.suppress(FileNotFoundError), open(os.path.join(checkpoint, _LEFT_TO_DO)) as file:
         left = LeftToDo(**json.load(file))
+    undo.enter_context(_without_new_seeds(trainer))
     control = trainer.control
     control.should_training_stop |= left.has_ended or trainer.state.global_step >= trainer.state.max_steps
     if left.evaluates:
@@ -273,6 +275,24 @@ def take_up(trainer: Any, checkpoint: str, undo: contextlib.ExitStack) -> None:
         undo.enter_context(replaced(trainer, get_batch_samples=lambda *_, **__: ([], None)))
         undo.enter_context(replaced(trainer, _maybe_log_save_evaluate=lambda *_, **__: None))
         undo.enter_context(replaced(trainer.callback_handler, on_epoch_end=lambda *_: control))
+
+
+def _without_new_seeds(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    """A loader with persistent workers draws their seed only once. To draw it again would shift all later dropout."""
+    has_evaluated = any(name.startswith("eval_") for entry in trainer.state.log_history for name in entry)
+
+    def start(original: Callable[..., Any], loader: Any) -> Any:
+        evaluating = getattr(trainer, "_eval_dataloaders", {}).values() if has_evaluated else ()
+        loaders = (trainer.callback_handler.train_dataloader, *evaluating)
+        earlier = [getattr(own, "base_dataloader", own) for own in loaders]
+        if not (loader.persistent_workers and loader in earlier):
+            return original(loader)
+        state = torch.get_rng_state()
+        iterator = original(loader)
+        torch.set_rng_state(state)
+        return iterator
+
+    return around_a_method(DataLoader, "_get_iterator", start)
 
 
 def _evaluate_and_save(trainer: Any) -> None:
