@@ -17,7 +17,7 @@ from typing import Any, Callable, Iterator, Sequence
 import torch
 
 from ..patches import replaced
-from .slices import EarlyGradient, recomputed
+from .slices import EarlyGradient, recomputed, slices_of
 
 _ELEMENTWISE = frozenset(
     ("add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "neg", "pow", "exp", "log", "tanh", "clamp")
@@ -283,7 +283,7 @@ class LazyLogits:
         # With no position, the weights must still get a gradient, which other ranks wait for.
         run_at = places if len(places) else places.new_zeros(1)
         columns = tuple(_rows_of(column, run_at) for column in columns)
-        parts = [slice(start, start + self.chunking.size) for start in range(0, len(run_at), self.chunking.size)]
+        parts = slices_of(len(run_at), self.chunking.size)
         weights = self.weights or ()
         head = self.head
         then = self.then
@@ -298,7 +298,7 @@ class LazyLogits:
             if is_early and torch.is_grad_enabled():
                 found = EarlyGradient.apply(run, parts, hidden, *weights)
             else:
-                slices = zip(parts, hidden.split(self.chunking.size))
+                slices = zip(parts, hidden.split([part.stop - part.start for part in parts]))
                 found = map(torch.cat, zip(*(recomputed(run, *own, *weights) for own in slices)))
             spread = []
             for values in found:

@@ -7,6 +7,15 @@ from typing import Any, Callable
 import torch
 import torch.utils.checkpoint
 
+# For fewer rows, MKL adds up a vocabulary one term at a time, which rounds 40 times as coarsely and always one way.
+_LEAST_ROWS = 4
+
+
+def slices_of(count: int, size: int) -> list[slice]:
+    """Of about `size` positions each."""
+    starts = range(0, max(1, count - _LEAST_ROWS + 1), max(size, _LEAST_ROWS))
+    return list(map(slice, starts, (*starts[1:], count)))
+
 
 def recomputed(function: Callable[..., Any], *args: Any) -> Any:
     """Nothing of it is kept for the backward pass, which runs it again."""

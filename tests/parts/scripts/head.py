@@ -95,6 +95,27 @@ def case_only_labelled_positions_reach_the_head_once():
     assert with_a_head(cross_entropy, is_trained=True, dtype=torch.bfloat16).waits == ON_A_CARD
 
 
+def case_no_slice_is_so_thin_that_it_rounds_more_coarsely():
+    """As in real models, the rows of this head share a large part, and most of the vocabulary is very unlikely."""
+    torch.manual_seed(0)
+    head = torch.nn.Linear(WIDTH, 50_000, bias=False).to(DEVICE).requires_grad_(False)
+    head.weight += 1
+    head.get_output_embeddings = lambda: head
+    savers = Savers(types.SimpleNamespace(model=head, args=types.SimpleNamespace(device=DEVICE)))
+    start = torch.randn(9, WIDTH).to(DEVICE) * 8
+    labels = torch.arange(9, device=DEVICE)
+
+    def gradient(plan):
+        hidden = start.clone().requires_grad_()
+        with savers.patched(plan, keeps_logits=False):
+            F.cross_entropy(head(hidden * 1), labels).backward()
+        return hidden.grad
+
+    typed = gradient(Plan())
+    gaps = [float((gradient(on("chunked_loss", chunk=chunk)) - typed).norm() / typed.norm()) for chunk in (1, 8)]
+    assert max(gaps) < 1e-5, gaps
+
+
 def case_an_argmax_that_is_read_anywhere_is_right_everywhere():
     def with_pseudo_labels(logits, labels, _):
         return cross_entropy(logits, labels) + cross_entropy(logits, logits.argmax(-1))
