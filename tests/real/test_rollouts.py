@@ -66,12 +66,8 @@ def compared(once, installed, case):
     path = [str(SPLITS.parents[2]), *([str(rig.ENVS / layer)] if layer else [])]
 
     def train(folder):
-        trainer = Trainer(folder, environment)
-        # ms-swift 3.12 imports it for GRPO, and does not require it.
-        folder.joinpath("msgspec").symlink_to(next(rig.ENVS.glob("swift4/lib/*/site-packages/msgspec")))
-        succeeded(
-            trainer.plain("python", SPLITS, installed[0], *cases, env={"PYTHONPATH": ":".join([*path, str(folder)])})
-        )
+        env = {"PYTHONPATH": ":".join(path)}
+        succeeded(Trainer(folder, environment).plain("python", SPLITS, installed[0], *cases, env=env))
 
     return json.loads((once(["splits", installed], train) / "splits.json").read_text())[json.dumps(case)]
 

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.extended
 SCRIPTS = Path(__file__).with_name("scripts")
 LONGEST = 3000
 LIMIT_MIB = 2800
-COMMON = [*rig.batch(1, 2), *f"--max_steps 2 --max_completion_length {LONGEST} --output_dir out".split()]
+COMMON = [*rig.batch(1, 2), *f"--fp16 false --max_steps 2 --max_completion_length {LONGEST} --output_dir out".split()]
 SWIFT = ["swift", "rlhf", *rig.TEXT, "--dataset", "short.jsonl", "--external_plugins", "swift_plugin.py"]
 GRPO = [*SWIFT, *COMMON, "--rlhf_type", "grpo", "--reward_funcs", "noted", "--num_generations", "2"]
 TRL = ["trl_grpo.py", *COMMON, "--num_generations", "2", "--use_cpu", "true", "--bf16", "false", "--logging_steps", "1"]
@@ -78,9 +78,9 @@ def test_it_takes_one_launch_and_its_recipe_trains_alone(trainer, name, stage):
 @pytest.mark.trainer(env="vision")
 def test_a_teacher_that_leaves_no_room_for_the_update_is_offloaded(tmp_path):
     """Weights, gradients and Adam's state take 13.7 GiB, and the teacher 5.7."""
-    workspace = EmulatedWorkspace(tmp_path, Card(20 * 1024))
-    workspace.write_rows("rows.jsonl", hollow.uneven(4, 200, 400))
+    workspace = EmulatedWorkspace(tmp_path, Card(19 * 1024))
+    workspace.write_rows("rows.jsonl", hollow.uneven(2, 200, 400))
     flags = "--rlhf_type gkd --lmbda 0 --tuner_type full --teacher_model ./qwen2.5-3b --teacher_model_type qwen2"
-    typed = command("qwen-1.8b", "rows.jsonl", 1, 2, *flags.split(), task="rlhf")
+    typed = command("qwen-1.8b", "rows.jsonl", 1, 1, *flags.split(), task="rlhf")
     succeeded(workspace.guarded("--recipe", "r.yaml", *typed))
     assert workspace.recipe()["settings"]["teacher_offload"] == "on"
