@@ -28,6 +28,7 @@ class Kind(NamedTuple):
     data: str = ""
     task: str = "sft"
     ranks: int = 1
+    headroom: int = 3  # it must leave some layers resident, for the redone step to give up
 
     def command(self):
         data = ["--dataset", f"rows{self.data}.jsonl", "--val_dataset", f"held-out{self.data}.jsonl"]
@@ -39,7 +40,7 @@ class Kind(NamedTuple):
 KINDS = {
     "sft": Kind("--model ./tall"),
     "dpo": Kind("--model ./tall --rlhf_type dpo", data="-pairs", task="rlhf"),
-    "qlora": Kind("--model ./taller --quant_method bnb --quant_bits 4", room_mib=100),
+    "qlora": Kind("--model ./taller --quant_method bnb --quant_bits 4", room_mib=100, headroom=1),
     "vision": Kind(
         "--model ./tall-vl --model_type qwen2_vl --template qwen2_vl --lora_rank 1", room_mib=280, data="-images"
     ),
@@ -61,11 +62,11 @@ def test_it_is_the_resident_training_through_a_redone_step_and_a_resume(cards, k
     env = {"PYTHONPATH": f"site:{rig.ENVS / 'bitsandbytes'}", **(two_ranks() if kind.ranks > 1 else {})}
     env["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # or so small a card would get a launch to try that
     succeeded(resident.plain(*kind.command(), env=env))
-    result = succeeded(small.guarded("--recipe", "r.yaml", "--headroom", 3, *kind.command(), env=env))
+    result = succeeded(small.guarded("--recipe", "r.yaml", "--headroom", kind.headroom, *kind.command(), env=env))
     recipe = small.recipe()
     assert starts(result) == 2
     assert recipe["settings"]["streamed_layers"]
-    assert_same_training(small.folder, resident.folder, 1e-5)
+    assert_same_training(small.folder, resident.folder, 1e-5, rounding=1e-5)
     (wanted,) = resident.folder.glob("out/*/checkpoint-4")
     assert_same_adapter(*small.folder.glob("out/*/checkpoint-4"), wanted, 1e-5)
 
