@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 
 import torch
-import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
+from transformers.trainer_callback import CallbackHandler
 
 STEP = 3
 COPIES = ("copy_", "_to_copy", "clone", "cat", "index_select", "index")
@@ -55,20 +55,17 @@ class Counter(TorchDispatchMode):
         return result
 
 
-class Steps(transformers.TrainerCallback):
-    def on_step_begin(self, args, state, control, **_):
-        if state.global_step == STEP - 1:
-            self.counter = Counter().__enter__()
-
-    def on_pre_optimizer_step(self, args, state, control, **_):
-        if state.global_step == STEP - 1:
-            self.counter.__exit__(None, None, None)
-            Path("work.json").write_text(json.dumps(counts))
+counter = Counter()
 
 
-def train(self, *args, original=transformers.Trainer.train, **kwargs):
-    self.add_callback(Steps)
-    return original(self, *args, **kwargs)
+def call_event(self, event, args, state, *rest, original=CallbackHandler.call_event, **kwargs):
+    """A callback of the user's would make every step have a small check."""
+    if state.global_step == STEP - 1 and event == "on_step_begin":
+        counter.__enter__()
+    if state.global_step == STEP - 1 and event == "on_pre_optimizer_step":
+        counter.__exit__(None, None, None)
+        Path("work.json").write_text(json.dumps(counts))
+    return original(self, event, args, state, *rest, **kwargs)
 
 
-transformers.Trainer.train = train
+CallbackHandler.call_event = call_event

@@ -205,7 +205,7 @@ def pair(request, once):
     trainer, name = request.param
     selected = (getattr(item, "callspec", None) for item in request.session.items if item.path == request.path)
     names = sorted(own.params["pair"][1] for own in selected if own and own.params["pair"][0] == trainer)
-    cases = {key: case for kind in KINDS for key, case in kind[trainer].items() if key in names}
+    cases = {key: case for kind in KINDS for key, case in kind.get(trainer, {}).items() if key in names}
     package, environment, *layers = TRAINERS[trainer]
 
     def train(folder):
