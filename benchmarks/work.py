@@ -19,6 +19,7 @@ STEPS = 3  # the last is counted
 LENGTHS = hollow.uneven(ROWS * STEPS, 400, 2048, seed=1)
 RANK = 8
 COUNTER = Path(__file__).with_name("work_counter.py")
+PASSING_CHECK = Path(__file__).with_name("passing_check.py")
 FIXED = {"true": (1, 2, 4, 8), "false": (1, 2)}  # batches, with and without checkpointing
 
 
@@ -49,7 +50,7 @@ def main():
     parser.add_argument("--results", type=Path, help="keep each measurement in this file, and skip those it holds")
     options = parser.parse_args()
     results = Results(options.results)
-    ways = {f"swiftguard, {gib} GiB": (gib, ROWS, "true", (), True) for gib in (80, 24)}
+    ways = {f"swiftguard, {gib} GiB": (gib, ROWS, "true", [PASSING_CHECK], True) for gib in (80, 24)}
     ways |= {"the peer": (80, ROWS, "true", [options.peer])} if options.peer else {}
     ways |= {f"batch {size}, checkpointing {on}": (80, size, on) for on, sizes in FIXED.items() for size in sizes}
     found = {name: results.get(name, count, *way) for name, way in ways.items()}

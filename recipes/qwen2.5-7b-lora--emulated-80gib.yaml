@@ -17,13 +17,13 @@ settings: {batch_size: 4, grad_accum: 4, eval_batch_size: 1, max_length: 8192, m
 evidence: worst-case
 checked: {}
 memory: {peak_gib: 76.65, limit_gib: 79.11}
-data_loss: {rows: 0, of: 64, tokens: 0, of_tokens: 51427}
+data_loss: {rows: 0, of: 64, tokens: 0, of_tokens: 51414}
 peak_parts_gib: {weights: 14.26, gradients: 0.08, optimizer: 0.15, activations: 7.06, logits: 54.58, runtime: 0.52}
 hardware:
 - {name: Emulated GPU 80GiB, memory_gib: 80.0}
 versions: {python: 3.11.7, accelerate: 1.16.0, ms-swift: 4.6.0, peft: 0.20.0, qwen-vl-utils: 0.0.14, torch: 2.14.1,
-  transformers: 5.19.0, trl: 0.29.1, swiftguard: 0.1.0}
-date: '2026-12-29T15:32:36+00:00'
+  transformers: 5.19.0, trl: 0.29.1, swiftguard: 0.2.0}
+date: '2027-01-04T11:11:52+00:00'
 trials:
 - launch: 1
   kind: rehearsal
@@ -31,4 +31,4 @@ trials:
   result: passed
   peak_gib: 76.65
   rungs: 1
-  seconds: 33.9
+  seconds: 20.1
