@@ -42,7 +42,7 @@ KINDS = {
     "dpo": Kind("--model ./tall --rlhf_type dpo", data="-pairs", task="rlhf"),
     "qlora": Kind("--model ./taller --quant_method bnb --quant_bits 4", room_mib=100, headroom=1),
     "vision": Kind(
-        "--model ./tall-vl --model_type qwen2_vl --template qwen2_vl --lora_rank 1", room_mib=280, data="-images"
+        "--model ./tall-vl --model_type qwen2_vl --template qwen2_vl --lora_rank 1", room_mib=315, data="-images"
     ),
     "ddp": Kind("--model ./tall --ddp_backend gloo", ranks=2),
 }

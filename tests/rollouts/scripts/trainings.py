@@ -28,6 +28,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from swiftguard.runtime.attach.hooks import Attachment
 from swiftguard.runtime.shared.plan import Plan
 from swiftguard.runtime.shared.protocol import Guard, Hooks
+from swiftguard.runtime.weights import models_of
 
 TINY = os.path.abspath("tiny")
 TEACHER = os.path.abspath("teacher")
@@ -137,6 +138,8 @@ def in_trl(method, options, run):
         rows = [{"prompt": f"count {row}"} for row in range(16)]
         own = {"max_completion_length": allowed, "num_generations": 2}
         parts = {"reward_funcs": sampling.reward}
+    if "deepspeed" in options:  # on the CPU, TRL 0.29 would pass a map that ZeRO-3 refuses
+        options["model_init_kwargs"] = {**options.get("model_init_kwargs", {}), "device_map": None}
     trainer = getattr(module, f"{method.upper()}Trainer")(
         model=TINY,
         processing_class=transformers.AutoTokenizer.from_pretrained(TINY, padding_side="left", chat_template=CHAT),
@@ -162,7 +165,8 @@ def train(is_guarded, method, longest, short=None, room=None, savers=("chunked_l
 
     def run(trainer):
         trainer.add_callback(Watcher)
-        trainer.model.get_input_embeddings().register_forward_pre_hook(before_a_pass)
+        for model in models_of(trainer):
+            model.get_input_embeddings().register_forward_pre_hook(before_a_pass)
         if is_guarded:
             guard = Guard(True, True, tuple({name: True} for name in savers), "saved", plan=SMALL_SLICES)
             Attachment(Hooks(channel=os.getcwd())).guard(trainer, replace(guard, rehearses_rollouts=True))
@@ -184,6 +188,9 @@ def join(rank, port, zero):
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, **sizes}
     if not zero:
         return {"ddp_backend": "gloo"}
+    # DeepSpeed drops an empty group, which the schedule of transformers 4 then misses.
+    add = torch.optim.Optimizer.add_param_group
+    torch.optim.Optimizer.add_param_group = lambda optimizer, group: group["params"] and add(optimizer, group)
     patches = import_module("cpu_deepspeed").PATCHES
     while patches:
         name, patch = patches.popitem()
@@ -231,7 +238,7 @@ def compare(folder):
     """The relative distance of each step's gradients, on each rank."""
     with contextlib.suppress(FileNotFoundError):
         distances = [
-            float((ours - theirs).norm() / ours.norm())
+            float((ours - theirs).norm() / ours.norm().clamp(min=1e-30))
             for path in folder.glob("alone/gradients*.pt")
             for ours, theirs in zip(torch.load(path), torch.load(folder / "guarded" / path.name), strict=True)
         ]
