@@ -42,7 +42,7 @@ KINDS = {
     "dpo": Kind("--model ./tall --rlhf_type dpo", data="-pairs", task="rlhf"),
     "qlora": Kind("--model ./taller --quant_method bnb --quant_bits 4", room_mib=100, headroom=1),
     "vision": Kind(
-        "--model ./tall-vl --model_type qwen2_vl --template qwen2_vl --lora_rank 1", room_mib=315, data="-images"
+        "--model ./tall-vl --model_type qwen2_vl --template qwen2_vl --lora_rank 1", room_mib=280, data="-images"
     ),
     "ddp": Kind("--model ./tall --ddp_backend gloo", ranks=2),
 }
@@ -75,6 +75,7 @@ def test_it_is_the_resident_training_through_a_redone_step_and_a_resume(cards, k
     (checkpoint,) = small.folder.glob("out/*/checkpoint-2")
     again = ["--output_dir", "again", "--resume_from_checkpoint", checkpoint]
     plugins = ["--external_plugins", "gloo.py", SCRIPTS / "fill_the_card.py"]
+    env |= {"GIVES_WAY": "1"} if kind.data == "-images" else {}  # its logits alone outweigh its resident layers
     result = succeeded(small.plain(*recipe["command"], *plugins, *again, env=env | recipe["env"]))
     assert "step 4 ran out of memory, and is done again with every layer streamed" in result.stderr
     assert_same_adapter(*small.folder.glob("again/*/checkpoint-4"), wanted, 1e-5)
