@@ -54,7 +54,7 @@ def time_steps(folder, stage):
     rows = [{"messages": [{"role": "assistant", "content": build.words(random.Random(row), 30)}]} for row in range(32)]
     build.save_rows(Path(folder, "rows.jsonl"), rows)
     command = ["swift", "sft", *rig.TEXT, "--model", pretrained.smollm2(), "--dataset", "rows.jsonl", *rig.batch(2, 1)]
-    command += [*zero_flags(stage), "--fp16", "false", "--external_plugins", Path(__file__).with_name("step_timer.py")]
+    command += [*zero_flags(stage), "--external_plugins", Path(__file__).with_name("step_timer.py")]
     env = rig.environment("swift4") | two_ranks() | {"DS_ACCELERATOR": "cpu", "PYTHONPATH": folder}
     rig.succeeded(rig.run([sys.executable, "-m", "swiftguard", "--no-rehearse", *command], folder, env))
     steps = json.loads(Path(folder, "steps.json").read_text())

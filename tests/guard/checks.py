@@ -33,7 +33,18 @@ def zero_flags(stage):
         ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto"
     )
     config = json.dumps({"zero_optimization": {"stage": stage, **buckets}, "gradient_clipping": "auto", **batches})
-    return ["--ddp_backend", "gloo", "--deepspeed", config, "--bf16", "false", "--save_strategy", "no"]
+    return [
+        "--ddp_backend",
+        "gloo",
+        "--deepspeed",
+        config,
+        "--bf16",
+        "false",
+        "--fp16",
+        "false",
+        "--save_strategy",
+        "no",
+    ]
 
 
 def result_of(stdout):

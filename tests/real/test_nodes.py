@@ -90,7 +90,7 @@ def test_under_zero_a_step_is_redone_on_both_nodes(nodes, unlimited):
     def under_zero(place, port):
         return ["DS_ACCELERATOR=cpu", "PYTHONPATH=.", *by_swift(place, port)]
 
-    first, said = guard(nodes, under_zero, ["--no-rehearse"], [*zero_flags(2), "--fp16", "false"])
+    first, said = guard(nodes, under_zero, ["--no-rehearse"], zero_flags(2))
     assert "launch 2" not in said
     assert first.recipe()["guard"]["steps_redone"] == 1
     assert_same_losses(first, unlimited)
