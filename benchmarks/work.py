@@ -15,8 +15,8 @@ from tests.emulator.workspace import EmulatedWorkspace, command
 
 MODEL = "qwen2.5-7b"
 ROWS = 32
-STEPS = 3  # the last is counted
-LENGTHS = hollow.uneven(ROWS * STEPS, 400, 2048, seed=1)
+STEPS = 3  # of the same rows, since a wider batch than any before is checked. The last is counted
+LENGTHS = hollow.uneven(ROWS * STEPS, 400, 2048, seed=1)[-ROWS:] * STEPS
 RANK = 8
 COUNTER = Path(__file__).with_name("work_counter.py")
 PASSING_CHECK = Path(__file__).with_name("passing_check.py")

@@ -1,7 +1,7 @@
 """A simulated device and trainer for the planner. It answers trials as the supervisor and the probe would."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from swiftguard.core import (
     GIB,
@@ -71,6 +71,7 @@ class World:
     has_fast_parts: bool = False  # that pass the check
     speed_takes: float = 1  # times the memory that it should, in a rehearsal
     speed_fails_in_the_run: bool = False
+    head: dict = field(default_factory=dict)  # its sizes, as the survey names them
 
     def saved(self, size, settings, where):
         """A switch with no model of its own leaves an eighth of the memory that its row says it saves."""
@@ -177,7 +178,7 @@ class World:
         eval_rows = self.rows(launch, self.eval_lengths)
         evaluation = self.split(eval_rows, range(1, launch.eval_batch_size + 1)) if eval_rows else None
         train = self.split(self.rows(launch), divisors(launch.rows_per_step))
-        survey = Survey(train, evaluation, self.parts(launch), pixels_per_token=PER_TOKEN)
+        survey = Survey(train, evaluation, self.parts(launch), pixels_per_token=PER_TOKEN, **self.head)
         survey = replace(survey, eager_attention=bool(self.per_pair), survives_oom=self.survives_oom)
         survey = replace(survey, why_throwaway=None, steps=len(self.lengths)) if self.survives_oom else survey
         return Outcome(trial, number, limit=self.limit, survey=survey, check=self.check())

@@ -62,6 +62,16 @@ def test_a_small_card_checkpoints_some_layers_to_stay_busy():
     assert 0 < plan.layers_spared(28, piece_of(plan)) < 28
 
 
+@pytest.mark.parametrize(
+    ("vocabulary", "hidden_size", "positions"),
+    [(151_936, 32, 41), (49_152, 576, 128), (151_936, 896, 256), (512, 8, 256)],
+)
+def test_on_the_cpu_a_narrow_head_gets_slices_that_the_heap_can_reuse(vocabulary, hidden_size, positions):
+    world = world_of(head={"vocabulary": vocabulary, "hidden_size": hidden_size})
+    world = replace(world, job=replace(world.job, on_cpu=True, on_cuda=False))
+    assert search(world, Policy()).verdict.plan.chunk == positions
+
+
 @pytest.mark.parametrize("fastest", [False, True])
 def test_a_command_that_fits_gets_it_only_if_asked(fastest):
     found = search(world_of(batch=1), Policy(fastest=fastest))

@@ -21,6 +21,8 @@ _ALL_SPARED = (1 << 30, 1 << 30)
 _SLICE_SHARE = 0.03  # of the limit, for a slice of the logits
 _BYTES_PER_LOGIT = 10
 _LARGEST_SLICE = 4096
+_HEAP_BYTES = 24 << 20  # from 32 MiB on, glibc maps each block anew, and the kernel clears every page of it
+_WIDTH_PER_POSITION = 8  # with a wider head, reading its weights for so few positions costs more than that
 
 
 class _Device(NamedTuple):
@@ -103,9 +105,13 @@ class FastPlanner:
         return Fast(plan, passed.peak, fast.work)
 
     def _slice(self, peak: int) -> int:
-        size = int(self._forecast.limit * _SLICE_SHARE) // (_BYTES_PER_LOGIT * (self._forecast.survey.vocabulary or 1))
-        is_tight = peak > self._forecast.room
-        return CHUNK if is_tight or self._device is _CPU else max(CHUNK, min(_LARGEST_SLICE, size // CHUNK * CHUNK))
+        survey = self._forecast.survey
+        vocabulary = survey.vocabulary or 1
+        if self._device is _CPU:
+            size = max(1, _HEAP_BYTES // (4 * vocabulary))
+            return min(CHUNK, size) if size * _WIDTH_PER_POSITION >= survey.hidden_size else CHUNK
+        size = int(self._forecast.limit * _SLICE_SHARE) // (_BYTES_PER_LOGIT * vocabulary)
+        return CHUNK if peak > self._forecast.room else max(CHUNK, min(_LARGEST_SLICE, size // CHUNK * CHUNK))
 
     def _ample(self) -> int:
         """Few steps have twice the tokens of an ordinary one."""

@@ -12,6 +12,7 @@ import numpy as np
 from ..offload import streamers
 from ..shared.cost import divisors, eval_sizes, positions
 from ..shared.protocol import Batch, Parts, Rehearse, Split, Survey
+from ..step.chunked_loss import head_of
 from ..trainers.hf import TrainerAdapter
 from ..trainers.hf_rows import Source
 from ..weights import size_of, trained_weights
@@ -47,6 +48,7 @@ class Surveyor:
 
     def survey(self) -> Survey:
         began, typed = time.monotonic(), self._trainer.args.per_device_eval_batch_size
+        head = head_of(self._trainer.model)
         return Survey(
             self._split(self.train, self._sizes(), self._replay),
             self._split(self.eval, eval_sizes(typed), lambda: [np.arange(len(self.eval or ()))]) if self.eval else None,
@@ -58,7 +60,8 @@ class Surveyor:
             time.monotonic() - began,
             self._adapter.has_eager_attention(),
             steps=self._steps(),
-            vocabulary=self._adapter.vocabulary(),
+            vocabulary=getattr(head, "out_features", 0),
+            hidden_size=getattr(head, "in_features", 0),
             resident_sizes=streamers.resident_sizes(),
         )
 

@@ -76,6 +76,7 @@ class Survey:
     why_throwaway: Optional[str] = "it is a trial"  # why no training can follow the rehearsal in its launch
     steps: int = 0  # of the whole run; 0 if unknown
     vocabulary: int = 0
+    hidden_size: int = 0
     resident_sizes: Tuple[int, ...] = ()  # of the layers that stay on the card, by how many are streamed
 
 

@@ -65,6 +65,10 @@ class Entry(NamedTuple):
     copy: Any  # what may change in place
 
 
+def _is_a_small_array(value: Any) -> bool:
+    return type(value) in (torch.Tensor, np.ndarray) and np.prod(value.shape) <= MOST_ELEMENTS
+
+
 def read(reach: Reach) -> dict[Path, Entry]:
     found = {}
     for path, holder in reach:
@@ -75,7 +79,7 @@ def read(reach: Reach) -> dict[Path, Entry]:
             elif isinstance(value, SEQUENCES):
                 is_copied = len(value) <= _MOST_LISTED or isinstance(value, collections.deque)
                 found[(*path, key)] = Entry(holder, value, len(value), list(value) if is_copied else None)
-            elif type(value) in (torch.Tensor, np.ndarray) and np.prod(value.shape) <= MOST_ELEMENTS:
+            elif _is_a_small_array(value) and id(value) not in reach.apart:
                 copy = value.detach().clone() if torch.is_tensor(value) else value.copy()
                 found[(*path, key)] = Entry(holder, value, 0, copy)
     return found

@@ -226,7 +226,7 @@ class LazyLogits:
         def loss(logits: Any, own: Any) -> tuple[Any, ...]:
             return (function(logits, own, reduction="none", **options), *_metrics_of(logits, metrics))
 
-        labels = target.cpu()  # the one wait for the device: the number of slices depends on them
+        labels = target.cpu()  # the number of slices depends on them
         labelled = labels != options.get("ignore_index", -100)
         losses, *along = self._reduced(loss, labelled, target, is_summed=reduction != "none")
         self._note(labelled, labels, **dict(zip(metrics, along)))

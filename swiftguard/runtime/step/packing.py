@@ -131,7 +131,6 @@ class Packing:
         self.seeks_leaks = False
         self._trainer = trainer
         self._is_watched = False
-        self._known: tuple[Any, int, Any] = (None, 0, None)  # the piece's mask, its version, and a copy on the host
 
     @functools.cached_property
     def _decoders(self) -> list[Any]:
@@ -153,10 +152,9 @@ class Packing:
                     undo.enter_context(around(decoder, forward=functools.partial(self._forward, decoder, may_fuse)))
             yield
 
-    def note_a_piece(self, collated: Any, sent: Any) -> None:
-        """A piece that was `collated` on the host needs no wait for the device."""
+    def note_a_piece(self, collated: Any) -> None:
         with self._own_work():
-            self._note_the_mask(collated, sent)
+            self._look_at_the_labels(collated)
 
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
@@ -165,15 +163,13 @@ class Packing:
         words = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200]
         self.refuse(str(error) if isinstance(error, _Unpackable) else f"it fails ({words})")
 
-    def _note_the_mask(self, collated: Any, sent: Any) -> None:
-        mask: Any = collated.get("attention_mask") if isinstance(collated, Mapping) else None
-        if not torch.is_tensor(mask) or mask.ndim != 2:
+    def _look_at_the_labels(self, collated: Any) -> None:
+        given: Any = collated if isinstance(collated, Mapping) else {}
+        mask = given.get("attention_mask")
+        labels = given.get("labels")
+        if not (torch.is_tensor(mask) and torch.is_tensor(labels)) or mask.ndim != 2 or labels.shape != mask.shape:
             return
-        labels = collated.get("labels")
-        has_labels = torch.is_tensor(labels) and labels.shape == mask.shape
-        mask, labelled = torch.stack([mask, (labels != IGNORED).to(mask) if has_labels else mask * 0]).cpu()
-        self._known = sent["attention_mask"], sent["attention_mask"]._version, mask
-        if labelled[:, 1:][mask[:, :-1] == 0].any():
+        if ((labels[:, 1:] != IGNORED) & (mask[:, :-1] == 0)).any():
             self.refuse("a label is predicted from padding")
 
     @contextlib.contextmanager
@@ -208,8 +204,7 @@ class Packing:
             return None
         if not torch.is_tensor(mask) or mask.shape != tokens.shape[:2] or given.get("past_key_values") is not None:
             raise _Unpackable("its decoder is not given a plain mask of the padding")
-        known, version, on_host = self._known
-        mask = on_host if mask is known and mask._version == version else mask.cpu()
+        mask = mask.cpu()
         real = mask != 0
         beginnings = real[:, 0] + (real[:, 1:] > real[:, :-1]).sum(1)
         if (mask != real).any() or (beginnings > 1).any() or given.get("output_attentions"):

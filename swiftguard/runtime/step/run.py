@@ -18,11 +18,12 @@ from ..redo.reach import Path, of_a_step
 from ..redo.snapshot import MOST_COPIED, Snapshot
 from ..shapes import real_tokens_in, tokens_in, width_of
 from ..shared.plan import Plan
-from ..trainers.authors import package_of
+from ..trainers.authors import callbacks_and_hooks, package_of, wrote_the_loss
 from ..trainers.hf import TrainerAdapter
 from ..weights import modules_of
 from .batches import Batch
 from .ledger import KEPT, Account, Change
+from .mirrored import mirror
 from .packing import Packing, follows_the_width
 from .pieces import Cut, Piece
 from .savers import Savers
@@ -64,6 +65,8 @@ class Stepper:
         # TRL logs a mean for each batch, also where no check has seen it do so.
         logs_means = package_of(type(self.trainer).compute_loss) == "trl"
         self._reads_its_batch = bool(self._noisy) or logs_means or follows_the_width(self.trainer)
+        # The user's code may change a tensor through `.data`, which its copy on the host would miss.
+        self._may_mirror = not (wrote_the_loss(self.trainer) or callbacks_and_hooks(self.trainer))
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.reach, self.buffered)
@@ -163,8 +166,10 @@ class Stepper:
         if piece.places or watch is not None:
             device = self.trainer.args.device
             inputs = sys.modules["accelerate.utils"].send_to_device(inputs, device, non_blocking=device.type == "cuda")
+        if self._may_mirror and (self._packs(plan) or "chunked_loss" in plan.savers):
+            mirror(inputs, piece.inputs)
         if self._packs(plan):
-            self.packing.note_a_piece(piece.inputs, inputs)
+            self.packing.note_a_piece(piece.inputs)
         if self.evaluation or (cut.is_whole and is_last and watch is None and not plan.checkpointing):
             return call(inputs)
         with self._as_loud_as_typed(cut, piece), self._weighted(piece, plan, watch), self._synced_if(is_last, cut):

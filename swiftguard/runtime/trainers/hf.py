@@ -256,10 +256,6 @@ class TrainerAdapter:
         """None where the trainer does not say whether its model takes images."""
         return None
 
-    def vocabulary(self) -> int:
-        head = getattr(self.trainer.model, "get_output_embeddings", lambda: None)()
-        return int(getattr(head, "out_features", 0))
-
     @contextlib.contextmanager
     def watching_the_head(self, head: Any, enter: Callable[[Any, tuple[Any, ...]], None]) -> Iterator[None]:
         """`enter` is called before logits are made: by the output layer, or from its weights by TRL's fused head."""

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from swiftguard.runtime.offload import host_memory
 from swiftguard.runtime.shared.plan import Plan
 from swiftguard.runtime.step import fused_layers
+from swiftguard.runtime.step.mirrored import Mirrored, mirror
 from tests.guard.plugins.families import examine, gradient
 
 FUSED = on("fused_layers")
@@ -152,3 +153,34 @@ def case_the_offload_frees_the_card():
         stepper.trainer.model.get_input_embeddings().requires_grad_()
         kept(Plan())  # cuBLAS takes its workspace
         assert kept(Plan()) - kept(OFFLOAD) == ids.numel() * 32 * 4  # all layers' inputs but the last
+
+
+def mirrored_labels():
+    collated = {"labels": torch.tensor([[-100, -100, 5, 6], [-100, 7, 8, -100]])}
+    sent = {"labels": collated["labels"].cuda()}
+    mirror(sent, collated)
+    return sent["labels"]
+
+
+def case_labels_are_read_without_a_wait():
+    labels = mirrored_labels()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        first = (labels.to("cuda") != -100).int().argmax(-1).min().item()
+        shifted = torch.nn.functional.pad(labels[:, first:], (0, 1), value=-100)[..., 1:].contiguous().view(-1)
+        on_host = shifted.cpu()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert on_host.tolist() == [5, 6, -100, 8, -100, -100]
+    assert shifted.plain.tolist() == on_host.tolist()
+
+
+def case_labels_that_change_are_read_from_the_card():
+    labels = mirrored_labels()
+    tail = labels[:, 2:]
+    labels.cpu().zero_()
+    assert tail.tolist() == [[5, 6], [8, -100]]
+    labels[labels == 5] = 9
+    assert tail.tolist() == [[9, 6], [8, -100]]
+    assert not isinstance(tail.view(2, 2), Mirrored)
+    assert type(mirrored_labels().sum()) is torch.Tensor
