@@ -239,7 +239,8 @@ def test_other_changes_are_not_called_the_same_training(flags, frames, remedy):
         (swift("--rlhf_type grpo", LOSS), True),
         (swift("--rlhf_type gkd", LOSS), True),
         ("{'loss': 0.1, 'reward_std': 0.4}\n" + traceback((*SCRIPT, *BACKWARD)), True),
-        (swift("--rlhf_type grpo --use_vllm true", LOSS), False),
+        (swift("--rlhf_type grpo --use_vllm true", LOSS), True),
+        (swift("--rlhf_type grpo --use_vllm true --async_generate true", LOSS), False),
         (swift("--rlhf_type grpo --deepspeed zero2", LOSS), True),
         (swift("--rlhf_type grpo --fsdp fsdp2", LOSS), False),
         (swift("--rlhf_type grpo", LOSS).replace("Traceback", "[rank1]: Traceback"), True),
@@ -254,7 +255,7 @@ def test_other_changes_are_not_called_the_same_training(flags, frames, remedy):
         (traceback([("/work/loop.py", "forward", "self.mlp(x)")]), False),
         ("swiftguard: launch 1\n" + swift("", LOSS), False),
     ],
-    ids=range(21),
+    ids=range(22),
 )
 def test_the_guard_is_offered_only_where_it_works(text, is_offered):
     assert (OFFER in diagnose_text(text).advice) is is_offered

@@ -178,7 +178,7 @@ def test_deepspeed_is_not_removed_where_it_casts_the_weights(work, dtype, stages
         ("swift rlhf --rlhf_type dpo", None),
         ("NPROC_PER_NODE=2 swift sft --deepspeed zero3", None),
         ("swift rlhf --rlhf_type grpo", None),
-        ("swift rlhf --rlhf_type grpo --use_vllm true", "vLLM"),
+        ("swift rlhf --rlhf_type grpo --use_vllm true --async_generate true", "async_generate"),
         ("torchrun grpo.py", None),
         ("torchrun --nproc_per_node 2 grpo.py", None),
         ("NPROC_PER_NODE=2 swift rlhf --rlhf_type grpo --fsdp fsdp2", "under FSDP"),

@@ -28,6 +28,7 @@ COMMANDS = {
     "gkd": [*SWIFT, *COMMON, "--rlhf_type", "gkd", "--lmbda", "1", "--teacher_model_type", "llama"],
     "trl": ["python", *TRL, "--beta", "0.1", "--report_to", "none"],
 }
+COMMANDS["vllm"] = [*COMMANDS["grpo"], "--use_vllm", "true", "--vllm_mode", "colocate", "--sleep_level", "1"]
 COMMANDS["gkd"] += ["--teacher_model", "teacher"]
 
 
@@ -48,6 +49,7 @@ def norms(folder):
         case("swift4", "grpo-reference", 3),
         case("swift4", "gkd", 2),
         case("swift4", "trl"),
+        case("swift4", "vllm"),
         case("swift3", "grpo-reference"),
     ],
 )

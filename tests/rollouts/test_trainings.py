@@ -123,6 +123,20 @@ IN_PIECES[NEW_TRL]["pieces-gkd"] = {
     "lmbda": 0.0,
     "per_device_train_batch_size": 4,
 }
+for trainer in TRAINERS:
+    correction = {"rollout_importance_sampling_mode": "token_truncate"} if trainer in (SWIFT, OLD_SWIFT) else {}
+    IN_PIECES[trainer]["pieces-vllm"] = {**SPLIT, "vllm": True}
+    REDONE[trainer]["grpo-taken-vllm"] = {**GRPO, **TAKEN, **DROPOUT[trainer], **correction, "vllm": True}
+    REDONE[trainer]["grpo-taken-vllm-stage3"] = {**REDONE[trainer]["grpo-taken-vllm"], "ranks": 2, "zero": 3}
+    FITTING[trainer]["grpo-fits-vllm"] = {**GRPO, **DROPOUT[trainer], **correction, "longest": 16, "vllm": True}
+for trainer in (SWIFT, OLD_SWIFT, OLD_TRL):
+    IN_SLICES[trainer]["grpo-vllm"] = {**IN_SLICES[trainer]["grpo"], "vllm": True}
+for trainer in (SWIFT, OLD_SWIFT):
+    REDONE[trainer]["gkd-taken-vllm"] = {**REDONE[trainer]["gkd-taken"], "vllm": True}
+SHARED_PIECES = {
+    trainer: {f"pieces-stage{stage}": {**SPLIT, "ranks": 2, "zero": stage} for stage in (0, 2, 3)}
+    for trainer in TRAINERS
+}
 NEVER_IN_PIECES = {
     trainer: {f"whole-{loss}": {**SPLIT, "loss_type": loss, "room": 30} for loss in losses}
     for trainer, losses in WHOLE.items()
@@ -144,7 +158,7 @@ REHEARSED_IN_VAIN = {
     SWIFT: {f"{name}-too-far": {**case, "savers": [], "lora_dropout": 0.3} for name, case in REHEARSED[SWIFT].items()}
 }
 
-KINDS = (REHEARSED, REHEARSED_IN_VAIN, IN_SLICES, REDONE, FITTING, IN_PIECES, NEVER_IN_PIECES)
+KINDS = (REHEARSED, REHEARSED_IN_VAIN, IN_SLICES, REDONE, FITTING, IN_PIECES, SHARED_PIECES, NEVER_IN_PIECES)
 IN_CI = {(SWIFT, "grpo-adapter-off"), (SWIFT, "gkd-taken"), (SWIFT, "grpo-may-grow")}
 
 
@@ -255,6 +269,12 @@ def test_what_fits_stays_bit_for_bit(pair):
 def test_pieces_give_the_typed_gradient_and_the_typed_log(pair):
     pair.assert_same_training(1e-4)
     assert any(tally.split for tally in pair.events(Tally))
+
+
+@each(SHARED_PIECES)
+def test_all_ranks_take_the_pieces_that_one_needs(pair):
+    pair.assert_same_training(1e-4)
+    assert {tally.rank for tally in pair.events(Tally) if tally.split} == {0, 1}
 
 
 @each(NEVER_IN_PIECES)

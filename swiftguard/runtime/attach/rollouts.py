@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from dataclasses import replace
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 from .. import ranks
 from ..patches import around, around_a_method, replaced
@@ -53,9 +54,10 @@ class RolloutGuard:
         self._before_pieces = Switches(adapter, [knobs for knobs in offered if "chunked_loss" in knobs])
         self._after_pieces = Switches(adapter, [knobs for knobs in offered if "chunked_loss" not in knobs])
         self._turns_allocator = guard is not None and {"expandable_segments": True} in guard.savers
-        self._shortage = Shortage(adapter.trainer.args.device)
-        # Their losses gather, so several ranks go back only together.
+        # Their losses gather, so several ranks cut alike, and go back only together.
         self._together = course.together if guard else None
+        self._shortage = Shortage(adapter.trainer.args.device, in_lockstep=bool(self._together))
+        stepper.gathers = course.check.gathers
         self._reduction = ranks.Reduction(adapter.trainer, may_wait=False)
         self._kept: list[_MicroBatch] = []  # of this optimizer step
         self._shards: Noted | None = None  # as they were before the first of those
@@ -132,9 +134,9 @@ class RolloutGuard:
         return loss
 
     def _attempt(self, work: Callable[[], Any], *, reduces: bool = False) -> Any:
-        return (
-            self._together.attempt(work, any_error=self._is_rehearsing, reduces=reduces) if self._together else work()
-        )
+        if self._together is None:
+            return work()
+        return self._together.attempt(work, any_error=self._is_rehearsing or self._has_pieces, reduces=reduces)
 
     def _note_the_shards(self) -> None:
         """They can be put back only to where they hold no gradient."""
@@ -160,42 +162,47 @@ class RolloutGuard:
         """A backward pass that fails spoils the step's gradient, so the earlier micro-batches run again too."""
         *earlier, last = self._kept
 
-        def work() -> Any:
+        def work(cuts: Sequence[Cut]) -> Any:
             if self._is_spoilt:
-                for own in earlier:
+                for own, cut in zip(earlier, cuts):
                     own.randomness.restore()
                     with self._adapter.micro_batch(is_last=False):
-                        self._run(own)
+                        self._run(cut, own.call)
                 start.restore()  # which also takes back what those have logged again
                 self._is_spoilt = False
-            return self._run(last)
+            return self._run(cuts[-1], last.call)
 
         while True:
             self._stepper.current = None
+            cuts = [self._cut(own.batch) for own in (self._kept if self._is_spoilt else [last])]
             try:
-                return self._attempt(work, reduces=self._reduction.is_due)
+                return self._attempt(functools.partial(work, cuts), reduces=self._reduction.is_due)
             except Exception as error:
                 current = self._stepper.current
-                if not self._rescue(error, start, current[0] if current else Cut.whole(last.batch)):
+                if not self._rescue(error, start, current[0] if current else cuts[-1]):
                     raise
 
-    def _run(self, own: _MicroBatch) -> Any:
-        cut = self._cut(own.batch)
-        (loss,) = self._stepper.run_step([cut], self._course.plan, own.call)
+    def _run(self, cut: Cut, call: Call) -> Any:
+        (loss,) = self._stepper.run_step([cut], self._course.plan, call)
         if not cut.is_whole:
-            self._tally = replace(self._tally, split=1, rows=min(_rows_in(cut), self._tally.rows or own.batch.count))
+            self._tally = replace(self._tally, split=1, rows=min(_rows_in(cut), self._tally.rows or cut.batch.count))
         return loss
 
     def _cut(self, batch: Batch) -> Cut:
         plan = self._course.plan
-        if plan.tokens is None or tokens_in(batch.inputs) <= plan.tokens or not self._may_cut(batch):
+        if not self._has_pieces:
             return Cut.whole(batch)
-        size = max(1, plan.tokens // width_of(batch.inputs))
-        places = range(batch.count)
+        count = batch.count if batch.can_slice else 0
+        sizes = [max(1, (plan.tokens or 0) // width_of(batch.inputs)), count, -count]
+        size, fewest, most = map(abs, ranks.least(sizes, self._trainer.args.device) if self._together else sizes)
+        if size >= fewest or fewest != most:
+            return Cut.whole(batch)
+        places = range(count)
         return Cut.into(batch, [places[first : first + size] for first in places[::size]], plan)
 
-    def _may_cut(self, batch: Batch) -> bool:
-        return bool(self._course.plan.weighting and batch.count > 1 and batch.can_slice)
+    @property
+    def _has_pieces(self) -> bool:
+        return bool(self._course.plan.weighting) and self._course.plan.tokens is not None
 
     def _rescue(self, error: Exception, start: Snapshot, cut: Cut | None) -> bool:
         """Whether to try again. There is no `cut` in a pass without a gradient."""
@@ -211,11 +218,7 @@ class RolloutGuard:
         with self._reporter.own_work():
             start.restore()
             oom.release()
-            if not is_oom:  # a piece may have caused it, and the typed batch be fine
-                self._course.refuse({"pieces": why_it_fails(error)})
-                self._course.plan = replace(self._course.plan, weighting=None)
-                return True
-            return self._remedy(text, cut, _tokens_of(cut))
+            return self._remedy(text, cut, self._shortfall(cut)) if is_oom else self._without_pieces(error)
         return False
 
     def _rescue_together(self, error: Exception, start: Snapshot, cut: Cut | None) -> bool:
@@ -228,15 +231,31 @@ class RolloutGuard:
         oom.release()
         with together.drain.in_time():
             self._reduction.begin_again()
-            shortfall = self._course.shared(Shortfall(_tokens_of(cut), None) if text else None, self._course.plan)
-            goes_on = self._remedy(text, cut, shortfall.tokens)
+            if all(together.drain.exchange(oom.is_oom(error, self._trainer.args.device))):
+                shortfall = self._course.shared(self._shortfall(cut) if text else None, self._course.plan)
+                goes_on = self._remedy(text, cut, shortfall)
+            else:
+                goes_on = self._has_pieces and self._without_pieces(error)
             together.drain.compare({"their plan": encode(self._course.plan), "their remedy": goes_on})
         return goes_on
 
-    def _remedy(self, text: str | None, cut: Cut | None, tokens: int) -> bool:
+    def _without_pieces(self, error: Exception) -> bool:
+        """A piece may have caused it, and the typed batch be fine."""
+        self._course.refuse({"pieces": why_it_fails(error)})
+        self._course.plan = replace(self._course.plan, weighting=None)
+        return True
+
+    def _shortfall(self, cut: Cut | None) -> Shortfall:
+        if cut is None:
+            return Shortfall(0, None)
+        tokens = tokens_in(cut.pieces[0].inputs)
+        may_halve = self._course.plan.weighting and _rows_in(cut) > 1 and cut.batch.can_slice
+        return Shortfall(tokens, tokens // 2 if may_halve else None)
+
+    def _remedy(self, text: str | None, cut: Cut | None, shortfall: Shortfall) -> bool:
         """Whether one was left. A rank that has only waited for the one that failed has no `text`."""
         args = self._trainer.args
-        remedy = self._next_remedy(cut, tokens)
+        remedy = self._next_remedy(shortfall, is_scoring=cut is None, is_own=text is not None)
         words, knobs = remedy[1:] if remedy else (None, {})
         self._course.plan = remedy.plan if remedy else self._course.plan
         is_evaluation = cut is None and not self._trainer.model.training
@@ -247,7 +266,7 @@ class RolloutGuard:
         self._tally = replace(self._tally, redone=self._tally.redone or int(not is_evaluation))
         return remedy is not None
 
-    def _next_remedy(self, cut: Cut | None, tokens: int) -> Remedy | None:
+    def _next_remedy(self, shortfall: Shortfall, *, is_scoring: bool, is_own: bool) -> Remedy | None:
         plan = self._course.plan
         if self._turns_allocator:
             self._turns_allocator = False
@@ -257,11 +276,11 @@ class RolloutGuard:
         if not self._has_retried:  # a generation leaves its cache behind
             self._has_retried = True
             return Remedy(plan, "with the cache emptied")
-        if remedy := self._before_pieces.turn_the_next(plan, tokens, evaluation=cut is None):
+        if remedy := self._before_pieces.turn_the_next(plan, shortfall.tokens, evaluation=is_scoring):
             return remedy
-        if cut and _rows_in(cut) > 1 and self._may_cut(cut.batch):
-            return Remedy(self._shortage.lowered(plan, tokens // 2), "in smaller pieces")
-        return self._after_pieces.turn_the_next(plan, tokens, evaluation=cut is None)
+        if shortfall.half is not None:
+            return Remedy(self._shortage.lowered(plan, shortfall.half, is_short_here=is_own), "in smaller pieces")
+        return self._after_pieces.turn_the_next(plan, shortfall.tokens, evaluation=is_scoring)
 
     def _end(self) -> None:
         if self._tally.split or self._tally.redone:
@@ -270,10 +289,6 @@ class RolloutGuard:
         self._kept = []
         self._has_retried = False
         self._stepper.current = None
-
-
-def _tokens_of(cut: Cut | None) -> int:
-    return tokens_in(cut.pieces[0].inputs) if cut else 0
 
 
 def _rows_in(cut: Cut) -> int:

@@ -401,8 +401,8 @@ class Start:
 
     def _guard_of_rollouts(self, course: Course) -> RolloutGuard:
         checker = self._checker if isinstance(self._checker, RolloutChecker) else None
-        weighting = checker.weighting if checker else None
-        new = functools.partial(RolloutGuard, course, self._comparer.observer.stepper, weighting)
+        weighting, *others = set(ranks.from_all(checker.weighting if checker else None))
+        new = functools.partial(RolloutGuard, course, self._comparer.observer.stepper, None if others else weighting)
         guard = new()
         is_wanted = course.guard and course.guard.rehearses_rollouts
         if not (is_wanted and checker and all(ranks.from_all(checker.sample is not None and not checker.fault))):

@@ -55,8 +55,7 @@ class RolloutChecker(Checker):
             compare = functools.partial(self._switched, batch, typed)
             savers = SaverCheck(self._stepper, compare, self._reasons(is_tied=is_tied))
             savers.run(self._typed)
-            # Ranks would have to cut alike, and each has completions of other lengths.
-            may_cut = ruled.by_flags and batch.count > 1 and not (is_tied or self._adapter.checks_together())
+            may_cut = ruled.by_flags and batch.count > 1 and not is_tied
             pieces = self._weigh_pieces(batch, typed) if may_cut else {}
         differences = {name: float(f"{value:.2g}") for name, value in {**pieces, **savers.differences}.items()}
         # `why_flags_differ` has the rule's reason, if the batch must stay.

@@ -12,7 +12,9 @@ _LARGE = 2 << 20
 
 
 def turn_on(trainer: Any) -> bool:
-    """Whether it could. A choice in the environment stands."""
+    """Whether it could. A choice in the environment stands, and vLLM's own memory pool conflicts with it."""
+    if getattr(trainer.args, "use_vllm", False):
+        return False
     options = next(filter(None, map(os.environ.get, _VARIABLES)), "").strip(", ")
     if trainer.args.device.type != "cuda" or "expandable_segments" in options or not _is_native():
         return False

@@ -26,7 +26,9 @@ _PLAIN = (str, bytes, int, float, type(None), types.ModuleType)
 # Other threads use these libraries' objects, or they are only read.
 _SHARED = frozenset({"threading", "_thread", "queue", "multiprocessing", "concurrent", "asyncio"})
 _READ = frozenset({"logging", "datasets", "pyarrow", "pandas", "tokenizers", "deepspeed", "tqdm", "wandb", "swanlab"})
-_NEVER = _SHARED | _READ | OURS
+# The tensors of a sleeping vLLM have no memory behind them, and a connection cannot be put back.
+_ELSEWHERE = frozenset({"vllm", "requests", "urllib3", "httpx", "aiohttp"})
+_NEVER = _SHARED | _READ | _ELSEWHERE | OURS
 _NOT_IN_A_STEP = _NEVER | {"torch", "transformers", "accelerate", "peft"}
 _OF_ANY_MODULE = frozenset(vars(torch.nn.Module())) - {"_buffers"}
 

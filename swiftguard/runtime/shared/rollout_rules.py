@@ -76,8 +76,8 @@ def traits_of_options(method: str, option: Options) -> dict[str, object]:
         "entropy_bonus": option("entropy_coef") or option("use_adaptive_entropy"),
         "sdar": option("sdar_loss_coef"),
         "chord": option("chord_sft_dataset"),
-        "multi_turn": option("multi_turn_scheduler"),
-        "vllm_rollouts": option("use_vllm"),
+        "multi_turn": option("multi_turn_scheduler") or option("enable_server_multi_turn"),
+        "async_rollouts": option("async_generate"),
         "remote_teacher": option("teacher_model_server") or option("use_teacher_api"),
         "liger_rollouts": option("use_liger_kernel") or option("use_liger_loss"),
     }

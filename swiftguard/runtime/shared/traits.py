@@ -112,7 +112,7 @@ TRAITS = {
     "no_transformers": (REHEARSAL | GUARD, "its environment has no transformers"),
     "ppo": (SEARCH | GUARD, "PPO runs its own training loop"),
     "unknown_rollouts": (GUARD, "{} generates in a step that the guard does not know"),
-    "vllm_rollouts": (GUARD, "it generates with vLLM, beside which the guard has never run"),
+    "async_rollouts": (GUARD, "async_generate goes on generating in a thread while a step is taken back"),
     "remote_teacher": (GUARD, "its teacher is a server, beside which the guard has never run"),
     "shared_rollouts": (GUARD, "{} generates under FSDP, or on ranks that cannot take a step back together"),
     "generates": (UNDO, "{} generates inside the training step"),

@@ -19,6 +19,7 @@ _PROMPT = 4  # tokens of a stand-in's row
 _TOKENS = 48  # of all its completions, unless that leaves a row too few
 _LEAST_TOKENS = 8
 _STALENESS = 0.7  # of a log-probability. It is far from where a ratio is clipped, so rounding clips no other token
+_DRIFT = 0.2  # between vLLM and the trainer, over a whole completion. Likewise
 
 
 class RolloutStep:
@@ -107,7 +108,15 @@ class _Grpo(RolloutStep):
         rows, columns = (torch.arange(size, device=own.device) for size in own.shape)
         old = own + torch.where(columns % (rows[:, None] % 4 + 3) == 0, -_STALENESS, _STALENESS).to(own.dtype)
         advantages = torch.where(rows % 2 == 0, 1.0 + rows % 3, -0.25)
-        return {"old_per_token_logps": old, "ref_per_token_logps": old, "advantages": advantages}
+        signals = {"old_per_token_logps": old, "ref_per_token_logps": old, "advantages": advantages}
+        if not self._trainer.args.use_vllm:
+            return signals
+        drift = ((rows[:, None] + columns) % 3 - 0.5) * (1 + rows[:, None] % 3) * _DRIFT / len(columns)
+        return {**signals, **self._sampled(old - drift, drift)}
+
+    def _sampled(self, log_probabilities: Any, drift: Any) -> dict[str, Any]:
+        """What vLLM adds to a micro-batch. Its `log_probabilities` are below the older policy's by the `drift`."""
+        return {"rollout_per_token_logps": log_probabilities}
 
 
 class _SwiftGrpo(_Grpo):
@@ -141,6 +150,9 @@ class _TrlGrpo(_Grpo):
     def flattened(self, prepared: Mapping[str, Any]) -> dict[str, Any]:
         tokens = torch.cat([prepared["prompt_ids"], prepared["completion_ids"]], 1)
         return {**super().flattened(prepared), "input_ids": tokens}
+
+    def _sampled(self, log_probabilities: Any, drift: Any) -> dict[str, Any]:
+        return {"sampling_per_token_logps": log_probabilities, "importance_sampling_ratio": drift.exp()}
 
     def _made_of(self, ids: Any, mask: Any) -> dict[str, Any]:
         return {

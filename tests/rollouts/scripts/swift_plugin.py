@@ -1,5 +1,8 @@
 """For ms-swift's --external_plugins."""
 
+import sys
+
+import vllm_stand_in
 from sampling import Reward
 
 try:
@@ -8,3 +11,5 @@ except ImportError:  # ms-swift 3
     from swift.plugin import orms
 
 orms["noted"] = Reward
+if "--use_vllm" in sys.argv:
+    vllm_stand_in.in_swift("rlhf_trainers")

@@ -23,6 +23,7 @@ import psutil
 import sampling
 import torch
 import transformers
+import vllm_stand_in
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from swiftguard.runtime.attach.hooks import Attachment
@@ -155,11 +156,14 @@ def train(is_guarded, method, longest, short=None, room=None, savers=("chunked_l
     """`short` says when memory is, and `room` how many MiB are left. With `samples`, the model really generates.
 
     Completions have `longest` tokens. The option `allowed` is the trainer's limit, where that is more.
+    With the option `vllm`, a stand-in for that generates.
     """
     sampling.LONGEST["tokens"] = longest
     is_last_rank = int(os.environ.get("RANK", "0")) == int(os.environ.get("WORLD_SIZE", "1")) - 1
     vars(APART).update(short=is_guarded and is_last_rank and short, room=room, step=0, gradients={})
     register_optimizer_step_pre_hook(before_the_update)
+    if options.pop("vllm", False):
+        options |= vllm_stand_in.in_trl() if package == "trl" else vllm_stand_in.in_swift(TRAINERS)
     if samples:
         transformers.GenerationMixin.generate = sampling.REAL_GENERATE
 
