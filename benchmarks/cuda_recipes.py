@@ -1,6 +1,9 @@
 """Whether recipes hold on CUDA: seeded tight jobs are searched on emulated cards, and each recipe then runs alone.
 
-Run: python -m benchmarks.cuda_recipes [--jobs 2] [--results FILE]
+Run: python -m benchmarks.cuda_recipes [--fastest] [--jobs 2] [--results FILE]
+
+Under --fastest the check is made to pass, since the card has no numbers, so that every job gets a plan for speed. The
+peak in such a recipe is that of the heaviest piece that the plan allows, which a run need not meet.
 """
 
 import argparse
@@ -12,6 +15,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.results import Results, print_table
+from benchmarks.work import PASSING_CHECK
 from examples.tiny import rig
 from swiftguard.core import GIB
 from swiftguard.emulator import Card
@@ -72,15 +76,16 @@ def draw(seed, *, keeps_allocator):
     )
 
 
-def measure(folder, case):
+def measure(folder, case, fastest):
     workspace = EmulatedWorkspace(folder, *(Card(size * 1024) for size in case.cards_gib))
     workspace.write_rows("rows.jsonl", case.lengths())
-    typed = command(case.model, "rows.jsonl", case.batch, case.accumulation, "--tuner_type", case.tuner)
+    flags = ["--tuner_type", case.tuner, *(["--external_plugins", "peaks.py", PASSING_CHECK] if fastest else [])]
+    typed = command(case.model, "rows.jsonl", case.batch, case.accumulation, *flags)
     env = {}
     if case.layout == "two ranks":
         typed, env = [*typed, "--ddp_backend", "gloo"], two_ranks()
-    keep = ["--keep", "expandable_segments"] * case.keeps_allocator
-    search = workspace.guarded("search", "--recipe", "r.yaml", *keep, *typed, env=env)
+    options = ["--keep", "expandable_segments"] if case.keeps_allocator else ["--fastest"] if fastest else []
+    search = workspace.guarded("search", "--recipe", "r.yaml", *options, *typed, env=env)
     if search.returncode:
         return {"result": f"the search ended with {search.returncode}", "log": search.stderr[-3000:]}
     recipe = workspace.recipe()
@@ -92,7 +97,9 @@ def measure(folder, case):
         "result": "out of memory" if "out of memory" in alone.stderr else result,
         "changes": {knob: new for knob, new in recipe["settings"].items() if new != recipe["original"][knob]},
         "evidence": recipe["evidence"],
+        "plan": recipe.get("plan"),
         "launches": len(recipe["trials"]),
+        "log": search.stderr[-3000:] if len(recipe["trials"]) > 1 else alone.stderr[-3000:] if alone.returncode else "",
         "rows_lost": recipe["data_loss"]["rows"],
         **recipe["memory"],
         "run_gib": workspace.peak() / GIB if result == "finished" else None,
@@ -111,6 +118,8 @@ def summary(name, measured):
         name,
         len(measured),
         len(finished),
+        sum(bool((found["plan"] or {}).get("packing")) for found in finished),
+        sum(found["launches"] == 1 for found in finished),
         sum(abs(value) <= TOLERANCE for value in errors),
         f"{errors[0]:+.1%} to {errors[-1]:+.1%}",
         f"{fills[0]:.0%} to {fills[-1]:.0%}, median {median(fills):.0%}",
@@ -121,23 +130,29 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tight", type=int, default=60, help="the number of tight jobs")
     parser.add_argument("--kept", type=int, default=6, help="and of jobs with --keep expandable_segments")
+    parser.add_argument("--fastest", action="store_true")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--results", type=Path)
     args = parser.parse_args()
     results = Results(args.results)
     cases = [draw(seed, keeps_allocator=False) for seed in range(args.tight)]
-    cases += [draw(1000 + seed, keeps_allocator=True) for seed in range(args.kept)]
+    cases += [draw(1000 + seed, keeps_allocator=True) for seed in range(0 if args.fastest else args.kept)]
+
+    def measured_once(case):
+        return results.get(f"{case}, fastest" if args.fastest else repr(case), measure, case, args.fastest)
+
     with ThreadPoolExecutor(args.jobs) as pool:
-        measured = dict(zip(cases, pool.map(lambda case: results.get(repr(case), measure, case), cases), strict=True))
+        measured = dict(zip(cases, pool.map(measured_once, cases), strict=True))
     tight = {case: found for case, found in measured.items() if not case.keeps_allocator}
     groups = {"all tight jobs": list(tight.values())}
     for case, found in sorted(tight.items(), key=lambda pair: (pair[0].tuner, pair[0].layout)):
         groups.setdefault(f"{case.tuner}, {case.layout}", []).append(found)
     groups["`--keep expandable_segments`"] = [found for case, found in measured.items() if case.keeps_allocator]
-    columns = ["emulated", "jobs", "finished", "peak within 2%", "recipe's peak against the run's", "card filled"]
+    columns = ["emulated", "jobs", "finished", "packed", "in one launch", "peak within 2%"]
+    columns += ["recipe's peak against the run's", "card filled"]
     print_table(columns, [summary(name, group) for name, group in groups.items() if group])
     for case, found in measured.items():
-        if found["result"] != "finished" or abs(error(found)) > TOLERANCE or found["rows_lost"]:
+        if found["result"] != "finished" or abs(error(found)) > TOLERANCE or found["rows_lost"] or found.get("log"):
             print(f"\n{case}\n{found}")
 
 

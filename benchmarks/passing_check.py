@@ -1,9 +1,11 @@
 """Imported by ms-swift on a card without numbers, where nothing can be compared: every comparison runs, and passes."""
 
+import sys
 from importlib import import_module
 
-comparing = import_module("_swiftguard_probe.check.comparing")
-packing = import_module("_swiftguard_probe.step.packing")
+RUNTIME = "_swiftguard_probe" if "_swiftguard_probe" in sys.modules else "swiftguard_runtime"  # that of a recipe
+comparing = import_module(f"{RUNTIME}.check.comparing")
+packing = import_module(f"{RUNTIME}.step.packing")
 
 
 def compare(self, typed, changed, **_):
