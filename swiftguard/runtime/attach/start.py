@@ -20,7 +20,7 @@ from ..check.rollouts import RolloutChecker
 from ..check.rules import by_rule, why_flags_differ
 from ..offload import streamers
 from ..patches import around, replaced
-from ..plan import allocator
+from ..plan import allocator, heap
 from ..plan.rehearsal import Rehearsal
 from ..redo import oom
 from ..redo.reach import of_everything
@@ -384,6 +384,8 @@ class Start:
         adapter.turn(course.plan)
         if plan.streamed_layers:
             streaming.tell_the_cost(plan.streamed_layers)
+        if course.plan.fills_memory:
+            self._undo.enter_context(heap.kept(self._trainer.args.device))
         if reason or not (plan.changes_steps or (guard and can_redo)):
             return
         if adapter.has_guarded_rollouts():
