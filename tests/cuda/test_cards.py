@@ -12,12 +12,13 @@ from examples.tiny.rig import succeeded
 from swiftguard.core import GIB, MIB
 from swiftguard.emulator import Card
 from swiftguard.emulator.cards import NO_PERMISSION
-from tests.cuda.scenarios import MIXED, MODEL, trains_once
+from tests.cuda.scenarios import MIXED, MODEL, assert_peak_holds, trains_once
 from tests.emulator.workspace import TINY, command
 from tests.fakes.machine import wait_until
 from tests.real.checks import changed, launches, two_ranks
 
 pytestmark = pytest.mark.trainer(env="vision")
+AS_TYPED = {"expandable_segments": True}
 SMALLER_BATCH = {"batch_size", "grad_accum", "expandable_segments"}
 SHORT = [*TINY, "--dataset", "short.jsonl", "--per_device_train_batch_size", "4", "--max_steps", "2"]
 WATCHED = """
@@ -58,7 +59,8 @@ def test_a_neighbour_that_holds_part_of_the_card(cards):
     recipe = workspace.recipe()
     assert (launches(recipe), set(changed(recipe))) == ([("rehearsal", "gpu_oom")], SMALLER_BATCH)
     succeeded(workspace.plain(*recipe["command"], env=recipe["env"]))
-    assert recipe["memory"] == {"peak_gib": pytest.approx(workspace.peak() / GIB - 16, rel=0.02), "limit_gib": 23.55}
+    assert recipe["memory"]["limit_gib"] == 23.55
+    assert_peak_holds(workspace, neighbour_gib=16)
 
 
 @pytest.mark.extended
@@ -69,7 +71,7 @@ def test_a_neighbour_that_comes_later_takes_nothing_from_the_memory_limit(cards)
     with subprocess.Popen([sys.executable, "-m", "swiftguard", *words], cwd=workspace.folder, env=workspace.env) as run:
         wait_until(lambda: workspace.emulator.peaks()[0] > 10 * GIB, seconds=300)
         workspace.emulator.install(replace(workspace.emulator.cards[0], neighbour_mib=30 * 1024))
-    assert (run.returncode, changed(workspace.recipe())) == (0, {})
+    assert (run.returncode, changed(workspace.recipe())) == (0, AS_TYPED)
     assert 17 < workspace.recipe()["memory"]["peak_gib"] < 18
 
 
@@ -163,7 +165,7 @@ def test_a_neighbour_that_loads_at_the_same_moment_is_not_in_the_recipe(cards, c
         wait_until(lambda: workspace.emulator.peaks()[0] > 20 * GIB or run.poll() is not None, seconds=300)
         workspace.emulator.install(replace(card, neighbour_mib=16 * 1024))
     assert run.returncode == 0
-    assert changed(workspace.recipe()) == {}
+    assert changed(workspace.recipe()) == AS_TYPED
     assert workspace.recipe()["peak_parts_gib"]["runtime"] < 1
     assert 17 < workspace.recipe()["memory"]["peak_gib"] < 18
 

@@ -43,7 +43,8 @@ def test_every_piece_fits_and_no_measurement_for_speed_runs_out(seed, survives_o
     assert not [outcome for outcome in found.ooms if outcome.trial.mode is Mode.FAST]
     for tokens in {*world.lengths, *range(1, piece_of(plan) + 1, 16)}:
         (peak,) = world.measure(found.proof.settings, [Row(0, tokens)], plan=plan).peaks
-        assert peak <= max(0.9 * world.limit, found.proof.peak)
+        assert peak <= found.proof.peak
+    assert found.proof.peak < world.limit
 
 
 def test_the_room_goes_to_a_large_piece_with_no_layer_recomputed():

@@ -166,7 +166,10 @@ class FastPlanner:
             if piece is None or piece.peak > self._most:
                 return None
         highest = piece if piece and piece.peak > passed.peak else passed
-        return Fast(plan, highest.peak, highest.work)
+        longest = max(self._cost(batch).tokens for batch in self._heaviest)
+        # Then some piece, of a size between those that were measured, spares layers until the room is full.
+        fills_the_room = plan.spared and max(longest, piece.cost.tokens if piece else 0) > plan.spared[0]
+        return Fast(plan, max(highest.peak, int(self._room) if fills_the_room else 0), highest.work)
 
     def _limits(self, cost: BatchCost) -> tuple[int, ...]:
         """What takes no memory of its own under this plan must not keep rows apart."""
