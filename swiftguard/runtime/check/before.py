@@ -191,6 +191,7 @@ class Checker:
             reasons = ruled_out(self._adapter, balances_experts=is_tied)
             savers = SaverCheck(self._stepper, compare, {key: reasons[key] for key in reasons if key not in FOR_SPEED})
             savers.run(switched)
+            self._comparer.must_follow_the_loss(typed)
         differences = {**{name: own.difference for name, own in found.items()}, **savers.differences}
         return Check(
             None if pieces.objection or self._adapter.why_unguarded() else plan.weighting,

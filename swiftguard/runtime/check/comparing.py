@@ -59,8 +59,7 @@ class Comparer:
         if any_rank(found.noise.typical > _MOST_NOISE) or self._drifts(typed, found.noise):
             raise Unmeasurable("the typed gradient is not repeatable")
         if any_rank(found.excess > 1):
-            if not wrote_the_loss(self._stepper.trainer):  # whose step may well clip or normalise it
-                self._must_follow_the_loss(typed)
+            self.must_follow_the_loss(typed)
             return Finding(found.difference, found.what if found.excess > 1 else "it differs on another rank")
         if is_short and found.noise is not self.noise:
             self.noise = self.noise.pooled(found.noise)
@@ -86,10 +85,14 @@ class Comparer:
             return False
         return self.observer.any_rank(not math.isclose(typed.scaled(1).loss, typed.take(1)[0].loss, rel_tol=MOST_DRIFT))
 
-    def _must_follow_the_loss(self, typed: Side) -> None:
-        """A difference says nothing unless the gradient is the loss's at all."""
-        halved = self._judge(typed.take(1)[:1], [typed.scaled(0.5)], typed, Noise())
-        if self.observer.any_rank(halved.difference > _MOST_NOISE / 2):
+    def must_follow_the_loss(self, typed: Side) -> None:
+        """No comparison says anything unless the gradient is the loss's at all. Each tensor has one vote."""
+        if wrote_the_loss(self._stepper.trainer):  # whose step may well clip or normalise it
+            return
+        halved = typed.scaled(0.5).sketches
+        whole = {name: own.double() for name, own in typed.take(1)[0].sketches.items() if own.any()}
+        gaps = [float((halved.get(name, 0) - own).norm() / own.norm()) for name, own in whole.items()]
+        if self.observer.any_rank(2 * sum(gap <= _MOST_NOISE / 2 for gap in gaps) < len(gaps)):
             raise Unmeasurable("the typed gradient does not follow the loss")
 
     def _learn(self, found: Judgement) -> None:

@@ -56,6 +56,7 @@ class RolloutChecker(Checker):
             savers = SaverCheck(self._stepper, compare, self._reasons(is_tied=is_tied))
             savers.run(self._typed)
             may_cut = ruled.by_flags and batch.count > 1 and not is_tied
+            self._comparer.must_follow_the_loss(typed)
             pieces = self._weigh_pieces(batch, typed) if may_cut else {}
         differences = {name: float(f"{value:.2g}") for name, value in {**pieces, **savers.differences}.items()}
         # `why_flags_differ` has the rule's reason, if the batch must stay.
