@@ -115,3 +115,12 @@ def test_what_a_batch_left_in_the_hosts_heap_does_not_lower_a_cap():
     steady = replace(PICTURED, job=replace(PICTURED.job, on_cpu=True, on_cuda=False))
     cap = search(steady, Policy()).verdict.settings.max_pixels
     assert search(SwellingHeap(**vars(steady)), Policy()).verdict.settings.max_pixels == cap
+
+
+def test_weights_that_fill_much_of_the_card_are_streamed_before_a_row_is_cut():
+    job = job_of(LEAN, offers=("streamed_layers",), truncation="right")
+    world = World(job, [100] * 99 + [40_000], weights=15 * GIB, savers=("checkpointing", "streamed_layers"))
+    resident = search(world, Policy(keep=("streamed_layers",))).verdict.settings
+    streamed = search(world, Policy()).verdict.settings
+    assert streamed.streamed_layers
+    assert streamed.max_length > 2 * resident.max_length

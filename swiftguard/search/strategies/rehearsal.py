@@ -140,7 +140,7 @@ class Rehearsal:
         worthwhile = [launch for launch in launches[1:] if self._gain(launch) > self._limit * _WORTH_A_LAUNCH]
         streamed = [launch for launch in worthwhile if launch.streamed_layers]
         on_device = [launch for launch in worthwhile if not (launch.offload or launch.streamed_layers)][-1:]
-        first = [launch for launch in on_device if self._gain(launch) > self._limit / 4]
+        first = [launch for launch in (*on_device, *streamed) if self._gain(launch) > self._limit / 4]
         return list(dict.fromkeys([*first, self._baseline, *on_device, *streamed, *worthwhile[-1:]]))
 
     def _may_suffice(self, launch: Settings, with_room: bool) -> bool:
