@@ -18,6 +18,7 @@ from tests.real.checks import NO_CHUNKS, changed, rows_lost
 pytestmark = pytest.mark.trainer(env="vision")
 FLOAT16 = ["--torch_dtype", "float16", "--fp16", "true"]
 WITHOUT_SAVERS = [*NO_CHUNKS, "--keep", "tiled_mlp", "--keep", "activation_offload"]
+RESIDENT = ["--keep", "streamed_layers"]
 ONE_LONG_ROW = [*hollow.uneven(16, 300, 1500), 8000, *hollow.uneven(15, 300, 1500)]
 
 
@@ -124,7 +125,7 @@ def test_a_dropped_row_names_the_fused_loss_and_leaves_the_longest_length(cards)
     workspace = cards(24)
     workspace.write_rows("rows.jsonl", ONE_LONG_ROW)
     result = succeeded(
-        workspace.guarded("search", *NO_CHUNKS, "--recipe", "r.yaml", *command(MODEL, "rows.jsonl", 1, 1))
+        workspace.guarded("search", *NO_CHUNKS, *RESIDENT, "--recipe", "r.yaml", *command(MODEL, "rows.jsonl", 1, 1))
     )
     recipe = workspace.recipe()
     assert rows_lost(recipe) == (1, 32)
