@@ -23,7 +23,7 @@ from ..step.batches import Batch
 from ..step.pieces import Cut
 from ..step.savers import KINDS
 from ..step.splitter import Splitter
-from ..trainers.authors import callbacks_and_hooks, wrote_the_loss
+from ..trainers.authors import runs_users_code, wrote_the_loss
 from .before import uneven_groups
 from .comparing import Comparer, Finding, NotFinite, Unmeasurable, why_refused
 from .observing import Calling, Side
@@ -72,7 +72,7 @@ class Vetter:
         self._is_measured = not check.inconclusive
         # Pieces that a rule allows need no comparison that cannot be made.
         self._is_known = check.weighting is not None and not wrote_the_loss(stepper.trainer)
-        self._may_change = wrote_the_loss(stepper.trainer) or bool(callbacks_and_hooks(stepper.trainer))
+        self._may_change = runs_users_code(stepper.trainer)
         # These are of the model, and slow to turn, so they are compared once.
         self._proven = {"attention", "checkpointing"}.intersection(check.differences)
         if stepper.evaluation:

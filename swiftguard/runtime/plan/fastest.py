@@ -84,7 +84,7 @@ class FastPlanner:
         proven = piece.cost.tokens
         if piece.reach < min(self._device.busy, self._ample()):
             piece = self._busy_piece() or piece
-        longest = max(piece.cost.tokens, *(self._cost(batch).tokens for batch in self._heaviest))
+        longest = self._most_tokens(piece)
         ways = [(proven, proven)]
         if longest <= low:
             ways.insert(0, (low, low))
@@ -166,10 +166,13 @@ class FastPlanner:
             if piece is None or piece.peak > self._most:
                 return None
         highest = piece if piece and piece.peak > passed.peak else passed
-        longest = max(self._cost(batch).tokens for batch in self._heaviest)
         # Then some piece, of a size between those that were measured, spares layers until the room is full.
-        fills_the_room = plan.spared and max(longest, piece.cost.tokens if piece else 0) > plan.spared[0]
+        fills_the_room = plan.spared and self._most_tokens(piece) > plan.spared[0]
         return Fast(plan, max(highest.peak, int(self._room) if fills_the_room else 0), highest.work)
+
+    def _most_tokens(self, piece: _Passed | None) -> int:
+        """In that piece, or in one of the heaviest batches."""
+        return max(piece.cost.tokens if piece else 0, *(self._cost(batch).tokens for batch in self._heaviest))
 
     def _limits(self, cost: BatchCost) -> tuple[int, ...]:
         """What takes no memory of its own under this plan must not keep rows apart."""

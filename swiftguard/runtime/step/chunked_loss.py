@@ -11,7 +11,7 @@ import torch
 from ..patches import replaced
 from ..shapes import IGNORED
 from ..shared.plan import CHUNK
-from ..trainers.authors import callbacks_and_hooks, package_of, wrote_the_loss
+from ..trainers.authors import package_of, runs_users_code
 from . import distillation
 from .logits import LazyLogits, as_now
 from .saver import Patch, Saver, is_hooked
@@ -105,7 +105,7 @@ class ChunkedLoss(Saver):
 
     def _loss_of_trl(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         trainer = self._step.trainer
-        is_own = self._remembered("own loss", lambda: not (wrote_the_loss(trainer) or callbacks_and_hooks(trainer)))
+        is_own = self._remembered("own loss", lambda: not runs_users_code(trainer))
         kind = type(trainer).compute_loss.__qualname__ if is_own else ""
         read = None
         if kind == "DPOTrainer.compute_loss" and "completion_mask" in inputs:

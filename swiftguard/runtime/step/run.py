@@ -18,7 +18,7 @@ from ..redo.reach import Path, of_a_step
 from ..redo.snapshot import MOST_COPIED, Snapshot
 from ..shapes import real_tokens_in, tokens_in, width_of
 from ..shared.plan import Plan
-from ..trainers.authors import callbacks_and_hooks, package_of, wrote_the_loss
+from ..trainers.authors import package_of, runs_users_code
 from ..trainers.hf import TrainerAdapter
 from ..weights import modules_of
 from .batches import Batch
@@ -66,7 +66,7 @@ class Stepper:
         logs_means = package_of(type(self.trainer).compute_loss) == "trl"
         self._reads_its_batch = bool(self._noisy) or logs_means or follows_the_width(self.trainer)
         # The user's code may change a tensor through `.data`, which its copy on the host would miss.
-        self._may_mirror = not (wrote_the_loss(self.trainer) or callbacks_and_hooks(self.trainer))
+        self._may_mirror = not runs_users_code(self.trainer)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.reach, self.buffered)

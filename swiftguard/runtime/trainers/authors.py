@@ -51,6 +51,11 @@ def callbacks_and_hooks(trainer: Any) -> list[Any]:
     return list(filter(is_users, (*trainer.callback_handler.callbacks, *hooks.values())))
 
 
+def runs_users_code(trainer: Any) -> bool:
+    """In its step: as the loss, a callback or a hook."""
+    return wrote_the_loss(trainer) or bool(callbacks_and_hooks(trainer))
+
+
 def users_modules(parts: Iterable[Any]) -> dict[str, types.ModuleType]:
     """Those that are not installed, and those of any package that one of the training's `parts` comes from.
 
