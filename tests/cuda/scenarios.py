@@ -36,12 +36,12 @@ def trains_guarded(workspace, *words):
     return recipe, len(steps)
 
 
-def assert_peak_holds(workspace, neighbour_gib=0):
+def assert_peak_holds(workspace):
     """On a part of a card, the recipe also counts 256 MiB that the run may not use.
 
     The peak of a plan for speed is a bound: it covers the flags alone, and pieces that these rows may not make.
     """
-    promised, real = workspace.recipe()["memory"]["peak_gib"], workspace.peak() / GIB - neighbour_gib
+    promised, real = workspace.recipe()["memory"]["peak_gib"], workspace.peak() / GIB
     set_aside = 0.25 if "SWIFTGUARD_MEMORY_LIMIT" in workspace.env else 0
     assert promised >= 0.98 * real, f"{promised} GiB, but it took {real:.2f}"
     if not workspace.recipe().get("plan", {}).get("regroups"):

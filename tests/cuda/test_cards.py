@@ -12,7 +12,7 @@ from examples.tiny.rig import succeeded
 from swiftguard.core import GIB, MIB
 from swiftguard.emulator import Card
 from swiftguard.emulator.cards import NO_PERMISSION
-from tests.cuda.scenarios import MIXED, MODEL, assert_peak_holds, trains_once
+from tests.cuda.scenarios import MIXED, MODEL, trains_once
 from tests.emulator.workspace import TINY, command
 from tests.fakes.machine import wait_until
 from tests.real.checks import changed, launches, two_ranks
@@ -59,8 +59,7 @@ def test_a_neighbour_that_holds_part_of_the_card(cards):
     recipe = workspace.recipe()
     assert (launches(recipe), set(changed(recipe))) == ([("rehearsal", "gpu_oom")], SMALLER_BATCH)
     succeeded(workspace.plain(*recipe["command"], env=recipe["env"]))
-    assert recipe["memory"]["limit_gib"] == 23.55
-    assert_peak_holds(workspace, neighbour_gib=16)
+    assert recipe["memory"] == {"peak_gib": pytest.approx(workspace.peak() / GIB - 16, rel=0.02), "limit_gib": 23.55}
 
 
 @pytest.mark.extended
