@@ -48,7 +48,7 @@ def as_typed(folder, gib, task):
 
 def under_swiftguard(folder, gib, task):
     """The row is cut to the length that swiftguard confirms, with no headroom. The recipe then trains alone."""
-    workspace, typed = seven_billion(folder, gib, task)
+    workspace, typed = seven_billion(folder, gib, task, "--external_plugins", "large_host.py")
     succeeded(workspace.guarded("search", "--recipe", "r.yaml", "--headroom", "0", "--max-data-loss", "100", *typed))
     recipe = workspace.recipe()
     alone = workspace.plain(*recipe["command"], env=recipe["env"])

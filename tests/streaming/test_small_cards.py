@@ -105,5 +105,6 @@ def test_a_model_that_is_larger_than_the_card_trains(cards, model, gib, most):
 def test_a_row_of_100000_tokens_is_kept_on_24_gib(cards):
     workspace = cards(24)
     workspace.write_rows("rows.jsonl", [*hollow.uneven(3, 300, 1500), 100_003])
-    recipe = trains_in_two_launches(workspace, command("qwen2.5-7b", "rows.jsonl", 1, 2, "--max_length", 131072), 2)
+    flags = ["--max_length", 131072, "--external_plugins", "large_host.py"]  # its activations take 20 GB
+    recipe = trains_in_two_launches(workspace, command("qwen2.5-7b", "rows.jsonl", 1, 2, *flags), 2)
     assert recipe["settings"]["streamed_layers"]

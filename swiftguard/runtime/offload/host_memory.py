@@ -25,6 +25,13 @@ class Pinned:
     def __init__(self) -> None:
         self.most = 0  # bytes that were in use at once
         self._has_failed = False
+        self._most_free = 0
+
+    def room(self) -> float:
+        """What torch has kept is ours again. What could not be pinned is free already, and must not count twice."""
+        free = free_for_a_rank()
+        self._most_free = max(self._most_free, free)
+        return min(free + self.most, self._most_free) * MOST_TAKEN
 
     def like(self, tensor: Any) -> Any:
         if not self._has_failed:
@@ -120,7 +127,7 @@ class HostStore:
         if latest := self._latest():
             latest.let_go()
         if self._room is None:
-            self._room = (free_for_a_rank() + self._pinned.most) * MOST_TAKEN
+            self._room = self._pinned.room()
         taken = sum(parcel.size for parcel in self._parcels) + hidden.numel() * hidden.element_size()
         if taken > self._room:
             return None

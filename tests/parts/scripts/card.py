@@ -116,8 +116,17 @@ def case_an_input_may_take_several_blocks():
 
 
 def case_what_the_host_has_no_room_for_stays_on_the_card():
+    stepper = stepper_of()
     with mock.patch.object(host_memory, "free_memory", return_value=15_000):
-        assert travels(stepper_of()) == ["send", 0, 1, 1, "fetch", 0]
+        for _ in range(3):
+            assert travels(stepper) == ["send", 0, 1, 1, "fetch", 0]
+
+
+def case_what_an_earlier_step_has_pinned_is_used_again():
+    stepper = stepper_of()
+    for free in (30_000, 30_000 - 2 * 10_240):
+        with mock.patch.object(host_memory, "free_memory", return_value=free):
+            assert travels(stepper).count("send") == 2
 
 
 def case_memory_that_cannot_be_pinned_is_still_used():
