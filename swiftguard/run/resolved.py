@@ -62,11 +62,11 @@ def resolve(
 
 def _deciding(checks: Sequence[Check]) -> Check | None:
     """A comparison outranks a rule, and one that found a difference outranks those that found none."""
-    return min(
-        checks,
-        key=lambda own: (not own.why_whole, not own.step, bool(own.inconclusive), -len(own.savers)),
-        default=None,
-    )
+
+    def rank(own: Check) -> tuple[int, ...]:
+        return not own.why_whole, not own.step, bool(own.inconclusive), -len(own.savers), -len(own.differences)
+
+    return min(checks, key=rank, default=None)
 
 
 def _unchecked_savers(unguarded: str | None, check: Check | None) -> dict[str, str]:
