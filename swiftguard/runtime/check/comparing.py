@@ -89,7 +89,7 @@ class Comparer:
         """No comparison says anything unless the gradient is the loss's at all. Each tensor has one vote."""
         if wrote_the_loss(self._stepper.trainer):  # whose step may well clip or normalise it
             return
-        halved = typed.scaled(0.5).sketches
+        halved = typed.halved.sketches
         whole = {name: own.double() for name, own in typed.take(1)[0].sketches.items() if own.any()}
         gaps = [float((halved.get(name, 0) - own).norm() / own.norm()) for name, own in whole.items()]
         if self.observer.any_rank(2 * sum(gap <= _MOST_NOISE / 2 for gap in gaps) < len(gaps)):

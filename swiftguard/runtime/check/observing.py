@@ -64,6 +64,10 @@ class Side:
     def scaled(self, scale: float) -> Observation:
         return self._run(0, scale)
 
+    @functools.cached_property
+    def halved(self) -> Observation:
+        return self.scaled(0.5)
+
 
 class Observer:
     def __init__(self, stepper: Stepper, progress: Callable[[str], None]) -> None:
