@@ -13,7 +13,7 @@ from tests.same_training.comparing import FLOAT32, gaps
 RECIPE = RecipePlan(Plan(budget=Budget(rows=4), packing=True))
 # The runs of a group share a process. Each has its environment, and the folders of tests/envs over that.
 GROUPS = {
-    ("swift4",): ["sft:packed", "sft:recipe-backward"],
+    ("swift4",): ["sft:packed", "sft:recipe-backward", "sft_with_no_room:packed"],
     ("swift4", "extended"): [
         *("dpo:packed", "ranks_sft:packed", "trl_sft:packed", "script:recipe", "script_hybrid:packed"),
         *("sft:chunked", "sft:packed-forward", "sft:packed-backward", "sft_in_one_batch:packed", "pretraining:packed"),

@@ -119,7 +119,7 @@ def test_images_that_are_too_large_to_encode_are_counted_and_capped(trainer):
         row["messages"][0]["content"] = "<image>" * len(names) + row["messages"][0]["content"]
     build.save_rows(trainer.folder / "large.jsonl", rows)
     command = ["swift", "sft", *rig.VISION, "--dataset", "large.jsonl", *rig.batch(1, 4), "--output_dir", "out"]
-    succeeded(trainer.guarded(*LIMIT, *command))
+    succeeded(trainer.guarded(*LIMIT, *command, env=rig.NO_HEAP))
     recipe = trainer.recipe()
     cap = recipe["settings"]["max_pixels"]
     assert cap >= 952**2, "images of that size fit with the savers on"

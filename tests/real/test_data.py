@@ -49,7 +49,7 @@ def test_with_its_length_kept_nothing_fits(trainer, options):
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_truncation_takes_the_largest_length_that_fits(trainer, side):
     command = sft("outlier.jsonl", 1, 4, "--truncation_strategy", side)
-    succeeded(trainer.guarded(*LIMIT, *NO_CHUNKS, *ACCEPTED, *command))
+    succeeded(trainer.guarded(*LIMIT, *NO_CHUNKS, *ACCEPTED, *command, env=rig.NO_HEAP))
     recipe = trainer.recipe()
     assert set(changed(recipe)) == {"max_length"}
     assert recipe["data_loss_kinds"] == {"rows_truncated": 1}
@@ -96,7 +96,7 @@ def test_other_kinds_of_data_set(trainer, flags, evidence):
 def test_checkpointing_is_switched_on_within_the_launch(trainer):
     flags = ["--gradient_checkpointing", "false", "--attn_impl", "eager", "--keep", "max_length", "--keep", "attention"]
     rng = random.Random(0)
-    build.save_rows(trainer.folder / "prompts.jsonl", [build.chat(rng, 3500, 5), *build.short_rows(rng, 3)])
+    build.save_rows(trainer.folder / "prompts.jsonl", [build.chat(rng, 3250, 5), *build.short_rows(rng, 3)])
     succeeded(trainer.guarded(*LIMIT, *NO_CHUNKS, *flags[4:], *sft("prompts.jsonl", 1, 2, *flags[:4])))
     assert changed(trainer.recipe()) == {"checkpointing": True}
     assert launches(trainer.recipe()) == [("rehearsal", "host_oom")]

@@ -17,7 +17,7 @@ RESCUED = {
     "evaluation_alone": "an evaluation ran out of memory, and is done again in",
     "evaluation_after_a_failed_training": "an evaluation ran out of memory, and is done again in",
 }
-OTHERS = ("fits", "compiled", "another_trainer_is_guarded", "nothing_fits", "the_disk_is_full")
+OTHERS = ("fits", "images_held", "compiled", "another_trainer_is_guarded", "nothing_fits", "the_disk_is_full")
 
 
 @pytest.fixture
@@ -47,6 +47,12 @@ def test_a_training_that_fits_is_bit_for_bit_and_silent(cases):
     typed, guarded = cases["fits"].results
     assert guarded == typed
     assert "swiftguard" not in log_of(cases["fits"])
+
+
+@real
+def test_keeping_the_rows_holds_fewer_images_than_the_run_alone(cases):
+    typed, guarded = (own["numbers"]["held"]["end"] for own in cases["images_held"].results)
+    assert guarded < typed
 
 
 @real

@@ -68,6 +68,7 @@ class TrainingGuard:
         self._turns_allocator = course.guard is not None and {"expandable_segments": True} in course.guard.savers
         self._first_weight = next(weight for weight in trainer.model.parameters() if weight.requires_grad)
         self._began_at = trainer.state.global_step
+        self._handed: list[Any] = []  # to the Trainer's loop
         self._batches: list[Batch] = []
         self._cuts: list[Cut | None] = []  # for each micro-batch. None: its rows have gone into a later one
         self._position = 0
@@ -101,7 +102,10 @@ class TrainingGuard:
     def fetch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """In the place of `get_batch_samples`."""
         self._times = self._times or (time.monotonic(), time.monotonic())
-        result = original(*args, **kwargs)
+        if not self._batches:  # the step has ended, but the loop would hold its batches while the next are made
+            self._handed.clear()
+        fetched, *rest = original(*args, **kwargs)
+        self._handed = list(fetched)
         self._batches = []
         self._position = 0
         self._attempts = 0
@@ -115,10 +119,10 @@ class TrainingGuard:
                 self._vetter = Vetter(self._comparer, self._splitter, self._course.check, self._sample)
             self._course.plan = self._shortage.recovered(self._course.plan)
         size = self._trainer.args.per_device_train_batch_size
-        self._batches = [Batch(inputs, size, self._stepper.reach, self.keeper.latest) for inputs in result[0]]
+        self._batches = [Batch(inputs, size, self._stepper.reach, self.keeper.latest) for inputs in fetched]
         self.keeper.forget_all_but(self._fetched)
         self._cut()
-        return result
+        return self._handed, *rest
 
     def step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """In the place of `training_step`."""
@@ -232,8 +236,12 @@ class TrainingGuard:
         if self._vetter is None or (cut.is_whole and not course.plan.switches):
             return
         is_regrouped = cut.batch.inputs is None
-        if is_regrouped:
-            cut = self._stand_in(cut.batch)
+        try:
+            cut = self._stand_in(cut.batch) if is_regrouped else cut
+        except Exception as error:  # collating its rows takes memory too
+            if self._vetter.may_be_skipped and not self._in_lockstep and oom.is_oom(error, self._trainer.args.device):
+                return
+            raise
         if not self._is_counted:
             self._is_counted = True
             self._vetter.count_a_step()

@@ -22,6 +22,10 @@ class _Borrowed(NamedTuple):
     start: int
     shape: tuple[int, ...]
 
+    def of(self, whole: Any) -> Any:
+        shape = torch.Size(self.shape)
+        return whole.reshape(-1)[self.start :][: shape.numel()].view(shape)
+
 
 class _Parcel(NamedTuple):
     inputs: Any
@@ -46,6 +50,8 @@ class _KeepingCollator:
             kept = list(map(copied, rows))
         inputs = self.collate(rows)
         if not self._is_in_a_worker:
+            with contextlib.suppress(Exception):
+                _share(kept, inputs)
             return _Parcel(inputs, _Boxed(kept))
         try:  # as bytes, since each tensor that is sent takes shared memory and a file descriptor
             return _Parcel(inputs, pickle.dumps(_lent(kept, inputs)))
@@ -54,6 +60,20 @@ class _KeepingCollator:
 
 
 def _lent(rows: list[Any], inputs: Any) -> list[Any]:
+    for row, key, place in _places(rows, inputs):
+        row[key] = place
+    return rows
+
+
+def _share(rows: list[Any], inputs: Any) -> None:
+    """So that keeping the rows does not hold their images twice."""
+    for row, key, place in _places(rows, inputs):
+        if place.of(inputs[key]).equal(row[key]):
+            row[key] = place.of(inputs[key])
+
+
+def _places(rows: list[Any], inputs: Any) -> Iterator[tuple[dict[str, Any], str, _Borrowed]]:
+    """Of the rows' tensors that a large one of the batch seems to hold end to end."""
     for key, whole in inputs.items() if isinstance(inputs, Mapping) else ():
         owners = [row for row in rows if isinstance(row, dict) and torch.is_tensor(row.get(key))]
         is_large = torch.is_tensor(whole) and whole.numel() > _LARGE
@@ -61,9 +81,8 @@ def _lent(rows: list[Any], inputs: Any) -> list[Any]:
             start = 0
             for row in owners:
                 size = row[key].numel()
-                row[key] = _Borrowed(start, tuple(row[key].shape))
+                yield row, key, _Borrowed(start, tuple(row[key].shape))
                 start += size
-    return rows
 
 
 def _small_tensors(inputs: Any) -> dict[str, Any]:
@@ -92,8 +111,7 @@ class Kept:
         for row in (row for row in rows if isinstance(row, dict)):
             for key, value in row.items():
                 if isinstance(value, _Borrowed):
-                    shape = torch.Size(value.shape)
-                    row[key] = inputs[key].reshape(-1)[value.start :][: shape.numel()].view(shape).cpu()
+                    row[key] = value.of(inputs[key]).cpu()
         return rows
 
 

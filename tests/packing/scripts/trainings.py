@@ -25,6 +25,7 @@ from swiftguard.runtime.attach.hooks import Attachment
 from swiftguard.runtime.patches import wrap
 from swiftguard.runtime.shared.plan import Budget, Plan
 from swiftguard.runtime.shared.protocol import Guard, Hooks
+from swiftguard.runtime.step.batches import Batch
 
 HOME = Path.cwd()
 STEPS = 3
@@ -102,9 +103,20 @@ def script(family):
     trainer.train()
 
 
+def with_no_room_for_the_check():
+    def with_rows(usual, batch, rows):
+        if batch.inputs is None:  # the rows of a whole step
+            raise MemoryError
+        return usual(batch, rows)
+
+    wrap(Batch, "with_rows", with_rows)
+    swift(1, 8)
+
+
 DPO = {"task": "rlhf", "data": "both"}
 TRAININGS = {
     "sft": lambda: swift(1, 8),
+    "sft_with_no_room": with_no_room_for_the_check,
     "sft_in_one_batch": lambda: swift(8, 1),
     "qlora": lambda: swift(2, 4, "--quant_method", "bnb", "--quant_bits", "4", "--bnb_4bit_compute_dtype", "float32"),
     "pretraining": lambda: swift(2, 4, task="pretrain"),

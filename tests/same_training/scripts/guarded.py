@@ -5,6 +5,7 @@ import random
 import common
 import kinds
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import Trainer
 
 import swiftguard
@@ -36,6 +37,32 @@ def late_oom():
 @case
 def fits():
     return plain_trainer(eval_strategy="epoch"), {"guard": swiftguard.guard, "room_mib": 0}
+
+
+@case
+def images_held():
+    """The most whose memory is taken when a batch is collated."""
+    storages = []
+    counts = []
+
+    class Rows(list):
+        def __getitem__(self, place):
+            return super().__getitem__(place) | {"pixel_values": noted(torch.full((1, 1 << 21), place / 1))}
+
+    def noted(images):
+        storages.append(StorageWeakRef(images.untyped_storage()))
+        return images
+
+    def collate(rows):
+        counts.append(sum(not own.expired() for own in storages))
+        return common.collate(rows) | {"pixel_values": noted(torch.cat([own["pixel_values"] for own in rows]))}
+
+    trainer = plain_trainer()
+    trainer.train_dataset = Rows(late_rows())
+    trainer.data_collator = collate
+    vars(trainer.args).update(per_device_train_batch_size=1, gradient_accumulation_steps=8, remove_unused_columns=False)
+    trainer._train_batch_size = 1
+    return trainer, {"guard": swiftguard.guard, "room_mib": 0, "more": lambda: {"held": {"end": max(counts[-8:])}}}
 
 
 @case
