@@ -114,7 +114,7 @@ class Specs:
         check = None if resolved.is_remembered else resolved.check
         may_split = allows("batch_size", "grad_accum") and not (check and check.why_whole)
         guard = Guard(may_split, allows("eval_batch_size"), savers, str(self.folder.saved(number)), check, plan)
-        return replace(guard, rehearses_rollouts=self.policy.rehearse)
+        return replace(guard, rehearses_rollouts=self.policy.rehearse, packs_rollouts=allows("packing"))
 
     def _rehearse(self, settings: Settings, has_evaluated: bool) -> Rehearse:
         job = self.resolved.job

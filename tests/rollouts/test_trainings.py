@@ -124,6 +124,7 @@ IN_PIECES[NEW_TRL]["pieces-gkd"] = {
     "per_device_train_batch_size": 4,
 }
 for trainer in TRAINERS:
+    IN_PIECES[trainer]["pieces-cold"] = {**SPLIT, "temperature": 0.005, "learning_rate": 1e-9}  # scores below -100
     correction = {"rollout_importance_sampling_mode": "token_truncate"} if trainer in (SWIFT, OLD_SWIFT) else {}
     IN_PIECES[trainer]["pieces-vllm"] = {**SPLIT, "vllm": True}
     REDONE[trainer]["grpo-taken-vllm"] = {**GRPO, **TAKEN, **DROPOUT[trainer], **correction, "vllm": True}
@@ -184,6 +185,11 @@ class Pair:
         path = self._folder / "distances.json"
         assert path.exists(), [output.read_text()[-1500:] for output in self._folder.glob("*/output")]
         return json.loads(path.read_text())
+
+    def has_packed(self):
+        """Whether a pass had another width than its step's micro-batches have."""
+        alone, guarded = ({(step, width) for step, _, width in passes} for passes in self.noted("passes"))
+        return bool(guarded - alone)
 
     def assert_same_training(self, tolerance):
         assert max(self.distances) <= tolerance
@@ -269,12 +275,14 @@ def test_what_fits_stays_bit_for_bit(pair):
 def test_pieces_give_the_typed_gradient_and_the_typed_log(pair):
     pair.assert_same_training(1e-4)
     assert any(tally.split for tally in pair.events(Tally))
+    assert pair.has_packed()
 
 
 @each(SHARED_PIECES)
 def test_all_ranks_take_the_pieces_that_one_needs(pair):
     pair.assert_same_training(1e-4)
     assert {tally.rank for tally in pair.events(Tally) if tally.split} == {0, 1}
+    assert pair.has_packed()
 
 
 @each(NEVER_IN_PIECES)

@@ -37,8 +37,8 @@ class _MicroBatch(NamedTuple):
 
 
 class RolloutGuard:
-    def __init__(self, course: Course, stepper: Stepper, weighting: str | None = None) -> None:
-        """`weighting` is that under which the check's pieces agreed."""
+    def __init__(self, course: Course, stepper: Stepper, weighting: str | None = None, *, packs: bool = False) -> None:
+        """The check's pieces agreed under that `weighting`, and if it `packs` also with no padding."""
         self._course = course
         self._adapter = adapter = course.adapter
         self._trainer = adapter.trainer
@@ -49,6 +49,7 @@ class RolloutGuard:
         # Nothing is compared later, so the check's word is the last, also where it could measure nothing.
         course.refuse({name: reasons[name] for name in course.plan.switches if reasons.get(name)})
         course.plan = replace(course.plan, weighting=weighting if guard and guard.may_split else None)
+        self._packs = packs and guard is not None and guard.packs_rollouts
         offered = [knobs for knobs in (guard.savers if guard else ()) if all(reasons.get(own) == "" for own in knobs)]
         # Slices come before pieces: they serve the passes without a gradient too, and draw no other random numbers.
         self._before_pieces = Switches(adapter, [knobs for knobs in offered if "chunked_loss" in knobs])
@@ -183,7 +184,11 @@ class RolloutGuard:
                     raise
 
     def _run(self, cut: Cut, call: Call) -> Any:
-        (loss,) = self._stepper.run_step([cut], self._course.plan, call)
+        plan = self._course.plan
+        if self._packs and not cut.is_whole:
+            plan = replace(plan, packing=True)
+            cut = Cut(cut.batch, [piece._replace(inputs=self._step.for_packing(piece.inputs)) for piece in cut.pieces])
+        (loss,) = self._stepper.run_step([cut], plan, call)
         if not cut.is_whole:
             self._tally = replace(self._tally, split=1, rows=min(_rows_in(cut), self._tally.rows or cut.batch.count))
         return loss
@@ -218,7 +223,7 @@ class RolloutGuard:
         with self._reporter.own_work():
             start.restore()
             oom.release()
-            return self._remedy(text, cut, self._shortfall(cut)) if is_oom else self._without_pieces(error)
+            return self._remedy(text, cut, self._shortfall(cut)) if is_oom else self._more_plainly(error)
         return False
 
     def _rescue_together(self, error: Exception, start: Snapshot, cut: Cut | None) -> bool:
@@ -235,14 +240,16 @@ class RolloutGuard:
                 shortfall = self._course.shared(self._shortfall(cut) if text else None, self._course.plan)
                 goes_on = self._remedy(text, cut, shortfall)
             else:
-                goes_on = self._has_pieces and self._without_pieces(error)
+                goes_on = self._has_pieces and self._more_plainly(error)
             together.drain.compare({"their plan": encode(self._course.plan), "their remedy": goes_on})
         return goes_on
 
-    def _without_pieces(self, error: Exception) -> bool:
-        """A piece may have caused it, and the typed batch be fine."""
-        self._course.refuse({"pieces": why_it_fails(error)})
-        self._course.plan = replace(self._course.plan, weighting=None)
+    def _more_plainly(self, error: Exception) -> bool:
+        """Packing may have caused it, or else a piece, and the typed batch be fine."""
+        self._course.refuse({"packing" if self._packs else "pieces": why_it_fails(error)})
+        if not self._packs:
+            self._course.plan = replace(self._course.plan, weighting=None)
+        self._packs = False
         return True
 
     def _shortfall(self, cut: Cut | None) -> Shortfall:

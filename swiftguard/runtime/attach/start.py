@@ -403,8 +403,11 @@ class Start:
 
     def _guard_of_rollouts(self, course: Course) -> RolloutGuard:
         checker = self._checker if isinstance(self._checker, RolloutChecker) else None
-        weighting, *others = set(ranks.from_all(checker.weighting if checker else None))
-        new = functools.partial(RolloutGuard, course, self._comparer.observer.stepper, None if others else weighting)
+        own = checker.pieces if checker else Plan()
+        everyones = ranks.from_all(own)
+        weighting = own.weighting if all(other.weighting == own.weighting for other in everyones) else None
+        packs = all(other.packing for other in everyones)
+        new = functools.partial(RolloutGuard, course, self._comparer.observer.stepper, weighting, packs=packs)
         guard = new()
         is_wanted = course.guard and course.guard.rehearses_rollouts
         if not (is_wanted and checker and all(ranks.from_all(checker.sample is not None and not checker.fault))):

@@ -19,6 +19,7 @@ from ..trainers.rollout_steps import step_of
 from .before import Checker, uneven_groups
 from .comparing import Comparer, Unmeasurable
 from .observing import Side
+from .packing import why_packing_is_ruled_out
 from .rules import by_rule
 from .savers import SaverCheck, ruled_out
 
@@ -31,8 +32,8 @@ class RolloutChecker(Checker):
     def __init__(self, comparer: Comparer) -> None:
         super().__init__(comparer, Plan())
         self._step = step_of(self._trainer)
-        # Of pieces. The supervisor is not told: a real micro-batch may be one that cannot be cut, so it keeps to flags.
-        self.weighting: str | None = None
+        # How they run. The supervisor keeps to flags, since a real micro-batch may be one that cannot be cut.
+        self.pieces = Plan()
 
     def check(self, source: Source | None) -> Check:
         found = super().check(source)
@@ -72,9 +73,17 @@ class RolloutChecker(Checker):
             pieces = self._side([Cut.into(batch, uneven_groups(batch.count), plan)], plan)
             found = self._comparer.compare(typed, pieces, is_hasty=True)
             if not found.objection:
-                self.weighting = weighting
-                return {"pieces": found.difference}
+                self.pieces = plan
+                return {"pieces": found.difference, **self._pack_pieces(batch, typed)}
         return {}
+
+    def _pack_pieces(self, batch: Batch, typed: Side) -> dict[str, float]:
+        differences: dict[str, float] = {}
+        packable = Batch(self._step.for_packing(batch.inputs), batch.size, self._stepper.reach)
+        why_not = why_packing_is_ruled_out(self._adapter, balances_experts=False)
+        if not self._observer.any_rank(why_not or self._why_not_packed(packable, typed, Plan(), differences)):
+            self.pieces = replace(self.pieces, packing=True)
+        return differences
 
     @contextlib.contextmanager
     def made_up(self, length: int) -> Iterator[tuple[Any, Call]]:

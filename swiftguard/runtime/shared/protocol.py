@@ -167,6 +167,7 @@ class Guard:
     plan: Plan = field(default_factory=Plan)  # to begin with
     fast_parts: Tuple[str, ...] = ()  # with any, it finds the fastest plan before step 1, and needs no supervisor
     rehearses_rollouts: bool = False  # it tries the longest completion of GRPO or GKD before step 1
+    packs_rollouts: bool = True  # their pieces run with no padding, if the check allows
 
 
 @dataclass(frozen=True)

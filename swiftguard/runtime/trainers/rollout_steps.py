@@ -15,6 +15,7 @@ from ..weights import models_of
 from . import rollouts
 
 _NESTED = "as the trainer holds it"
+_SCORES = ("old_per_token_logps", "ref_per_token_logps")
 _PROMPT = 4  # tokens of a stand-in's row
 _TOKENS = 48  # of all its completions, unless that leaves a row too few
 _LEAST_TOKENS = 8
@@ -62,6 +63,10 @@ class RolloutStep:
         """New each time, since a loss may cut its labels in place."""
         return flat[_NESTED](flat)
 
+    def for_packing(self, flat: Mapping[str, Any]) -> Mapping[str, Any]:
+        """With the same loss, also where the model leaves out the padding."""
+        return flat
+
     def keeps_logits(self, *args: Any, **kwargs: Any) -> bool:
         """Whether `scoring` returns them, for these arguments."""
         return False
@@ -101,6 +106,13 @@ class RolloutStep:
 class _Grpo(RolloutStep):
     scoring = "_get_per_token_logps_and_entropies"
 
+    def for_packing(self, flat: Mapping[str, Any]) -> Mapping[str, Any]:
+        """After padding all tokens are then equally likely. A ratio to a far lower score would overflow, mask or no."""
+        answered = flat["completion_mask"]
+        is_unused = (flat["attention_mask"][:, -answered.shape[1] - 1 : -1] == 0) & (answered == 0)
+        scores = {name: flat[name].masked_fill(is_unused, 0) for name in _SCORES if flat.get(name) is not None}
+        return {**flat, **scores}
+
     def _signals(self, *scored: Any) -> dict[str, Any]:
         """Advantages of both signs, and an older policy that clips another share of each row."""
         with torch.no_grad():
@@ -108,7 +120,7 @@ class _Grpo(RolloutStep):
         rows, columns = (torch.arange(size, device=own.device) for size in own.shape)
         old = own + torch.where(columns % (rows[:, None] % 4 + 3) == 0, -_STALENESS, _STALENESS).to(own.dtype)
         advantages = torch.where(rows % 2 == 0, 1.0 + rows % 3, -0.25)
-        signals = {"old_per_token_logps": old, "ref_per_token_logps": old, "advantages": advantages}
+        signals = {**dict.fromkeys(_SCORES, old), "advantages": advantages}
         if not self._trainer.args.use_vllm:
             return signals
         drift = ((rows[:, None] + columns) % 3 - 0.5) * (1 + rows[:, None] % 3) * _DRIFT / len(columns)
@@ -149,12 +161,14 @@ class _Swift3Grpo(_Grpo):
 class _TrlGrpo(_Grpo):
     def flattened(self, prepared: Mapping[str, Any]) -> dict[str, Any]:
         tokens = torch.cat([prepared["prompt_ids"], prepared["completion_ids"]], 1)
-        return {**super().flattened(prepared), "input_ids": tokens}
+        mask = torch.cat([prepared["prompt_mask"], prepared["completion_mask"]], 1)
+        return {**super().flattened(prepared), "input_ids": tokens, "attention_mask": mask}
 
     def _sampled(self, log_probabilities: Any, drift: Any) -> dict[str, Any]:
         return {"sampling_per_token_logps": log_probabilities, "importance_sampling_ratio": drift.exp()}
 
     def _made_of(self, ids: Any, mask: Any) -> dict[str, Any]:
+        mask[1::2, 0] = 0  # prompts are padded on the left
         return {
             "prompt_ids": ids[:, :_PROMPT],
             "prompt_mask": mask[:, :_PROMPT],

@@ -83,7 +83,9 @@ def backward(loss, *args, original=torch.Tensor.backward, **kwargs):
     return original(loss, *args, **kwargs)
 
 
-def before_a_pass(module, _):
+def before_a_pass(module, inputs):
+    if APART.step and torch.is_grad_enabled():
+        sampling.note("passes", [APART.step, *inputs[0].shape])
     if APART.short == "learning" and APART.step and not APART.passes and torch.is_grad_enabled():
         APART.passes = 1
         leave(APART.room)
