@@ -96,7 +96,7 @@ def test_other_kinds_of_data_set(trainer, flags, evidence):
 def test_checkpointing_is_switched_on_within_the_launch(trainer):
     flags = ["--gradient_checkpointing", "false", "--attn_impl", "eager", "--keep", "max_length", "--keep", "attention"]
     rng = random.Random(0)
-    build.save_rows(trainer.folder / "prompts.jsonl", [build.chat(rng, 3250, 5), *build.short_rows(rng, 3)])
+    build.save_rows(trainer.folder / "prompts.jsonl", [build.chat(rng, 3500, 5), *build.short_rows(rng, 3)])
     succeeded(trainer.guarded(*LIMIT, *NO_CHUNKS, *flags[4:], *sft("prompts.jsonl", 1, 2, *flags[:4])))
     assert changed(trainer.recipe()) == {"checkpointing": True}
     assert launches(trainer.recipe()) == [("rehearsal", "host_oom")]

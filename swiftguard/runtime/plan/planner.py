@@ -12,7 +12,7 @@ from typing import Callable, Collection, Optional, Sequence
 
 from ..shared.cost import cost_of
 from ..shared.knobs import DATA_KNOBS, Saves, Settings
-from ..shared.plan import Budget, Plan
+from ..shared.plan import SLOW_SAVERS, Budget, Plan
 from ..shared.protocol import Survey
 from ..shared.search import NO_BATCH, Finding, Mode, Need, Reading, Search, Trial
 from .budget import budget_for, saves_above
@@ -54,7 +54,10 @@ class Planner:
         for _ in range(_MOST_READINGS):
             lossless = self._choose(self._in_order(search.options))
             chosen = lossless or self._with_less_data()
+            is_new = chosen not in self._confirmed
             if chosen and not self._passes(chosen, "as typed" if chosen == typed else "predicted to fit"):
+                continue
+            if lossless and is_new and self._saves_in_vain(lossless):
                 continue
             finding = self._with_speed(self._finding(chosen))
             suspect = typed if lossless else self._lean  # only its OOM justifies the change
@@ -65,6 +68,11 @@ class Planner:
             if lossless:
                 return self._finding(typed)
         raise NotImplementedError("no prediction has held")
+
+    def _saves_in_vain(self, settings: Settings) -> bool:
+        """Whether a saver that costs time has not given the headroom for which it may have been chosen."""
+        is_costly = any(name in SLOW_SAVERS for name in settings.changes_from(self._search.trial.settings))
+        return is_costly and not self._has_room(settings, Saves.TRAINING)
 
     def _in_order(self, options: Sequence[Settings]) -> Sequence[Settings]:
         """Where only flags can give speed: by the tokens of ordinary batches, padding included, and a cost for each."""
