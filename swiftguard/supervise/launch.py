@@ -18,6 +18,7 @@ from pathlib import Path
 from swiftguard.core import EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, MIB, Command, Failure, Kind, UserError
 from swiftguard.diagnose import Scanner, advise
 from swiftguard.runtime.shared import cgroups
+from swiftguard.runtime.shared.oom_messages import UNDER_A_LIMIT, says
 from swiftguard.supervise.devices import Monitor
 from swiftguard.supervise.output import Output, PassThrough, give_up_stalled_streams
 from swiftguard.supervise.signals import Signals
@@ -167,6 +168,8 @@ class Launch:
             failure = replace(failure, kind=kind, killed=killed, message=f"exit code {self.tree.exit_code}")
         if failure.kind is Kind.KILLED and cgroups.oom_kills() > self._oom_kills:
             failure = replace(failure, kind=Kind.HOST_OOM, message="the kernel's OOM killer ended it")
+        if failure.kind is Kind.OTHER_ERROR and self.monitor.data_limit and says(failure.message, UNDER_A_LIMIT):
+            failure = replace(failure, kind=Kind.HOST_OOM)
         return failure
 
     def explained(self, failure: Failure) -> Failure:

@@ -13,6 +13,7 @@ pytestmark = [pytest.mark.extended, pytest.mark.trainer(env="swift4")]
 
 CUDA = "torch.OutOfMemoryError('CUDA out of memory. Tried to allocate 2.00 GiB.')"
 CUBLAS = "RuntimeError('CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`')"
+LIMITED = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (1 << 40, -1))"
 CASES = {
     "raise torch.OutOfMemoryError('in words of its own')": Kind.GPU_OOM,
     "raise RuntimeError('HIP out of memory. Tried to allocate 2.00 GiB.')": Kind.GPU_OOM,
@@ -32,6 +33,9 @@ CASES = {
     "raise RuntimeError('CUDA error: an illegal memory access was encountered')": Kind.OTHER_ERROR,
     f"try: raise RuntimeError('CUDA error: device-side assert triggered')\nfinally: raise {CUBLAS}": Kind.OTHER_ERROR,
     "torch.zeros(2) + torch.zeros(3)": Kind.OTHER_ERROR,
+    "raise RuntimeError('could not create a primitive')": Kind.OTHER_ERROR,
+    f"{LIMITED}; raise RuntimeError('could not create a primitive descriptor for a matmul')": Kind.OTHER_ERROR,
+    f"{LIMITED}; raise RuntimeError('could not create a primitive')": Kind.HOST_OOM,
 }
 IN_A_RETRY = "raise ValueError('a row has no labels')"
 JUDGE = f"""

@@ -106,6 +106,14 @@ def test_a_sigkill_that_the_cgroup_counted_is_a_host_oom(tmp_path, monkeypatch):
     assert (launch.failure().kind, launch.failure().killed) == (Kind.HOST_OOM, True)
 
 
+@pytest.mark.parametrize(("limit", "kind"), [(None, Kind.OTHER_ERROR), (1 << 40, Kind.HOST_OOM)])
+def test_a_kernel_that_onednn_cannot_make_is_an_oom_only_under_a_limit(tmp_path, limit, kind):
+    argv = (sys.executable, "-c", "raise RuntimeError('could not create a primitive')")
+    launch = Launch(Command(argv, cwd=str(tmp_path)), os.environ, Capture(), Monitor(limit, limit), Signals())
+    launch.wait()
+    assert launch.failure().kind is kind
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("pid_offset", [0, 5_000_000], ids=["host", "container"])
 def test_a_neighbour_that_was_there_and_grows_is_not_held_against_the_limit(machine, pid_offset):

@@ -11,7 +11,7 @@ from typing import Any, Iterator
 
 import torch
 
-from ..shared.oom_messages import BROKEN_CONTEXT, IN_A_LIBRARY, ON_A_DEVICE, ON_THE_HOST, says
+from ..shared.oom_messages import BROKEN_CONTEXT, IN_A_LIBRARY, ON_A_DEVICE, ON_THE_HOST, UNDER_A_LIMIT, says
 
 _TORCHS_OWN = getattr(torch.cuda, "OutOfMemoryError", ())  # since torch 1.13
 
@@ -32,12 +32,16 @@ def is_oom(error: BaseException, device: Any) -> bool:
     if any(says(text, BROKEN_CONTEXT) for _, text in links):
         return False
     for link, text in links:
-        if isinstance(link, MemoryError) or says(text, *ON_THE_HOST):
+        if isinstance(link, MemoryError) or says(text, *ON_THE_HOST) or _has_met_the_limit(text):
             if device.type == "cpu":
                 return True
         elif isinstance(link, _TORCHS_OWN) or says(text, *ON_A_DEVICE, IN_A_LIBRARY):
             return True
     return False
+
+
+def _has_met_the_limit(text: str) -> bool:
+    return says(text, UNDER_A_LIMIT) and resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY
 
 
 def is_from_a_collective(error: BaseException) -> bool:
@@ -64,6 +68,8 @@ def _chain(error: BaseException) -> list[BaseException]:
 def described(error: BaseException) -> str:
     """Its traceback as text. The frames hold the failed step's activations, and are let go."""
     text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    if _has_met_the_limit(str(error)):  # its reader cannot tell
+        text += "MemoryError: the limit on memory was reached\n"
     links = [error]
     for link in links:
         traceback.clear_frames(link.__traceback__)

@@ -12,6 +12,8 @@ ON_THE_HOST = (
     r"^(?:[\w.]+\.)?(?:(?:_?Array|Arrow)?MemoryError)+\b|std::bad_alloc|[Cc]annot allocate memory(?! in static TLS)",
     r"\b(?:m|re)alloc of size \d+ failed|paging file is too small|页面文件太小|无法分配内存",
 )
+# oneDNN got no page for a kernel's code. Without a limit on memory, the cause is rather a ban on running such code.
+UNDER_A_LIMIT = r"could not create a primitive$"
 ON_A_DEVICE = (
     r"(?:CUDA|HIP|NPU|XPU|MLU|MUSA|MPS backend) out of memory|^(?:[\w.]+\.)?OutOfMemoryError\b",
     r"(?i:cuda|hip|triton|nccl).{0,120}out of memory|(?:cuda|hip)Error(?:MemoryAlloc|OutOfMemory)",
