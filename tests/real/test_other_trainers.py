@@ -58,10 +58,10 @@ def test_dropping_a_long_row_scales_no_image(trainer):
 
 
 @pytest.mark.trainer(env="swift4")
-def test_grpo_is_bisected_and_trained_to_its_end(trainer):
+def test_without_the_guard_grpo_is_bisected_and_trained_to_its_end(trainer):
     flags = ["--rlhf_type", "grpo", "--reward_funcs", "format", "--num_generations", "4", "--max_steps", "2"]
     flags += ["--max_completion_length", "200"]
-    succeeded(trainer.guarded(*LIMIT, "swift", "rlhf", *sft("short.jsonl", 8, 1, *flags)[2:]))
+    succeeded(trainer.guarded(*LIMIT, "--no-step-guard", "swift", "rlhf", *sft("short.jsonl", 8, 1, *flags)[2:]))
     recipe = trainer.recipe()
     assert launches(recipe)[0] == ("real", "host_oom")
     assert recipe["settings"]["batch_size"] * recipe["settings"]["grad_accum"] == 8

@@ -112,13 +112,13 @@ def test_a_late_oom_is_averted_in_one_launch_and_the_exported_config_finishes_al
     recipe = trainer.recipe()
     assert (recipe["framework"], recipe["trainer"]) == ("hf-trainer", NAMES[name])
     assert set(changed(recipe)) == {"batch_size", "grad_accum"}
-    assert recipe["guard"] == {"steps_split": 1, "steps_redone": 0}
+    assert recipe["guard"] == {"steps_split": 12 if recipe["plan"].get("regroups") else 1, "steps_redone": 0}
     assert (tmp_path / "c.yaml").read_text() == typed
     number, line = next(pair for pair in enumerate(typed.splitlines(), 1) if pair[1].endswith("batch_size: 12"))
     edit = f"line {number}: {line.removesuffix('12')}{recipe['settings']['batch_size']}\n"
     by_flags = name == "llamafactory"  # TRL logs a mean for each micro-batch, and Axolotl accumulates otherwise
     assert (edit in result.stderr) == by_flags
-    assert ("plan" in recipe) != by_flags
+    assert ("files" in recipe) == by_flags
 
     (tmp_path / "out").rename(tmp_path / "guarded")
     exported = succeeded(trainer.guarded("export", "--as", "config", "--output", "fits.yaml", "r.yaml"))
@@ -136,7 +136,14 @@ def test_an_oom_that_no_rehearsal_foresaw_is_redone_in_its_step(tmp_path, name, 
     assert losses(tmp_path) == unlimited
 
 
-@pytest.mark.parametrize(("name", "weights_only"), [("trl", False), ("llamafactory", False), ("llamafactory", True)])
+def test_without_the_guard_trls_batch_stays(tmp_path):
+    options = ["--memory-limit", f"{LIMITS['trl']}MiB", "--no-step-guard"]
+    result = laid_out(tmp_path, "trl").guarded(*options, *COMMANDS["trl"].split())
+    assert result.returncode == 123
+    assert "the trainer's own smaller batch would give another gradient or other numbers" in result.stderr
+
+
+@pytest.mark.parametrize(("name", "weights_only"), [("llamafactory", False), ("llamafactory", True)])
 def test_without_the_guard_it_resumes_only_from_a_whole_checkpoint(tmp_path, name, weights_only, unlimited):
     trainer = laid_out(tmp_path, name, save_steps=4, save_only_model=weights_only)
     result = guarded(trainer, name, "--no-rehearse", "--no-step-guard")

@@ -9,7 +9,7 @@ from examples.tiny import rig
 from examples.tiny.rig import succeeded
 from swiftguard.runtime.shared.rollout_rules import RULES
 from tests.conftest import Trainer
-from tests.real.checks import LIMIT
+from tests.real.checks import LIMIT, NO_CHUNKS
 
 pytestmark = pytest.mark.extended
 
@@ -128,7 +128,7 @@ def test_grpo_that_is_set_in_an_imported_module_is_rescued_with_the_typed_gradie
     write_grpo(trainer, "dapo")
     succeeded(trainer.plain("python", "train.py"))
     typed = taken(trainer, "norms.json")
-    succeeded(trainer.guarded(*LIMIT, "python", "train.py"))
+    succeeded(trainer.guarded(*LIMIT, *NO_CHUNKS, "python", "train.py"))
     assert trainer.recipe()["settings"]["batch_size"] < 8
     assert taken(trainer, "norms.json") == pytest.approx(typed, rel=1e-4)
 
@@ -136,5 +136,5 @@ def test_grpo_that_is_set_in_an_imported_module_is_rescued_with_the_typed_gradie
 @pytest.mark.trainer(env="swift4")
 def test_a_loss_in_code_that_follows_the_micro_batch_keeps_it(trainer):
     write_grpo(trainer, "bnpo")
-    assert trainer.guarded(*LIMIT, "python", "train.py").returncode == 123
+    assert trainer.guarded(*LIMIT, *NO_CHUNKS, "python", "train.py").returncode == 123
     assert not (trainer.folder / "norms.json").exists()

@@ -24,9 +24,10 @@ def run(trainer, scenario, options=LIMIT, env=None):
 @pytest.mark.trainer(env="vision")
 def test_large_images(trainer):
     _, recipe = run(trainer, "large-images", [*LIMIT, "--memory-limit", "3600MiB"])
-    assert (changed(recipe), launches(recipe)) == ({"attention": "sdpa"}, [("rehearsal", "host_oom")])
+    assert changed(recipe) == {"attention": "sdpa", "chunked_loss": True}
+    assert launches(recipe) == [("rehearsal", "host_oom")]
     assert "MAX_PIXELS" not in recipe["env"]
-    assert recipe.keys().isdisjoint({"data_loss_kinds", "files", "plan"})
+    assert recipe.keys().isdisjoint({"data_loss_kinds", "files"})
     assert recipe["checked"]["attention"] < 1e-4
     assert len(rig.logged_steps(trainer.folder / "out")) == 2
     succeeded(trainer.plain(*recipe["command"], env=recipe["env"], limit_mib=3600))

@@ -87,7 +87,7 @@ def test_arguments_set_in_code(trainer):
     succeeded(trainer.guarded(*LIMIT, "python", "in_code.py"))
     recipe = trainer.recipe()
     assert (recipe["original"]["batch_size"], recipe["effective_batch"]) == (12, 12)
-    assert (state(trainer)["global_step"], recipe["guard"]["steps_split"]) == (12, 1)
+    assert (state(trainer)["global_step"], recipe["guard"]["steps_split"]) == (12, 12), "each is regrouped"
     succeeded(trainer.plain(*recipe["command"], env=recipe["env"], limit_mib=2600))
     assert (state(trainer)["global_step"], state(trainer)["train_batch_size"]) == (12, recipe["settings"]["batch_size"])
 
