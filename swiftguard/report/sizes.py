@@ -15,6 +15,7 @@ from swiftguard.units import format_size, to_gib
 
 LARGEST = 1024 * GIB  # the size of the emulated card
 _MARGIN = 1.03  # a long run needs a little more than its heaviest step
+_STRANDED = 200 * MIB  # and at least this, in the allocator's partly used pages
 _WORTH_IT = 0.995  # savers that leave more of the peak than this have done nothing
 _CARDS_MIB = {  # as nvidia-smi shows them
     "RTX 3060 12GB": 12_288,
@@ -57,7 +58,7 @@ def as_json(found: Sizes, driver_share: float, warnings: Sequence[str]) -> dict[
     """A figure is the size of a card, of which the driver keeps `driver_share`."""
     fast = _better(found.as_typed, found.fast)
     measured = dict(zip(_WAYS, (found.as_typed, fast, _better(fast, found.least)), strict=True))
-    sizes = {way: size and _with_the_driver(size, driver_share) for way, size in measured.items()}
+    sizes = {way: size and _as_a_card(size, driver_share) for way, size in measured.items()}
     if found.is_sampled:
         warnings = [*warnings, "only a sample of the rows was seen, and a longer one may need more"]
     return {
@@ -72,8 +73,8 @@ def _better(plain: Size | None, leaner: Size | None) -> Size | None:
     return leaner if plain is None or (leaner and leaner.peak < plain.peak * _WORTH_IT) else plain
 
 
-def _with_the_driver(size: Size, share: float) -> Size:
-    kept = round(size.peak * share / (1 - share))
+def _as_a_card(size: Size, share: float) -> Size:
+    kept = round(max(size.peak, (size.peak + _STRANDED) / _MARGIN) / (1 - share)) - size.peak
     return replace(size, peak=size.peak + kept, parts=replace(size.parts, runtime=size.parts.runtime + kept))
 
 

@@ -14,7 +14,7 @@ from swiftguard.runtime.shared.protocol import Attached, Failed, Message, Resolv
 from swiftguard.runtime.shared.search import Finding, Reading, Search, Trying
 from swiftguard.search import is_searchable
 
-_STAGES = {"eval": Phase.EVAL, "save": Phase.SAVE, "optimizer": Phase.OPTIMIZER}
+_STAGES = {"load": Phase.LOAD, "eval": Phase.EVAL, "save": Phase.SAVE, "optimizer": Phase.OPTIMIZER}
 
 
 class ProbedLaunch(ProcessLaunch):

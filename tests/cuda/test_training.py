@@ -38,8 +38,9 @@ def test_a_roomy_command_runs_as_typed(cards):
     workspace = cards(80)
     workspace.write_rows("rows.jsonl", MIXED[:32])
     recipe, _ = trains_once(workspace, *command(MODEL, "rows.jsonl", 4, 1))
-    assert (changed(recipe), recipe["command"]) == ({}, command(MODEL, "rows.jsonl", 4, 1))
-    assert not any("ALLOC_CONF" in name for name in recipe["env"])
+    assert changed(recipe) == {"expandable_segments": True}
+    assert recipe["command"] == command(MODEL, "rows.jsonl", 4, 1)
+    assert "plan" not in recipe
 
 
 @pytest.mark.extended
@@ -109,7 +110,7 @@ def test_zero_with_offload(cards, taken_port):
     workspace.env |= {"PYTHONPATH": str(deepspeed), "PATH": path, "MASTER_PORT": taken_port}
     workspace.write_rows("rows.jsonl", hollow.uneven(8, 400, 700))
     typed = command("qwen-1.8b", "rows.jsonl", 2, 1, "--external_plugins", "peaks.py", "gloo.py")
-    succeeded(workspace.guarded(*WITHOUT_SAVERS, "--recipe", "r.yaml", *typed))
+    succeeded(workspace.guarded(*WITHOUT_SAVERS, *RESIDENT, "--recipe", "r.yaml", *typed))
     recipe = workspace.recipe()
     assert (recipe["settings"]["zero_stage"], recipe["settings"]["offload"], recipe["data_loss"]["rows"]) == (
         3,
@@ -149,7 +150,7 @@ def test_a_dropped_row_names_the_fused_loss_and_leaves_the_longest_length(cards)
 def test_the_least_memory_is_enough_and_near_the_need(cards, limit, flags):
     workspace = cards(80)
     workspace.write_rows("rows.jsonl", ONE_LONG_ROW)
-    typed = ["--keep", "max_length", *WITHOUT_SAVERS, *command(MODEL, "rows.jsonl", 1, 1, *flags)]
+    typed = ["--keep", "max_length", *WITHOUT_SAVERS, *RESIDENT, *command(MODEL, "rows.jsonl", 1, 1, *flags)]
     named = re.search(r"no data, is ([\d.]+) GiB", workspace.guarded("--memory-limit", limit, *typed).stderr)[1]
     trains_once(workspace, "--memory-limit", f"{named}GiB", *typed)
     assert float(named) * GIB <= 1.1 * workspace.peak()
@@ -159,10 +160,10 @@ def test_the_least_memory_is_enough_and_near_the_need(cards, limit, flags):
 def test_a_model_that_cannot_load_is_told_a_size_that_does(cards):
     workspace = cards(80)
     workspace.write_rows("rows.jsonl", MIXED[:8])
-    result = workspace.guarded("--memory-limit", "12GiB", *command(MODEL, "rows.jsonl", 1, 1))
+    result = workspace.guarded("--memory-limit", "12GiB", *RESIDENT, *command(MODEL, "rows.jsonl", 1, 1))
     assert result.returncode == 123
     assert "its weights take 14.19 GiB" in result.stderr
     (log,) = workspace.folder.glob(".swiftguard/runs/*/launch-*.log")
     assert "(the device holds 11.34 GiB)" in workspace.guarded("diagnose", log).stdout
     enough = re.search(r"about (\d+) GiB for each device would do", result.stderr)[1]
-    trains_once(workspace, "--memory-limit", f"{enough}GiB", *command(MODEL, "rows.jsonl", 1, 1))
+    trains_once(workspace, "--memory-limit", f"{enough}GiB", *RESIDENT, *command(MODEL, "rows.jsonl", 1, 1))

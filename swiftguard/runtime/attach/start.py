@@ -20,7 +20,7 @@ from ..check.rollouts import RolloutChecker
 from ..check.rules import by_rule, why_flags_differ
 from ..offload import streamers
 from ..patches import around, replaced
-from ..plan import allocator, heap
+from ..plan import allocator, heap, meters
 from ..plan.rehearsal import Rehearsal
 from ..redo import oom
 from ..redo.reach import of_everything
@@ -58,6 +58,8 @@ from .sigterm import Sigterm
 from .stopping import Stopper, take_up
 from .training import TrainingGuard
 from .trials import Recover, Trials
+
+_FULL = 128 << 20  # bytes that a device has left
 
 
 class Start:
@@ -152,10 +154,14 @@ class Start:
         why_irreversible = self._adapter.why_irreversible()
         with contextlib.ExitStack() as rehearsing:
             snapshot = None
+            stage = ""
             try:
                 if self._hooks.is_trial:
                     begin_callbacks()  # one that objects to a trial's arguments may well accept the real run's
+                # A model that leaves no room for a few samples of its weights leaves none for a step.
+                stage = "load" if meters.room(self._trainer.args.device) < _FULL else ""
                 snapshot = None if why_irreversible else rehearsing.enter_context(self._undone())
+                stage = ""
                 if config.turns_allocator:
                     allocator.turn_on(self._trainer)
                 stepper = self._comparer.observer.stepper
@@ -169,7 +175,7 @@ class Start:
                 trials = self._trials(self._rehearsal, self._channel.send, self._hooks.gpu_limit, recover)
                 self._channel.send(surveyed)
             except Exception as error:
-                self._channel.send(self._recover(None if ranks.are_several() else snapshot, error, ""))
+                self._channel.send(self._recover(None if ranks.are_several() else snapshot, error, stage))
             while isinstance(request := self._channel.receive(), Search):
                 self._channel.send(trials.answer(request, surveyed.survey, self._allowed))
         assert isinstance(request, Train)
