@@ -211,7 +211,8 @@ def _numbers(entry):
 
 
 def each(kind):
-    cases = [(trainer, name) for trainer, own in kind.items() for name in own]
+    """The trainers take turns, or all workers would wait for the same one's process."""
+    cases = sorted(((trainer, name) for trainer, own in kind.items() for name in own), key=lambda case: case[1])
     marked = []
     for own in cases:
         marks = [pytest.mark.trainer(env=TRAINERS[own[0]][1]), *([] if own in IN_CI else [pytest.mark.extended])]
