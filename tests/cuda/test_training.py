@@ -118,6 +118,7 @@ def test_zero_with_offload(cards, taken_port):
         0,
     )
     assert [trial["kind"] for trial in recipe["trials"]] == ["rehearsal"] * 2
+    succeeded(workspace.plain(*recipe["command"], env=recipe["env"]))  # the guard's comparisons may take more
     assert_peak_holds(workspace)
 
 

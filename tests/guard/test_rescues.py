@@ -143,8 +143,8 @@ def test_a_rank_of_three_is_checked_and_redone_alone_while_ddp_reduces_by_itself
 
 @on("swift4", "vision", extended=["swift4", "vision"])
 def test_a_hundred_rescues_leak_nothing(device, where):
-    env = {"TAKE": " ".join(f"{step}:{'forward' if step % 2 else 'backward'}" for step in range(3, 131))}
-    command = device.sft("even.jsonl", 12, 1, "--max_steps", "130", "--external_plugins", NEIGHBOUR)
+    env = {"TAKE": " ".join(f"{step}:{'forward' if step % 2 else 'backward'}" for step in range(3, 171))}
+    command = device.sft("even.jsonl", 12, 1, "--max_steps", "170", "--external_plugins", NEIGHBOUR)
     result = succeeded(device.guarded("--no-rehearse", *command, env=env | {"TAKE_ALL_BUT_MIB": "10"}))
     assert starts(result) == 1
     assert len(rescues(result)) >= 100

@@ -8,6 +8,7 @@ import pytest
 
 from examples.tiny import rig
 from examples.tiny.rig import succeeded
+from swiftguard.runtime.shared.plan import IN_STEP_SAVERS
 from swiftguard.search.candidates import Candidates
 from swiftguard.store.runs import StateFolder, read_run
 from tests.real.checks import ACCEPTED, LIMIT, NO_CHUNKS, OOM, changed, launches, rows_lost
@@ -37,7 +38,7 @@ def test_large_images(trainer):
 @pytest.mark.trainer(env="vision")
 def test_large_images_with_their_attention_kept(trainer):
     guarded, recipe = run(trainer, "large-images", [*LIMIT, "--keep", "attention"])
-    assert set(changed(recipe)) == {"max_pixels"}
+    assert changed(recipe).keys() - IN_STEP_SAVERS == {"max_pixels"}
     assert recipe["env"]["MAX_PIXELS"] == str(recipe["settings"]["max_pixels"])
     assert rows_lost(recipe) == (0, 16)
     assert launches(recipe) == [("rehearsal", "host_oom"), ("rehearsal", "passed")]
