@@ -5,6 +5,7 @@ TAKE_STEPS steps. All that is free is taken, but for TAKE_ALL_BUT_MIB on the CPU
 `memory.jsonl` gets what the process holds at the end of each step.
 """
 
+import ctypes
 import json
 import os
 import resource
@@ -24,6 +25,17 @@ LIMIT = resource.getrlimit(resource.RLIMIT_DATA)
 # A step that is redone has a script's own state put back. A neighbour is none of that, so it is kept out of reach.
 NOW = threading.Event()
 NOW.until = None
+
+
+class HeapInfo(ctypes.Structure):
+    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in NAMES.split())
+
+
+def on_the_heap():
+    """In use. What malloc keeps free jumps by tens of MiB."""
+    found = ctypes.CFUNCTYPE(HeapInfo)(("mallinfo2", ctypes.CDLL(None)))()
+    return found.uordblks + found.hblkhd
 
 
 class Neighbour(transformers.TrainerCallback):
@@ -62,7 +74,7 @@ class Neighbour(transformers.TrainerCallback):
             NOW.until = None
             self.give_back()
         if IS_MINE:
-            held = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else psutil.Process().memory_info().rss
+            held = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else on_the_heap()
             with open("memory.jsonl", "a") as file:
                 print(json.dumps(held), file=file)
 
