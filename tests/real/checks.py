@@ -1,3 +1,5 @@
+import contextlib
+import random
 import socket
 
 import psutil
@@ -76,9 +78,11 @@ def assert_same_losses(trainer, unlimited, output_dir="out"):
 
 
 def two_ranks():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return {"NPROC_PER_NODE": "2", "MASTER_PORT": str(listener.getsockname()[1])}
+    """The port is below those that the kernel hands out, so no other test's connection takes it in the meantime."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 29_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return {"NPROC_PER_NODE": "2", "MASTER_PORT": str(port)}
 
 
 def processes_in(folder):

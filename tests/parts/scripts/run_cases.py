@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import sys
 import traceback
 
@@ -14,4 +15,5 @@ for module in sys.argv[1:]:
                 results[f"{module}.{name}"] = ""
             except Exception:
                 results[f"{module}.{name}"] = traceback.format_exc()
-print(json.dumps(results))
+print(json.dumps(results), flush=True)
+os._exit(0)  # autograd's thread for a card aborts a Python that ends right after a backward pass
