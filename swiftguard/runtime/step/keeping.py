@@ -68,8 +68,9 @@ def _lent(rows: list[Any], inputs: Any) -> list[Any]:
 def _share(rows: list[Any], inputs: Any) -> None:
     """So that keeping the rows does not hold their images twice."""
     for row, key, place in _places(rows, inputs):
-        if place.of(inputs[key]).equal(row[key]):
-            row[key] = place.of(inputs[key])
+        view = place.of(inputs[key])
+        if view.equal(row[key]):
+            row[key] = view
 
 
 def _places(rows: list[Any], inputs: Any) -> Iterator[tuple[dict[str, Any], str, _Borrowed]]:
