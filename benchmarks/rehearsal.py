@@ -18,11 +18,14 @@ from pathlib import Path
 from examples.tiny import build, rig
 from swiftguard.core import MIB, Mode
 from swiftguard.runtime.shared.cost import divisors
+from swiftguard.runtime.shared.plan import SAVER_FACTS
 from swiftguard.store.runs import StateFolder, read_run
 
 ENV = "peers"
 HEADROOM = 0.10
 SWIFTGUARD = [sys.executable, "-m", "swiftguard"]
+# The exhaustive search has only the batch to turn, and so has swiftguard here.
+ONLY_THE_BATCH = [word for knob in (*SAVER_FACTS, "attention", "checkpointing") for word in ("--keep", knob)]
 LIMITS = (2000, 2300, 2600, 3000, 3500, 4200)
 WORKLOADS = {  # name: rows_per_step, flags
     "logits, one long row": (12, ["--dataset", "late.jsonl"]),
@@ -74,19 +77,14 @@ def sampled_peak(argv, folder, env):
 def guarded(workload, limit, folder, env):
     state = Path(tempfile.mkdtemp(dir=folder))
     argv = command(workload, WORKLOADS[workload][0], state / "out")
-    rig.run(
-        [*SWIFTGUARD, "--memory-limit", f"{limit}MiB", "--state-dir", state, "--keep", "checkpointing", *argv],
-        folder,
-        env,
-    )
+    rig.run([*SWIFTGUARD, "--memory-limit", f"{limit}MiB", "--state-dir", state, *ONLY_THE_BATCH, *argv], folder, env)
     return read_run(StateFolder(state).runs()[-1])
 
 
-def prediction(run):
-    """What the memory model said of the chosen settings before they were confirmed."""
-    chosen = run.verdict.settings
-    confirmations = (own.trial for own in run.outcomes if own.trial.mode is Mode.CONFIRM)
-    return next(trial.predicted for trial in confirmations if trial.settings == chosen)
+def confirmation(run):
+    """Of the chosen settings. The verdict's own peak may be that of a plan for speed, which is only a bound."""
+    confirmations = (own for own in run.outcomes if own.trial.mode is Mode.CONFIRM and not own.trial.plan)
+    return next(own for own in confirmations if own.trial.settings == run.verdict.settings)
 
 
 def accuracy(folder, env, pool):
@@ -111,10 +109,14 @@ def accuracy(folder, env, pool):
             print(f"{name} | {limit} | {run.verdict.status.value}, {run.verdict.evidence}", flush=True)
             continue
         real = peaks[name, chosen]
-        predicted.append(prediction(run) / real - 1)
-        confirmed.append(run.verdict.peak / real - 1)
+        outcome = confirmation(run)
+        confirmed.append(outcome.peak / real - 1)
+        forecast = "none"  # a command that fits as typed is run whole at once
+        if outcome.trial.predicted:
+            predicted.append(outcome.trial.predicted / real - 1)
+            forecast = f"{predicted[-1]:+.1%}"
         agreed += best == chosen
-        figures = f"{real // MIB} | {predicted[-1]:+.1%} | {confirmed[-1]:+.1%} | {run.outcomes[-1].launch - 1}"
+        figures = f"{real // MIB} | {forecast} | {confirmed[-1]:+.1%} | {run.outcomes[-1].launch - 1}"
         print(f"{name} | {limit} | {chosen} | {best} | {figures}", flush=True)
     print(f"{len(cases)} combinations; {ooms} real runs ran out of memory; the exhaustive batch in {agreed}")
     for name, errors in (("predicted", predicted), ("confirmed", confirmed)):
