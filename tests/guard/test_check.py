@@ -76,6 +76,15 @@ def test_such_a_loss_gets_a_saver_that_keeps_its_batch_whole(device, where):
 
 
 @on("swift4")
+def test_a_scripts_own_timers_do_not_keep_its_batch_whole(device, where):
+    command, env = device.script("late.jsonl", 12, 1, *FAST), {"LOSS": "timed"}
+    losses = result_of((device.unlimited(command, env) / "stdout").read_text())["losses"]
+    result = succeeded(device.guarded(*NO_CHUNKS, *command, env=env))
+    assert result_of(result.stdout)["losses"] == pytest.approx(losses, abs=1e-4)
+    assert "batch_size" in changed(device.recipe())
+
+
+@on("swift4")
 @pytest.mark.parametrize(
     ("env", "options", "knobs"),
     [

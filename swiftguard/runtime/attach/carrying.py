@@ -128,7 +128,7 @@ class Carrier:
         for path, entry in read(self._reach()).items():
             is_list = isinstance(entry.value, SEQUENCES)
             is_plain = not is_list or all(len(numbers_in(item)) for item in entry.value)
-            if is_plain and is_the_trainings(path[-1]) and _OF_ONE_LAUNCH.isdisjoint(path):
+            if is_plain and is_the_trainings(path[-1], path[-2]) and _OF_ONE_LAUNCH.isdisjoint(path):
                 found[path] = list(entry.value) if is_list else entry.copy
         return found
 

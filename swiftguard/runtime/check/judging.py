@@ -99,7 +99,7 @@ def judge(
     ]
     slack = _FOR_A_LENGTH * noise.typical + resolution + _LEAST_OF_A_TENSOR
     errors = {}
-    paths = (path for seen in (*typed, *changed) for path in seen.changes if is_the_trainings(path[-1]))
+    paths = (path for seen in (*typed, *changed) for path in seen.changes if is_the_trainings(path[-1], path[-2]))
     for path in dict.fromkeys(paths) if changed[0].batches == 1 else ():
         own, tolerance = _errors(path, typed, changed, rule_for, _LEAST_OF_A_NUMBER * max(1, scale))
         errors[path] = {rule: error for rule, error in own.items() if error <= tolerance + slack}

@@ -20,15 +20,18 @@ KEPT = "as they are"
 _PADDED = "with the padding that pieces leave out"
 MOST_ELEMENTS = 4096  # a larger tensor is no metric, and is only compared
 _MOST_LISTED = 16  # numbers in a list that changes otherwise than by growing
+_CLOCK = "timers?|timings?|stopwatch|elapsed|seconds"
 _OF_THE_MACHINE = re.compile(
-    r"(?i)(?!.*(loss|acc|bank))(.*[^a-z])?((run)?time(r|stamp)?|elapsed|seconds|per_sec\w*|speed|mem(ory)?|vram)(?![a-z])"
+    rf"(?i)(?!.*(loss|acc|bank))(.*[^a-z])?({_CLOCK}|(run)?time(stamp)?|per_sec\w*|speed|mem(ory)?|vram)(?![a-z])"
 )
+# Fewer words, and only at the name's end, since a `time_embedding` or a `memory` may hold what is learnt.
+_HOLDS_TIMES = re.compile(rf"(?i)(.*[^a-z])?({_CLOCK})")
 _LEAVES = (torch.Tensor, np.ndarray, *SEQUENCES, tuple, set, *GENERATORS)
 
 
-def is_the_trainings(name: Any) -> bool:
+def is_the_trainings(name: Any, holder: Any = "") -> bool:
     """Times and sizes in memory differ from run to run anyway."""
-    return not _OF_THE_MACHINE.match(str(name))
+    return not (_OF_THE_MACHINE.match(str(name)) or _HOLDS_TIMES.fullmatch(str(holder)))
 
 
 def numbers_in(value: Any) -> list[float]:

@@ -1,5 +1,6 @@
 """A Trainer script with a choice of losses. Everything that it logs or counts is printed at its end."""
 
+import collections
 import importlib
 import json
 import os
@@ -10,6 +11,7 @@ from transformers import HfArgumentParser, Trainer, TrainingArguments
 
 noise = torch.Generator().manual_seed(0)
 calls = []
+timers = collections.Counter()
 
 
 def plain_mean(self, model, inputs, return_outputs=False, num_items_in_batch=None):
@@ -27,6 +29,12 @@ def in_batch(self, model, inputs, return_outputs=False, num_items_in_batch=None)
 def noisy(self, model, inputs, return_outputs=False, num_items_in_batch=None):
     calls.append(len(inputs["input_ids"]))
     return model(**inputs, num_items_in_batch=num_items_in_batch).loss * (1 + torch.rand((), generator=noise))
+
+
+def timed(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+    """By a clock with no noise, under which no rule makes the pieces as fast as their batch."""
+    timers["forward"] += 1 + len(inputs["input_ids"]) ** 0.5
+    return model(**inputs, num_items_in_batch=num_items_in_batch).loss
 
 
 if __name__ == "__main__":
