@@ -12,7 +12,7 @@ from swiftguard.core import Meeting
 from swiftguard.nodes import links, server
 from swiftguard.nodes.store import NoStore, SocketStore
 from tests.fakes.machine import wait_until
-from tests.fakes.nodes import free_ports
+from tests.ports import free_ports
 
 KEY = b"the job's key"
 

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from tests.fakes.nodes import free_ports
+from tests.ports import free_ports
 from tests.preemption.jobs import Job
 from tests.real.checks import processes_in
 

@@ -1,11 +1,8 @@
-import contextlib
-import random
-import socket
-
 import psutil
 import pytest
 
 from examples.tiny import rig
+from tests.ports import free_ports
 
 LIMIT = ["--memory-limit", "2600MiB", "--recipe", "r.yaml"]
 WARM_MIB = 1500  # leaves a step as much, since a warm process reserves a GiB less
@@ -78,11 +75,7 @@ def assert_same_losses(trainer, unlimited, output_dir="out"):
 
 
 def two_ranks():
-    """The port is below those that the kernel hands out, so no other test's connection takes it in the meantime."""
-    while True:
-        port = random.SystemRandom().randrange(10_000, 29_000)
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return {"NPROC_PER_NODE": "2", "MASTER_PORT": str(port)}
+    return {"NPROC_PER_NODE": "2", "MASTER_PORT": str(free_ports())}
 
 
 def processes_in(folder):

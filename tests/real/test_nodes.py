@@ -6,8 +6,8 @@ import pytest
 
 from examples.tiny import rig
 from tests.conftest import Trainer
-from tests.fakes.nodes import free_ports
 from tests.guard.checks import zero_flags
+from tests.ports import free_ports
 from tests.real.checks import (
     ACCEPTED,
     CPU_DEEPSPEED,

@@ -112,7 +112,7 @@ def test_a_late_oom_is_averted_in_one_launch_and_the_exported_config_finishes_al
     recipe = trainer.recipe()
     assert (recipe["framework"], recipe["trainer"]) == ("hf-trainer", NAMES[name])
     assert set(changed(recipe)) == {"batch_size", "grad_accum"}
-    assert recipe["guard"] == {"steps_split": 12 if recipe["plan"].get("regroups") else 1, "steps_redone": 0}
+    assert recipe["guard"] == {"steps_split": 12 if name == "llamafactory" else 1, "steps_redone": 0}
     assert (tmp_path / "c.yaml").read_text() == typed
     number, line = next(pair for pair in enumerate(typed.splitlines(), 1) if pair[1].endswith("batch_size: 12"))
     edit = f"line {number}: {line.removesuffix('12')}{recipe['settings']['batch_size']}\n"

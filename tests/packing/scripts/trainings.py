@@ -9,7 +9,6 @@ import json
 import os
 import random
 import runpy
-import socket
 import sys
 import traceback
 from dataclasses import replace
@@ -26,6 +25,7 @@ from swiftguard.runtime.patches import wrap
 from swiftguard.runtime.shared.plan import Budget, Plan
 from swiftguard.runtime.shared.protocol import Guard, Hooks
 from swiftguard.runtime.step.batches import Batch
+from tests.ports import free_ports
 
 HOME = Path.cwd()
 STEPS = 3
@@ -209,9 +209,7 @@ def in_a_fork(training, way, variables):
 
 
 def two_ranks():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        shared = {"MASTER_PORT": str(listener.getsockname()[1]), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    shared = {"MASTER_PORT": str(free_ports()), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     return [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
 
 

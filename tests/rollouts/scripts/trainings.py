@@ -10,7 +10,6 @@ import json
 import os
 import resource
 import signal
-import socket
 import sys
 import threading
 import traceback
@@ -30,6 +29,7 @@ from swiftguard.runtime.attach.hooks import Attachment
 from swiftguard.runtime.shared.plan import Plan
 from swiftguard.runtime.shared.protocol import Guard, Hooks
 from swiftguard.runtime.weights import models_of
+from tests.ports import free_ports
 
 TINY = os.path.abspath("tiny")
 TEACHER = os.path.abspath("teacher")
@@ -212,8 +212,7 @@ def join(rank, port, zero):
 def in_forks(folder, is_guarded, ranks=1, zero=0, **options):
     """As under torchrun, the first rank that fails ends the other."""
     folder.mkdir(parents=True)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = str(listener.getsockname()[1])
+    port = str(free_ports())
     running = set()
     for rank in range(ranks):
         if child := os.fork():

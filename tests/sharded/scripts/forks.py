@@ -15,7 +15,6 @@ import logging
 import os
 import random
 import signal
-import socket
 import sys
 import threading
 import time
@@ -41,6 +40,7 @@ from swiftguard.runtime import ranks
 from swiftguard.runtime.attach import start  # noqa: F401  # so that no fork compiles it
 from swiftguard.runtime.redo import drain, shards
 from swiftguard.runtime.shared.knobs import KNOBS
+from tests.ports import free_ports
 
 LONGEST = 100  # tokens of a row. The rows that the check shortens are well under half of that
 KEEP_ALL = list(KNOBS)
@@ -286,9 +286,7 @@ def train(case):
 
 def launch(case, number):
     """Whether all ranks have ended well. As under torchrun, the first that fails ends the others."""
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
+    port = free_ports()
     running = set()
     for rank in range(case.ranks):
         if pid := os.fork():
