@@ -82,9 +82,15 @@ def guarded(workload, limit, folder, env):
 
 
 def confirmation(run):
-    """Of the chosen settings. The verdict's own peak may be that of a plan for speed, which is only a bound."""
-    confirmations = (own for own in run.outcomes if own.trial.mode is Mode.CONFIRM and not own.trial.plan)
-    return next(own for own in confirmations if own.trial.settings == run.verdict.settings)
+    """Of the settings that the training began with. The verdict's peak may be a plan's, which is only a bound."""
+    first = next(own.trial.settings for own in run.outcomes if own.trial.mode is Mode.REAL)
+    return next(own for own in run.outcomes if own.trial.mode is Mode.CONFIRM and own.trial.settings == first)
+
+
+def has_run_out(run):
+    """In the training itself, whether the step was redone or the launch."""
+    is_redone = bool(run.verdict.tally and run.verdict.tally.redone)
+    return is_redone or any(own.trial.mode is Mode.REAL and own.failure for own in run.outcomes)
 
 
 def accuracy(folder, env, pool):
@@ -103,13 +109,16 @@ def accuracy(folder, env, pool):
             for n in divisors(rows_per_step)
             if peaks[name, n] <= limit * MIB * (1 if n == rows_per_step else 1 - HEADROOM)
         )
-        best, chosen = next(fitting, 1), run.verdict.settings.batch_size
-        ooms += any(outcome.trial.mode is Mode.REAL and outcome.failure for outcome in run.outcomes)
-        if run.exit_code or run.verdict.evidence != "worst-case":
-            print(f"{name} | {limit} | {run.verdict.status.value}, {run.verdict.evidence}", flush=True)
+        best = next(fitting, 1)
+        is_short = has_run_out(run)
+        ooms += is_short
+        if is_short or run.exit_code or run.verdict.evidence != "worst-case":
+            why = "after an OOM" if is_short else run.verdict.evidence
+            print(f"{name} | {limit} | {run.verdict.status.value}, {why}", flush=True)
             continue
-        real = peaks[name, chosen]
         outcome = confirmation(run)
+        chosen = outcome.trial.settings.batch_size
+        real = peaks[name, chosen]
         confirmed.append(outcome.peak / real - 1)
         forecast = "none"  # a command that fits as typed is run whole at once
         if outcome.trial.predicted:
