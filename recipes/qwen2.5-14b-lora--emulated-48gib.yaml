@@ -4,16 +4,10 @@ command: [swift, sft, --model, Qwen/Qwen2.5-14B, --model_type, qwen2, --template
   'false', --report_to, none, --dataloader_num_workers, '0', --tuner_type, lora, --torch_dtype, bfloat16, --dataset,
   train.jsonl, --max_length, '8192', --num_train_epochs, '1', --output_dir, out, --per_device_train_batch_size,
   '1', --gradient_accumulation_steps, '16']
-env: {PYTORCH_CUDA_ALLOC_CONF: 'expandable_segments:True', PYTORCH_ALLOC_CONF: 'expandable_segments:True', PYTHONPATH: 'recipe.files/plan-3f22aa38'}
+env: {PYTORCH_CUDA_ALLOC_CONF: 'expandable_segments:True', PYTORCH_ALLOC_CONF: 'expandable_segments:True', PYTHONPATH: recipe.files/plan-b28e956c}
 workdir: .
 plan:
-  costs:
-  - {tokens: 8181, attention: 66928761, logits: 8181, pixels: 0, vision_attention: 0}
-  overhead: 512
-  regroups: true
-  weighting: scaled
   savers: {chunked_loss: 0}
-  chunk: 768
 framework: ms-swift
 trainer: ms-swift
 world_size: 1
@@ -23,7 +17,8 @@ original: {batch_size: 4, grad_accum: 4, eval_batch_size: 1, max_length: 8192, m
 settings: {batch_size: 1, grad_accum: 16, eval_batch_size: 1, max_length: 8192, max_pixels: null, checkpointing: true,
   zero_stage: 0, expandable_segments: true, chunked_loss: true}
 evidence: worst-case
-checked: {batch_size: 'not measured: the card was emulated', chunked_loss: 'not measured: the card was emulated'}
+checked: {batch_size: 'not measured: the typed gradient does not follow the loss', chunked_loss: 'not measured:
+    the typed gradient does not follow the loss'}
 memory: {peak_gib: 35.81, limit_gib: 47.47}
 data_loss: {rows: 0, of: 64, tokens: 0, of_tokens: 51414}
 peak_parts_gib: {weights: 27.64, gradients: 0.13, optimizer: 0.26, activations: 7.27, logits: 0.0, runtime: 0.52}
@@ -31,7 +26,7 @@ hardware:
 - {name: Emulated GPU 48GiB, memory_gib: 48.0}
 versions: {python: 3.11.7, accelerate: 1.16.0, ms-swift: 4.6.0, peft: 0.20.0, qwen-vl-utils: 0.0.14, torch: 2.14.1,
   transformers: 5.19.0, trl: 0.29.1, swiftguard: 0.2.0}
-date: '2027-01-04T11:12:48+00:00'
+date: '2027-01-04T19:41:39+00:00'
 trials:
 - launch: 1
   kind: rehearsal
@@ -39,5 +34,5 @@ trials:
   result: gpu_oom
   phase: forward
   peak_gib: 39.09
-  rungs: 14
-  seconds: 34.1
+  rungs: 9
+  seconds: 15.8

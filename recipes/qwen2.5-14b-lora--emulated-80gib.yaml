@@ -15,7 +15,7 @@ original: {batch_size: 4, grad_accum: 4, eval_batch_size: 1, max_length: 8192, m
 settings: {batch_size: 2, grad_accum: 8, eval_batch_size: 1, max_length: 8192, max_pixels: null, checkpointing: true,
   zero_stage: 0, expandable_segments: true}
 evidence: worst-case
-checked: {batch_size: 'not measured: the card was emulated'}
+checked: {batch_size: 'not measured: the typed gradient does not follow the loss'}
 memory: {peak_gib: 63.43, limit_gib: 79.11}
 data_loss: {rows: 0, of: 64, tokens: 0, of_tokens: 51414}
 peak_parts_gib: {weights: 27.64, gradients: 0.13, optimizer: 0.26, activations: 8.15, logits: 26.73, runtime: 0.52}
@@ -23,7 +23,7 @@ hardware:
 - {name: Emulated GPU 80GiB, memory_gib: 80.0}
 versions: {python: 3.11.7, accelerate: 1.16.0, ms-swift: 4.6.0, peft: 0.20.0, qwen-vl-utils: 0.0.14, torch: 2.14.1,
   transformers: 5.19.0, trl: 0.29.1, swiftguard: 0.2.0}
-date: '2027-01-04T11:13:59+00:00'
+date: '2027-01-04T19:42:22+00:00'
 trials:
 - launch: 1
   kind: rehearsal
@@ -32,4 +32,4 @@ trials:
   phase: loss
   peak_gib: 63.43
   rungs: 6
-  seconds: 17.4
+  seconds: 15.0

@@ -23,7 +23,7 @@ hardware:
 - {name: Emulated GPU 80GiB, memory_gib: 80.0}
 versions: {python: 3.11.7, accelerate: 1.16.0, ms-swift: 4.6.0, peft: 0.20.0, qwen-vl-utils: 0.0.14, torch: 2.14.1,
   transformers: 5.19.0, trl: 0.29.1, swiftguard: 0.2.0}
-date: '2027-01-04T11:11:52+00:00'
+date: '2027-01-04T19:41:12+00:00'
 trials:
 - launch: 1
   kind: rehearsal
@@ -31,4 +31,4 @@ trials:
   result: passed
   peak_gib: 76.65
   rungs: 1
-  seconds: 20.1
+  seconds: 17.1

@@ -4,7 +4,7 @@ command: [swift, rlhf, --rlhf_type, dpo, --model, ./tiny, --model_type, llama, -
   --check_model, 'false', --torch_dtype, float32, --report_to, none, --dataloader_num_workers, '0', --num_train_epochs,
   '1', --output_dir, out, --dataset, pairs.jsonl, --per_device_train_batch_size, '8', --gradient_accumulation_steps,
   '1', --use_cpu, 'true']
-env: {CUDA_VISIBLE_DEVICES: '', PYTHONPATH: 'recipe.files/plan-be2efe6e'}
+env: {CUDA_VISIBLE_DEVICES: '', PYTHONPATH: recipe.files/plan-e4573017}
 workdir: .
 plan:
   costs:
@@ -13,7 +13,8 @@ plan:
   weighting: rows
   packing: true
   savers: {chunked_loss: 0, lean_adapters: 0}
-  spared: {all_up_to: 3775, none_from: 3775}
+  chunk: 128
+  spared: {all_up_to: 2313, none_from: 2313}
 framework: ms-swift
 trainer: ms-swift
 world_size: 1
@@ -31,7 +32,7 @@ hardware:
 - {name: CPU (x86_64), memory_gib: 23.54}
 versions: {python: 3.11.7, accelerate: 1.16.0, deepspeed: 0.20.3, ms-swift: 4.6.0, peft: 0.20.0, torch: 2.13.0+cpu,
   transformers: 5.19.0, trl: 0.29.1, swiftguard: 0.2.0}
-date: '2027-01-04T11:08:38+00:00'
+date: '2027-01-04T19:39:27+00:00'
 trials:
 - launch: 1
   kind: rehearsal
@@ -39,5 +40,5 @@ trials:
   result: host_oom
   phase: forward
   peak_gib: 2.01
-  rungs: 8
-  seconds: 82.2
+  rungs: 7
+  seconds: 36.4

@@ -4,7 +4,7 @@ command: [swift, sft, --model, ./tiny, --model_type, llama, --template, qwen, --
   --torch_dtype, float32, --report_to, none, --dataloader_num_workers, '0', --num_train_epochs, '1', --output_dir,
   out, --dataset, late.jsonl, --per_device_train_batch_size, '2', --gradient_accumulation_steps, '6', --use_cpu,
   'true']
-env: {CUDA_VISIBLE_DEVICES: '', PYTHONPATH: 'recipe.files/plan-579c3d3e'}
+env: {CUDA_VISIBLE_DEVICES: '', PYTHONPATH: recipe.files/plan-781d2ce4}
 workdir: .
 plan:
   costs:
@@ -14,7 +14,8 @@ plan:
   weighting: scaled
   packing: true
   savers: {chunked_loss: 0, lean_adapters: 0}
-  spared: {all_up_to: 3492, none_from: 3492}
+  chunk: 128
+  spared: {all_up_to: 1729, none_from: 1729}
 framework: ms-swift
 trainer: ms-swift
 world_size: 1
@@ -25,20 +26,20 @@ settings: {batch_size: 2, grad_accum: 6, eval_batch_size: 1, max_length: null, m
   zero_stage: 0}
 evidence: worst-case
 checked: {batch_size: 1.8e-07, chunked_loss: 7.5e-07, lean_adapters: 2.3e-07, packing: 3.0e-07, spared_layers: 2.3e-07}
-memory: {peak_gib: 2.14, limit_gib: 2.54}
-data_loss: {rows: 0, of: 144, tokens: 0, of_tokens: 2667}
-peak_parts_gib: {weights: 0.02, gradients: 0.0, optimizer: 0.0, activations: 0.0, logits: 0.53, runtime: 1.59}
+memory: {peak_gib: 2.2, limit_gib: 2.54}
+data_loss: {rows: 0, of: 144, tokens: 0, of_tokens: 2658}
+peak_parts_gib: {weights: 0.02, gradients: 0.0, optimizer: 0.0, activations: 0.0, logits: 0.53, runtime: 1.65}
 hardware:
 - {name: CPU (x86_64), memory_gib: 23.54}
 versions: {python: 3.11.7, accelerate: 1.16.0, deepspeed: 0.20.3, ms-swift: 4.6.0, peft: 0.20.0, torch: 2.13.0+cpu,
   transformers: 5.19.0, trl: 0.29.1, swiftguard: 0.2.0}
-date: '2027-01-04T11:08:15+00:00'
+date: '2027-01-04T19:39:22+00:00'
 trials:
 - launch: 1
   kind: rehearsal
   changes: {}
   result: host_oom
   phase: forward
-  peak_gib: 2.14
+  peak_gib: 2.2
   rungs: 7
-  seconds: 58.4
+  seconds: 31.5
