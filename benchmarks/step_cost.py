@@ -1,4 +1,7 @@
-"""What the guard adds to a step that needs no help. Two runs differ by more than that, so it is timed within one."""
+"""What the guard adds to a step. Two runs differ by more than that, so it is timed within one.
+
+The timer is a callback, so each step of the run that gets a plan is also compared, as under any callback of a user's.
+"""
 
 import json
 from dataclasses import replace
@@ -25,5 +28,5 @@ def compare(pool, results):
         count, step, guard = results.get(f"{name}, cost of a step", timed_steps, name).values()
         return name, count, f"{step * 1000:.0f} ms", f"{guard * 1000:.2f} ms", f"{guard / step:.2%}"
 
-    print("\n### A step that needs no help\n")
+    print("\n### What the guard adds to a step\n")
     print_table(COLUMNS, pool.map(row, ("fits", "late OOM")))
