@@ -134,6 +134,7 @@ for trainer in (SWIFT, OLD_SWIFT, OLD_TRL):
     IN_SLICES[trainer]["grpo-vllm"] = {**IN_SLICES[trainer]["grpo"], "vllm": True}
 for trainer in (SWIFT, OLD_SWIFT):
     REDONE[trainer]["gkd-taken-vllm"] = {**REDONE[trainer]["gkd-taken"], "vllm": True}
+PADDED_PIECES = {trainer: {"pieces-padded": {**SPLIT, "packs": False}} for trainer in (SWIFT, NEW_TRL)}
 SHARED_PIECES = {
     trainer: {f"pieces-stage{stage}": {**SPLIT, "ranks": 2, "zero": stage} for stage in (0, 2, 3)}
     for trainer in TRAINERS
@@ -159,7 +160,8 @@ REHEARSED_IN_VAIN = {
     SWIFT: {f"{name}-too-far": {**case, "savers": [], "lora_dropout": 0.3} for name, case in REHEARSED[SWIFT].items()}
 }
 
-KINDS = (REHEARSED, REHEARSED_IN_VAIN, IN_SLICES, REDONE, FITTING, IN_PIECES, SHARED_PIECES, NEVER_IN_PIECES)
+IN_ANY_PIECES = (IN_PIECES, PADDED_PIECES, SHARED_PIECES)
+KINDS = (REHEARSED, REHEARSED_IN_VAIN, IN_SLICES, REDONE, FITTING, *IN_ANY_PIECES, NEVER_IN_PIECES)
 IN_CI = {(SWIFT, "grpo-adapter-off"), (SWIFT, "gkd-taken"), (SWIFT, "grpo-may-grow")}
 
 
@@ -277,6 +279,14 @@ def test_pieces_give_the_typed_gradient_and_the_typed_log(pair):
     pair.assert_same_training(1e-4)
     assert any(tally.split for tally in pair.events(Tally))
     assert pair.has_packed()
+
+
+@each(PADDED_PIECES)
+def test_packing_that_is_kept_off_is_neither_checked_nor_run(pair):
+    pair.assert_same_training(1e-4)
+    assert any(tally.split for tally in pair.events(Tally))
+    assert not pair.has_packed()
+    assert "packing" not in pair.events(Check)[0].differences
 
 
 @each(SHARED_PIECES)

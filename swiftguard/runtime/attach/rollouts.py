@@ -49,7 +49,7 @@ class RolloutGuard:
         # Nothing is compared later, so the check's word is the last, also where it could measure nothing.
         course.refuse({name: reasons[name] for name in course.plan.switches if reasons.get(name)})
         course.plan = replace(course.plan, weighting=weighting if guard and guard.may_split else None)
-        self._packs = packs and guard is not None and guard.packs_rollouts
+        self._packs = packs
         offered = [knobs for knobs in (guard.savers if guard else ()) if all(reasons.get(own) == "" for own in knobs)]
         # Slices come before pieces: they serve the passes without a gradient too, and draw no other random numbers.
         self._before_pieces = Switches(adapter, [knobs for knobs in offered if "chunked_loss" in knobs])

@@ -269,14 +269,16 @@ class Start:
             return
         generates = adapter.has_guarded_rollouts()
         typed = Plan(checkpointing=plan.checkpointing).without(["checkpointing"])
-        checker = RolloutChecker(self._comparer) if generates else Checker(self._comparer, typed)
+        guard = self._orders.guard_of(self._trainer)
+        may_pack = bool(guard and guard.packs_rollouts)
+        checker = RolloutChecker(self._comparer, may_pack=may_pack) if generates else Checker(self._comparer, typed)
         self._checker = checker
 
         def check() -> Check:
             found = checker.check(rows)
             if eval_rows is not None and not (found.inconclusive or generates):
-                guard = EvaluationGuard(Course(adapter, self._reporter, None, Plan(), found))
-                reasons = ranks.from_all(guard.why_whole(eval_rows))
+                evaluation = EvaluationGuard(Course(adapter, self._reporter, None, Plan(), found))
+                reasons = ranks.from_all(evaluation.why_whole(eval_rows))
                 found = replace(found, why_evaluation_whole=next(filter(None, reasons), None))
             return found
 

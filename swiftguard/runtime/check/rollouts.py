@@ -29,8 +29,9 @@ _WEIGHTINGS = ("scaled", "rows")
 
 
 class RolloutChecker(Checker):
-    def __init__(self, comparer: Comparer) -> None:
+    def __init__(self, comparer: Comparer, *, may_pack: bool) -> None:
         super().__init__(comparer, Plan())
+        self._may_pack = may_pack
         self._step = step_of(self._trainer)
         # How they run. The supervisor keeps to flags, since a real micro-batch may be one that cannot be cut.
         self.pieces = Plan()
@@ -74,7 +75,7 @@ class RolloutChecker(Checker):
             found = self._comparer.compare(typed, pieces, is_hasty=True)
             if not found.objection:
                 self.pieces = plan
-                return {"pieces": found.difference, **self._pack_pieces(batch, typed)}
+                return {"pieces": found.difference, **(self._pack_pieces(batch, typed) if self._may_pack else {})}
         return {}
 
     def _pack_pieces(self, batch: Batch, typed: Side) -> dict[str, float]:

@@ -154,7 +154,9 @@ def in_trl(method, options, run):
     run(trainer)
 
 
-def train(is_guarded, method, longest, short=None, room=None, savers=("chunked_loss",), samples=False, **options):
+def train(
+    is_guarded, method, longest, short=None, room=None, savers=("chunked_loss",), samples=False, packs=True, **options
+):
     """`short` says when memory is, and `room` how many MiB are left. With `samples`, the model really generates.
 
     Completions have `longest` tokens. The option `allowed` is the trainer's limit, where that is more.
@@ -175,7 +177,8 @@ def train(is_guarded, method, longest, short=None, room=None, savers=("chunked_l
             model.get_input_embeddings().register_forward_pre_hook(before_a_pass)
         if is_guarded:
             guard = Guard(True, True, tuple({name: True} for name in savers), "saved", plan=SMALL_SLICES)
-            Attachment(Hooks(channel=os.getcwd())).guard(trainer, replace(guard, rehearses_rollouts=True))
+            guard = replace(guard, rehearses_rollouts=True, packs_rollouts=packs)
+            Attachment(Hooks(channel=os.getcwd())).guard(trainer, guard)
         if APART.short == "from the start":
             leave(room)
         trainer.train()
