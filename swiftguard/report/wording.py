@@ -9,11 +9,10 @@ from dataclasses import asdict
 from math import isqrt
 
 from swiftguard.core import Command, DataLoss, Failure, Job, Kind, Mode, Policy
-from swiftguard.runtime.shared.knobs import SAVERS, Settings
+from swiftguard.runtime.shared.knobs import SAVERS, SCALING_KNOBS, Settings
 from swiftguard.runtime.shared.losses import loses_rows
 from swiftguard.runtime.shared.plan import Plan
 from swiftguard.runtime.shared.protocol import Parts, Tally
-from swiftguard.search.candidates import SCALING_KNOBS
 from swiftguard.units import format_size
 
 _users_folder = os.curdir

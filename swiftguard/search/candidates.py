@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from swiftguard.core import Job, Policy, Trial
 from swiftguard.runtime.shared.cost import divisors, eval_sizes
-from swiftguard.runtime.shared.knobs import KNOBS, Settings
+from swiftguard.runtime.shared.knobs import KNOBS, SCALING_KNOBS, Settings
 
 Found = Trial | Settings | None  # the trial to run next, the settings that were settled on, or nothing
 
@@ -19,7 +19,6 @@ SWITCHES = [
     if (knob.on or getattr(Settings, name) is False)
     and name not in ("expandable_segments", "streamed_layers", "offload")
 ]
-SCALING_KNOBS = ("max_pixels", "max_frames")  # they keep every example and label
 _BEFORE_SHARDING = [name for name in takewhile(lambda name: name != "zero_stage", KNOBS) if name in SWITCHES]
 _SETUP_SWITCHES = [name for name in SWITCHES if KNOBS[name].needs_restart or name not in _BEFORE_SHARDING]
 

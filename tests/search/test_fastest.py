@@ -9,7 +9,7 @@ from swiftguard.core import GIB, MIB, Mode, Policy, Status
 from swiftguard.runtime.shared.knobs import Settings
 from swiftguard.runtime.shared.protocol import Row
 from tests.search.executor import search
-from tests.search.simulation import World, job_of
+from tests.search.simulation import FRAMES, PER_TOKEN, QWEN, World, job_of
 
 OFFERS = ("chunked_loss", "lean_adapters", "fused_layers", "packing", "spared_layers", "tiled_mlp")
 
@@ -121,3 +121,15 @@ def test_the_savers_meet_the_long_row_before_a_launch_is_spent_on_sharding():
     assert found.verdict.settings.chunked_loss
     assert not found.verdict.settings.offload
     assert found.launches == 1
+
+
+@pytest.mark.parametrize("survives_oom", [True, False])
+@pytest.mark.parametrize("pictures", [{"images": {7: 16_000 * PER_TOKEN}}, {"videos": {7: 200}}])
+def test_only_the_launch_that_will_train_on_smaller_pictures_plans_for_speed(pictures, survives_oom):
+    settings = Settings(checkpointing=True)
+    job = job_of(settings, offers=OFFERS, pixel_control=QWEN, frame_control=FRAMES)
+    world = World(job, [100] * 40, per_pair=40_000, has_fast_parts=True, survives_oom=survives_oom, **pictures)
+    found = search(world, Policy())
+    assert found.verdict.settings.data_limits != settings.data_limits
+    assert found.verdict.plan.packing
+    assert {outcome.launch for outcome in found.outcomes if outcome.trial.mode is Mode.FAST} == {found.launches}

@@ -11,7 +11,7 @@ from itertools import product
 from typing import Callable, Collection, Optional, Sequence
 
 from ..shared.cost import cost_of
-from ..shared.knobs import DATA_KNOBS, Saves, Settings
+from ..shared.knobs import DATA_KNOBS, SCALING_KNOBS, Saves, Settings
 from ..shared.plan import SLOW_SAVERS, Budget, Plan
 from ..shared.protocol import Survey
 from ..shared.search import NO_BATCH, Finding, Mode, Need, Reading, Search, Trial
@@ -96,6 +96,8 @@ class Planner:
         settings, original = finding.settings, self._search.original
         if settings is None or finding.peak is None:
             return finding
+        if any(knob in SCALING_KNOBS for knob in settings.changes_from(finding.asked)):
+            return finding  # a further launch is rehearsed with these caps, and plans for itself
         is_as_typed = replace(settings, eval_batch_size=original.eval_batch_size).trains_like(original)
         streams = self._may_be_fast and settings.streamed_layers and self._survey.resident_sizes
         if (is_as_typed and not self._search.policy.fastest) or not (self._parts or streams):

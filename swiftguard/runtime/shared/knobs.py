@@ -236,5 +236,6 @@ def _are_modelled_alike(ours: Settings, theirs: Settings, where: Saves) -> bool:
 _ROWS = [Knob(row.name, **row.metadata) for row in fields(Settings)]
 KNOBS: Mapping[str, Knob] = {row.name: row for row in sorted(_ROWS, key=lambda row: (row.tier, row.place))}
 DATA_KNOBS = tuple(name for name, row in KNOBS.items() if row.tier is Tier.CHANGES_DATA)
+SCALING_KNOBS = ("max_pixels", "max_frames")  # they keep every example and label
 SAVERS = tuple(name for name, row in KNOBS.items() if row.is_saver)
 MODEL_KNOBS = tuple(name for name, row in KNOBS.items() if row.changes_memory_model)
