@@ -133,3 +133,13 @@ def test_only_the_launch_that_will_train_on_smaller_pictures_plans_for_speed(pic
     assert found.verdict.settings.data_limits != settings.data_limits
     assert found.verdict.plan.packing
     assert {outcome.launch for outcome in found.outcomes if outcome.trial.mode is Mode.FAST} == {found.launches}
+
+
+@pytest.mark.parametrize(("speed_takes", "has_a_plan"), [(1.005, True), (1.1, False)])
+def test_a_row_that_fills_the_room_does_not_lose_the_plan_to_noise(speed_takes, has_a_plan):
+    job = job_of(Settings(4, 1, checkpointing=True), offers=("packing", "spared_layers"))
+    facts = {"has_fast_parts": True, "survives_oom": True, "per_logit": 0, "savers": ("checkpointing",)}
+    world = World(job, [100] * 39 + [36_500], per_token=4 * MIB, speed_takes=speed_takes, **facts)
+    found = search(world, Policy())
+    assert 0.9 * world.limit < found.proof.peak < 0.98 * world.limit
+    assert bool(found.verdict.plan) == has_a_plan

@@ -11,7 +11,7 @@ from ..shared.knobs import Settings
 from ..shared.plan import CHUNK, Budget, Plan
 from ..shared.protocol import Batch, Row
 from ..shared.search import MeasureRequest, Mode, Reading, Trial
-from .forecast import Forecast
+from .forecast import MARGIN, Forecast
 from .scaling import shaped, shrunk
 
 _FIRST_TOKENS = 256
@@ -19,6 +19,7 @@ _GROWTH = 4  # from one measured piece to the next; its root where attention is 
 _WORTH_MEASURING = 1.1  # times the tokens of the last piece
 _ALL_SPARED = (1 << 30, 1 << 30)
 _SLICE_SHARE = 0.03  # of the limit, for a slice of the logits
+_NOISE = 0.01  # of the limit: a batch may read so much higher under a plan, and that not cost the run its speed
 _BYTES_PER_LOGIT = 10
 _LARGEST_SLICE = 4096
 _HEAP_BYTES = 24 << 20  # from 32 MiB on, glibc maps each block anew, and the kernel clears every page of it
@@ -65,7 +66,7 @@ class FastPlanner:
         self._device = _CPU if forecast.search.on_cpu else _STREAMING if settings.streamed_layers else _CARD
         # A model that fills most of the device leaves no headroom to any piece.
         self._room = max(forecast.room, min(peak, forecast.limit - (forecast.limit - side.resident) / 4))
-        self._most = max(self._room, peak)
+        self._most = max(self._room, peak, min(peak + forecast.limit * _NOISE, forecast.budget(MARGIN)))
         self._resident = side.resident
         self._stranded = 2 if side.fragments else 1
         self._most_rows = settings.rows_per_step if "regrouping" in parts else forecast.search.original.batch_size
