@@ -26,7 +26,6 @@ class Sizer(StepRunner):
         super().__init__(stepper, meter, progress, may_step=True)
         self._trained = trained_weights(trainer)
         self._accumulates = False
-        self.stage = "optimizer"
         plain_optimizer(trainer).state.clear()
         state_share, copies = self._step_a_sample((limit - max(meter.now())) // _SAMPLE_SHARE)
         self._gradients = [size_of(p for p in self._trained if p.device == device) for device in meter.devices]
@@ -42,10 +41,10 @@ class Sizer(StepRunner):
         ]
 
     def measure(self, make_batches: Callable[[], list[Any]], position: int = 0) -> Measure:
+        self.stage = "forward"
         batches = make_batches()
         self._accumulates = len(batches) > 1
         (batch,), call = self._adapter.fetch([batches[position]])
-        self.stage = "forward"
         self._progress("sizing")
         with contextlib.ExitStack() as stack:
             for parameter in self._trained:

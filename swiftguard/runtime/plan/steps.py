@@ -36,6 +36,7 @@ class StepRunner:
 
     def measure(self, make_batches: Callable[[], list[Any]], position: int = 0) -> Measure:
         """The batch at `position`, in an optimizer step that takes its memory."""
+        self.stage = "forward"  # making a batch may run out too
         for _ in range(_MOST_SKIPPED_STEPS):
             self._step(make_batches(), position)
             if not self._trainer.accelerator.optimizer_step_was_skipped:
@@ -45,7 +46,6 @@ class StepRunner:
     def _step(self, batches: list[Any], measured: int) -> None:
         batches, call = self._adapter.fetch(batches)
         for position, inputs in enumerate(batches):
-            self.stage = "forward"
             self._progress(f"micro-batch {position + 1} of {len(batches)}")
             is_last = position == len(batches) - 1
             steps_inside = is_last and self._trainer.is_deepspeed_enabled

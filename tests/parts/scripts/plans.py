@@ -1,5 +1,6 @@
 """Checkpointing by layer, and what follows an OOM or an error."""
 
+import contextlib
 from unittest import mock
 
 import torch
@@ -8,7 +9,10 @@ from common import DEVICE, ROUNDING, from_typed, on, stepper_of
 from swiftguard.runtime.check.before import Checker
 from swiftguard.runtime.check.comparing import Comparer
 from swiftguard.runtime.check.observing import Observer
+from swiftguard.runtime.plan.meters import meter_for
 from swiftguard.runtime.plan.remedies import Shortage, Switches
+from swiftguard.runtime.plan.sizing import Sizer
+from swiftguard.runtime.plan.steps import StepRunner
 from swiftguard.runtime.shared.plan import FOR_SPEED, SAVER_FACTS, Plan
 from swiftguard.runtime.step.savers import KINDS
 from tests.guard.plugins.families import gradient
@@ -75,3 +79,14 @@ def case_an_error_gives_the_typed_step_and_is_not_tried_again():
         assert set(said) == {name}
         assert not broken.called
         assert stepper.savers.failures == {name: "it fails (RuntimeError: no such kernel)"}
+
+
+def case_an_oom_in_making_a_batch_is_not_put_down_to_the_stage_before():
+    stepper = stepper_of()
+    stepper.trainer.create_optimizer()
+    with contextlib.closing(meter_for(stepper.trainer, None)) as meter:
+        for runner in (StepRunner(stepper, meter, print, may_step=True), Sizer(stepper, meter, print, 1 << 40)):
+            runner.gather_state()
+            with contextlib.suppress(MemoryError):
+                runner.measure(mock.Mock(side_effect=MemoryError))
+            assert runner.stage == "forward"
