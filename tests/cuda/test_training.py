@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from examples.tiny import rig
+from examples.tiny import build, rig
 from examples.tiny.rig import succeeded
 from swiftguard.core import GIB
 from tests.cuda.scenarios import LATE_OOM, MIXED, MODEL, assert_peak_holds, trains_once
@@ -31,6 +31,16 @@ def test_dpo_with_evaluation(cards):
     typed = command(MODEL, "rows.jsonl", 4, 1, "--rlhf_type", "dpo", *evaluation, task="rlhf")
     recipe, _ = trains_once(workspace, *typed)
     assert changed(recipe) == {"batch_size": 1, "grad_accum": 4, "eval_batch_size": 1, "expandable_segments": True}
+
+
+@pytest.mark.extended
+def test_the_images_of_a_whole_step_wait_on_the_card(cards):
+    workspace = cards(24)
+    rig.lay_out(workspace.folder, "vision")
+    turns = [{"role": "user", "content": "<image>w100"}, {"role": "assistant", "content": "w101"}]
+    build.save_rows(workspace.folder / "rows.jsonl", [{"messages": turns, "images": ["large.png"]}] * 24)
+    model = ["--model_type", "qwen2_vl", "--template", "qwen2_vl", "--max_pixels", 1_000_000]
+    trains_once(workspace, *command("tiny-vl", "rows.jsonl", 1, 12, *model))
 
 
 @pytest.mark.extended

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, Callable
 
 from .. import shortening
@@ -83,8 +84,9 @@ class Rehearsal:
         attention = None if settings.attention == request.launch.attention else settings.attention
         plan = self._plan.with_switches({**vars(settings), "attention": attention})
         self.runner.plan = trial.plan.over(plan) if trial.plan else plan
+        make_row = partial(self._batch, self._surveyor.train, request.typical_batch[:1])
         if not self._is_warm:  # nothing is measured before the optimizer state exists
-            self.runner.measure(lambda: [self._batch(self._surveyor.train, request.typical_batch[:1])])
+            self.runner.measure(lambda: [make_row()])
             self._is_warm = True
         self._resident = self._meter.now()[0]
         slots = max(settings.grad_accum, 2 if trial.plan else 1)  # any piece may meet gradients
@@ -92,12 +94,14 @@ class Rehearsal:
         # Gradients are resident from the second batch on, and DeepSpeed steps inside the last one.
         is_sharded = self._adapter.is_sharded
         slots = slots if confirming and is_sharded else min(slots, 2 + self._trainer.is_deepspeed_enabled)
+        waiting = self.runner.waiting(make_row, (settings.grad_accum - slots) * settings.batch_size)
         measures = [self._train(rows, slots) for rows in request.batches]
         if confirming and is_sharded and len(measures) < 2:
             self._train(request.typical_batch, slots)
         measures += map(self._evaluate, request.eval_batches)
         if confirming:
             self.runner.gather_state()
+        waiting.clear()
         self._items = {}
         parts = static_parts(self._trainer, self._meter)
         if isinstance(self.runner, Sizer):

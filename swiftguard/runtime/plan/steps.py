@@ -43,6 +43,17 @@ class StepRunner:
                 return self._result()
         raise NotImplementedError("every optimizer step was skipped")
 
+    def waiting(self, make_row: Callable[[], Any], count: int) -> list[Any]:
+        """Copies of a row, for those of a step that are not rehearsed. The Trainer fetches all before it runs any."""
+        from accelerate.utils import recursively_apply  # type: ignore[import-not-found,unused-ignore]
+
+        self.stage = "forward"
+        if count < 1 or not hasattr(self._trainer, "get_batch_samples"):
+            return []
+        row = make_row()
+        device = self._trainer.args.device
+        return [recursively_apply(lambda tensor: tensor.to(device, copy=True), row) for _ in range(count)]
+
     def _step(self, batches: list[Any], measured: int) -> None:
         batches, call = self._adapter.fetch(batches)
         for position, inputs in enumerate(batches):
